@@ -1,0 +1,1 @@
+"""Sample a tree of rollouts, grade it by execution, and turn it into training data."""

@@ -1,0 +1,1 @@
+"""Configuration, records and ids: the vocabulary of every other layer."""

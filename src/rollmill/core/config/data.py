@@ -1,0 +1,64 @@
+"""Which tasks to read, how to describe their databases, and which to train on."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from rollmill.core.config.section import Name, Section
+
+Flag = Literal[
+    "empty_gold",
+    "null_gold",
+    "tie_at_limit",
+    "unstable_gold",
+    "repeated_question",
+    "heldout_question",
+    "heldout_sql_shape",
+    "heldout_database",
+]
+
+
+class DataSource(Section):
+    """One file of tasks."""
+
+    split: Name
+    """Only `train` is exported. Every other split is held out."""
+    path: Path
+    """The task file. Its format is recognised from the content."""
+    databases: Path | None = None
+    """A folder of `<db_id>/<db_id>.sqlite`."""
+    family: str | None = None
+    """The family of tasks that name none. By default, their environment."""
+    limit: PositiveInt | None = None
+    """Take the first N questions of the file."""
+    sample: PositiveInt | None = None
+    """Take the N runnable questions with the lowest seeded id hash."""
+    prompts: str | None = None
+    """Ready-made user prompts: a file, or a data set on the Hugging Face hub."""
+
+
+class SchemaText(Section):
+    """How a database is described in prompts."""
+
+    style: Literal["create_table", "mats", "compact"] = "create_table"
+    """The layout."""
+    values: NonNegativeInt = 2
+    """Example values per column, the best matches to the question first."""
+    descriptions: bool = True
+    """Use BIRD's description files and `tables.json` where they exist."""
+    max_tokens: PositiveInt | None = None
+    """A budget, met by dropping values and then descriptions."""
+
+
+class Audit(Section):
+    """What follows from the audit's flags."""
+
+    untrainable: tuple[Flag, ...] = (
+        "empty_gold",
+        "null_gold",
+        "tie_at_limit",
+        "unstable_gold",
+        "heldout_question",
+    )
+    """Flags that keep a task out of every export."""

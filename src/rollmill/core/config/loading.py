@@ -1,0 +1,69 @@
+"""From YAML or a mapping to a `Config`, or to one message that names the key."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from rollmill.core.config.presets import apply_preset
+from rollmill.core.config.references import check_references
+from rollmill.core.config.root import Config
+from rollmill.core.errors import ConfigError
+from rollmill.core.text import read_text
+
+
+def load_config(path: str | Path) -> Config:
+    return parse_config(read_settings(Path(path)))
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        settings = yaml.safe_load(read_text(path))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(f"{path}, line {line}: not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise ConfigError(f"{path}: not valid YAML: {error}") from None
+    if not isinstance(settings, dict):
+        raise ConfigError(f"{path}: expected a mapping with the keys data, models and stages.")
+    return settings
+
+
+def parse_config(settings: Mapping[str, Any]) -> Config:
+    """Checks keys, values and the names they refer to. Opens no file."""
+    try:
+        config = Config.model_validate(apply_preset(settings))
+    except ValidationError as error:
+        raise ConfigError(_describe(error.errors()[0])) from None
+    check_references(config)
+    return config
+
+
+def _describe(error: ErrorDetails) -> str:
+    context = error.get("ctx", {})
+    key = ""
+    for part in (*error["loc"], context.get("key")):
+        if isinstance(part, int):
+            key += f"[{part}]"
+        # Pydantic also lists the branch of a union that it tried.
+        elif part and "[" not in part and part not in ("str", "constrained-float", "constrained-int"):
+            key += f".{part}"
+    match error["type"]:
+        case "complaint":
+            problem = error["msg"]
+        case "missing":
+            problem = "this key is required. Add it."
+        case "string_pattern_mismatch":
+            problem = f"{error['input']!r} cannot be a name. Use only letters, digits, - and _."
+        case "tuple_type":
+            problem = f"expected a list, as in [a, b], not {error['input']!r}."
+        case "model_type" | "dict_type":
+            problem = f"expected a mapping, as in {{key: value}}, not {error['input']!r}."
+        case "value_error":
+            problem = str(context["error"])
+        case _:
+            problem = f"{error['msg'][0].lower()}{error['msg'][1:]}, not {error['input']!r}."
+    return f"{key.lstrip('.')}: {problem}"

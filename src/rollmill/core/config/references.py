@@ -1,0 +1,125 @@
+"""Checks that span sections: every name refers to something that exists and fits."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from rollmill.core.config.root import Config
+from rollmill.core.config.stages import PairSet, Stage
+from rollmill.core.config.training import Recipe
+from rollmill.core.errors import ConfigError, suggest
+from rollmill.core.task import TRAIN_SPLIT
+
+
+def check_references(config: Config) -> None:
+    _refuse_repeats("stages", [stage.variable for stage in config.stages])
+    _refuse_repeats("pairs", [pair_set.name for pair_set in config.pairs])
+    for position, stage in enumerate(config.stages):
+        _check_stage(config, f"stages[{position}]", stage, config.stages[:position])
+    for position, pair_set in enumerate(config.pairs):
+        _check_pair_set(config, f"pairs[{position}]", pair_set)
+    _check_rounds(config)
+
+
+def advice(config: Config) -> list[str]:
+    """Settings that are allowed but cannot do what they seem meant to."""
+    notes = []
+    for position, pair_set in enumerate(config.pairs):
+        stage = config.stage(pair_set.stage)
+        if stage.k == 1 and pair_set.within == "prompt":
+            follows_critique = any(above.output == "critique" for above in ancestors(config, stage))
+            fix = ", or set `within: draft` to pair fixes of one draft across its critiques"
+            notes.append(
+                f"pairs[{position}]: stage '{stage.name}' has k: 1, so each group holds one sample and "
+                f"'{pair_set.name}' will be empty. Raise k{fix if follows_critique else ''}."
+            )
+    if config.pairs and TRAIN_SPLIT not in config.splits:
+        notes.append("pairs: only the `train` split makes pairs, and `data` has none.")
+    return notes
+
+
+def ancestors(config: Config, stage: Stage) -> list[Stage]:
+    """The earlier stages that some task of `stage` passes through."""
+    return [
+        above
+        for above in config.stages[: [each.name for each in config.stages].index(stage.name)]
+        if above.environment == stage.environment
+        and (above.families is None or stage.families is None or set(above.families) & set(stage.families))
+    ]
+
+
+def require_known(key: str, kind: str, name: str, known: Iterable[str]) -> None:
+    if name not in (names := list(known)):
+        raise ConfigError(f"{key}: there is no {kind} named '{name}'. {suggest(name, names)}")
+
+
+def _refuse_repeats(key: str, names: Sequence[str]) -> None:
+    for position, name in enumerate(names):
+        if name in names[:position]:
+            raise ConfigError(f"{key}[{position}].name: '{name}' is used twice. Rename one.")
+
+
+def _check_stage(config: Config, key: str, stage: Stage, earlier: Sequence[Stage]) -> None:
+    require_known(f"{key}.model", "model", stage.model, config.models)
+    above = ancestors(config, stage)
+    if stage.output == "critique" and not above:
+        raise ConfigError(f"{key}.output: a critique needs a draft. Put a stage that answers before it.")
+    if stage.when is not None and not above:
+        raise ConfigError(f"{key}.when: a task's first stage always runs. Narrow it with `families`.")
+    if stage.many_turn and config.models[stage.model].model is None:
+        raise ConfigError(f"models.{stage.model}.model: episodes extend token ids. Name the tokenizer here.")
+    if stage.paired_with is not None:
+        require_known(f"{key}.paired_with", "earlier stage", stage.paired_with, (s.name for s in earlier))
+        if not above or above[-1].name != stage.paired_with:
+            raise ConfigError(f"{key}.paired_with: '{stage.paired_with}' must come right before this stage.")
+        if above[-1].k != stage.k:
+            raise ConfigError(f"{key}.k: paired stages need the same k. Set it to {above[-1].k}.")
+
+
+def _check_pair_set(config: Config, key: str, pair_set: PairSet) -> None:
+    require_known(f"{key}.stage", "stage", pair_set.stage, (stage.name for stage in config.stages))
+    stage = config.stage(pair_set.stage)
+    if stage.many_turn:
+        raise ConfigError(f"{key}.stage: '{stage.name}' has many turns. Episodes are exported as groups.")
+    if stage.output == "critique" and pair_set.signal == "reward":
+        raise ConfigError(f"{key}.signal: a critique has no reward of its own. Use `signal: value`.")
+    if stage.output != "critique" and pair_set.true_verdict:
+        raise ConfigError(f"{key}.true_verdict: stage '{stage.name}' writes no critiques. Remove this key.")
+    if pair_set.within == "draft" and not ancestors(config, stage):
+        raise ConfigError(f"{key}.within: stage '{stage.name}' has no draft above it. Remove this key.")
+
+
+def _check_rounds(config: Config) -> None:
+    trains = bool(config.train or config.arms)
+    if config.rounds > 1 and not trains:
+        raise ConfigError("rounds: nothing changes between rounds. Add a `train` section.")
+    if config.rounds == 1 and trains:
+        raise ConfigError("rounds: training happens between rounds. Set `rounds: 2` or more.")
+    if (trains or config.warm_start) and TRAIN_SPLIT not in config.splits:
+        raise ConfigError("data: training needs a file with `split: train`.")
+    if trains and config.splits == [TRAIN_SPLIT]:
+        raise ConfigError("data: the last round only evaluates. Add a held-out split, such as `split: dev`.")
+    if not config.evaluation.sampled and config.evaluation.greedy is False:
+        raise ConfigError("evaluation: with `greedy` and `sampled` both off, nothing is evaluated.")
+    _check_recipes(config, "warm_start", config.warm_start)
+    _check_recipes(config, "train", config.train)
+    for arm, recipes in config.arms.items():
+        _check_recipes(config, f"arms.{arm}", recipes)
+
+
+def _check_recipes(config: Config, section: str, recipes: Mapping[str, Recipe]) -> None:
+    for name, recipe in recipes.items():
+        key = f"{section}.{name}"
+        require_known(key, "stage", name, (stage.name for stage in config.stages))
+        stage = config.stage(name)
+        if config.models[stage.model].engine == "server":
+            raise ConfigError(f"{key}: a `server` cannot load new weights. Use `vllm` or `transformers`.")
+        if section == "warm_start" and (recipe.method != "sft" or recipe.data == "best"):
+            raise ConfigError(
+                f"{key}: nothing is sampled before a warm start. Use `method: sft, data: gold`."
+            )
+        if recipe.method in ("orpo", "dpo"):
+            own_sets = [pair_set.name for pair_set in config.pairs if pair_set.stage == name]
+            require_known(f"{key}.data", f"pair set of stage '{name}'", recipe.data or "", own_sets)
+        elif (recipe.method == "grpo" or recipe.data == "gold") and (
+            ancestors(config, stage) or stage.many_turn
+        ):
+            raise ConfigError(f"{key}: gold SQL and RL prompts fit only a first stage of one turn.")

@@ -1,0 +1,110 @@
+"""The levels of the tree and the pairs that are drawn from them."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from rollmill.core.config.section import Name, Section, complaint
+from rollmill.core.generation import Sampling
+
+DEFAULT_BASH_TURNS = 20
+
+
+class Stage(Section):
+    """One level of the tree."""
+
+    name: Name
+    """Later templates see this stage under its name, with `_` for `-`."""
+    model: str
+    """A key of `models`."""
+    prompt: str
+    """A built-in template's name or the path of a `.jinja` file."""
+    system: str | None = None
+    """A system message, sent as it is."""
+    output: Literal["answer", "critique"] = "answer"
+    """An answer is executed and scored. A critique is read for its verdict."""
+    k: Annotated[int, Field(ge=1, le=1024)] = 1
+    """Samples of each prompt."""
+    temperature: NonNegativeFloat | Annotated[tuple[NonNegativeFloat, ...], Field(min_length=1)] = 0.7
+    """With a list of T temperatures, sample i uses temperature i mod T."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Nucleus sampling."""
+    top_k: NonNegativeInt = 0
+    """Sample among this many tokens; 0 keeps them all."""
+    max_tokens: PositiveInt = 1024
+    """The longest reply."""
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """Strings that end a reply, besides the chat format's own."""
+    when: str | None = None
+    """A Jinja expression. Where it is false the stage is skipped and the answer above carries forward."""
+    paired_with: str | None = None
+    """The previous stage's name. Its sample i is followed by sample i of this one only, not by all `k`."""
+    section: Name | None = None
+    """A tag that wraps this critique when a later prompt shows it."""
+    environment: Literal["sql", "bash"] = "sql"
+    """The stage applies to this environment's tasks."""
+    families: tuple[str, ...] | None = None
+    """Narrows the stage to these families."""
+    max_turns: PositiveInt | None = None
+    """Replies in one episode. By default 1 for `sql` and 20 for `bash`."""
+    max_episode_tokens: PositiveInt | None = None
+    """The most tokens that the model may write in one episode."""
+    max_episode_s: PositiveFloat = 1800
+    """The most seconds that one episode's commands may take together."""
+
+    @model_validator(mode="after")
+    def _critiques_take_one_turn(self) -> Self:
+        if self.output == "critique" and self.many_turn:
+            raise complaint("output", "a critique has one turn. Remove `max_turns` and `environment`.")
+        if self.section and self.output != "critique":
+            raise complaint("section", "only a critique is wrapped in a tag. Add `output: critique`.")
+        return self
+
+    @property
+    def variable(self) -> str:
+        return self.name.replace("-", "_")
+
+    @property
+    def turn_limit(self) -> int:
+        return self.max_turns or (DEFAULT_BASH_TURNS if self.environment == "bash" else 1)
+
+    @property
+    def many_turn(self) -> bool:
+        return self.environment == "bash" or self.turn_limit > 1
+
+    @property
+    def temperatures(self) -> tuple[float, ...]:
+        return self.temperature if isinstance(self.temperature, tuple) else (self.temperature,)
+
+    def applies_to(self, environment: str, family: str) -> bool:
+        return environment == self.environment and (self.families is None or family in self.families)
+
+    def sampling(self, index: int, format_stops: tuple[str, ...] = ()) -> Sampling:
+        return Sampling(
+            temperature=float(self.temperatures[index % len(self.temperatures)]),
+            top_p=self.top_p,
+            top_k=self.top_k,
+            max_tokens=self.max_tokens,
+            stop=tuple(dict.fromkeys(format_stops + self.stop)),
+        )
+
+
+class PairSet(Section):
+    """Preference pairs from the groups of one stage."""
+
+    name: Name
+    """The exported file's name."""
+    stage: str
+    """The stage whose samples are compared."""
+    signal: Literal["reward", "value"] = "reward"
+    """A sample's own score, or the mean final reward below it."""
+    within: Literal["prompt", "draft"] = "prompt"
+    """`draft` also pairs fixes of one draft across its critiques, and marks those pairs."""
+    max_per_group: PositiveInt = 2
+    """The most pairs from one group."""
+    min_margin: NonNegativeFloat = 0
+    """The least difference in score. A difference of zero never pairs."""
+    rejected: Literal["lowest", "hardest", "errors_first", "random"] = "lowest"
+    """Prefer the lowest score, the nearest text by edit distance, answers that failed to run, or any."""
+    true_verdict: bool = False
+    """A chosen critique's verdict must be true of its draft."""

@@ -1,0 +1,51 @@
+"""What is asked of a model and what comes back."""
+
+from dataclasses import dataclass
+from typing import Literal, TypedDict
+
+# "context" means that the prompt alone overflowed the model's context, so nothing was sampled.
+FinishReason = Literal["stop", "length", "context"]
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sampling:
+    """What shapes a sample. Engines set every other knob to neutral, whatever the model prefers."""
+
+    temperature: float
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    max_tokens: int
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Asks for `n` completions, of which the i-th is drawn with `seed + i`."""
+
+    prompt: str | list[int]  # fully rendered: an engine adds no special token
+    sampling: Sampling
+    seed: int
+    n: int = 1
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Completion:
+    text: str  # without the stop token or string
+    finish_reason: FinishReason
+    token_ids: list[int] | None = None  # with the stop token or string; None if the server gives none
+    logprobs: list[float] | None = None  # of each sampled token, before temperature and truncation
+    prompt_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelFiles:
+    """A configured model after fetching: everything a job needs without a network."""
+
+    folder: str | None  # None for a server in a bare chat format that names no tokenizer
+    adapter: str | None = None
+    fingerprint: str  # equal only for equal weights

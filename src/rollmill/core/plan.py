@@ -1,0 +1,110 @@
+"""The rounds and trees that a configuration asks for, and the settings and weights of each."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from rollmill.core.config import Config
+from rollmill.core.config.references import ancestors
+from rollmill.core.config.stages import Stage
+from rollmill.core.config.training import Recipe
+from rollmill.core.task import TRAIN_SPLIT
+
+
+@dataclass(frozen=True)
+class Round:
+    """One set of weights. Index -1 is the untrained models before a warm start."""
+
+    index: int
+    arm: str | None = None  # arms part after round 0
+
+    @property
+    def name(self) -> str:
+        if self.index < 0:
+            return "base"
+        return f"round{self.index}-{self.arm}" if self.arm else f"round{self.index}"
+
+    @property
+    def previous(self) -> "Round":
+        return Round(self.index - 1, self.arm if self.index > 1 else None)
+
+
+@dataclass(frozen=True)
+class Tree:
+    """The rollouts of one round on one split."""
+
+    round: Round
+    split: str
+    greedy: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.round.name}/{self.split}{'.greedy' if self.greedy else ''}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+
+    @cached_property
+    def rounds(self) -> list[Round]:
+        arms: list[str | None] = [*self.config.arms] or [None]
+        later = [Round(index, arm) for index in range(1, self.config.rounds) for arm in arms]
+        return [*([Round(-1)] if self.config.warm_start else []), Round(0), *later]
+
+    @cached_property
+    def trees(self) -> list[Tree]:
+        evaluation = self.config.evaluation
+        greedy = evaluation.greedy
+        if greedy is None:
+            greedy = len(self.rounds) > 1 or not evaluation.sampled
+        trees = []
+        for round_ in self.rounds:
+            for split in self.config.splits:
+                held_out = split != TRAIN_SPLIT
+                if evaluation.sampled if held_out else self._samples_train(round_):
+                    trees.append(Tree(round_, split))
+                if held_out and greedy:
+                    trees.append(Tree(round_, split, greedy=True))
+        return trees
+
+    @property
+    def train_trees(self) -> list[Tree]:
+        """The trees that exports are made from."""
+        return [tree for tree in self.trees if tree.split == TRAIN_SPLIT]
+
+    def round(self, name: str) -> Round:
+        return {round_.name: round_ for round_ in self.rounds}[name]
+
+    def tree(self, name: str) -> Tree:
+        return {tree.name: tree for tree in self.trees}[name]
+
+    def stage(self, tree: Tree, name: str) -> Stage:
+        """The stage with the sampling settings that hold in this tree."""
+        stage, evaluation = self.config.stage(name), self.config.evaluation
+        if tree.split == TRAIN_SPLIT:
+            return stage
+        if tree.greedy:
+            return stage.model_copy(update={"k": 1, "temperature": 0.0, "top_p": 1.0, "top_k": 0})
+        changes = {"temperature": evaluation.temperature, "top_p": evaluation.top_p}
+        if not ancestors(self.config, stage):
+            changes["k"] = evaluation.k
+        return stage.model_copy(update={key: value for key, value in changes.items() if value is not None})
+
+    def recipes(self, round_: Round) -> dict[str, Recipe]:
+        """The training, by stage, that turns the previous round's weights into this one's."""
+        if round_.index < 0:
+            return {}
+        if round_.index == 0:
+            return self.config.warm_start
+        return self.config.train | (self.config.arms[round_.arm] if round_.arm else {})
+
+    def trained_for(self, round_: Round, stage: str) -> Round | None:
+        """The latest round up to this one for which the stage got new weights."""
+        while round_.index >= 0:
+            if stage in self.recipes(round_):
+                return round_
+            round_ = round_.previous
+        return None
+
+    def _samples_train(self, round_: Round) -> bool:
+        return 0 <= round_.index < max(self.config.rounds - 1, 1)

@@ -1,0 +1,153 @@
+"""The rows of the stored tree. Ids are unique within one round and split."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rollmill.core.episode import Segment, Turn
+from rollmill.core.generation import Message
+
+Status = Literal["ok", "error", "timeout", "too_large", "refused", "no_sql", "gold_error"]
+Verdict = Literal["correct", "incorrect"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Prompt:
+    """One distinct prompt of a task and stage. Its samples form a group."""
+
+    task_id: str
+    stage: str
+    group_id: str
+    messages: list[Message]
+    text: str  # the messages through the chat template, ready for the reply
+    indices: list[int]  # the samples that the tree needs
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Node:
+    """A place in a task's tree. Nodes with the same prompt share their samples."""
+
+    task_id: str
+    stage: str
+    path: str  # sample indices from the root, such as "2.0.1"; "-" stands for a skipped stage
+    parent: str | None  # the parent's path
+    group_id: str | None  # None where `when` skipped the stage
+    sample_id: str | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sample:
+    task_id: str
+    stage: str
+    group_id: str
+    sample_id: str
+    index: int
+    temperature: float
+    model: str  # fingerprint
+    cache_key: str
+    text: str  # of an episode, its last reply
+    finish_reason: str  # a FinishReason, or an episode's StopReason
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+    # One-turn samples: the reply alone.
+    token_ids: list[int] | None = None
+    logprobs: list[float] | None = None
+
+    # Episodes.
+    turns: list[Turn] | None = None
+    segments: list[Segment] | None = None
+    answer: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Section:
+    """A tagged part of a critique."""
+
+    name: str
+    text: str
+    verdict: Verdict | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Grade:
+    """What executing a sample's answer showed or, for a critique, what it concluded."""
+
+    task_id: str
+    stage: str
+    group_id: str
+    sample_id: str
+
+    answer: str | None = None  # the SQL or the patch
+    status: Status | None = None
+    reward: float | None = None
+    correct: bool | None = None
+    feedback: str | None = None
+    error: str | None = None
+    preview: str | None = None
+    result_digest: str | None = None
+    rule: str | None = None
+    sqlite_version: str | None = None
+
+    verdict: Verdict | None = None
+    sections: list[Section] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Leaf:
+    """One whole trajectory and the answer that it ends with."""
+
+    task_id: str
+    path: str
+    sample_ids: list[str]  # root first, without skipped stages
+    final_id: str | None  # the last sample that answers; None if every such stage was skipped
+    reward: float
+    correct: bool
+    weight: float  # its share of the task, level by level; a task's weights sum to 1
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Credit:
+    task_id: str
+    stage: str
+    group_id: str
+    sample_id: str
+    reward: float | None  # its own score; None for a critique
+    value: float  # the mean, level by level, of the final rewards below it, averaged over its nodes
+    draft_id: str | None  # the latest answer above its first node
+    leaves: list[str]  # paths
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pair:
+    pair_set: str
+    task_id: str
+    stage: str
+    group_id: str  # of the chosen sample, whose prompt the pair is exported with
+    chosen_id: str
+    rejected_id: str
+    chosen_score: float
+    rejected_score: float
+    margin: float
+    chosen_leaves: list[str]
+    rejected_leaves: list[str]
+    cross_prompt: bool  # the rejected side fixed the same draft after another critique
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PairYield:
+    """How one pair set fared on one shard. All are counts, so shards add up."""
+
+    pair_set: str
+    groups: int
+    groups_without_signal: int  # every sample scored the same
+    groups_with_pairs: int
+    pairs: int
+    chosen_longer: int
+    chosen_characters: int
+    rejected_characters: int
+    single_leaf: int  # pairs that one leaf with another outcome would undo
+    inverted: int  # pairs whose chosen answer is wrong while the rejected one is right
+
+
+def sample_id(group_id: str, index: int) -> str:
+    return f"{group_id}-{index}"

@@ -1,0 +1,1 @@
+"""From a rendered prompt and a seed to completions."""

@@ -1,0 +1,1 @@
+"""Where answers are really executed and scored."""

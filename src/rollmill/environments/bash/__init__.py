@@ -1,0 +1,1 @@
+"""Bug fixing in a sandboxed shell."""

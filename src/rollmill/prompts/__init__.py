@@ -1,0 +1,1 @@
+"""From a task and its ancestors to the exact text and tokens that a model sees."""

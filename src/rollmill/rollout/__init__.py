@@ -1,0 +1,1 @@
+"""The jobs that grow the tree: prepare, render, generate and grade."""

@@ -1,0 +1,1 @@
+"""What the tree teaches: credit, pairs, advantages and their exports."""

@@ -1,0 +1,1 @@
+"""Where results live: typed parquet tables and the row cache."""

@@ -1,0 +1,60 @@
+"""Files that appear whole or not at all."""
+
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from rollmill.core.errors import InfrastructureError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def scratch_file(folder: Path) -> Iterator[Path]:
+    """A name in `folder` that no reader looks at. Whatever is left under it is removed."""
+    scratch = folder / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            yield scratch
+        finally:
+            scratch.unlink(missing_ok=True)
+    except OSError as error:
+        raise InfrastructureError(
+            f"Cannot write to {folder}: {error}. Files written before are intact; "
+            "make room or fix the permissions, then run again."
+        ) from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write, which becomes `path` when the block succeeds."""
+    with scratch_file(path.parent) as scratch:
+        yield scratch
+        scratch.replace(path)
+
+
+def write_json(path: Path, value: object) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+def write_jsonl(path: Path, rows: Iterable[object]) -> int:
+    """Returns the number of rows."""
+    count = 0
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        for row in rows:
+            file.write(_one_line(msgspec.json.encode(row)))
+            count += 1
+    return count
+
+
+def _one_line(encoded: bytes) -> bytes:
+    """Escapes the characters at which `str.splitlines` would cut a row in two."""
+    if not encoded.isascii():
+        for character in "\x85\u2028\u2029":
+            encoded = encoded.replace(character.encode(), f"\\u{ord(character):04x}".encode())
+    return encoded + b"\n"

@@ -1,0 +1,100 @@
+"""The row cache: values by content key, shared between jobs, runs and experiments."""
+
+import os
+import threading
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Generic, Self, TypeVar
+
+import msgspec
+
+from rollmill.core.errors import InfrastructureError
+from rollmill.store import segments
+
+Value = TypeVar("Value")
+
+FLUSH_EVERY_S = 1.0
+
+
+class RowCache(Generic[Value]):
+    """One shelf, `<cache>/<kind>/<name>`, of values that msgspec can encode. Any thread may use it.
+
+    Inside the `with` block, what was put reaches the disk within a second, so a killed job loses no more.
+    """
+
+    def __init__(self, cache: Path, kind: str, name: str, value_type: type[Value]) -> None:
+        self.folder = cache / kind / name
+        self._decoder = msgspec.msgpack.Decoder(value_type)
+        self._pending: dict[str, bytes] = {}
+        self._written: list[Path] = []
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+        self._failure: InfrastructureError | None = None
+
+    def __enter__(self) -> Self:
+        self._closing.clear()
+        self._flusher = threading.Thread(target=self._flush_regularly, daemon=True)
+        self._flusher.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._closing.set()
+        self._flusher.join()
+        self.flush()
+        with suppress(InfrastructureError):  # without room to merge, the rows are safe where they are
+            segments.merge(self.folder, set(self._written))
+        self._written.clear()
+
+    def get(self, keys: Collection[str]) -> Mapping[str, Value]:
+        """The stored values among `keys`. Each call scans the shelf's keys, so ask for many at once."""
+        self.flush()
+        try:
+            found = segments.find(self.folder, keys) if keys else {}
+        except OSError as error:
+            raise InfrastructureError(f"Cannot read the cache in {self.folder}: {error}.") from error
+        if found:
+            with suppress(OSError):
+                os.utime(self.folder)  # pruning goes by last use
+        return _DecodedOnAccess(found, self._decoder)
+
+    def put(self, key: str, value: Value) -> None:
+        """If the key is stored already, the stored value stays."""
+        if self._failure:
+            raise self._failure
+        encoded = msgspec.msgpack.encode(value)
+        with self._lock:
+            self._pending.setdefault(key, encoded)
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._pending:
+                self._written.append(segments.append(self.folder, self._pending))
+                self._pending = {}
+
+    def _flush_regularly(self) -> None:
+        while not self._closing.wait(FLUSH_EVERY_S):
+            try:
+                self.flush()
+            except InfrastructureError as failure:
+                self._failure = failure
+                return
+
+
+class _DecodedOnAccess(Mapping[str, Value]):
+    """Encoded, a shard's token ids take a tenth of the memory."""
+
+    def __init__(self, encoded: dict[str, bytes], decoder: msgspec.msgpack.Decoder[Value]) -> None:
+        self._encoded, self._decoder = encoded, decoder
+
+    def __getitem__(self, key: str) -> Value:
+        return self._decoder.decode(self._encoded[key])
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._encoded
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._encoded)
+
+    def __len__(self) -> int:
+        return len(self._encoded)

@@ -1,0 +1,66 @@
+"""The name of every file under `output`. Rules pass wildcards here, jobs pass values."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+StageTable = Literal["prompts", "nodes", "samples", "grades"]
+TreeTable = Literal["leaves", "credit"]
+PairTable = Literal["pairs", "pair_yield"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    root: Path
+
+    @property
+    def questions(self) -> Path:
+        """Every task of every file, before `limit`, `sample` and the audit."""
+        return self.root / "questions.parquet"
+
+    @property
+    def tasks(self) -> Path:
+        return self.root / "tasks.parquet"
+
+    @property
+    def grading(self) -> Path:
+        """The settings that make `TaskRewarder` score as the workflow does."""
+        return self.root / "grading.json"
+
+    def fetched_model(self, model: str) -> Path:
+        return self.root / "models" / "fetched" / f"{model}.json"
+
+    def trained_model(self, round_name: str, stage: str) -> Path:
+        """Describes the weights that were trained for this round to sample from."""
+        return self.root / "models" / round_name / f"{stage}.json"
+
+    def stage_table(self, tree: str, stage: str, table: StageTable, shard: int | str) -> Path:
+        return self.root / tree / "stages" / stage / table / f"{shard}.parquet"
+
+    def tree_table(self, tree: str, table: TreeTable, shard: int | str) -> Path:
+        return self.root / tree / table / f"{shard}.parquet"
+
+    def pair_table(self, tree: str, pair_set: str, table: PairTable, shard: int | str) -> Path:
+        return self.root / tree / table / pair_set / f"{shard}.parquet"
+
+    def trajectories(self, tree: str) -> Path:
+        return self.root / tree / "trajectories.jsonl"
+
+    @property
+    def export(self) -> Path:
+        return self.root / "export"
+
+    @property
+    def catalog(self) -> Path:
+        return self.root / "results.duckdb"
+
+    @property
+    def summary(self) -> Path:
+        return self.root / "summary.json"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    def log(self, *parts: str) -> Path:
+        return self.root.joinpath("logs", *parts[:-1], f"{parts[-1]}.log")

@@ -1,0 +1,74 @@
+"""Typed parquet tables. A record class is its table's schema."""
+
+import dataclasses
+import itertools
+import types
+import typing
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rollmill.core.errors import InputError
+from rollmill.store.atomic import replacing
+from rollmill.store.versions import require_readable, stamped
+
+Record = TypeVar("Record")
+
+BATCH_ROWS = 2048
+_SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_(), bytes: pa.binary()}
+
+
+def write_rows(path: Path, kind: type[Record], rows: Iterable[Record]) -> int:
+    """Streams the rows to disk, so a generator need not fit in memory. Returns their number."""
+    schema, remaining, count = schema_of(kind), iter(rows), 0
+    with replacing(path) as scratch, pq.ParquetWriter(scratch, schema, compression="zstd") as writer:
+        while batch := list(itertools.islice(remaining, BATCH_ROWS)):
+            writer.write_batch(pa.RecordBatch.from_pylist(msgspec.to_builtins(batch), schema))
+            count += len(batch)
+    return count
+
+
+def read_rows(path: Path, kind: type[Record], *, without: Collection[str] = ()) -> Iterator[Record]:
+    """Streams a table. Columns named in `without`, or added since it was written, get their defaults."""
+    with open_table(path) as file:
+        wanted = set(schema_of(kind).names) - set(without)
+        columns = [name for name in file.schema_arrow.names if name in wanted]
+        for batch in file.iter_batches(BATCH_ROWS, columns=columns, use_threads=False):
+            yield from msgspec.convert(batch.to_pylist(), list[kind])  # type: ignore[valid-type]
+
+
+def open_table(path: Path) -> pq.ParquetFile:
+    try:
+        file = pq.ParquetFile(path)
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist. Run the workflow first.") from None
+    except (OSError, pa.ArrowInvalid) as error:
+        raise InputError(f"{path} cannot be read ({error}). Delete it and run the workflow again.") from None
+    require_readable(path, file.schema_arrow)
+    return file
+
+
+def schema_of(kind: type) -> pa.Schema:
+    return stamped(pa.schema(_fields(kind)))
+
+
+def _fields(kind: type) -> list[pa.Field]:
+    return [pa.field(name, _arrow_type(hint)) for name, hint in typing.get_type_hints(kind).items()]
+
+
+def _arrow_type(hint: Any) -> pa.DataType:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        (present,) = (argument for argument in arguments if argument is not types.NoneType)
+        return _arrow_type(present)
+    if origin is Literal:
+        return pa.string()
+    if origin is list:
+        return pa.list_(_arrow_type(arguments[0]))
+    if dataclasses.is_dataclass(hint) or typing.is_typeddict(hint):
+        return pa.struct(_fields(typing.cast(type, hint)))
+    return _SCALARS[hint]

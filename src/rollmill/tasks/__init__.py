@@ -1,0 +1,1 @@
+"""Users' files as tasks, with their schema text."""

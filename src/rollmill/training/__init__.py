@@ -1,0 +1,1 @@
+"""From exported data to the next round's weights."""

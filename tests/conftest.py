@@ -1,0 +1,27 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if not SHARED_DATA.is_dir():
+        pytest.skip("the benchmark data in ../shared/data is absent")
+    return SHARED_DATA
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """CI installs everything, so a skip there hides a test that should have run."""
+    report = yield
+    if report.skipped and os.environ.get("ROLLMILL_FORBID_SKIPS") and not item.get_closest_marker("opt_in"):
+        report.outcome = "failed"
+        report.longrepr = f"only opt-in tests may skip in CI: {report.longrepr}"
+    return report

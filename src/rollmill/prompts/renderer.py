@@ -1,0 +1,157 @@
+"""Messages and tools to the exact text and tokens that a model sees."""
+
+import copy
+from collections.abc import Sequence
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from rollmill.core.config.models import Model
+from rollmill.core.errors import InputError
+from rollmill.core.text import read_text
+from rollmill.prompts.chat_formats import CHAT_FORMATS
+from rollmill.prompts.chat_template import ChatTemplate
+from rollmill.prompts.tokenizer_files import NAMED_TOKENS, TokenizerFiles
+from rollmill.prompts.tools import Json, served_message, served_tool
+
+# What a template gets when it asks for today. The real date would change every cache key at midnight.
+# This one is what Llama 3's templates print when they have no clock.
+PINNED_DATE = datetime(2024, 7, 26)
+
+_REPLY_MARK = "\ue000reply\ue000"
+_LONGEST_CLOSER_TOKENS = 32
+
+
+class Renderer:
+    """`folder` holds the tokenizer's files. Without one, text can be rendered but not encoded."""
+
+    def __init__(self, model: Model, folder: str | None) -> None:
+        self.stop: tuple[str, ...] = CHAT_FORMATS[model.chat_format].stop if model.chat_format else ()
+        self._files = TokenizerFiles(Path(folder)) if folder else None
+        self._templates = self._load_templates(model)
+        self._now = PINNED_DATE
+        variables = set().union(*(template.variables for template in self._templates.values()))
+        self.prints_date = "strftime_now" in variables
+        self._special_tokens = self._files.special_tokens(variables) if self._files else {}
+        if not self._files and (needed := sorted(variables & NAMED_TOKENS)):
+            raise InputError(f"{model.chat_template} uses {needed[0]}. Name the tokenizer with `model`.")
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._files is not None
+
+    @property
+    def files(self) -> TokenizerFiles:
+        if self._files is None:
+            raise InputError("Token ids need a tokenizer. Name one with the model's `model` key.")
+        return self._files
+
+    def template(self, *, with_tools: bool = False) -> ChatTemplate:
+        return self._templates["tool_use" if with_tools and "tool_use" in self._templates else "default"]
+
+    def at(self, now: datetime) -> Self:
+        """The same renderer with another date, for comparing with programs that read the clock."""
+        dated = copy.copy(self)
+        dated._now = now
+        return dated
+
+    def render(
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json] | None = None,
+        *,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        """Tool specs, tool calls and content parts are first put in the shape that a server gives them."""
+        return self.template(with_tools=bool(tools)).render(
+            [served_message(message, keep_parts=self.reads_parts) for message in messages],
+            [served_tool(tool) for tool in tools] if tools else None,
+            add_generation_prompt,
+            self._special_tokens,
+            self._now,
+        )
+
+    def encode(self, text: str) -> list[int]:
+        """Adds no special token: the template has written them all."""
+        return self.encode_batch([text])[0]
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        encodings = self.files.tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.files.tokenizer.decode(list(ids), skip_special_tokens=False))
+
+    def bridge(
+        self,
+        history: Sequence[Json],
+        reply_ids: Sequence[int],
+        new_messages: Sequence[Json],
+        tools: Sequence[Json] | None = None,
+    ) -> list[int] | None:
+        """The ids that lead from a sampled reply to the next generation prompt.
+
+        `history` ends with the assistant's message that was sampled as `reply_ids`. A reply that did not
+        close its turn is closed. None where the template rewrites earlier turns and cannot be extended.
+        """
+        *earlier, reply = history
+        prompt = self.render(earlier, tools)
+        whole = self.render([*history, *new_messages], tools)
+        marked = self.render([*earlier, {"role": "assistant", "content": _REPLY_MARK}, *new_messages], tools)
+        _, found, tail = marked.partition(_REPLY_MARK)
+        if not (found and whole.startswith(prompt) and whole.endswith(tail)):
+            return None
+        # Many templates trim a reply. That alone is no reason to give up the sampled tokens.
+        shown = whole[len(prompt) : len(whole) - len(tail)]
+        is_plain_text = reply.keys() == {"role", "content"} and isinstance(reply["content"], str)
+        if is_plain_text and shown.strip() != reply["content"].strip():
+            return None
+        ids = self.encode(tail)
+        return ids[self._sampled_closer_length(reply_ids, ids) :]
+
+    @cached_property
+    def reads_parts(self) -> bool:
+        """Whether the template itself takes content as a list of parts."""
+
+        def shown(content: object) -> str:
+            return self.template().render(
+                [{"role": "user", "content": content}], None, True, self._special_tokens, self._now
+            )
+
+        try:
+            return shown([{"type": "text", "text": _REPLY_MARK}]) == shown(_REPLY_MARK)
+        except InputError:
+            return False
+
+    def _sampled_closer_length(self, reply_ids: Sequence[int], tail_ids: list[int]) -> int:
+        """How many of the tail's first ids the model already wrote to end its turn."""
+        ending = self.decode(reply_ids[-_LONGEST_CLOSER_TOKENS:])
+        for length in range(1, min(len(tail_ids), _LONGEST_CLOSER_TOKENS) + 1):
+            closer = self.decode(tail_ids[:length]).lstrip()
+            if closer in self.stop or tail_ids[length - 1] in self._added_ids:
+                return length if closer and ending.endswith(closer) else 0
+        return 0
+
+    @cached_property
+    def _added_ids(self) -> set[int]:
+        added = self.files.tokenizer.get_added_tokens_decoder()
+        return {token_id for token_id, token in added.items() if token.content.strip()}
+
+    def _load_templates(self, model: Model) -> dict[str, ChatTemplate]:
+        if model.chat_template:
+            return {"default": ChatTemplate(read_text(model.chat_template), str(model.chat_template))}
+        if model.chat_format:
+            source = CHAT_FORMATS[model.chat_format].template
+            return {"default": ChatTemplate(source, f"The {model.chat_format} chat format")}
+        sources = self._files.chat_templates() if self._files else {}
+        if "default" not in sources:
+            raise InputError(
+                f"{model.model or 'The model'} has no chat template; it may be a base model. Use its instruct "
+                "version, or give it `chat_template: FILE.jinja` or `chat_format: qwen` (or `llama3`)."
+            )
+        return {
+            name: ChatTemplate(sources[name], f"The chat template of {model.model}")
+            for name in ("default", "tool_use")
+            if name in sources
+        }

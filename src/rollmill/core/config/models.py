@@ -1,11 +1,40 @@
 """The models that stages sample from."""
 
+import re
+import shlex
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from rollmill.core.config.section import Section
+from rollmill.core.config.section import Section, complaint
+
+_KEYS_OF_SOME_ENGINES = {
+    ("transformers",): ("batch_size",),
+    ("transformers", "vllm"): ("adapter", "dtype", "context_length", "gpu_memory_share"),
+    ("vllm",): ("command", "args", "tensor_parallel_size", "startup_timeout_s"),
+    ("vllm", "server"): ("concurrency", "timeout_s", "retries"),
+    ("server",): ("url", "served_name", "api_key_env"),
+}
+# Given in `args`, these would put the server out of step with the lease, the fingerprint or the client.
+_FLAGS_WITH_A_KEY = {
+    "--model": "model",
+    "--tokenizer": "model",
+    "--revision": "revision",
+    "--dtype": "dtype",
+    "--max-model-len": "context_length",
+    "--gpu-memory-utilization": "gpu_memory_share",
+    "--tensor-parallel-size": "tensor_parallel_size",
+    "-tp": "tensor_parallel_size",
+    "--data-parallel-size": "gpus",
+    "-dp": "gpus",
+    "--lora-modules": "adapter",
+    "--chat-template": "chat_template",
+}
+_FLAGS_SET_PER_JOB = ("--host", "--port", "--uds", "--served-model-name", "--api-key")
+
+Text = Annotated[str, Field(min_length=1)]
 
 
 class Model(Section):
@@ -13,21 +42,144 @@ class Model(Section):
 
     engine: Literal["transformers", "vllm", "server"] = "transformers"
     """In process, a `vllm serve` that each job starts, or a server that is already running."""
-    model: str | None = None
+    model: Text | None = None
     """A hub name or a folder. For a `server` it names only the tokenizer and chat template."""
-    revision: str | None = None
+    revision: Text | None = None
     """A hub revision. For a `server`, any label, which must change with the weights."""
-    adapter: str | None = None
+    adapter: Text | None = None
     """A LoRA adapter: a hub name or a folder."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is the checkpoint's own type, except that `transformers` on a CPU uses float32."""
     chat_template: Path | None = None
     """A Jinja file that overrides the model's own chat template."""
     chat_format: Literal["qwen", "llama3"] | None = None
     """A bare chat format with no system prompt. With it, a `server` needs no `model`."""
     context_length: PositiveInt | None = None
     """The most tokens in a prompt and its reply. By default, the model's own limit."""
+    logprobs: bool = True
+    """Whether to record the log-probability of each sampled token."""
+
     gpus: NonNegativeInt | None = None
-    """GPUs for each generate job."""
+    """GPUs for each generate job; 0 is the CPU. By default `vllm` takes one, and `transformers` uses one
+    if it sees one, without asking a cluster for it."""
+    gpu_memory_share: Annotated[float, Field(gt=0, le=1)] = 0.9
+    """The share of each GPU's memory to take. Jobs whose shares sum to 0.95 or less may use one GPU."""
+    batch_size: PositiveInt = 32
+    """`transformers`: the most samples decoded at once."""
+
+    command: Annotated[tuple[Text, ...], Field(min_length=1)] = ("vllm", "serve")
+    """`vllm`: what starts the server, such as `/opt/vllm/bin/vllm serve`. The model and flags follow."""
+    args: tuple[str, ...] = ()
+    """`vllm`: further arguments, such as `--enforce-eager`."""
+    tensor_parallel_size: PositiveInt | None = None
+    """`vllm`: GPUs that hold one copy of the model. By default `gpus`; a divisor of it gives more copies."""
+    startup_timeout_s: PositiveFloat = 1200
+    """`vllm`: how long the server may take to load."""
+
     url: str | tuple[str, ...] | None = None
-    """`server`: one base URL, or several that serve the same weights."""
-    served_name: str | None = None
+    """`server`: one base URL, or several that serve the same weights. A final `/v1` is optional."""
+    served_name: Text | None = None
     """`server`: the name in requests. By default, `model`."""
+    api_key_env: str | None = None
+    """`server`: the name of the environment variable that holds the API key."""
+    concurrency: Annotated[int, Field(gt=0, le=65_536)] | None = None
+    """`vllm`, `server`: a job's requests in flight. By default 384 for each URL or copy of the model."""
+    timeout_s: PositiveFloat = 600
+    """`vllm`, `server`: a request is sent again when its server has answered nothing for this long."""
+    retries: NonNegativeInt = 8
+    """`vllm`, `server`: how often one request is sent again before the job fails."""
+
+    @property
+    def job_gpus(self) -> int:
+        """The GPUs that a generate job asks a scheduler for."""
+        if self.gpus is not None:
+            return self.gpus
+        return (self.tensor_parallel_size or 1) if self.engine == "vllm" else 0
+
+    @property
+    def urls(self) -> tuple[str, ...]:
+        """Each server's root, without `/v1`."""
+        given = (self.url,) if isinstance(self.url, str) else self.url or ()
+        roots = (re.sub(r"/v1(/completions)?$", "", url.rstrip("/")) for url in given)
+        return tuple(dict.fromkeys(roots))
+
+    @property
+    def flags(self) -> dict[str, list[str]]:
+        """The values after each flag of `args`, under the flag's usual spelling."""
+        flags: dict[str, list[str]] = {}
+        values: list[str] = []
+        for word in self.args:
+            if re.match(r"--?[A-Za-z]", word):
+                flag, *values = word.split("=", 1)
+                flags[flag.replace("_", "-")] = values
+            else:
+                values.append(word)
+        return flags
+
+    @field_validator("command", "args", mode="before")
+    @classmethod
+    def _split_as_a_shell_would(cls, given: Any) -> Any:
+        return shlex.split(given) if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for engines, keys in _KEYS_OF_SOME_ENGINES.items():
+            for key in () if self.engine in engines else keys:
+                if getattr(self, key) != Model.model_fields[key].default:
+                    fix = f"Remove it, or set `engine: {engines[-1]}`."
+                    raise complaint(key, f"the `{self.engine}` engine does not use this key. {fix}")
+        if self.chat_template and self.chat_format:
+            raise complaint("chat_format", "`chat_template` already says how to render. Remove one of them.")
+        if self.engine == "server":
+            self._check_server()
+        elif self.model is None:
+            raise complaint("model", "this key is required. Give a hub name or a folder.")
+        elif self.engine == "vllm":
+            self._check_vllm()
+        elif self.job_gpus > 1:
+            raise complaint("gpus", "`transformers` runs on one GPU. For more, set `engine: vllm`.")
+        return self
+
+    def _check_server(self) -> None:
+        if not self.urls:
+            raise complaint("url", "a `server` needs its address, such as http://localhost:8000.")
+        for url in self.urls:
+            _check_url(url)
+        if self.model is None and self.chat_format is None:
+            raise complaint(
+                "model", "name the server's tokenizer (a hub name or folder), or a `chat_format`."
+            )
+        if self.model is None and self.served_name is None:
+            raise complaint("served_name", "this key is required where there is no `model`. Add it.")
+        if self.revision is None:
+            raise complaint(
+                "revision",
+                "a server's weights cannot be inspected, so cached samples are filed under this label. "
+                "Add one, such as `revision: sft-1`, and change it whenever the weights change.",
+            )
+        if self.gpus:
+            raise complaint("gpus", "a `server` has its own GPUs. Remove this key.")
+        # The value is not quoted: it may be the key itself.
+        if self.api_key_env is not None and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", self.api_key_env):
+            raise complaint("api_key_env", "expected a variable's name, such as VLLM_API_KEY, with no `$`.")
+
+    def _check_vllm(self) -> None:
+        if self.job_gpus % (self.tensor_parallel_size or 1):
+            raise complaint("tensor_parallel_size", f"it must divide `gpus`, which is {self.gpus}.")
+        for flag in self.flags:
+            if flag in _FLAGS_WITH_A_KEY:
+                raise complaint("args", f"remove {flag} and use the key `{_FLAGS_WITH_A_KEY[flag]}`.")
+            if flag in _FLAGS_SET_PER_JOB:
+                raise complaint("args", f"each job chooses its own {flag}. Remove it.")
+
+
+def _check_url(url: str) -> None:
+    if "@" in url or "?" in url:
+        raise complaint("url", "a password or query in a URL would reach the logs. Use `api_key_env`.")
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or re.search(r"[\s#]", url):
+        raise complaint("url", f"expected an address such as http://localhost:8000, not {url!r}.")

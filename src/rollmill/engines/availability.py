@@ -1,0 +1,71 @@
+"""Whether a model can run, as far as can be told in milliseconds and without a network."""
+
+import os
+import shutil
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from rollmill.core.config.models import Model
+from rollmill.core.errors import ConfigError
+from rollmill.engines import checkpoints
+
+
+def check_model(key: str, model: Model, *, on_cluster: bool) -> None:
+    """`key` is the model's place in the config, such as `models.coder`."""
+    for field, name, part in checkpoints.sources(model):
+        if folder := checkpoints.local_folder(name):
+            if not folder.is_dir():
+                raise ConfigError(f"{key}.{field}: there is no folder {folder}. Give a folder or a hub name.")
+            if missing := part.missing(checkpoints.file_names(folder)):
+                raise ConfigError(f"{key}.{field}: {folder} holds no {missing}.")
+    if model.chat_template and not model.chat_template.is_file():
+        raise ConfigError(f"{key}.chat_template: there is no file {model.chat_template.absolute()}.")
+    match model.engine:
+        case "server":
+            api_key(model, key)
+        case "transformers":
+            for package in ("torch", "peft") if model.adapter else ("torch",):
+                if find_spec(package) is None:
+                    raise ConfigError(
+                        f"{key}.engine: `transformers` needs {package}. Run `pip install 'rollmill[local]'`."
+                    )
+        case "vllm":
+            _check_vllm(key, model, on_cluster)
+
+
+def api_key(model: Model, key: str = "model") -> str | None:
+    if model.api_key_env is None:
+        return None
+    value = os.environ.get(model.api_key_env, "").strip()
+    if not value:
+        # Some keys look like names, and one may have been pasted here by mistake.
+        name = model.api_key_env if model.api_key_env.isupper() else "that this key names"
+        raise ConfigError(f"{key}.api_key_env: the variable {name} is not set. Export it with the API key.")
+    if not (value.isascii() and value.isprintable()):
+        raise ConfigError(f"{key}.api_key_env: {model.api_key_env} holds characters that no API key has.")
+    return value
+
+
+def find_program(name: str) -> str | None:
+    """Also looks beside this Python, whose environment need not be activated."""
+    path = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
+    return shutil.which(os.path.expanduser(name), path=path)  # noqa: PTH111 (a Path would drop "./")
+
+
+def _check_vllm(key: str, model: Model, on_cluster: bool) -> None:
+    program = model.command[0]
+    # A command that the user spelt out may exist on the compute nodes alone.
+    if find_program(program) is None and not (on_cluster and program != "vllm"):
+        raise ConfigError(
+            f"{key}.command: there is no program '{program}'. Run `pip install 'rollmill[vllm]'`, point "
+            "`command` at another environment's `bin/vllm serve`, or set `engine: transformers`."
+        )
+    if model.job_gpus and not on_cluster:
+        from rollmill.engines.gpus import visible_gpus
+
+        if (visible := len(visible_gpus())) < model.job_gpus:
+            raise ConfigError(
+                f"{key}.gpus: vLLM needs {model.job_gpus} and this machine shows {visible}. Use a cluster "
+                "profile, set `engine: transformers`, or set `gpus: 0` for a CPU build of vLLM."
+            )

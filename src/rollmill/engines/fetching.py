@@ -1,0 +1,62 @@
+"""From a configured model to files on disk, so that no later job needs a network."""
+
+from pathlib import Path
+
+from rollmill.core.config.models import Model
+from rollmill.core.errors import InputError
+from rollmill.core.generation import ModelFiles
+from rollmill.engines import checkpoints
+from rollmill.engines.checkpoints import ADAPTER, MODEL, TOKENIZER, Part, file_names, local_folder
+from rollmill.engines.fingerprints import files_digest, local_fingerprint, server_fingerprint
+
+
+def fetch_model(model: Model, cache: Path) -> ModelFiles:
+    """The only step that may touch the hub. Of a server's model it fetches the tokenizer alone."""
+    if model.engine == "server":
+        tokenizer = str(_fetch(model.model, None, TOKENIZER)) if model.model else None
+        return ModelFiles(folder=tokenizer, fingerprint=server_fingerprint(model))
+    assert model.model is not None
+    folder = _fetch(model.model, model.revision, MODEL)
+    weights = [folder / name for name in checkpoints.output_files(file_names(folder))]
+    weights_digest = files_digest(weights, cache, from_hub=local_folder(model.model) is None)
+    adapter = adapter_digest = None
+    if model.adapter is not None:
+        adapter = _fetch(model.adapter, None, ADAPTER)
+        adapter_digest = files_digest(_files(adapter, ADAPTER), cache, from_hub=False)
+    return ModelFiles(
+        folder=str(folder),
+        adapter=str(adapter) if adapter else None,
+        fingerprint=local_fingerprint(model, weights_digest, adapter_digest),
+    )
+
+
+def local_model(folder: Path, model: Model, cache: Path) -> ModelFiles:
+    """Trained weights, to be run as `model` is: a whole checkpoint, or an adapter that replaces `model`'s."""
+    names, path = file_names(folder), str(folder.absolute())
+    if MODEL.missing(names) and not ADAPTER.missing(names):
+        return fetch_model(model.model_copy(update={"adapter": path}), cache)
+    return fetch_model(model.model_copy(update={"model": path, "revision": None, "adapter": None}), cache)
+
+
+def watched_files(model: Model) -> list[Path]:
+    """The local files whose change calls for fetching and rendering again."""
+    files = [model.chat_template] if model.chat_template else []
+    for _, name, part in checkpoints.sources(model):
+        if folder := local_folder(name):
+            files += _files(folder, part)
+    return files
+
+
+def _files(folder: Path, part: Part) -> list[Path]:
+    return [folder / name for name in part.needed(file_names(folder))]
+
+
+def _fetch(name: str, revision: str | None, part: Part) -> Path:
+    folder = local_folder(name)
+    if folder is None:
+        from rollmill.engines.hub import download
+
+        return download(name, revision, part)
+    if missing := part.missing(file_names(folder)):
+        raise InputError(f"{folder} holds no {missing}." if folder.is_dir() else f"{folder} is not a folder.")
+    return folder

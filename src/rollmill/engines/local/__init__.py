@@ -1,0 +1,1 @@
+"""A model that transformers runs inside the job."""

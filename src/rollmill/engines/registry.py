@@ -1,0 +1,27 @@
+"""Opens the engine that a model asks for, importing that one alone."""
+
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+
+from rollmill.core.config.models import Model
+from rollmill.core.generation import ModelFiles
+from rollmill.engines.protocol import Engine
+
+
+def open_engine(
+    model: Model, files: ModelFiles, *, log: Path, threads: int
+) -> AbstractAsyncContextManager[Engine]:
+    """Entering loads or reaches the model. A managed server appends its output to `log`."""
+    match model.engine:
+        case "server":
+            from rollmill.engines.server.client import open_server
+
+            return open_server(model)
+        case "vllm":
+            from rollmill.engines.vllm.managed import open_vllm
+
+            return open_vllm(model, files, log)
+        case "transformers":
+            from rollmill.engines.local.engine import open_transformers
+
+            return open_transformers(model, files, threads)

@@ -1,0 +1,1 @@
+"""The client for servers that speak vLLM's `/v1/completions`."""

@@ -1,0 +1,1 @@
+"""A `vllm serve` that lives as long as one job."""

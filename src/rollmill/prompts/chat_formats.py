@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class ChatFormat:
     template: str
     stop: tuple[str, ...]
+    bos: str = ""  # which the tokenizers of this family add to any text
 
 
 CHAT_FORMATS = {
@@ -25,5 +26,6 @@ CHAT_FORMATS = {
         "{% endfor %}"
         r"{% if add_generation_prompt %}{{ '<|start_header_id|>assistant<|end_header_id|>\n' }}{% endif %}",
         stop=("<|eot_id|>", "<|end_of_text|>"),
+        bos="<|begin_of_text|>",
     ),
 }

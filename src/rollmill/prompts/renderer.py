@@ -111,6 +111,12 @@ class Renderer:
         return ids[self._sampled_closer_length(reply_ids, ids) :]
 
     @cached_property
+    def reply_ending(self) -> str:
+        """What the template closes a last reply with, such as `<|im_end|>`."""
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY_MARK}]
+        return self.render(turns, add_generation_prompt=False).partition(_REPLY_MARK)[2].rstrip()
+
+    @cached_property
     def reads_parts(self) -> bool:
         """Whether the template itself takes content as a list of parts."""
 

@@ -52,6 +52,17 @@ class TokenizerFiles:
             declared = self._declared_tokens
         return {name: declared[name] for name in wanted if name in declared}
 
+    def special_id(self, name: str) -> int | None:
+        token = self.special_tokens([name]).get(name)
+        return None if token is None else self.tokenizer.token_to_id(token)
+
+    @cached_property
+    def added_opening(self) -> str:
+        """What the tokenizer puts before any text unless told not to: BOS, or nothing."""
+        encoding = self.tokenizer.encode("a")
+        length = encoding.sequence_ids.index(0)
+        return str(self.tokenizer.decode(encoding.ids[:length], skip_special_tokens=False))
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
         tokenizer = self._read_directly()

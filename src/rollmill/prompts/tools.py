@@ -1,7 +1,8 @@
 """Tool specs and messages, in the shape that an OpenAI-compatible server hands to a chat template."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from rollmill.core.errors import InputError
@@ -22,8 +23,7 @@ def served_tool(tool: Json) -> dict[str, Any]:
     if not isinstance(function.get("name"), str):
         raise InputError(f"A tool needs a `name`. This one has only: {', '.join(function) or 'nothing'}.")
     fields = {key: function.get(key) for key in ("name", "description", "parameters")}
-    if function.get("strict") is not None:
-        fields["strict"] = function["strict"]
+    fields |= {key: function[key] for key in ("strict", "defer_loading") if function.get(key) is not None}
     return {"type": "function", "function": fields}
 
 
@@ -34,18 +34,23 @@ def served_message(message: Json, *, keep_parts: bool) -> Json:
     served = {key: value for key, value in message.items() if value is not None}
     content = served.get("content", "")
     served["content"] = content if isinstance(content, str) or keep_parts else joined_parts(content)
-    if calls := served.pop("tool_calls", None):
-        served["tool_calls"] = [_served_call(call) for call in calls]
+    if served.pop("tool_calls", None):
+        served["tool_calls"] = served_calls(message)
     if (reasoning := reasoning_of(message)) is not None:
         served |= dict.fromkeys(REASONING_FIELDS, reasoning)
     return served
+
+
+def served_calls(message: Json) -> list[dict[str, Any]]:
+    """Nested, with their arguments as objects."""
+    return [_served_call(call) for call in message.get("tool_calls") or ()]
 
 
 def reasoning_of(message: Json) -> str | None:
     return next((message[field] for field in REASONING_FIELDS if message.get(field) is not None), None)
 
 
-def joined_parts(parts: list[Json]) -> str:
+def joined_parts(parts: Sequence[Json]) -> str:
     for part in parts:
         if not isinstance(part.get("text"), str):
             raise InputError(f"Only text can be rendered, not a content part of type {part.get('type')!r}.")
@@ -54,11 +59,11 @@ def joined_parts(parts: list[Json]) -> str:
 
 def _served_call(call: Json) -> dict[str, Any]:
     function = call if is_flat(call) else call["function"]
-    arguments = function.get("arguments") or {}
+    arguments = function.get("arguments")
     if isinstance(arguments, str):
-        try:
+        with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            raise InputError(f"The arguments of a call to {function.get('name')!r} are not JSON.") from None
+    if not isinstance(arguments, dict):
+        arguments = {}  # models write broken arguments, and vLLM carries on with none
     identity = {"id": call["id"]} if call.get("id") else {}
     return identity | {"type": "function", "function": {"name": function.get("name"), "arguments": arguments}}

@@ -1,0 +1,1 @@
+"""Checks that independent programs turn a conversation into the same tokens."""

@@ -16,6 +16,8 @@ Flag = Literal[
     "heldout_question",
     "heldout_sql_shape",
     "heldout_database",
+    "no_ready_prompt",
+    "schema_over_budget",
 ]
 
 
@@ -27,7 +29,9 @@ class DataSource(Section):
     path: Path
     """The task file. Its format is recognised from the content."""
     databases: Path | None = None
-    """A folder of `<db_id>/<db_id>.sqlite`."""
+    """A folder of `<db_id>/<db_id>.sqlite`, a flat folder of SQLite files, or the one file all tasks use."""
+    repos: Path | None = None
+    """A folder of local clones. A task's `owner/name` is found as that, as `owner__name` or as `name`."""
     family: str | None = None
     """The family of tasks that name none. By default, their environment."""
     limit: PositiveInt | None = None
@@ -35,7 +39,9 @@ class DataSource(Section):
     sample: PositiveInt | None = None
     """Take the N runnable questions with the lowest seeded id hash."""
     prompts: str | None = None
-    """Ready-made user prompts: a file, or a data set on the Hugging Face hub."""
+    """Ready-made user prompts: a file, a folder, or a Hugging Face data set as `owner/name[@revision]`."""
+    missing_prompt: Literal["exclude", "fall_back"] = "exclude"
+    """What happens to a task that `prompts` lacks. `fall_back` builds the usual prompt and flags the task."""
 
 
 class SchemaText(Section):
@@ -48,7 +54,7 @@ class SchemaText(Section):
     descriptions: bool = True
     """Use BIRD's description files and `tables.json` where they exist."""
     max_tokens: PositiveInt | None = None
-    """A budget, met by dropping values and then descriptions."""
+    """A budget in estimated tokens, met by dropping values and then descriptions."""
 
 
 class Audit(Section):

@@ -1,0 +1,147 @@
+"""A JSON, JSONL, CSV, TSV or parquet file as records that know where they came from."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollmill.core.errors import InputError
+from rollmill.core.text import read_text
+from rollmill.tasks.delimited import column_key, delimited_rows
+
+MAX_TEXT_BYTES = 1 << 30
+
+_NOT_RECORDS = {
+    b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
+    b"\x1f\x8b": "compressed with gzip. Unpack it",
+    b"SQLite format 3": "a SQLite database, not a file of rows",
+    b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
+}
+# Files joined with `cat` keep their byte-order marks, and DOS tools end a file with Ctrl-Z.
+_GAP = re.compile(r"(?:[\s\ufeff\x1a]+|(?:#|//)[^\n]*)*+")
+_JSON_START = re.compile(r'\{\s*["\'}]|\[\s*(?:[\[\]{"\d/]|$)|\{\s*$')
+_DECODER = json.JSONDecoder(strict=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    path: Path
+    line: int  # where it starts, from 1; in a parquet file, its row
+    fields: dict[str, Any]  # as the file spells them
+    unit: str = "line"
+
+    @property
+    def where(self) -> str:
+        return f"{self.path}, {self.unit} {self.line}"
+
+    def by_key(self) -> dict[str, Any]:
+        """The fields under names that ignore case, spaces, hyphens and underscores."""
+        return {column_key(name): value for name, value in self.fields.items()}
+
+    def get(self, *names: str) -> Any:
+        """The first of these fields that is not null, however its name is spelled."""
+        fields = self.by_key()
+        return next((value for name in names if (value := fields.get(column_key(name))) is not None), None)
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self.where}: {problem}")
+
+
+def read_records(path: Path, *, expect: Collection[str] = ()) -> list[Record]:
+    """Recognises the format from the content.
+
+    `expect` names columns of which the file should have at least one. It tells a header from a title above
+    it, and a record from an object that only wraps the list of records.
+    """
+    start = _first_bytes(path)
+    if start.startswith(b"PAR1"):
+        return _parquet_records(path)
+    for mark, kind in _NOT_RECORDS.items():
+        if start.startswith(mark):
+            raise InputError(f"{path} is {kind}.")
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise InputError(f"{path} is over the limit of 1 GiB for text. Split it, or save it as parquet.")
+    text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+    wanted = {column_key(name) for name in expect}
+    if (first := _skip_gap(text, 0)) == len(text):
+        return []
+    if _JSON_START.match(text, first):
+        return _unwrapped(list(_json_records(path, text)), wanted)
+    return [Record(path, line, fields) for line, fields in delimited_rows(path, text, wanted)]
+
+
+def _first_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(32)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
+
+
+def _parquet_records(path: Path) -> list[Record]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with pq.ParquetFile(path) as file:
+            rows = file.read(use_threads=False).to_pylist()
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise InputError(f"{path}: not a readable parquet file: {error}") from None
+    return [Record(path, number, row, "row") for number, row in enumerate(rows, 1)]
+
+
+def _json_records(path: Path, text: str) -> Iterator[Record]:
+    """Objects one after another or in arrays. Decoding them singly is what gives each its line."""
+    position, line, in_array = 0, 1, False
+    while (start := _skip_gap(text, position)) < len(text):
+        line += text.count("\n", position, start)
+        position = start + 1
+        if text[start] == ("]" if in_array else "["):
+            in_array = not in_array
+        elif text[start] != ",":
+            fields, position = _decode_object(path, text, start, line)
+            yield Record(path, line, fields)
+            line += text.count("\n", start, position)
+    if in_array:
+        raise InputError(f"{path}, line {line}: the array is never closed. Was the file cut short?")
+
+
+def _decode_object(path: Path, text: str, start: int, line: int) -> tuple[dict[str, Any], int]:
+    try:
+        value, end = _DECODER.raw_decode(text, start)
+    except json.JSONDecodeError as error:
+        # An unclosed object is only noticed further down.
+        noticed = "" if error.lineno == line else f"line {error.lineno}, "
+        problem = f"not valid JSON: {error.msg.removesuffix(' at')} at {noticed}column {error.colno}"
+    except RecursionError:
+        problem = "nested deeper than Python's limit of about 1,000 levels"
+    except ValueError:
+        problem = "a number is longer than Python's limit of 4,300 digits"
+    else:
+        if isinstance(value, dict):
+            return value, end
+        problem = f"expected an object with named fields, not {text[start:end][:40]!r}"
+    raise InputError(f"{path}, line {line}: {problem}.")
+
+
+def _unwrapped(records: list[Record], wanted: set[str]) -> list[Record]:
+    """Opens `{"data": [...]}`."""
+    if len(records) != 1 or not wanted or wanted & records[0].by_key().keys():
+        return records
+    (wrapper,) = records
+    lists = [
+        value
+        for value in wrapper.fields.values()
+        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value)
+    ]
+    if len(lists) != 1:
+        return records
+    return [Record(wrapper.path, number, fields, "item") for number, fields in enumerate(lists[0], 1)]
+
+
+def _skip_gap(text: str, position: int) -> int:
+    gap = _GAP.match(text, position)
+    return gap.end() if gap else position

@@ -1,0 +1,114 @@
+"""Matching ready-made user prompts to tasks, by database and question."""
+
+import functools
+import json
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import PureWindowsPath
+from typing import Any
+
+from rollmill.core.config.data import DataSource
+from rollmill.core.task import Task
+from rollmill.tasks.files import Record, read_records
+from rollmill.tasks.prompt_files import fetch_prompt_files
+from rollmill.tasks.rows import Row
+from rollmill.tasks.structure import names_in
+from rollmill.tasks.words import question_key, words
+
+MISS = "no_ready_prompt"
+
+
+@dataclass(frozen=True, slots=True)
+class _Prompt:
+    db_id: str | None
+    text: str
+
+
+class ReadyPrompts:
+    """The prompts of one source. `questions` tells which question texts several databases share."""
+
+    def __init__(self, source: DataSource, prompts: str, questions: Sequence[Task]) -> None:
+        self._name, self._fall_back = prompts, source.missing_prompt == "fall_back"
+        self._names_in = functools.cache(names_in)
+        self._prompts: dict[str, list[_Prompt]] = defaultdict(list)
+        for path in fetch_prompt_files(prompts):
+            for record in read_records(path, expect=["question"]):
+                row = Row(record)
+                prompt = _Prompt(_database_of(row), _user_prompt(record))
+                self._prompts[question_key(row.required("question"))].append(prompt)
+        self._asked_of: dict[str, set[str]] = defaultdict(set)
+        for task in questions:
+            if task.db_path:
+                self._asked_of[question_key(task.question)].add(task.db_path)
+
+    def attach(self, task: Task) -> Task:
+        """A miss excludes the task, or flags it if the source allows the built prompt instead."""
+        if task.excluded is not None or task.db_path is None:
+            return task
+        rows = self._prompts.get(question_key(task.question), [])
+        texts = self._candidates(task, task.db_path, rows)
+        if len(texts) == 1:
+            return replace(task, ready_prompt=texts[0])
+        if self._fall_back:
+            return replace(task, flags=[*task.flags, MISS])
+        if texts:
+            problem = f"{len(texts)} different prompts for this question"
+        elif any(row.db_id is None for row in rows):
+            problem = f"this question, but no `db_id` to say that it is about {task.db_id}"
+        else:
+            problem = "this question only for another database" if rows else "no row with this question"
+        return replace(task, excluded=f"{MISS}: {self._name} has {problem}")
+
+    def _candidates(self, task: Task, database: str, rows: list[_Prompt]) -> list[str]:
+        texts = list(dict.fromkeys(row.text for row in rows if row.db_id == (task.db_id or "").casefold()))
+        if not texts:
+            texts = list(dict.fromkeys(row.text for row in rows if row.db_id is None))
+            rivals = self._asked_of[question_key(task.question)] - {database}
+            if rivals or len(texts) > 1:
+                texts = [text for text in texts if self._describes(text, database, rivals)]
+        # Repeats of one question can differ in their evidence, or in nothing but case and spacing.
+        for part in (task.evidence.strip(), task.question.strip()):
+            texts = [text for text in texts if part in text] or texts
+        return texts
+
+    def _describes(self, prompt: str, database: str, rivals: set[str]) -> bool:
+        """Whether the prompt shows most of this database's names, and fits no rival as well."""
+        spoken = f" {' '.join(words(prompt))} "
+
+        def fit(path: str) -> tuple[bool, int]:
+            names = self._names_in(path)
+            shown = sum(f" {' '.join(words(name))} " in spoken for name in names)
+            return 2 * shown > len(names), 2 * shown - len(names)
+
+        own = fit(database)
+        return own[0] and all(own > fit(rival) for rival in rivals)
+
+
+def _database_of(row: Row) -> str | None:
+    if db_id := row.name("db_id", "database", "db"):
+        return db_id.casefold()
+    return PureWindowsPath(path).stem.casefold() if (path := row.name("db_path")) else None
+
+
+def _user_prompt(record: Record) -> str:
+    """The last user message, else the second message. An assistant's message, often the gold, is never read."""
+    content = record.get("messages", "prompt")
+    if isinstance(content, str) and re.match(r"\s*\[\s*\{", content):
+        try:
+            content = json.loads(content)
+        except (ValueError, RecursionError) as error:
+            raise record.error(f"`messages` is not valid JSON: {error}.") from None
+    if isinstance(content, list):
+        content = _user_message(content)
+    if not isinstance(content, str) or not content.strip():
+        raise record.error("expected `messages` with a user message, or the text of a `prompt`.")
+    return Row(replace(record, fields={"prompt": content})).required("prompt").rstrip()
+
+
+def _user_message(messages: list[Any]) -> Any:
+    turns = [message if isinstance(message, dict) else {"content": message} for message in messages]
+    from_user = [turn for turn in turns if turn.get("role") == "user"]
+    unlabelled = [turn for turn in turns[1:2] if turn.get("role") is None]
+    return next((turn.get("content") for turn in from_user[-1:] + unlabelled), None)

@@ -1,0 +1,112 @@
+"""A database's tables, columns and keys, as SQLite reports them."""
+
+import itertools
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+
+from rollmill.core.errors import InputError
+from rollmill.tasks.database import connect_read_only
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    name: str
+    type: str  # as declared, possibly empty
+
+
+@dataclass(frozen=True, slots=True)
+class ForeignKey:
+    columns: tuple[str, ...]
+    parent: str
+    parent_columns: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    name: str
+    columns: tuple[Column, ...]
+    primary_key: tuple[str, ...]
+    foreign_keys: tuple[ForeignKey, ...] = ()
+    is_view: bool = False
+
+
+@contextmanager
+def reading(path: str) -> Iterator[sqlite3.Connection]:
+    try:
+        with closing(connect_read_only(path)) as connection:
+            yield connection
+    except sqlite3.Error as error:
+        raise InputError(f"{path} cannot be read: {error}.") from None
+
+
+@contextmanager
+def skipping_unusable() -> Iterator[None]:
+    """Passes over a broken view or a table that needs an absent extension, but never a lock or a bad disk."""
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        if getattr(error, "sqlite_errorcode", 0) & 0xFF != sqlite3.SQLITE_ERROR:
+            raise
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def read_tables(connection: sqlite3.Connection) -> list[Table]:
+    """Tables and views in the order of their creation."""
+    listed = connection.execute(
+        r"SELECT name, type FROM sqlite_master WHERE type IN ('table', 'view') "
+        r"AND name NOT LIKE 'sqlite\_%' ESCAPE '\' ORDER BY rowid"
+    ).fetchall()
+    internal = {row[1] for row in connection.execute("PRAGMA table_list") if row[2] == "shadow"}
+    tables: dict[str, Table] = {}
+    for name, kind in listed:
+        with skipping_unusable():
+            if name not in internal and (table := _read_table(connection, name, kind)).columns:
+                tables[name.lower()] = table
+    return [replace(each, foreign_keys=_foreign_keys(connection, each, tables)) for each in tables.values()]
+
+
+def names_in(path: str) -> frozenset[str]:
+    """Its table and column names in lower case. Empty for a database that is missing or unreadable."""
+    try:
+        with reading(path) as connection:
+            tables = read_tables(connection)
+    except (InputError, OSError):
+        return frozenset()
+    names = [table.name for table in tables] + [column.name for table in tables for column in table.columns]
+    return frozenset(name.lower() for name in names)
+
+
+def _read_table(connection: sqlite3.Connection, name: str, kind: str) -> Table:
+    rows = connection.execute("SELECT name, type, pk FROM pragma_table_xinfo(?) WHERE hidden != 1", [name])
+    described = rows.fetchall()
+    columns = tuple(Column(column, " ".join(declared.split())) for column, declared, _ in described)
+    key = tuple(column for column, _, rank in sorted(described, key=lambda row: row[2]) if rank)
+    return Table(name, columns, key, is_view=kind == "view")
+
+
+def _foreign_keys(
+    connection: sqlite3.Connection, table: Table, tables: dict[str, Table]
+) -> tuple[ForeignKey, ...]:
+    """Spelled as their tables spell them. A key that points at nothing would mislead, and is left out."""
+    rows = connection.execute(
+        'SELECT id, "table", "from", "to" FROM pragma_foreign_key_list(?) ORDER BY id DESC, seq', [table.name]
+    )
+    keys = []
+    for _, group in itertools.groupby(rows, key=lambda row: row[0]):
+        _, parents, sources, targets = zip(*group, strict=True)
+        if parent := tables.get(parents[0].lower()):
+            own = _spelled(table, sources)
+            theirs = parent.primary_key if None in targets else _spelled(parent, targets)
+            if len(own) == len(theirs) == len(sources):
+                keys.append(ForeignKey(own, parent.name, theirs))
+    return tuple(dict.fromkeys(keys))
+
+
+def _spelled(table: Table, names: tuple[str, ...]) -> tuple[str, ...]:
+    known = {column.name.lower(): column.name for column in table.columns}
+    return tuple(known[name.lower()] for name in names if name.lower() in known)

@@ -40,3 +40,4 @@ class Task:
     excluded: str | None = None  # why it cannot run, as "<kind>: <detail>"
     flags: list[str] = field(default_factory=list)
     trainable: bool = False
+    grading: str | None = None  # the settings it was audited under, as JSON, which the reward then uses

@@ -1,26 +1,37 @@
 """How answers are executed and compared."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 
-from rollmill.core.config.section import Section
+from rollmill.core.config.section import Section, complaint
 
 
 class Grading(Section):
     """How answers are executed and compared."""
 
     rule: Literal["bird", "spider", "soft_f1"] = "bird"
-    """How a result is compared with the gold's."""
+    """How a result is compared with the gold's. `soft_f1` gives partial rewards, and BIRD's verdicts."""
     drop_distinct: bool = False
     """Under `spider`, remove DISTINCT from both queries, as the official grader does by default."""
-    timeout_s: PositiveFloat = 30
-    """The time limit of one query, or of one run of a repository's tests."""
+    timeout_s: float = Field(default=30.0, ge=0.001, le=1_000_000)
+    """The limit on one query's CPU time, or on one run of a repository's tests."""
     max_rows: PositiveInt = 2_000_000
     """A result with more rows is `too_large`."""
     max_cell_bytes: PositiveInt = 16_000_000
     """A query that builds a longer value is `too_large`."""
-    memory_mb: PositiveInt = 1500
+    memory_mb: int = Field(default=1500, ge=16, le=1_000_000_000)
     """A query that needs more memory is `too_large`."""
     preview: Literal["table", "pandas"] = "table"
     """How result rows are shown to a model."""
+
+    @model_validator(mode="after")
+    def _only_spider_drops_distinct(self) -> Self:
+        if self.drop_distinct and self.rule != "spider":
+            raise complaint("drop_distinct", f"applies only to the spider rule, and the rule is {self.rule}.")
+        return self
+
+    @property
+    def rule_label(self) -> str:
+        """The rule as results record it."""
+        return "spider_drop_distinct" if self.drop_distinct else self.rule

@@ -1,0 +1,95 @@
+"""Runs each gold query before any model does, and says what is wrong with it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from rollmill.core.config.grading import Grading
+from rollmill.core.errors import InputError
+from rollmill.core.task import Task
+from rollmill.environments.sql.databases import content_digests, locate
+from rollmill.environments.sql.executor import Executor, UnreadableDatabaseError
+from rollmill.environments.sql.grader import chunks, graded_text
+from rollmill.environments.sql.messages import Database, Execution, Query
+from rollmill.environments.sql.ties import tie_probes
+
+_EXCLUSIONS = {"timeout": "gold_timeout", "too_large": "gold_too_large", "no_sql": "missing_gold"}
+_GOLD_FLAGS = ("empty_gold", "null_gold", "tie_at_limit", "unstable_gold")
+
+Finding = tuple[str | None, list[str]]  # the exclusion and the flags
+
+
+def audit(executor: Executor, grading: Grading, tasks: Sequence[Task], cache: Path | None) -> list[Task]:
+    databases, unusable = _open_databases(executor, {task.db_path for task in tasks if not task.excluded})
+    digests = content_digests(set(databases.values()), cache)
+    golds = [
+        Query(databases[task.db_path], graded_text(grading, task.gold_sql or ""))
+        if not task.excluded and task.db_path in databases
+        else None
+        for task in tasks
+    ]
+    distinct = sorted(dict.fromkeys(filter(None, golds)), key=lambda query: query.database.path)
+    findings: dict[Query, Finding] = {}
+    for chunk, advance in chunks("Checking gold queries", distinct):
+        findings.update(_examine(executor, chunk, digests, advance))
+
+    settings, audited = grading.model_dump_json(), []
+    for task, gold in zip(tasks, golds, strict=True):
+        if gold is None:
+            reason = task.excluded or unusable.get(task.db_path)
+            audited.append(
+                replace(task, excluded=reason or f"missing_database: {task.db_path or task.db_id}")
+            )
+            continue
+        excluded, flags = findings[gold]
+        flags = [flag for flag in task.flags if flag not in _GOLD_FLAGS] + flags
+        digest = digests[gold.database]
+        audited.append(replace(task, content_digest=digest, excluded=excluded, flags=flags, grading=settings))
+    return audited
+
+
+def _open_databases(
+    executor: Executor, paths: set[str | None]
+) -> tuple[dict[str | None, Database], dict[str | None, str]]:
+    """The usable databases, and the exclusion for each file that is there but is not one."""
+    usable, unusable = {}, {}
+    for path in paths:
+        try:
+            database = locate(path)
+            executor.run([Query(database, "SELECT 1")])
+        except InputError:
+            continue
+        except UnreadableDatabaseError as error:
+            if not error.damaged:
+                raise
+            unusable[path] = f"unreadable_database: {path}: {error.reason}"
+        else:
+            usable[path] = database
+    return usable, unusable
+
+
+def _examine(
+    executor: Executor,
+    golds: Sequence[Query],
+    digests: Mapping[Database, str],
+    advance: Callable[[float], None],
+) -> Iterator[tuple[Query, Finding]]:
+    ran = executor.run(golds, digests, lambda share: advance(share / 2))
+    probes = {
+        gold: [Query(gold.database, sql) for sql in tie_probes(gold.sql, len(execution.columns))]
+        for gold, execution in ran.items()
+        if execution.status == "ok" and not execution.unstable
+    }
+    probed = executor.run(
+        (q for each in probes.values() for q in each), digests, lambda share: advance(share / 2)
+    )
+    for gold, execution in ran.items():
+        yield gold, _finding(execution, [probed[probe] for probe in probes.get(gold, ())])
+
+
+def _finding(gold: Execution, probes: list[Execution]) -> Finding:
+    if gold.status != "ok":
+        return f"{_EXCLUSIONS.get(gold.status, 'gold_error')}: {gold.error}", []
+    tied = any(probe.status == "ok" and probe.set_digest != gold.set_digest for probe in probes)
+    raised = (gold.row_count == 0, gold.only_null, tied, gold.unstable)
+    return None, [flag for flag, applies in zip(_GOLD_FLAGS, raised, strict=True) if applies]

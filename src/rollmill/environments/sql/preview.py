@@ -1,0 +1,62 @@
+"""How a result is shown to a model."""
+
+from typing import Literal
+
+from rollmill.environments.sql.messages import Cell, Execution, decode_rows
+
+Style = Literal["table", "pandas"]
+
+SHOWN_COLUMNS = 10
+SHOWN_CHARACTERS = 60  # of one value
+PANDAS_CHARACTERS = 300  # of the whole frame
+
+
+def describe(execution: Execution, style: Style) -> tuple[str, str | None]:
+    """The feedback, and the preview in it if the query ran."""
+    if execution.status != "ok":
+        return f"Error: {execution.error}", None
+    preview = _pandas_frame(execution) if style == "pandas" else _table(execution)
+    return f"OK. Result rows (preview): {preview}", preview
+
+
+def _table(execution: Execution) -> str:
+    rows, count, width = decode_rows(execution.head), execution.row_count, len(execution.columns)
+    lines = [" | ".join(map(_cell, row[:SHOWN_COLUMNS])) for row in (execution.columns, *rows)]
+    size = f"{count:,} row{'' if count == 1 else 's'}"
+    if count > len(rows):
+        size = f"first {len(rows)} of {size}"
+    if width > SHOWN_COLUMNS:
+        size += f", first {SHOWN_COLUMNS} of {width} columns"
+    return "\n".join([*lines, f"({size})"])
+
+
+def _cell(value: Cell) -> str:
+    if value is None:
+        return "NULL"
+    text = f"x'{value.hex()}'" if isinstance(value, bytes) else str(value).replace("\n", "\\n")
+    return text if len(text) <= SHOWN_CHARACTERS else f"{text[: SHOWN_CHARACTERS - 3]}..."
+
+
+def _pandas_frame(execution: Execution) -> str:
+    """As pandas 2 prints it, which is what MATS checkpoints were trained on."""
+    import pandas as pd
+
+    if execution.rows is not None:
+        rows = decode_rows(execution.rows)
+    else:  # only the ends are printed
+        head, tail = decode_rows(execution.head), decode_rows(execution.tail)
+        rows = head + head[-1:] * (execution.row_count - len(head))
+        rows[-len(tail) :] = tail
+    columns = list(zip(*rows, strict=True)) or [()] * len(execution.columns)
+    frame = pd.DataFrame(
+        {
+            # pandas 3 would give text a type of its own, whose missing values print as NaN.
+            position: pd.Series(cells, dtype=object if str in map(type, cells) else None)
+            for position, cells in enumerate(columns)
+        }
+    )
+    frame.columns = list(execution.columns)
+    text = frame.to_string(
+        max_rows=5, max_cols=10, max_colwidth=50, line_width=80, show_dimensions="truncate"
+    )
+    return str(text)[:PANDAS_CHARACTERS]

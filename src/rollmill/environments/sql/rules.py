@@ -1,0 +1,90 @@
+"""The benchmarks' ways of comparing two results."""
+
+import re
+
+from rollmill.environments.sql.column_matching import SearchTooLongError, match_in_any_order, match_in_order
+from rollmill.environments.sql.lexer import tokens
+from rollmill.environments.sql.messages import Execution, Row, RuleName, Score, decode_rows
+
+RIGHT, WRONG = Score(1.0, True), Score(0.0, False)
+NO_SQL = Execution("no_sql", "no SQL query was found")
+REFUSED = Execution("refused", "only a query that reads the database may run")
+
+_CURRENT_YEAR = re.compile(r"YEAR\s*\(\s*CURDATE\s*\(\s*\)\s*\)\s*", re.IGNORECASE)
+
+
+def spider_text(sql: str, *, drop_distinct: bool) -> str:
+    """What Spider's grader runs in place of `sql`."""
+    sql = sql.replace("> =", ">=").replace("< =", "<=").replace("! =", "!=")
+    return _CURRENT_YEAR.sub("2020", _without_distinct(sql) if drop_distinct else sql)
+
+
+def _without_distinct(sql: str) -> str:
+    """That grader also loses whatever follows the first statement."""
+    pieces, start, end = [], 0, len(sql)
+    for token in tokens(sql):
+        if token[0].lower() == "distinct":
+            pieces.append(sql[start : token.start()])
+            start = token.end()
+        elif token[0] == ";":
+            end = token.end()
+            break
+    return "".join(pieces) + sql[start:end]
+
+
+def score(rule: RuleName, gold_sql: str, gold: Execution, answer: Execution) -> Score | Execution | None:
+    """Scores from what was kept of two results. None means that both must be run again, side by side."""
+    if gold is answer:
+        return RIGHT
+    if gold.unstable or answer.unstable:
+        return None  # they may have been run on different days
+    if gold.list_digest == answer.list_digest:
+        return RIGHT
+    if rule == "bird":
+        return RIGHT if gold.set_digest == answer.set_digest else WRONG
+    if rule == "spider" and (gold.row_count, len(gold.columns)) != (answer.row_count, len(answer.columns)):
+        return WRONG
+    if gold.rows is None or answer.rows is None:
+        return None
+    return score_rows(rule, gold_sql, decode_rows(gold.rows), decode_rows(answer.rows))
+
+
+def score_rows(rule: RuleName, gold_sql: str, gold: list[Row], answer: list[Row]) -> Score | Execution:
+    if rule == "spider":
+        try:
+            return RIGHT if spider_match(gold, answer, ordered="order by" in gold_sql.lower()) else WRONG
+        except SearchTooLongError:
+            return Execution("too_large", "the result has too many alike columns to match")
+    correct = set(gold) == set(answer)
+    return Score(soft_f1(gold, answer) if rule == "soft_f1" else float(correct), correct)
+
+
+def spider_match(gold: list[Row], answer: list[Row], *, ordered: bool) -> bool:
+    """Equal lists, or multisets, of rows under some order of the columns."""
+    if not gold or len(gold) != len(answer) or len(gold[0]) != len(answer[0]):
+        return not gold and not answer
+    if len(gold[0]) > 1:
+        collect = list if ordered else set
+        if collect(map(_sorted_as_text, gold)) != collect(map(_sorted_as_text, answer)):
+            return False
+    return match_in_order(gold, answer) if ordered else match_in_any_order(gold, answer)
+
+
+def _sorted_as_text(row: Row) -> Row:
+    """The official grader's first check. It tells (1, 10) from (1.0, 10), and published scores include that."""
+    return tuple(sorted(row, key=lambda cell: f"{cell!s}{type(cell)}"))
+
+
+def soft_f1(gold: list[Row], answer: list[Row]) -> float:
+    """BIRD's partial credit: distinct rows are paired by position, and their values compared as sets."""
+    gold, answer = list(dict.fromkeys(gold)), list(dict.fromkeys(answer))
+    if not gold or not answer:
+        return float(gold == answer)
+    shared = extra = missing = 0
+    for gold_row, row in zip(gold, answer, strict=False):
+        wanted, given = set(gold_row), set(row)
+        found = sum(cell in wanted for cell in row)
+        shared, extra = shared + found, extra + len(row) - found
+        missing += sum(cell not in given for cell in gold_row)
+    unpaired = abs(len(gold) - len(answer)) * len(gold[0])
+    return 2 * shared / (2 * shared + extra + missing + unpaired)

@@ -1,0 +1,62 @@
+"""Groups for policy-gradient training: token ids, loss masks, log-probabilities and advantages."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from rollmill.core.config.exports import Exports
+from rollmill.core.episode import Segment
+from rollmill.core.records import Sample
+from rollmill.prompts.renderer import Renderer
+from rollmill.signals.advantages import advantages
+from rollmill.signals.exports.stored_groups import Group, Row, assistant, origin
+
+
+def advantage_rows(
+    groups: Iterable[Group], renderer: Renderer, settings: Exports, counts: Counter[str]
+) -> Iterator[Row]:
+    """A row for each training sequence. Adds to `counts` what a reader of the rows could not see."""
+    for group in groups:
+        counts.update(groups=1, constant_groups=int(not group.is_mixed))
+        if settings.drop_constant_groups and not group.is_mixed:
+            continue
+        one_turn = group.members[0].sample.turns is None
+        prompt_ids = renderer.encode(group.prompt.text) if one_turn else []
+        scores = [member.score for member in group.members]
+        for member, advantage in zip(
+            group.members, advantages(scores, scale=settings.scale_advantages), strict=True
+        ):
+            sample = member.sample
+            sequences = [_one_turn(sample, prompt_ids, renderer)] if one_turn else sample.segments or []
+            segments = [segment for segment in sequences if any(segment.loss_mask)]
+            retokenized = one_turn and bool(segments) and sample.token_ids is None
+            counts.update(samples_without_tokens=int(not segments), retokenized_samples=int(retokenized))
+            turns = [{"role": turn.role, "content": turn.content} for turn in sample.turns or ()]
+            for position, segment in enumerate(segments):
+                yield {
+                    **origin(group.task, group.prompt),
+                    "sample_id": sample.sample_id,
+                    "segment": position,
+                    "segments": len(segments),
+                    "messages": [*group.prompt.messages, *(turns or assistant(sample.text))],
+                    "reward": member.score,
+                    "advantage": advantage,
+                    "token_ids": segment.token_ids,
+                    "loss_mask": segment.loss_mask,
+                    "logprobs": segment.logprobs,
+                    "retokenized": retokenized,
+                    "temperature": sample.temperature,
+                    "finish_reason": sample.finish_reason,
+                    "patch": (sample.answer or "") if group.task.environment == "bash" else None,
+                }
+
+
+def _one_turn(sample: Sample, prompt_ids: list[int], renderer: Renderer) -> Segment:
+    reply_ids, logprobs = sample.token_ids, sample.logprobs
+    if reply_ids is None:  # the server gave only text
+        ending = renderer.reply_ending if sample.finish_reason == "stop" else ""
+        reply_ids, logprobs = renderer.encode(sample.text + ending), None
+    return Segment(
+        token_ids=prompt_ids + reply_ids,
+        loss_mask=[0] * len(prompt_ids) + [1] * len(reply_ids),
+        logprobs=None if logprobs is None else [0.0] * len(prompt_ids) + logprobs,
+    )

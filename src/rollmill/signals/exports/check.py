@@ -1,0 +1,149 @@
+"""What a trainer would silently do to an exported file."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rollmill.core.errors import InputError
+from rollmill.core.generation import Message
+from rollmill.prompts.parity.causes import between_turns, leading_count
+from rollmill.prompts.parity.difference import Difference, Tokens, shared_prefix_length
+from rollmill.prompts.renderer import Renderer
+from rollmill.signals.exports.trainers import Sequences, Trainer, sequences_of
+from rollmill.store.tables import open_table
+
+
+@dataclass
+class Findings:
+    """Counts of rows, except where a comment says otherwise."""
+
+    trainer: str
+    max_length: int | None
+    rows: int = 0
+    longest: int = 0  # tokens
+    dropped: int = 0  # the prompt leaves no room for a reply
+    cut: int = 0  # the end of a reply is lost
+    leading_bos: Counter[int] = field(default_factory=Counter)  # rows by how many BOS they start with
+    reply_eos: Counter[int] = field(default_factory=Counter)  # replies by how many EOS they hold
+    not_prefix: int = 0
+    first_not_prefix: list[str] = field(default_factory=list)  # the difference, described
+    setting: str | None = None  # that keeps every row whole
+    problems: list[str] = field(default_factory=list)
+
+    def describe(self) -> list[str]:
+        def spread(counts: Counter[int], unit: str) -> str:
+            return ", ".join(f"{count} in {total:,} {unit}" for count, total in sorted(counts.items()))
+
+        limit = f"a maximum length of {self.max_length:,}" if self.max_length else "no maximum length"
+        lines = [
+            f"{self.rows:,} rows for {self.trainer} with {limit}; the longest has {self.longest:,} tokens."
+        ]
+        if self.rows:
+            lines.append(f"Dropped: {self.dropped:,}. Cut: {self.cut:,}.")
+            lines.append(f"BOS at the start: {spread(self.leading_bos, 'rows')}.")
+        if self.reply_eos:
+            lines.append(f"EOS in the reply: {spread(self.reply_eos, 'replies')}.")
+            lines.append(
+                f"The prompt's tokens are a prefix of the whole in {self.rows - self.not_prefix:,} rows."
+            )
+        return lines + [f"Problem: {problem}" for problem in self.problems] + self.first_not_prefix
+
+
+def check_export(path: Path, trainer: Trainer, renderer: Renderer, max_length: int | None = None) -> Findings:
+    findings = Findings(trainer.name, max_length or trainer.default_length)
+    renderer = renderer.at(datetime.now())
+    for number, row in enumerate(_rows(path, trainer), 1):
+        _count(findings, number, sequences_of(row, trainer, renderer), renderer)
+    if trainer.setting and (findings.dropped or findings.cut):
+        findings.setting = trainer.setting.format(findings.longest)
+    findings.problems = list(_problems(findings, renderer))
+    return findings
+
+
+def _count(findings: Findings, number: int, ids: Sequences, renderer: Renderer) -> None:
+    findings.rows += 1
+    findings.longest = max(findings.longest, ids.length)
+    if findings.max_length and ids.length > findings.max_length:
+        no_room = len(ids.prompt) >= findings.max_length
+        findings.dropped += no_room
+        findings.cut += not no_room
+    findings.leading_bos[leading_count(ids.prompt, renderer.files.special_id("bos_token"))] += 1
+    starts = [shared_prefix_length(ids.prompt, whole) for whole in ids.wholes]
+    eos = renderer.files.special_id("eos_token")
+    findings.reply_eos.update(
+        sum(token == eos for token in whole[start:]) for whole, start in zip(ids.wholes, starts, strict=True)
+    )
+    if starts and min(starts) < len(ids.prompt):
+        findings.not_prefix += 1
+        if not findings.first_not_prefix:
+            whole = Tokens("prompt and reply", ids.wholes[starts.index(min(starts))])
+            difference = Difference(whole, Tokens("the prompt alone", ids.prompt), renderer.decode)
+            lines = [*difference.describe(), *between_turns(difference).describe()]
+            findings.first_not_prefix = [f"  Row {number}:", *(f"  {line}" for line in lines)]
+
+
+def _problems(findings: Findings, renderer: Renderer) -> Iterator[str]:
+    if not findings.rows:
+        yield "the file has no rows."
+    if findings.dropped or findings.cut:
+        fate = "refused" if findings.trainer == "verl" else "dropped"
+        fix = (
+            f"{findings.setting} keeps them all"
+            if findings.setting
+            else f"they need {findings.longest:,} tokens"
+        )
+        yield f"{findings.dropped:,} rows would be {fate} and {findings.cut:,} cut; {fix}."
+    if doubled := sum(rows for count, rows in findings.leading_bos.items() if count > 1):
+        yield f"{doubled:,} rows start with a doubled BOS. Remove it from the prompt: the tokenizer adds one."
+    opening = renderer.encode(renderer.render([{"role": "user", "content": "?"}]))
+    if not leading_count(opening, renderer.files.special_id("bos_token")) and findings.leading_bos[1]:
+        yield (
+            f"the trainer puts a BOS before {findings.leading_bos[1]:,} rows that the chat template does not "
+            "write, so the model was sampled without it."
+        )
+    if endless := findings.reply_eos[0]:
+        eos = renderer.files.special_tokens(["eos_token"]).get("eos_token")
+        yield (
+            f"{endless:,} replies lack the tokenizer's EOS, {eos!r}. The template ends a turn with "
+            f"{renderer.reply_ending!r}; make that the EOS, or stop on it when sampling."
+        )
+    if findings.not_prefix:
+        yield f"in {findings.not_prefix:,} rows the prompt's tokens are not a prefix of prompt and reply."
+
+
+def _rows(path: Path, trainer: Trainer) -> Iterator[dict[str, Any]]:
+    columns = ("prompt", *trainer.replies)
+    for number, row in enumerate(_records(path), 1):
+        where = f"{path}, row {number}"
+        needed = (*columns, "label") if trainer.name == "kto" else columns
+        if missing := [key for key in needed if not isinstance(row, dict) or key not in row]:
+            raise InputError(f"{where}: {trainer.name} needs the column `{missing[0]}`. Is --trainer right?")
+        kind = str if isinstance(row["prompt"], str) else list[Message]
+        try:
+            yield {key: msgspec.convert(row[key], kind) for key in columns}
+        except msgspec.ValidationError as error:
+            raise InputError(
+                f"{where}: {', '.join(columns)} must be all text or all messages: {error}."
+            ) from None
+
+
+def _records(path: Path) -> Iterator[Any]:
+    if not path.is_file():
+        raise InputError(f"{path}: there is no such file.")
+    if path.suffix == ".parquet":
+        with open_table(path) as table:
+            for batch in table.iter_batches(1024):
+                yield from batch.to_pylist()
+        return
+    with path.open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                if line.strip():
+                    yield msgspec.json.decode(line.removeprefix(b"\xef\xbb\xbf"))
+            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+                raise InputError(f"{path}, line {number}: not valid JSON: {error}.") from None

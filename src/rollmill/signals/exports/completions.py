@@ -1,0 +1,74 @@
+"""Rows of a prompt and one completion: the best samples for SFT, and labelled samples for KTO."""
+
+from collections.abc import Iterable, Iterator
+
+from rollmill.core.generation import Message
+from rollmill.signals.exports.stored_groups import Group, Member, Row, assistant, origin, sampled_tokens
+
+
+def sft_rows(groups: Iterable[Group], per_group: int) -> Iterator[Row]:
+    for group in groups:
+        good = [member for member in group.members if _is_good(member) and _is_complete(member)]
+        good.sort(key=lambda member: (-member.score, -member.credit.value))
+        for member in _distinct(good)[:per_group]:
+            yield from _rows(group, member, complete_only=True)
+
+
+def kto_rows(groups: Iterable[Group]) -> Iterator[Row]:
+    """A good reply that was cut off gets no row: it should be neither imitated nor punished."""
+    for group in groups:
+        for member in _distinct([each for each in group.members if _is_complete(each) or not _is_good(each)]):
+            label = _is_good(member)
+            yield from (row | {"label": label} for row in _rows(group, member, complete_only=label))
+
+
+def _is_good(member: Member) -> bool:
+    """A right answer, or a critique that led to some reward and did not misjudge its draft."""
+    if member.credit.reward is not None:
+        return bool(member.grade.correct)
+    verdict, draft = member.grade.verdict, member.draft
+    misjudged = verdict is not None and draft is not None and (verdict == "correct") != draft.correct
+    return member.credit.value > 0 and not misjudged
+
+
+def _is_complete(member: Member) -> bool:
+    """An episode's replies are judged one by one."""
+    sample = member.sample
+    return sample.turns is not None or _ends_well(sample.text, sample.finish_reason)
+
+
+def _ends_well(text: str, finish_reason: str | None) -> bool:
+    return finish_reason == "stop" and bool(text.strip())
+
+
+def _distinct(members: Iterable[Member]) -> list[Member]:
+    first: dict[tuple[str, ...], Member] = {}
+    for member in members:
+        replies = [turn.content for turn in member.sample.turns or () if turn.role == "assistant"]
+        first.setdefault((*replies, member.sample.text), member)
+    return list(first.values())
+
+
+def _rows(group: Group, member: Member, *, complete_only: bool) -> Iterator[Row]:
+    sample = member.sample
+    for prompt, text, finish_reason in _replies(group, member):
+        if _ends_well(text, finish_reason) if complete_only else text.strip():
+            yield {
+                "prompt": prompt,
+                "completion": assistant(text),
+                **origin(group.task, group.prompt),
+                "sample_id": sample.sample_id,
+                "score": member.score,
+                "sampled_tokens": sampled_tokens(sample) if sample.turns is None else None,
+            }
+
+
+def _replies(group: Group, member: Member) -> Iterator[tuple[list[Message], str, str | None]]:
+    """An episode gives a row for each reply, so that no trainer needs a mask from the chat template."""
+    history, sample = group.prompt.messages, member.sample
+    if sample.turns is None:
+        yield history, sample.text, sample.finish_reason
+    for turn in sample.turns or ():
+        if turn.role == "assistant":
+            yield history, turn.content, turn.finish_reason
+        history = [*history, {"role": turn.role, "content": turn.content}]

@@ -1,0 +1,45 @@
+"""SFT rows that answer a first stage's prompts with the gold SQL, for a cold start."""
+
+from collections.abc import Iterator
+
+from rollmill.core.config import Config
+from rollmill.core.config.exports import SQL_PLACEHOLDER
+from rollmill.core.config.stages import Stage
+from rollmill.core.progress import say
+from rollmill.prompts.renderer import Renderer
+from rollmill.rollout.render import opening_messages
+from rollmill.signals.exports.manifest import write_manifest
+from rollmill.signals.exports.paths import gold_datasets, gold_folder, gold_sft_files
+from rollmill.signals.exports.rendered import as_strings, written_rows
+from rollmill.signals.exports.rl import opens_with, trainable_tasks
+from rollmill.signals.exports.stored_groups import Row, assistant
+from rollmill.store.atomic import write_jsonl
+
+
+def write_gold_sft(config: Config) -> None:
+    facts = {}
+    for dataset in gold_datasets(config):
+        count = write_jsonl(dataset.path, _gold_rows(config, dataset.stage))
+        facts[dataset.path] = {"rows": count}
+        say(f"{dataset.path}: {count:,} rows")
+        if dataset.rendered:
+            model = config.models[dataset.stage.model]
+            write_jsonl(
+                dataset.rendered, as_strings(written_rows(dataset.path), model, Renderer(model, None))
+            )
+    if facts:
+        write_manifest(config, gold_folder(config), gold_sft_files(config), facts)
+
+
+def _gold_rows(config: Config, stage: Stage) -> Iterator[Row]:
+    for task in trainable_tasks(config):
+        if task.gold_sql and opens_with(config, task, stage):
+            yield {
+                "prompt": opening_messages(config, task),
+                "completion": assistant(
+                    config.exports.gold_reply.replace(SQL_PLACEHOLDER, task.gold_sql.strip())
+                ),
+                "task_id": task.task_id,
+                "family": task.family,
+                "stage": stage.name,
+            }

@@ -1,0 +1,56 @@
+"""Preference pairs with their text."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rollmill.core.config import Config
+from rollmill.core.plan import Tree
+from rollmill.rollout.stored import shards
+from rollmill.rollout.tree import ByTask
+from rollmill.signals.exports.stored_groups import Row, assistant, origin, sampled_tokens
+
+
+def pair_rows(config: Config, tree: Tree, pair_set: str, stage: str) -> Iterator[Row]:
+    for shard in shards(config, tree):
+        tables: list[ByTask[Any]] = [
+            ByTask(shard.pairs(pair_set)),
+            ByTask(shard.prompts(stage)),
+            ByTask(shard.samples(stage, tokens=False)),
+        ]
+        for task_id, task in shard.tasks().items():
+            pairs, task_prompts, task_samples = (table.take(task_id) for table in tables)
+            prompts = {prompt.group_id: prompt for prompt in task_prompts}
+            samples = {sample.sample_id: sample for sample in task_samples}
+            for pair in pairs if task.trainable else ():
+                prompt, chosen, rejected = (
+                    prompts[pair.group_id],
+                    samples[pair.chosen_id],
+                    samples[pair.rejected_id],
+                )
+                yield {
+                    "prompt": prompt.messages,
+                    "chosen": assistant(chosen.text),
+                    "rejected": assistant(rejected.text),
+                    **origin(task, prompt),
+                    "margin": pair.margin,
+                    "chosen_id": pair.chosen_id,
+                    "rejected_id": pair.rejected_id,
+                    "chosen_score": pair.chosen_score,
+                    "rejected_score": pair.rejected_score,
+                    "chosen_leaves": pair.chosen_leaves,
+                    "rejected_leaves": pair.rejected_leaves,
+                    "cross_prompt": pair.cross_prompt,
+                    "sampled_tokens": sampled_tokens(chosen, rejected),
+                }
+
+
+def as_comparison(row: Row) -> Row:
+    """A pair as the Tinker cookbook's `ComparisonBuilderFromJsonl` reads it."""
+    comparison = {
+        "prompt_conversation": row["prompt"],
+        "completion_A": row["chosen"],
+        "completion_B": row["rejected"],
+    }
+    return {"comparison": comparison, "label": "A"} | {
+        key: row[key] for key in ("task_id", "chosen_id", "rejected_id")
+    }

@@ -1,0 +1,149 @@
+"""Writes everything that one round's train tree gives."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+
+from rollmill.core.config import Config
+from rollmill.core.config.references import ancestors
+from rollmill.core.plan import Tree
+from rollmill.core.progress import say
+from rollmill.prompts.renderer import Renderer
+from rollmill.rollout.stored import model_files
+from rollmill.signals.exports.advantage_rows import advantage_rows
+from rollmill.signals.exports.check import check_export
+from rollmill.signals.exports.completions import kto_rows, sft_rows
+from rollmill.signals.exports.manifest import write_manifest
+from rollmill.signals.exports.paths import (
+    Dataset,
+    export_files,
+    mixes_temperatures,
+    rl_folder,
+    round_folder,
+    tree_datasets,
+)
+from rollmill.signals.exports.preferences import as_comparison, pair_rows
+from rollmill.signals.exports.rendered import as_strings, why_messages_mislead, written_rows
+from rollmill.signals.exports.rl import fill_rl_folder
+from rollmill.signals.exports.stored_groups import Row, stored_groups
+from rollmill.signals.exports.trainers import TRAINERS
+from rollmill.store.atomic import write_jsonl
+
+# A trainer closes a reply with up to this many tokens that the engine did not count.
+CLOSING_TOKENS = 4
+
+_KIND_BY_TRAINER = {"sft": "sft", "kto": "kto", "dpo": "pairs", "orpo": "pairs"}
+
+
+def write_exports(config: Config, tree: Tree) -> None:
+    facts: dict[Path, Row] = {
+        dataset.path: _Writer(config, tree, dataset).write() for dataset in tree_datasets(config, tree)
+    }
+    if config.exports.mixed_only:
+        facts |= fill_rl_folder(rl_folder(config, tree.round), _mixed_tasks(config, tree))
+    for stage in config.stages:
+        if stage.many_turn and config.exports.groups is None and mixes_temperatures(stage):
+            say(f"Stage '{stage.name}' mixes temperatures, so its groups are not exported.")
+    models = {
+        stage.name: {
+            "name": config.models[stage.model].model or config.models[stage.model].served_name,
+            "fingerprint": model_files(config, tree.round, stage.name).fingerprint,
+        }
+        for stage in config.stages
+    }
+    folder = round_folder(config, tree.round)
+    write_manifest(config, folder, export_files(config, tree), facts, round=tree.round.name, models=models)
+
+
+def _mixed_tasks(config: Config, tree: Tree) -> set[str]:
+    return {
+        group.task.task_id
+        for stage in config.stages
+        if not stage.many_turn and not ancestors(config, stage)
+        for group in stored_groups(config, tree, stage)
+        if group.is_mixed
+    }
+
+
+class _Writer:
+    """Writes one data set in each of its forms, and reports what a trainer would make of it."""
+
+    def __init__(self, config: Config, tree: Tree, dataset: Dataset) -> None:
+        self._config, self._tree, self._dataset = config, tree, dataset
+        self._model = config.models[dataset.stage.model]
+        self._counts = Counter[str]()
+
+    def write(self) -> Row:
+        """Returns the counts for the manifest."""
+        dataset = self._dataset
+        rows = write_jsonl(dataset.path, self._rows())
+        if dataset.rendered:
+            write_jsonl(dataset.rendered, as_strings(written_rows(dataset.path), self._model, self._renderer))
+        if dataset.tinker:
+            write_jsonl(dataset.tinker, map(as_comparison, written_rows(dataset.path)))
+        self._report(rows)
+        return {"rows": rows, **self._counts, **(self._checks() if rows else {})}
+
+    @cached_property
+    def _renderer(self) -> Renderer:
+        return Renderer(
+            self._model, model_files(self._config, self._tree.round, self._dataset.stage.name).folder
+        )
+
+    def _rows(self) -> Iterator[Row]:
+        config, dataset = self._config, self._dataset
+        if dataset.kind == "pairs":
+            return self._measured(pair_rows(config, self._tree, dataset.path.stem, dataset.stage.name))
+        groups = stored_groups(config, self._tree, dataset.stage, tokens=dataset.kind == "groups")
+        if dataset.kind == "groups":
+            return advantage_rows(groups, self._renderer, config.exports, self._counts)
+        if dataset.kind == "kto":
+            return self._measured(kto_rows(groups))
+        return self._measured(sft_rows(groups, config.exports.sft_per_group))
+
+    def _measured(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """Lengths come from the engine's counts, which cost nothing; tokenising again would."""
+        counts = self._counts
+        for row in rows:
+            if (length := row["sampled_tokens"]) is None:
+                counts["unmeasured"] += 1
+            else:
+                counts["over_max_length"] += length > self._config.exports.max_length
+                counts["longest"] = max(counts["longest"], length)
+            if "label" in row:
+                counts["desirable"] += row["label"]
+            yield row
+
+    def _report(self, rows: int) -> None:
+        dataset, counts, settings = self._dataset, self._counts, self._config.exports
+        if dataset.kind == "groups":
+            fate = "left out" if settings.drop_constant_groups else "kept, with zero advantages"
+            say(
+                f"{dataset.path}: {counts['constant_groups']:,} of {counts['groups']:,} groups are constant ({fate})."
+            )
+        if counts["retokenized_samples"]:
+            say(
+                f"Warning: {dataset.path}: the server gave no token ids for {counts['retokenized_samples']:,} "
+                "samples. Their text was tokenised again, and they have no log-probabilities."
+            )
+        if counts["over_max_length"]:
+            say(
+                f"Warning: {dataset.path}: {counts['over_max_length']:,} of {rows:,} rows are over "
+                f"{settings.max_length:,} tokens, where TRL drops or cuts them. "
+                f"Train with max_length={counts['longest'] + CLOSING_TOKENS} to keep them whole."
+            )
+        if rows and dataset.kind != "groups" and not dataset.rendered:
+            first = next(written_rows(dataset.path))
+            if reason := why_messages_mislead(first, self._renderer):
+                say(f"Warning: {dataset.path}: {reason}. Set `exports.rendered: true` for exact strings.")
+
+    def _checks(self) -> Row:
+        path, settings = self._dataset.rendered or self._dataset.path, self._config.exports
+        checks = {}
+        for name in settings.check:
+            if _KIND_BY_TRAINER[name] == self._dataset.kind:
+                findings = check_export(path, TRAINERS[name], self._renderer, settings.max_length)
+                say("\n  ".join([f"{path}:", *findings.describe()]))
+                checks[name] = vars(findings)
+        return {"checks": checks} if checks else {}

@@ -1,0 +1,40 @@
+"""Rows of messages as strings, for a trainer whose own chat template would give other tokens."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from rollmill.core.config.models import Model
+from rollmill.prompts.chat_formats import CHAT_FORMATS
+from rollmill.prompts.renderer import Renderer
+from rollmill.signals.exports.stored_groups import Row
+
+REPLY_COLUMNS = ("completion", "chosen", "rejected")
+
+
+def written_rows(path: Path) -> Iterator[Row]:
+    with path.open("rb") as lines:
+        yield from map(msgspec.json.decode, lines)
+
+
+def as_strings(rows: Iterable[Row], model: Model, renderer: Renderer) -> Iterator[Row]:
+    """Trainers let the tokenizer put BOS before a string, so a prompt is written without its own."""
+    if renderer.has_tokenizer:
+        added = renderer.files.added_opening
+    else:
+        added = CHAT_FORMATS[model.chat_format].bos if model.chat_format else ""
+    for row in rows:
+        replies = {key: row[key][0]["content"] + renderer.reply_ending for key in REPLY_COLUMNS if key in row}
+        yield row | {"prompt": renderer.render(row["prompt"]).removeprefix(added)} | replies
+
+
+def why_messages_mislead(row: Row, renderer: Renderer) -> str | None:
+    """Why a trainer that applies the model's own template to this row would not see what was sampled."""
+    if renderer.prints_date:
+        return "the chat template prints the date, which rollmill pins and a trainer does not"
+    reply = next(row[key] for key in REPLY_COLUMNS if key in row)
+    whole = renderer.render(row["prompt"] + reply, add_generation_prompt=False)
+    if not whole.startswith(renderer.render(row["prompt"])):
+        return "the chat template shows the prompt differently once a reply follows it"
+    return None

@@ -1,0 +1,147 @@
+"""RL prompts for TRL and verl. They need the tasks and the first stage's template, and no model."""
+
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from rollmill.core.config import Config
+from rollmill.core.config.references import require_known
+from rollmill.core.config.stages import Stage
+from rollmill.core.errors import ConfigError
+from rollmill.core.generation import Message
+from rollmill.core.progress import say
+from rollmill.core.task import TRAIN_SPLIT, Task
+from rollmill.environments.sql.ground_truth import pack
+from rollmill.prompts.renderer import Renderer
+from rollmill.rollout.render import opening_messages
+from rollmill.signals.exports.manifest import write_manifest
+from rollmill.signals.exports.paths import RlFolder, require_train, rl_folder
+from rollmill.signals.exports.rendered import as_strings, written_rows
+from rollmill.signals.exports.stored_groups import Row
+from rollmill.store.atomic import replacing, write_jsonl
+from rollmill.store.layout import Layout
+from rollmill.store.tables import read_rows, write_rows
+
+COMPUTE_SCORE = '''"""verl's reward function. Name this file in `reward.custom_reward_function.path`."""
+
+from rollmill.reward.verl import compute_score
+
+__all__ = ["compute_score"]
+'''
+
+
+@dataclass(frozen=True)
+class RewardModel:
+    style: str
+    ground_truth: str
+
+
+@dataclass(frozen=True)
+class ExtraInfo:
+    index: int
+    task_id: str
+    family: str
+    split: str
+
+
+@dataclass(frozen=True)
+class VerlRow:
+    data_source: str  # verl reports its metrics by this column
+    prompt: list[Message]
+    ability: str
+    reward_model: RewardModel
+    extra_info: ExtraInfo
+
+
+def write_rl_prompts(config: Config, split: str = TRAIN_SPLIT) -> None:
+    require_train(split)
+    if TRAIN_SPLIT not in config.splits:
+        raise ConfigError("data: RL prompts come only from a file with `split: train`, and there is none.")
+    folder = rl_folder(config)
+    write_manifest(config, folder.path, folder.files, fill_rl_folder(folder))
+
+
+def fill_rl_folder(folder: RlFolder, mixed: Container[str] | None = None) -> dict[Path, Row]:
+    """With `mixed`, keeps only those task ids. Returns the counts for a manifest."""
+    config = folder.config
+    tasks, left_out = _select(config, mixed)
+    rows = (
+        {"prompt": opening_messages(config, task), "task_id": task.task_id, "family": task.family}
+        for task in trainable_tasks(config)
+        if task.task_id in tasks
+    )
+    write_jsonl(folder.prompts, rows)
+    write_rows(folder.parquet, VerlRow, _verl_rows(config, tasks, written_rows(folder.prompts)))
+    _write_text(folder.compute_score, COMPUTE_SCORE)
+
+    def rows_of(stage: str) -> Iterator[Row]:
+        own = {task_id for task_id, task in tasks.items() if opens_with(config, task, config.stage(stage))}
+        return (row for row in written_rows(folder.prompts) if row["task_id"] in own)
+
+    for name, path in folder.by_stage.items():
+        write_jsonl(path, rows_of(name))
+    for name, path in folder.rendered.items():
+        model = config.models[config.stage(name).model]
+        renderer = Renderer(model, None)
+        write_jsonl(path, as_strings(rows_of(name), model, renderer))
+        _write_text(folder.chat_templates[name], renderer.template().source)
+
+    families = Counter(task.family for task in tasks.values())
+    say(f"{folder.prompts}: {len(tasks):,} RL prompts" + (f" ({_listed(families)})" if families else ""))
+    for reason, counts in left_out.items():
+        say(f"  left out as {reason.replace('_', '-')}: {_listed(counts)}")
+    return {folder.prompts: {"rows": len(tasks), "families": families, "left_out": left_out}}
+
+
+def trainable_tasks(config: Config, *, without: tuple[str, ...] = ()) -> Iterator[Task]:
+    stored = read_rows(Layout(config.output).tasks, Task, without=without)
+    return (task for task in stored if task.split == TRAIN_SPLIT and task.trainable)
+
+
+def opens_with(config: Config, task: Task, stage: Stage) -> bool:
+    return config.stages_for(task.environment, task.family)[:1] == [stage]
+
+
+def _select(config: Config, mixed: Container[str] | None) -> tuple[dict[str, Task], dict[str, Counter[str]]]:
+    """The tasks to write, and the families of the others by reason."""
+    candidates = list(trainable_tasks(config, without=("schema", "ready_prompt")))
+    wanted = config.exports.families
+    for family in wanted or ():
+        require_known("exports.families", "family of trainable tasks", family, {t.family for t in candidates})
+    kept: dict[str, Task] = {}
+    left_out: dict[str, Counter[str]] = {}
+    for task in candidates:
+        stages = config.stages_for(task.environment, task.family)
+        reasons = {
+            "unlisted": wanted and task.family not in wanted,
+            "stageless": not stages,
+            "many_turn": stages and stages[0].many_turn,
+            "unmixed": mixed is not None and task.task_id not in mixed,
+        }
+        if reason := next((name for name, applies in reasons.items() if applies), None):
+            left_out.setdefault(reason, Counter())[task.family] += 1
+        else:
+            kept[task.task_id] = task
+    return kept, left_out
+
+
+def _verl_rows(config: Config, tasks: dict[str, Task], rows: Iterable[Row]) -> Iterator[VerlRow]:
+    for index, row in enumerate(rows):
+        task = tasks[row["task_id"]]
+        yield VerlRow(
+            data_source=task.family,
+            prompt=row["prompt"],
+            ability=task.environment,
+            reward_model=RewardModel("rule", pack(task, config.grading)),
+            extra_info=ExtraInfo(index, task.task_id, task.family, task.split),
+        )
+
+
+def _write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def _listed(counts: Counter[str]) -> str:
+    return ", ".join(f"{family} {count:,}" for family, count in sorted(counts.items()))

@@ -11,6 +11,7 @@ from rollmill.core.task import Task
 from rollmill.environments.protocol import Outcome
 from rollmill.environments.sql.environment import SqlEnvironment
 from rollmill.environments.sql.extraction import extract_sql
+from rollmill.environments.sql.pool import usable_cores
 
 MAX_DEFAULT_JOBS = 8
 
@@ -46,10 +47,6 @@ def _environment(settings: str | None, jobs: int | None) -> SqlEnvironment:
             key, SqlEnvironment(grading, jobs=jobs or min(usable_cores(), MAX_DEFAULT_JOBS))
         )
     return _environments[key]
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @atexit.register

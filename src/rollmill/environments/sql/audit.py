@@ -1,6 +1,6 @@
 """Runs each gold query before any model does, and says what is wrong with it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,14 +13,14 @@ from rollmill.environments.sql.grader import chunks, graded_text
 from rollmill.environments.sql.messages import Database, Execution, Query
 from rollmill.environments.sql.ties import tie_probes
 
-_EXCLUSIONS = {"timeout": "gold_timeout", "too_large": "gold_too_large", "no_sql": "missing_gold"}
+_EXCLUSIONS = {"timeout": "gold_timeout", "too_large": "gold_too_large", "no_sql": "no_gold"}
 _GOLD_FLAGS = ("empty_gold", "null_gold", "tie_at_limit", "unstable_gold")
 
 Finding = tuple[str | None, list[str]]  # the exclusion and the flags
 
 
 def audit(executor: Executor, grading: Grading, tasks: Sequence[Task], cache: Path | None) -> list[Task]:
-    databases, unusable = _open_databases(executor, {task.db_path for task in tasks if not task.excluded})
+    databases, unusable = open_databases(executor, {task.db_path for task in tasks if not task.excluded})
     digests = content_digests(set(databases.values()), cache)
     golds = [
         Query(databases[task.db_path], graded_text(grading, task.gold_sql or ""))
@@ -36,10 +36,7 @@ def audit(executor: Executor, grading: Grading, tasks: Sequence[Task], cache: Pa
     settings, audited = grading.model_dump_json(), []
     for task, gold in zip(tasks, golds, strict=True):
         if gold is None:
-            reason = task.excluded or unusable.get(task.db_path)
-            audited.append(
-                replace(task, excluded=reason or f"missing_database: {task.db_path or task.db_id}")
-            )
+            audited.append(replace(task, excluded=task.excluded or unusable[task.db_path]))
             continue
         excluded, flags = findings[gold]
         flags = [flag for flag in task.flags if flag not in _GOLD_FLAGS] + flags
@@ -48,17 +45,17 @@ def audit(executor: Executor, grading: Grading, tasks: Sequence[Task], cache: Pa
     return audited
 
 
-def _open_databases(
-    executor: Executor, paths: set[str | None]
+def open_databases(
+    executor: Executor, paths: Iterable[str | None]
 ) -> tuple[dict[str | None, Database], dict[str | None, str]]:
-    """The usable databases, and the exclusion for each file that is there but is not one."""
+    """The usable databases, and the exclusion for each of the others."""
     usable, unusable = {}, {}
     for path in paths:
         try:
             database = locate(path)
             executor.run([Query(database, "SELECT 1")])
         except InputError:
-            continue
+            unusable[path] = f"missing_database: {path}"
         except UnreadableDatabaseError as error:
             if not error.damaged:
                 raise
@@ -87,9 +84,13 @@ def _examine(
         yield gold, _finding(execution, [probed[probe] for probe in probes.get(gold, ())])
 
 
+def gold_exclusion(failed: Execution) -> str:
+    return f"{_EXCLUSIONS.get(failed.status, 'gold_error')}: {failed.error}"
+
+
 def _finding(gold: Execution, probes: list[Execution]) -> Finding:
     if gold.status != "ok":
-        return f"{_EXCLUSIONS.get(gold.status, 'gold_error')}: {gold.error}", []
+        return gold_exclusion(gold), []
     tied = any(probe.status == "ok" and probe.set_digest != gold.set_digest for probe in probes)
     raised = (gold.row_count == 0, gold.only_null, tied, gold.unstable)
     return None, [flag for flag, applies in zip(_GOLD_FLAGS, raised, strict=True) if applies]

@@ -49,7 +49,7 @@ def _by_content(rows: list[Row]) -> dict[object, list[Column]]:
 
 
 class _Search:
-    """Pairs columns one at a time. Rows equal so far share a label, and both tables must have the same labels."""
+    """Pairs columns one by one. Rows equal so far share a label, and the two tables' labels must agree."""
 
     def __init__(self, steps: list[tuple[Column, list[Column]]], rows: int) -> None:
         self._steps, self._rows = steps, rows

@@ -84,7 +84,7 @@ def _last_sql(text: str) -> str | None:
 
 
 def _fenced_sql(text: str) -> list[str]:
-    """The blocks that hold queries; failing that, other statements; failing that, whatever claims to be SQL."""
+    """The blocks that hold queries, else those with other statements, else any that claim to be SQL."""
     blocks = [(tag, _json_sql(body) or body) for tag, body in _fences(text) if next(tokens(body), None)]
     return (
         [body for _, body in blocks if starts_query(body)]

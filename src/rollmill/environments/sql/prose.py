@@ -6,7 +6,8 @@ from rollmill.environments.sql.lexer import tokens
 
 _COMMENTS = r"(?:\s|--[^\n]*+|/\*.*?\*/)*+"
 _QUERY = r"""(?:\(\s*+){0,8}(?:SELECT\b|VALUES\s*+\(
-    |WITH\s++(?:RECURSIVE\b|--|/\*|(?:\w++|["`\[][^\n]{1,99}?["`\]])\s*+(?:\([^()]*+\)\s*+)?AS\b[\sA-Z]{0,20}\())"""
+    |WITH\s++(?:RECURSIVE\b|--|/\*
+        |(?:\w++|["`\[][^\n]{1,99}?["`\]])\s*+(?:\([^()]*+\)\s*+)?AS\b[\sA-Z]{0,20}\())"""
 _OTHER = r"""(?:(?:INSERT|REPLACE)\s++(?:OR\s++\w++\s++)?INTO|DELETE\s++FROM|UPDATE\s++\S++\s++SET
     |(?:CREATE|DROP|ALTER)\s++(?:TEMP\w*+\s++|UNIQUE\s++|VIRTUAL\s++)?(?:TABLE|VIEW|INDEX|TRIGGER)
     |ATTACH(?=\s++(?:DATABASE|['"]))|VACUUM(?=\s*+(?:INTO|;|\Z))|PRAGMA|EXPLAIN\s++(?:QUERY|SELECT))\b"""
@@ -15,7 +16,8 @@ _STARTS_QUERY = re.compile(_COMMENTS + _QUERY, _FLAGS)
 _STARTS_STATEMENT = re.compile(f"{_COMMENTS}(?:{_QUERY}|{_OTHER})", _FLAGS)
 # A statement may begin a line, follow a colon or a backtick, or begin anywhere in capitals.
 _CANDIDATE = re.compile(
-    rf"(?:(?P<line>^)|(?P<code>`)|:)[ \t]*+(?=(?:{_QUERY}|{_OTHER}))|(?<=[ *])(?=(?-i:SELECT|WITH)\s)(?={_QUERY})",
+    rf"(?:(?P<line>^)|(?P<code>`)|:)[ \t]*+(?=(?:{_QUERY}|{_OTHER}))"
+    rf"|(?<=[ *])(?=(?-i:SELECT|WITH)\s)(?={_QUERY})",
     _FLAGS | re.MULTILINE,
 )
 _LABEL = re.compile(r"#|\*\*|</?\w+>|\d+\. |- [A-Z`*]|[A-Za-z][\w ]{0,40}:(?:\s|$)")
@@ -40,7 +42,7 @@ def starts_statement(text: str) -> bool:
 
 
 def bare_sql(text: str) -> str | None:
-    """The statement that the text opens with, else the last on lines of its own, else the last in a sentence."""
+    """The statement that opens the text, else the last on lines of its own, else the last in a sentence."""
     opening = _STARTS_STATEMENT.match(text)
     first = next(tokens(text), None)
     if opening and first and not _is_instruction(text, first.start()):

@@ -8,7 +8,9 @@ from rollmill.environments.sql.messages import Execution, Row, RuleName, Score, 
 
 RIGHT, WRONG = Score(1.0, True), Score(0.0, False)
 NO_SQL = Execution("no_sql", "no SQL query was found")
-REFUSED = Execution("refused", "only a query that reads the database may run")
+REFUSED = Execution(
+    "refused", "only a SELECT may run (to list columns, use pragma_table_info('name') as a table)"
+)
 
 _CURRENT_YEAR = re.compile(r"YEAR\s*\(\s*CURDATE\s*\(\s*\)\s*\)\s*", re.IGNORECASE)
 
@@ -71,7 +73,7 @@ def spider_match(gold: list[Row], answer: list[Row], *, ordered: bool) -> bool:
 
 
 def _sorted_as_text(row: Row) -> Row:
-    """The official grader's first check. It tells (1, 10) from (1.0, 10), and published scores include that."""
+    """The official grader's first check. It tells (1, 10) from (1.0, 10), and so must we."""
     return tuple(sorted(row, key=lambda cell: f"{cell!s}{type(cell)}"))
 
 

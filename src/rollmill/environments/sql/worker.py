@@ -1,7 +1,7 @@
 """The process that runs queries.
 
-It reads a batch of requests and writes a reply to each, then None. The kernel ends it when a query has used its
-CPU time, which stops even one long function call, and the pool reads the cause from the signal.
+It reads a batch of requests and writes a reply to each, then None. The kernel ends it when a query has used
+its CPU time, which stops even one long function call, and the pool reads the cause from the signal.
 """
 
 import _thread

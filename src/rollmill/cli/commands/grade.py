@@ -1,0 +1,92 @@
+"""`rollmill grade`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rollmill.core.errors import InputError
+
+
+class Rule(StrEnum):
+    bird = "bird"
+    spider = "spider"
+    soft_f1 = "soft_f1"
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(grade)
+
+
+def grade(
+    file: Annotated[
+        Path,
+        typer.Argument(help="Rows with db_id, gold_sql and pred_sql; or, with --data, predictions alone."),
+    ],
+    databases: Annotated[Path, typer.Option(help="A folder of <db_id>/<db_id>.sqlite.")],
+    rule: Annotated[Rule, typer.Option(help="How results are compared.")] = Rule.bird,
+    out: Annotated[Path | None, typer.Option(help="Write each row here as JSONL, with its verdict.")] = None,
+    data: Annotated[
+        Path | None, typer.Option(help="The benchmark's questions, or its gold .sql file.")
+    ] = None,
+    timeout: Annotated[float, typer.Option(help="CPU seconds for each query.")] = 30,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, help="Queries run at once.", show_default="one a core")
+    ] = None,
+    drop_distinct: Annotated[
+        bool,
+        typer.Option("--drop-distinct", help="Remove DISTINCT first, as Spider's grader does by default."),
+    ] = False,
+    max_rows: Annotated[int | None, typer.Option(help="Raise or lower the limit on a result's rows.")] = None,
+    memory_mb: Annotated[
+        int | None, typer.Option(help="Raise or lower the limit on a query's memory.")
+    ] = None,
+) -> None:
+    """Grade predicted SQL by running it, as BIRD's and Spider's own graders do."""
+    from pydantic import ValidationError
+    from rich.console import Console
+
+    from rollmill.core.config.grading import Grading
+    from rollmill.environments.sql.pool import usable_cores
+    from rollmill.environments.sql.predictions.reading import read_benchmark, read_pairs
+    from rollmill.environments.sql.predictions.scorecard import scorecard
+    from rollmill.environments.sql.predictions.verdicts import judge, write_verdicts
+
+    given = {
+        "timeout_s": timeout,
+        "max_rows": max_rows,
+        "memory_mb": memory_mb,
+        "drop_distinct": drop_distinct,
+    }
+    try:
+        grading = Grading.model_validate(
+            {"rule": rule.value} | {k: v for k, v in given.items() if v is not None}
+        )
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = str(problem["loc"][0] if problem["loc"] else problem["ctx"]["key"])
+        raise InputError(f"--{key.removesuffix('_s').replace('_', '-')}: {problem['msg']}") from None
+    if not databases.exists():
+        raise InputError(f"--databases: {databases} does not exist.")
+    if out:
+        _require_writable(out, inputs=[file, databases, *filter(None, [data])])
+
+    predictions = read_benchmark(file, data, databases) if data else read_pairs(file, databases)
+    verdicts = judge(predictions, grading, jobs or usable_cores())
+    Console().print(scorecard(predictions, verdicts, grading))
+    if out:
+        write_verdicts(out, predictions, verdicts, grading.rule_label)
+        typer.echo(f"Wrote {out}")
+
+
+def _require_writable(out: Path, inputs: list[Path]) -> None:
+    """Found out before the grading rather than after it."""
+    from rollmill.store.atomic import scratch_file
+
+    if out.exists() and not out.is_file():
+        raise InputError(f"--out: {out} is not a regular file. Name one, such as graded.jsonl.")
+    if out.resolve() in [path.resolve() for path in inputs]:
+        raise InputError(f"--out: {out} is also an input, and would be overwritten.")
+    with scratch_file(out.parent) as scratch:
+        scratch.touch()

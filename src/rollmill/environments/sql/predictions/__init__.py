@@ -1,0 +1,1 @@
+"""`rollmill grade`: prediction files in, verdicts and a scorecard out."""

@@ -1,0 +1,92 @@
+"""The rows to grade, from a file of pairs or from predictions and their questions."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollmill.core.config.data import DataSource
+from rollmill.core.errors import InputError
+from rollmill.core.task import Task
+from rollmill.environments.sql.predictions.answers import (
+    PREDICTION_COLUMNS,
+    answer_in,
+    read_answers,
+    text_lines,
+)
+from rollmill.environments.sql.predictions.hardness import spider_hardness
+from rollmill.tasks.files import Record, read_records
+from rollmill.tasks.loading import read_tasks
+from rollmill.tasks.locations import Locator
+from rollmill.tasks.rows import QUESTION_COLUMNS, Row
+
+
+@dataclass(frozen=True, slots=True)
+class Prediction:
+    fields: dict[str, Any]  # written out again, with the verdict
+    db_path: str | None
+    gold_sql: str | None
+    sql: str | None
+    difficulty: str | None
+
+
+def read_pairs(path: Path, databases: Path) -> list[Prediction]:
+    locator, predictions = Locator(DataSource(split="graded", path=path, databases=databases)), []
+    for record in read_records(path, expect=(*PREDICTION_COLUMNS, "gold_sql", "db_id")):
+        row, sql = Row(record), answer_in(record).sql
+        # Beside `gold_sql`, a column called `sql` or `query` is something else.
+        gold = row.text("gold_sql") if row.has("gold_sql") else row.gold_sql()
+        predictions.append(
+            Prediction(record.fields, locator.database(row)[1], gold, sql, row.name("difficulty"))
+        )
+    if not predictions:
+        raise InputError(f"{path} holds no predictions.")
+    return predictions
+
+
+def read_benchmark(path: Path, questions: Path, databases: Path) -> list[Prediction]:
+    source = DataSource(split="graded", path=questions, databases=databases)
+    if questions.suffix.lower() == ".sql":
+        tasks = _gold_file_tasks(source)
+        levels = [task.difficulty for task in tasks]
+    else:
+        tasks, records = read_tasks([source]), read_records(questions, expect=QUESTION_COLUMNS)
+        levels = [
+            t.difficulty or spider_hardness(r.fields.get("sql")) for t, r in zip(tasks, records, strict=True)
+        ]
+    predictions = []
+    for task, level, sql in zip(tasks, levels, read_answers(path, tasks), strict=True):
+        fields = {
+            "index": task.position,
+            "db_id": task.db_id,
+            "question": task.question or None,
+            "difficulty": level,
+            "gold_sql": task.gold_sql,
+            "pred_sql": sql,
+        }
+        predictions.append(Prediction(fields, task.db_path, task.gold_sql, sql, level))
+    return predictions
+
+
+def _gold_file_tasks(source: DataSource) -> list[Task]:
+    """The file that the official graders take: on each line a query, a tab and a database."""
+    locator, tasks = Locator(source), list[Task]()
+    for number, line in enumerate(text_lines(source.path), 1):
+        if not line.strip():
+            continue
+        gold, tab, name = line.strip().rpartition("\t")
+        record = Record(source.path, number, {"db_id": name})
+        if not tab:
+            raise record.error("expected a query, a tab and a database's name.")
+        db_id, db_path = locator.database(Row(record))
+        where: dict[str, Any] = {
+            "source": str(source.path),
+            "position": len(tasks),
+            "db_id": db_id,
+            "db_path": db_path,
+        }
+        tasks.append(
+            Task(task_id=str(number), split=source.split, family="sql", question="", gold_sql=gold, **where)
+        )
+    if not tasks:
+        raise InputError(f"{source.path} holds no queries.")
+    return tasks

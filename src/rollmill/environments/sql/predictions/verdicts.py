@@ -1,0 +1,63 @@
+"""Grades prediction rows. A row whose gold cannot run is kept, with the reason."""
+
+import json
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from rollmill.core.config.grading import Grading
+from rollmill.core.errors import InputError
+from rollmill.core.records import Status
+from rollmill.environments.sql.audit import gold_exclusion, open_databases
+from rollmill.environments.sql.executor import SQLITE_VERSION, Executor
+from rollmill.environments.sql.grader import Attempt, grade, graded_text
+from rollmill.environments.sql.messages import Query
+from rollmill.environments.sql.predictions.reading import Prediction
+from rollmill.store.atomic import replacing
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    correct: bool
+    status: Status
+    reward: float
+    error: str | None  # of the prediction
+    excluded: str | None  # why no prediction could have been right
+
+
+def judge(predictions: Sequence[Prediction], grading: Grading, jobs: int) -> list[Verdict]:
+    with closing(Executor(grading, cache=None, jobs=jobs)) as executor:
+        databases, unusable = open_databases(executor, dict.fromkeys(row.db_path for row in predictions))
+        if not databases:
+            raise InputError(f"No database can be used ({next(iter(unusable.values()))}). Check --databases.")
+        attempts = {
+            position: Attempt(databases[row.db_path], row.gold_sql or "", row.sql or "")
+            for position, row in enumerate(predictions)
+            if row.db_path in databases
+        }
+        outcomes = dict(zip(attempts, grade(executor, grading, list(attempts.values()), {}), strict=True))
+        broken = {
+            position: Query(attempt.database, graded_text(grading, attempt.gold_sql))
+            for position, attempt in attempts.items()
+            if outcomes[position].status == "gold_error"
+        }
+        golds = executor.run(broken.values())
+    verdicts = []
+    for position, row in enumerate(predictions):
+        if outcome := outcomes.get(position):
+            excluded = gold_exclusion(golds[broken[position]]) if position in broken else None
+            verdicts.append(Verdict(outcome.correct, outcome.status, outcome.reward, outcome.error, excluded))
+        else:
+            verdicts.append(Verdict(False, "gold_error", 0.0, None, unusable[row.db_path]))
+    return verdicts
+
+
+def write_verdicts(
+    path: Path, predictions: Sequence[Prediction], verdicts: Sequence[Verdict], rule: str
+) -> None:
+    with replacing(path) as scratch, scratch.open("w") as file:
+        for row, verdict in zip(predictions, verdicts, strict=True):
+            graded = row.fields | asdict(verdict) | {"rule": rule, "sqlite_version": SQLITE_VERSION}
+            # The standard encoder, as a user's row may hold dates or half a character.
+            print(json.dumps(graded, default=str), file=file)

@@ -92,7 +92,7 @@ class Renderer:
     ) -> list[int] | None:
         """The ids that lead from a sampled reply to the next generation prompt.
 
-        `history` ends with the assistant's message that was sampled as `reply_ids`. A reply that did not
+        `history` ends with the assistant's text that was sampled as `reply_ids`. A reply that did not
         close its turn is closed. None where the template rewrites earlier turns and cannot be extended.
         """
         *earlier, reply = history
@@ -104,8 +104,7 @@ class Renderer:
             return None
         # Many templates trim a reply. That alone is no reason to give up the sampled tokens.
         shown = whole[len(prompt) : len(whole) - len(tail)]
-        is_plain_text = reply.keys() == {"role", "content"} and isinstance(reply["content"], str)
-        if is_plain_text and shown.strip() != reply["content"].strip():
+        if shown.strip() != reply["content"].strip():
             return None
         ids = self.encode(tail)
         return ids[self._sampled_closer_length(reply_ids, ids) :]
@@ -119,14 +118,11 @@ class Renderer:
     @cached_property
     def reads_parts(self) -> bool:
         """Whether the template itself takes content as a list of parts."""
-
-        def shown(content: object) -> str:
-            return self.template().render(
-                [{"role": "user", "content": content}], None, True, self._special_tokens, self._now
+        message = {"role": "user", "content": [{"type": "text", "text": _REPLY_MARK}]}
+        try:  # one that prints the list instead would escape the mark
+            return _REPLY_MARK in self.template().render(
+                [message], None, True, self._special_tokens, self._now
             )
-
-        try:
-            return shown([{"type": "text", "text": _REPLY_MARK}]) == shown(_REPLY_MARK)
         except InputError:
             return False
 

@@ -49,8 +49,9 @@ class Difference:
             )
             lines.append(f"  {side.source + ':':<{width}} {shown}")
         expected_length, found_length = len(self.expected.ids), len(self.found.ids)
+        characters = len(self.texts[1]) - len(self.texts[0])
         lines.append(
             f"Size: {found_length:,} tokens from {self.found.source} against {expected_length:,} "
-            f"({found_length - expected_length:+,} tokens, {len(self.texts[1]) - len(self.texts[0]):+,} characters)."
+            f"({found_length - expected_length:+,} tokens, {characters:+,} characters)."
         )
         return lines

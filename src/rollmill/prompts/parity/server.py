@@ -42,7 +42,7 @@ async def check_server(
         elif difference := server_difference(renderer, conversation, served):
             cause = await server_cause(difference, renderer, conversation, tokenize)
             lines = [
-                f"{key}: the server and rollmill turn one prompt into different tokens, so nothing was sampled.",
+                f"{key}: parity failed: the server renders a prompt differently, so nothing was sampled.",
                 *difference.describe(),
                 *cause.describe(),
                 f"To sample with a template that the server does not use, set {key}.chat_template.",

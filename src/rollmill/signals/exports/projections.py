@@ -14,6 +14,7 @@ from rollmill.rollout.stored import model_files
 from rollmill.signals.exports.advantage_rows import advantage_rows
 from rollmill.signals.exports.check import check_export
 from rollmill.signals.exports.completions import kto_rows, sft_rows
+from rollmill.signals.exports.gold import write_gold_sft
 from rollmill.signals.exports.manifest import write_manifest
 from rollmill.signals.exports.paths import (
     Dataset,
@@ -25,10 +26,12 @@ from rollmill.signals.exports.paths import (
 )
 from rollmill.signals.exports.preferences import as_comparison, pair_rows
 from rollmill.signals.exports.rendered import as_strings, why_messages_mislead, written_rows
-from rollmill.signals.exports.rl import fill_rl_folder
+from rollmill.signals.exports.rl import fill_rl_folder, write_rl_prompts
 from rollmill.signals.exports.stored_groups import Row, stored_groups
 from rollmill.signals.exports.trainers import TRAINERS
 from rollmill.store.atomic import write_jsonl
+
+__all__ = ["write_exports", "write_gold_sft", "write_rl_prompts"]
 
 # A trainer closes a reply with up to this many tokens that the engine did not count.
 CLOSING_TOKENS = 4
@@ -118,13 +121,12 @@ class _Writer:
     def _report(self, rows: int) -> None:
         dataset, counts, settings = self._dataset, self._counts, self._config.exports
         if dataset.kind == "groups":
+            constant, total = counts["constant_groups"], counts["groups"]
             fate = "left out" if settings.drop_constant_groups else "kept, with zero advantages"
+            say(f"{dataset.path}: {constant:,} of {total:,} groups are constant ({fate}).")
+        if retokenized := counts["retokenized_samples"]:
             say(
-                f"{dataset.path}: {counts['constant_groups']:,} of {counts['groups']:,} groups are constant ({fate})."
-            )
-        if counts["retokenized_samples"]:
-            say(
-                f"Warning: {dataset.path}: the server gave no token ids for {counts['retokenized_samples']:,} "
+                f"Warning: {dataset.path}: the server gave no token ids for {retokenized:,} "
                 "samples. Their text was tokenised again, and they have no log-probabilities."
             )
         if counts["over_max_length"]:

@@ -1,0 +1,164 @@
+"""Sends conversations down every path to tokens, and collects where the paths disagree."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from importlib.util import find_spec
+from typing import Any
+
+from rollmill.core.config.models import Model
+from rollmill.core.errors import InputError
+from rollmill.prompts.parity import causes
+from rollmill.prompts.parity.causes import Cause
+from rollmill.prompts.parity.difference import Difference, Tokens
+from rollmill.prompts.parity.extension import extension_difference
+from rollmill.prompts.parity.server import Tokenize, served_tokens, server_cause, server_difference
+from rollmill.prompts.parity.trace import Conversation
+from rollmill.prompts.renderer import Renderer
+from rollmill.prompts.tools import Json, served_message, served_tool
+
+AS_SERVED = "apply_chat_template"
+AS_GIVEN = "the tools as given"
+RENDERERS = "the renderers package"
+EXTENSION = "turn-by-turn extension"
+SERVER = "the server"
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    conversation: str
+    details: list[str]
+    cause: Cause
+
+
+@dataclass
+class Report:
+    """For each path that was tried, an entry a conversation: None where it gave rollmill's tokens."""
+
+    outcomes: dict[str, list[Mismatch | None]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def agrees(self) -> bool:
+        return not any(any(outcomes) for outcomes in self.outcomes.values())
+
+    def describe(self) -> Iterator[str]:
+        """Shows one example of each cause on each path."""
+        for path, outcomes in self.outcomes.items():
+            mismatches = [outcome for outcome in outcomes if outcome]
+            if not mismatches:
+                yield f"same     {path}: {len(outcomes):,} of {len(outcomes):,} conversations"
+            for cause in dict.fromkeys(mismatch.cause for mismatch in mismatches):
+                alike = [mismatch for mismatch in mismatches if mismatch.cause == cause]
+                yield f"DIFFERS  {path}: {len(alike):,} of {len(outcomes):,}, first at {alike[0].conversation}"
+                yield from (f"    {line}" for line in (*alike[0].details, *cause.describe()))
+        yield from (f"Note: {note}" for note in self.notes)
+        yield "Every path gives the same tokens." if self.agrees else "The paths give different tokens."
+
+
+class Comparison:
+    """`family` names a renderer of the renderers package. By default it goes by the model's name."""
+
+    def __init__(self, model: Model, renderer: Renderer, family: str | None = None) -> None:
+        self._model, self._renderer = model, renderer
+        self._overridden = bool(model.chat_template or model.chat_format)
+        self._package = self._load_package(family)
+
+    async def run(self, conversations: Sequence[Conversation], tokenize: Tokenize | None = None) -> Report:
+        report = Report(notes=list(self._notes(conversations, tokenize)))
+        for conversation in conversations:
+            try:
+                outcomes = self._offline(conversation)
+            except InputError as error:
+                raise InputError(f"{conversation.label}: {error}") from None
+            if tokenize:
+                outcomes[SERVER] = await self._online(conversation, tokenize)
+            for path, outcome in outcomes.items():
+                report.outcomes.setdefault(path, []).append(outcome)
+        return report
+
+    def _offline(self, conversation: Conversation) -> dict[str, Mismatch | None]:
+        renderer, tools = self._renderer.at(datetime.now()), conversation.tools
+        ours = Tokens("rollmill", conversation.encode(renderer))
+        messages = [served_message(each, keep_parts=renderer.reads_parts) for each in conversation.messages]
+        options: dict[str, Any] = {"add_generation_prompt": conversation.awaits_reply}
+
+        def through_transformers(specs: Sequence[Json] | None) -> Any:
+            template = renderer.template().source if self._overridden else None
+            return renderer.files.reference.apply_chat_template(
+                messages, tools=specs, chat_template=template, return_dict=False, **options
+            )
+
+        def compared(path: str, tokens: Callable[[], Sequence[int]]) -> Mismatch | None:
+            blame = causes.of_tools(conversation) if path != AS_SERVED else None
+            try:
+                found = Tokens(path, list(tokens()))
+            except Exception as error:  # another project's code, on input that we could render
+                return Mismatch(conversation.label, [f"It fails: {error!r}"], blame or causes.OTHER_TEMPLATE)
+            if found.ids == ours.ids:
+                return None
+            difference = Difference(ours, found, renderer.decode)
+            cause = blame or causes.between_programs(difference, conversation, renderer)
+            return Mismatch(conversation.label, difference.describe(), cause)
+
+        served = [served_tool(tool) for tool in tools] if tools else None
+        outcomes = {AS_SERVED: compared(AS_SERVED, lambda: through_transformers(served))}
+        if tools:
+            outcomes[AS_GIVEN] = compared(AS_GIVEN, lambda: through_transformers(tools))
+        if package := self._package:
+            outcomes[RENDERERS] = compared(
+                RENDERERS, lambda: package.render_ids(messages, tools=tools, **options)
+            )
+        if any(message["role"] == "assistant" for message in messages):
+            found = extension_difference(renderer, conversation)
+            outcomes[EXTENSION] = (
+                Mismatch(conversation.label, found.describe(), causes.between_turns(found)) if found else None
+            )
+        return outcomes
+
+    async def _online(self, conversation: Conversation, tokenize: Tokenize) -> Mismatch | None:
+        if not (served := await served_tokens(conversation, tokenize)):
+            raise InputError("--url: that server has no /tokenize route for messages, as vLLM's has.")
+        if not (difference := server_difference(self._renderer, conversation, served)):
+            return None
+        cause = await server_cause(difference, self._renderer, conversation, tokenize)
+        return Mismatch(conversation.label, difference.describe(), cause)
+
+    def _load_package(self, family: str | None) -> Any:
+        if find_spec("renderers") is None:
+            if family:
+                raise InputError("--renderer needs the renderers package: pip install renderers")
+            return None
+        import renderers
+        from renderers.configs import config_from_name
+
+        tokenizer = self._renderer.files.reference
+        tokenizer.name_or_path = self._model.model
+        if self._overridden:
+            tokenizer.chat_template = self._renderer.template().source
+        try:
+            chosen = config_from_name(family or ("default" if self._overridden else "auto"))
+            return renderers.create_renderer(tokenizer, chosen)
+        except Exception as error:  # it asserts, among other things, that the family's tokens exist
+            raise InputError(
+                f"The renderers package cannot render this model: {error}. See --renderer."
+            ) from None
+
+    def _notes(self, conversations: Sequence[Conversation], tokenize: Tokenize | None) -> Iterator[str]:
+        renderer = self._renderer
+        untried = {f"{SERVER} (give --url)": tokenize, f"{RENDERERS} (not installed)": self._package}
+        if names := [name for name, available in untried.items() if not available]:
+            yield f"not tried: {', '.join(names)}."
+        if (
+            any(each.tools for each in conversations)
+            and "tools" not in renderer.template(with_tools=True).variables
+        ):
+            yield "this chat template never shows tools, so the model will not see them."
+        if renderer.prints_date:
+            yield "this chat template prints the date. It was compared with today's; sampling pins it."
+        opening = renderer.encode(renderer.render([{"role": "user", "content": "?"}]))
+        written = causes.leading_count(opening, renderer.files.special_id("bos_token"))
+        if written > 1:
+            yield "this chat template itself writes a doubled BOS."
+        elif written and renderer.files.added_opening:
+            yield "the template writes BOS and the tokenizer adds one. Encode with add_special_tokens=False."

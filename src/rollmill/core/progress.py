@@ -7,7 +7,8 @@ REPORT_EVERY_S = 10.0
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    sys.stderr.write(f"{message}\n")  # one write, so that the lines of two jobs do not interleave
+    sys.stderr.flush()
 
 
 class Progress:

@@ -11,10 +11,12 @@ import msgspec
 
 from rollmill.core.errors import InfrastructureError
 from rollmill.store import segments
+from rollmill.store.atomic import replacing
 
 Value = TypeVar("Value")
 
 FLUSH_EVERY_S = 1.0
+LABEL_FILE = "label.txt"
 
 
 class RowCache(Generic[Value]):
@@ -65,6 +67,11 @@ class RowCache(Generic[Value]):
         encoded = msgspec.msgpack.encode(value)
         with self._lock:
             self._pending.setdefault(key, encoded)
+
+    def label(self, text: str) -> None:
+        """Tells a person whose rows these are, since a shelf's name is a hash."""
+        with replacing(self.folder / LABEL_FILE) as scratch:
+            scratch.write_text(text, encoding="utf-8")
 
     def flush(self) -> None:
         with self._lock:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from rollmill.core.plan import Plan, Round
+
 StageTable = Literal["prompts", "nodes", "samples", "grades"]
 TreeTable = Literal["leaves", "credit"]
 PairTable = Literal["pairs", "pair_yield"]
@@ -34,6 +36,11 @@ class Layout:
         """Describes the weights that were trained for this round to sample from."""
         return self.root / "models" / round_name / f"{stage}.json"
 
+    def model_for(self, plan: Plan, round_: Round, stage: str) -> Path:
+        if trained := plan.trained_for(round_, stage):
+            return self.trained_model(trained.name, stage)
+        return self.fetched_model(plan.config.stage(stage).model)
+
     def stage_table(self, tree: str, stage: str, table: StageTable, shard: int | str) -> Path:
         return self.root / tree / "stages" / stage / table / f"{shard}.parquet"
 
@@ -62,5 +69,9 @@ class Layout:
     def report(self) -> Path:
         return self.root / "report.html"
 
-    def log(self, *parts: str) -> Path:
-        return self.root.joinpath("logs", *parts[:-1], f"{parts[-1]}.log")
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs"
+
+    def log(self, job: str) -> Path:
+        return self.logs / f"{job.replace('/', '.')}.log"

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import types
 import typing
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -18,7 +18,7 @@ from rollmill.store.versions import require_readable, stamped
 
 Record = TypeVar("Record")
 
-BATCH_ROWS = 2048
+BATCH_ROWS = 1024
 _SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_(), bytes: pa.binary()}
 
 
@@ -32,13 +32,20 @@ def write_rows(path: Path, kind: type[Record], rows: Iterable[Record]) -> int:
     return count
 
 
-def read_rows(path: Path, kind: type[Record], *, without: Collection[str] = ()) -> Iterator[Record]:
+def read_rows(
+    path: Path,
+    kind: type[Record],
+    *,
+    without: Collection[str] = (),
+    where: Callable[[pa.RecordBatch], Sequence[bool]] | None = None,
+) -> Iterator[Record]:
     """Streams a table. Columns named in `without`, or added since it was written, get their defaults."""
     with open_table(path) as file:
         wanted = set(schema_of(kind).names) - set(without)
         columns = [name for name in file.schema_arrow.names if name in wanted]
         for batch in file.iter_batches(BATCH_ROWS, columns=columns, use_threads=False):
-            yield from msgspec.convert(batch.to_pylist(), list[kind])  # type: ignore[valid-type]
+            kept = batch.filter(where(batch)) if where else batch
+            yield from msgspec.convert(kept.to_pylist(), list[kind])  # type: ignore[valid-type]
 
 
 def open_table(path: Path) -> pq.ParquetFile:

@@ -1,0 +1,3 @@
+from rollmill.cli.app import main
+
+main()

@@ -1,0 +1,100 @@
+"""`rollmill cache`."""
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rollmill.core.errors import InputError
+
+if TYPE_CHECKING:
+    from rollmill.store.upkeep import Shelf
+
+Folder = Annotated[Path | None, typer.Option("--cache", help="The cache. By default, the config's.")]
+ConfigFile = Annotated[Path | None, typer.Option(help="By default config.yaml, if there is one.")]
+
+cache = typer.Typer(help="Show or prune the row cache.")
+
+
+def register(app: typer.Typer) -> None:
+    app.add_typer(cache, name="cache")
+
+
+@cache.callback(invoke_without_command=True)
+def show_by_default(context: typer.Context, folder: Folder = None, configfile: ConfigFile = None) -> None:
+    context.obj = (folder, configfile)
+    if context.invoked_subcommand is None:
+        show(context)
+
+
+@cache.command()
+def show(context: typer.Context, folder: Folder = None, configfile: ConfigFile = None) -> None:
+    """List each shelf with its rows, size and last use."""
+    from rollmill.store.upkeep import shelves
+
+    _print(shelves(_locate(context, folder, configfile)))
+
+
+@cache.command()
+def prune(
+    context: typer.Context,
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[SHELF]...", help="Shelves to delete.")
+    ] = None,
+    older_than: Annotated[
+        float | None, typer.Option(metavar="DAYS", min=0, help="Delete shelves unused for this long.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would be deleted.")] = False,
+    folder: Folder = None,
+    configfile: ConfigFile = None,
+) -> None:
+    """Delete the shelves named or long unused, and compact the rest. With no choice, no row is lost."""
+    from rollmill.store import upkeep
+
+    found = upkeep.shelves(_locate(context, folder, configfile))
+    cutoff = 0 if older_than is None else time.time() - older_than * 24 * 3600
+    named = [_named(found, name) for name in names or ()]
+    doomed = [shelf for shelf in found if shelf in named or shelf.last_used < cutoff]
+    if doomed:
+        _print(doomed)
+    for shelf in () if dry_run else found:
+        (upkeep.remove if shelf in doomed else upkeep.tidy)(shelf)
+    typer.echo(f"{'Would delete' if dry_run else 'Deleted'} {len(doomed)} of {len(found)} shelves.")
+
+
+def _named(found: list["Shelf"], name: str) -> "Shelf":
+    matches = [shelf for shelf in found if shelf.name.startswith(name)]
+    if len(matches) != 1:
+        raise InputError(f"'{name}' matches {len(matches)} shelves. Copy one name from `rollmill cache`.")
+    return matches[0]
+
+
+def _locate(context: typer.Context, folder: Path | None, configfile: Path | None) -> Path:
+    from rollmill.core.config import load_config
+
+    outer_folder, outer_configfile = context.obj
+    if folder := folder or outer_folder:
+        return folder
+    default = Path("config.yaml")
+    configfile = configfile or outer_configfile or (default if default.exists() else None)
+    return load_config(configfile).cache_folder if configfile else Path("results/cache")
+
+
+def _print(shelves: list["Shelf"]) -> None:
+    from rich.console import Console
+    from rich.filesize import decimal
+    from rich.table import Column, Table
+
+    numbers = (Column(name, justify="right", no_wrap=True) for name in ("rows", "size", "last used"))
+    table = Table(Column("shelf", no_wrap=True), Column("of", overflow="fold"), *numbers, box=None)
+    for shelf in shelves:
+        table.add_row(
+            f"{shelf.folder.parent.name}/{shelf.folder.name[:10]}",
+            shelf.label,
+            "-" if shelf.rows is None else f"{shelf.rows:,}",
+            decimal(shelf.size),
+            time.strftime("%Y-%m-%d", time.localtime(shelf.last_used)),
+        )
+    table.add_row("total", "", "", decimal(sum(shelf.size for shelf in shelves)), style="bold")
+    Console(markup=False, emoji=False).print(table)

@@ -1,0 +1,48 @@
+"""`rollmill estimate`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(estimate)
+
+
+def estimate(
+    configfile: Annotated[Path, typer.Option(help="The configuration.")] = Path("config.yaml"),
+) -> None:
+    """Count each stage's generations, prompt tokens and cached share, without sampling."""
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    from rollmill.core.config import load_config
+    from rollmill.dag.preflight import check_inputs
+    from rollmill.rollout import estimate as costing
+
+    config = load_config(configfile)
+    check_inputs(config)
+    costs = costing.estimate(config, jobs=min(8, os.cpu_count() or 1))
+    figures = (Column(name, justify="right") for name in ("generations", "cached", "new", "prompt tokens"))
+    table = Table("tree", "stage", *figures, box=None)
+    for cost in costs:
+        bound, about = ("", "") if cost.exact else ("≤ ", "~ ")
+        table.add_row(
+            cost.tree,
+            cost.stage,
+            f"{bound}{cost.generations:,}",
+            f"{cost.cached / cost.generations:.0%}" if cost.generations else "-",
+            f"{bound}{cost.generations - cost.cached:,}",
+            f"{about}{cost.prompt_tokens:,}",
+        )
+    exact = all(cost.exact for cost in costs)
+    new, tokens = sum(c.generations - c.cached for c in costs), sum(c.prompt_tokens for c in costs)
+    table.add_row("total", "", "", "", f"{'' if exact else '≤ '}{new:,}", f"{tokens:,}", style="bold")
+    Console().print(table)
+    if not exact:
+        typer.echo(
+            "≤ assumes that all unsampled replies differ and every `when` holds.\n"
+            "~ leaves out the text of unsampled replies."
+        )

@@ -1,0 +1,136 @@
+"""`rollmill rollouts`."""
+
+import shutil
+import signal
+import subprocess
+import uuid
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from rollmill.core.errors import InputError
+from rollmill.core.progress import say
+
+GRIFFITH_PROMPTS = "griffith-bigdata/bird_dev_prompts"
+WORDING_WARNING = (
+    "Warning: the built-in prompts' wording may differ from what your checkpoints were trained on. "
+    "Write them out with `rollmill templates --mats prompts`, edit them, and pass `--prompt_dir prompts`."
+)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(rollouts)
+
+
+def _flag(name: str, description: str, **limits: Any) -> Any:
+    return typer.Option(f"--{name}", help=description, **limits)
+
+
+def rollouts(
+    input_file: Annotated[Path, _flag("input_file", "The questions.", exists=True, dir_okay=False)],
+    output_file: Annotated[Path, _flag("output_file", "Where the trajectories go.", dir_okay=False)],
+    planner_host: Annotated[str, _flag("planner_host", "Serves `planner`.")],
+    validator_host: Annotated[str, _flag("validator_host", "Serves `validator`. Off if empty or none.")] = "",
+    validator_sel_host: Annotated[str, _flag("validator_sel_host", "Serves `validator_sel`.")] = "",
+    validator_cond_host: Annotated[str, _flag("validator_cond_host", "Serves `validator_cond`.")] = "",
+    fixer_host: Annotated[str, _flag("fixer_host", "Serves `fixer`.")] = "",
+    k: Annotated[int, _flag("K", "Plans a question.", min=1)] = 4,
+    k_val: Annotated[int, _flag("K_val", "Critiques a plan.", min=1)] = 2,
+    k_fix: Annotated[int, _flag("K_fix", "Fixes a critique.", min=1)] = 1,
+    temperature: Annotated[float, _flag("temperature", "Of every stage.", min=0)] = 0.7,
+    top_p: Annotated[float, _flag("top_p", "Of every stage.")] = 0.9,
+    mixed_temp: Annotated[str, _flag("mixed_temp", "The planner's temperatures, such as 0.5,0.7,1.0.")] = "",
+    seed: Annotated[int, _flag("seed", "Seeds sampling.")] = 100,
+    max_questions: Annotated[int, _flag("max_questions", "Take the first N. 0 or less takes all.")] = 0,
+    max_planner_tokens: Annotated[int, _flag("max_planner_tokens", "The longest plan.", min=1)] = 1024,
+    max_validator_tokens: Annotated[int, _flag("max_validator_tokens", "The longest critique.", min=1)] = 512,
+    max_fixer_tokens: Annotated[int, _flag("max_fixer_tokens", "The longest fix.", min=1)] = 512,
+    planner_format: Annotated[
+        Literal["qwen", "llama3"], _flag("planner_format", "Its chat format.")
+    ] = "qwen",
+    griffith_prompts: Annotated[bool, _flag("griffith_prompts", f"Use {GRIFFITH_PROMPTS}.")] = False,
+    ready_prompts: Annotated[
+        str | None, _flag("ready_prompts", "Another file or data set of prompts.")
+    ] = None,
+    prompt_dir: Annotated[
+        Path | None, _flag("prompt_dir", "Your checkpoints' templates.", exists=True, file_okay=False)
+    ] = None,
+    revision: Annotated[
+        str | None, _flag("revision", "Labels the served weights, so runs reuse samples.")
+    ] = None,
+    split: Annotated[str, _flag("split", "`train` also exports pairs and RL prompts.")] = "eval",
+    work_dir: Annotated[Path | None, _flag("work_dir", "By default, <output_file>.rollmill.")] = None,
+) -> None:
+    """Run the workflow from the flags of a MATS-style rollout driver."""
+    import yaml
+
+    from rollmill.cli.driver import Driver
+    from rollmill.core.config import parse_config
+    from rollmill.store.atomic import replacing
+    from rollmill.store.layout import Layout
+
+    if output_file.resolve() == input_file.resolve():
+        raise InputError("--output_file is the input file. Name another.")
+    if prompt_dir is None:
+        say(WORDING_WARNING)
+    driver = Driver(
+        hosts={
+            "planner": planner_host,
+            "validator": validator_host,
+            "validator_sel": validator_sel_host,
+            "validator_cond": validator_cond_host,
+            "fixer": fixer_host,
+        },
+        k={"planner": k, "validator": k_val, "fixer": k_fix},
+        max_tokens={
+            "planner": max_planner_tokens,
+            "validator": max_validator_tokens,
+            "fixer": max_fixer_tokens,
+        },
+        temperature=temperature,
+        mixed_temp=mixed_temp,
+        top_p=top_p,
+        planner_format=planner_format,
+        prompt_dir=prompt_dir,
+    )
+    source = {
+        "split": split,
+        "path": str(input_file),
+        "limit": max_questions if max_questions > 0 else None,
+        "prompts": ready_prompts or (GRIFFITH_PROMPTS if griffith_prompts else None),
+    }
+    work = work_dir or output_file.with_name(f"{output_file.name}.rollmill")
+    unfinished = work / "unfinished-revision"
+    label = revision or _revision_of_this_run(unfinished)
+    settings = {"output": str(work), "seed": seed} | driver.settings(source, label)
+    parse_config(settings)
+
+    with replacing(work / "config.yaml") as scratch:
+        scratch.write_text(yaml.safe_dump(settings, sort_keys=False), encoding="utf-8")
+    if revision is None:
+        unfinished.write_text(label)
+    _run_workflow(work / "config.yaml")
+    with replacing(output_file) as scratch:
+        shutil.copyfile(Layout(work).trajectories(f"round0/{split}"), scratch)
+    unfinished.unlink(missing_ok=True)
+    say(f"Wrote {output_file}. The same run as a config: {work / 'config.yaml'}")
+
+
+def _revision_of_this_run(unfinished: Path) -> str:
+    """Every checkpoint is served under the same name, so unlabelled samples may serve only their own run."""
+    if unfinished.exists():
+        say(f"Resuming an unfinished run. If the served weights have changed, delete {unfinished} first.")
+        return unfinished.read_text()
+    return f"run-{uuid.uuid4().hex[:12]}"
+
+
+def _run_workflow(config: Path) -> None:
+    from rollmill.cli.workflow import snakemake_command
+
+    with subprocess.Popen(snakemake_command(["--quiet", "rules", "host"], [config])) as workflow:
+        # Ctrl-C reaches Snakemake by itself, and it must be waited for while it stops its jobs.
+        signal.signal(signal.SIGINT, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: workflow.terminate())
+    if workflow.returncode:
+        raise typer.Exit(max(workflow.returncode, 1))

@@ -1,0 +1,152 @@
+"""The files and resources of each rule."""
+
+import re
+import time
+from pathlib import Path
+from typing import NoReturn
+
+from rollmill.core.config import Config
+from rollmill.core.config.references import ancestors
+from rollmill.core.config.section import NAME_PATTERN
+from rollmill.core.config.stages import Stage
+from rollmill.core.errors import ConfigError, exit_on_error
+from rollmill.core.ids import digest
+from rollmill.core.plan import Plan, Tree
+from rollmill.core.task import TRAIN_SPLIT
+from rollmill.dag import failures
+from rollmill.dag.triggers import Triggers
+from rollmill.report.paths import prediction_files
+from rollmill.signals.exports import paths as exports
+from rollmill.store.layout import Layout, PairTable, StageTable, TreeTable
+
+_STAGE_TABLES: tuple[StageTable, ...] = ("prompts", "nodes", "samples", "grades")
+_TREE_TABLES: tuple[TreeTable, ...] = ("credit", "leaves")
+_PAIR_TABLES: tuple[PairTable, ...] = ("pairs", "pair_yield")
+
+
+class Dag:
+    def __init__(self, config: Config) -> None:
+        self.config, self.plan, self.layout = config, Plan(config), Layout(config.output)
+        self.triggers = Triggers(self.plan)
+        self._started = time.time()
+
+    @property
+    def wildcard_patterns(self) -> dict[str, str]:
+        return {
+            "tree": "|".join(re.escape(tree.name) for tree in self.plan.trees),
+            "round": "|".join(re.escape(round_.name) for round_ in self.plan.rounds),
+            "stage": NAME_PATTERN,
+            "model": NAME_PATTERN,
+            "shard": r"\d+",
+        }
+
+    @property
+    def needs_hub_to_prepare(self) -> bool:
+        return any(source.prompts and not Path(source.prompts).exists() for source in self.config.data)
+
+    def rule_name(self, step: str, subject: str) -> str:
+        return f"{step}_{subject}".replace("/", "_")
+
+    def memory_marker(self) -> Path:
+        """As old as Snakemake's memory of this output.
+
+        With `.snakemake/` gone, Snakemake cannot tell that a setting changed and would keep stale results.
+        A new marker reruns every job instead, and those take their rows from the cache.
+        """
+        marker = Path(".snakemake/rollmill") / digest(str(self.config.output))
+        if not marker.exists():
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch()
+        return marker
+
+    def model(self, tree: str, stage: str) -> Path:
+        return self.layout.model_for(self.plan, self.plan.tree(tree).round, stage)
+
+    def tables_above(self, tree: str, stage: str, shard: str) -> list[Path]:
+        return self._tables_of(tree, ancestors(self.config, self.config.stage(stage)), shard)
+
+    def stage_tables(self, tree: str, shard: str) -> list[Path]:
+        return self._tables_of(tree, list(self.config.stages), shard)
+
+    def tree_tables(self, tree: str, shard: str | None = None) -> list[Path]:
+        """Everything stored of a finished tree, or of one shard of it."""
+        tables = []
+        for each in self._shards(shard):
+            tables += self.stage_tables(tree, each)
+            tables += [self.layout.tree_table(tree, table, each) for table in _TREE_TABLES]
+        return tables
+
+    def pair_tables(self, tree: str, shard: str | None = None) -> list[Path]:
+        return [
+            self.layout.pair_table(tree, pair_set.name, table, each)
+            for each in self._shards(shard)
+            for pair_set in self.config.pairs
+            for table in _PAIR_TABLES
+        ]
+
+    def export_files(self, tree: Tree) -> list[Path]:
+        return exports.export_files(self.config, tree)
+
+    def rl_prompt_files(self) -> list[Path]:
+        return exports.rl_prompt_files(self.config) if TRAIN_SPLIT in self.config.splits else []
+
+    def refuse_rl_prompts(self) -> NoReturn:
+        with exit_on_error():
+            raise ConfigError(
+                "data: RL prompts come only from one-turn tasks of a file with `split: train`. "
+                "Held-out splits are never exported."
+            )
+
+    def gold_sft_files(self) -> list[Path]:
+        return exports.gold_sft_files(self.config)
+
+    def prediction_files(self, tree: Tree | None = None) -> list[Path]:
+        return [
+            path
+            for each in ([tree] if tree else self.plan.trees)
+            for path in prediction_files(self.config, each)
+        ]
+
+    def training_inputs(self, round_name: str, stage: str) -> list[Path]:
+        round_ = self.plan.round(round_name)
+        return [
+            self.layout.model_for(self.plan, round_.previous, stage),
+            exports.training_file(self.config, round_, stage),
+        ]
+
+    def generate_threads(self, stage: str) -> int:
+        """Snakemake lowers these to the cores that it has."""
+        settings = self.config.stage(stage)
+        engine = self.config.models[settings.model].engine
+        return 8 if engine == "transformers" else 4 if settings.many_turn else 1
+
+    def grade_threads(self, stage: str) -> int:
+        return 4 if self.config.stage(stage).output == "answer" else 1
+
+    def generate_gpus(self, stage: str) -> int:
+        return self.config.models[self.config.stage(stage).model].job_gpus
+
+    def training_gpus(self, round_name: str, stage: str) -> int:
+        gpus = self.plan.recipes(self.plan.round(round_name))[stage].gpus
+        return self.generate_gpus(stage) if gpus is None else gpus
+
+    def on_start(self) -> None:
+        failures.forget(self.layout)
+
+    def on_success(self) -> None:
+        summary = self.layout.summary
+        if summary.exists() and summary.stat().st_mtime >= self._started:
+            from rollmill.report.terminal import print_summary
+
+            print_summary(self.config.output)
+
+    def on_error(self) -> None:
+        failures.show(self.layout)
+
+    def _tables_of(self, tree: str, stages: list[Stage], shard: str) -> list[Path]:
+        return [
+            self.layout.stage_table(tree, s.name, table, shard) for s in stages for table in _STAGE_TABLES
+        ]
+
+    def _shards(self, shard: str | None) -> list[str]:
+        return [str(index) for index in range(self.config.shards)] if shard is None else [shard]

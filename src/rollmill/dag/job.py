@@ -1,0 +1,89 @@
+"""What a script needs of its Snakemake job."""
+
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO, cast
+
+from rollmill.core.config import Config, parse_config
+from rollmill.core.errors import RollmillError
+from rollmill.core.plan import Plan, Round, Tree
+from rollmill.core.progress import say
+from rollmill.dag import failures
+from rollmill.store.layout import Layout
+
+if TYPE_CHECKING:
+    from rollmill.rollout.stored import Shard
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    values: dict[str, str]  # wildcards and params
+    output: Path
+    threads: int
+
+    @property
+    def stage(self) -> str:
+        return self.values["stage"]
+
+    @property
+    def round(self) -> Round:
+        return Plan(self.config).round(self.values["round"])
+
+    @property
+    def tree(self) -> Tree:
+        return Plan(self.config).tree(self.values["tree"])
+
+    @property
+    def shard(self) -> "Shard":
+        from rollmill.rollout.stored import Shard
+
+        return Shard(self.config, self.tree, int(self.values["shard"]))
+
+
+@contextmanager
+def running(snakemake: Any) -> Iterator[Job]:
+    """Logs the job and reports its failure. Snakemake is not told of the log, as a retry would delete it."""
+    config, wildcards = parse_config(snakemake.config), dict(snakemake.wildcards.items())
+    layout = Layout(config.output)
+    name = ".".join([snakemake.rule, *wildcards.values()]).replace("/", ".")
+    with redirect_stderr(cast(TextIO, _Tee(sys.stderr, layout.log(name)))):
+        try:
+            yield Job(
+                config,
+                dict(snakemake.params.items()) | wildcards,
+                Path(snakemake.output[0]),
+                snakemake.threads,
+            )
+        except KeyboardInterrupt:
+            raise SystemExit(130) from None
+        except Exception as error:
+            cause = str(error) if isinstance(error, RollmillError) else traceback.format_exc()
+            say(f"rollmill: {cause}")
+            failures.note(layout, name, cause)
+            raise SystemExit(1) from None
+    failures.note(layout, name, None)
+
+
+class _Tee:
+    """Opens the log for each write, so that a silent job leaves none and a killed one loses nothing."""
+
+    def __init__(self, terminal: TextIO, log: Path) -> None:
+        self._terminal, self._log = terminal, log
+        self._heading = time.strftime("--- started %Y-%m-%d %H:%M:%S\n")
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):  # a full disk must not hide the message that says so
+            self._log.parent.mkdir(parents=True, exist_ok=True)
+            with self._log.open("a", encoding="utf-8", errors="replace") as log:
+                log.write(self._heading + text)
+            self._heading = ""
+        return self._terminal.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._terminal, name)

@@ -1,0 +1,75 @@
+"""Checks of the files and programs that a configuration names. None loads a model or uses the network."""
+
+import math
+from pathlib import Path
+
+from rollmill.core.config import Config
+from rollmill.core.config.references import advice, ancestors, require_known
+from rollmill.core.errors import ConfigError, suggest
+from rollmill.core.progress import say
+from rollmill.engines.availability import check_model
+from rollmill.prompts.template_checks import check_templates
+from rollmill.tasks.loading import read_tasks
+from rollmill.training.availability import check_training
+
+MAX_LEAVES_PER_TASK = 65_536
+
+
+def check_before_running(config: Config, *, on_cluster: bool = False) -> None:
+    check_inputs(config)
+    for name in dict.fromkeys(stage.model for stage in config.stages):
+        check_model(f"models.{name}", config.models[name], on_cluster=on_cluster)
+    sections = {"warm_start": config.warm_start, "train": config.train}
+    for section, recipes in (sections | {f"arms.{arm}": own for arm, own in config.arms.items()}).items():
+        for stage, recipe in recipes.items():
+            check_training(f"{section}.{stage}", recipe)
+    if not on_cluster and any(stage.environment == "bash" for stage in config.stages):
+        from rollmill.environments.bash.sandbox import check_sandbox
+
+        check_sandbox(config.sandbox)
+    for note in advice(config):
+        say(f"Note: {note}")
+
+
+def check_inputs(config: Config) -> None:
+    """What holds on any machine: paths, templates, families and the tree's size."""
+    for position, source in enumerate(config.data):
+        _require_path(f"data[{position}].path", source.path)
+        _require_path(f"data[{position}].databases", source.databases)
+    for name, model in config.models.items():
+        _require_path(f"models.{name}.chat_template", model.chat_template)
+    for key, folder in (("output", config.output), ("cache", config.cache_folder)):
+        if folder.is_file():
+            raise ConfigError(f"{key}: {folder} is a file. Name a folder.")
+    if set("{}") & set(str(config.output)):
+        raise ConfigError("output: Snakemake reads braces as wildcards. Name a folder without them.")
+    check_templates(config)
+    _check_families(config)
+    _check_tree_size(config)
+
+
+def _require_path(key: str, path: Path | None) -> None:
+    if path is None or path.exists():
+        return
+    neighbours = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
+    guess = suggest(path.name, neighbours)
+    fix = guess if guess.startswith("Did you mean") else f"Relative paths start at {Path.cwd()}."
+    raise ConfigError(f"{key}: {path} does not exist. {fix}")
+
+
+def _check_families(config: Config) -> None:
+    if any(stage.families for stage in config.stages):
+        known = {task.family for task in read_tasks(config.data)}
+        for position, stage in enumerate(config.stages):
+            for family in stage.families or ():
+                require_known(f"stages[{position}].families", "family", family, known)
+
+
+def _check_tree_size(config: Config) -> None:
+    for position, stage in enumerate(config.stages):
+        nodes = math.prod(each.k for each in (*ancestors(config, stage), stage) if not each.paired_with)
+        if nodes > MAX_LEAVES_PER_TASK:
+            raise ConfigError(
+                f"stages[{position}].k: each task would have {nodes:,} nodes at this stage, "
+                f"and the limit is {MAX_LEAVES_PER_TASK:,}. Lower a k."
+            )

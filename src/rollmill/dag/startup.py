@@ -1,0 +1,38 @@
+"""From Snakemake's `config` to a checked `Dag`."""
+
+from pathlib import Path
+from typing import Any
+
+from rollmill.core.config.loading import parse_config, read_settings
+from rollmill.core.errors import ConfigError, exit_on_error
+from rollmill.dag.files import Dag
+from rollmill.dag.preflight import check_before_running
+
+DEFAULT_CONFIG = Path("config.yaml")
+
+
+def start(settings: dict[str, Any], workflow: Any) -> Dag:
+    """Completes `settings` in place, since Snakemake hands that very mapping to every script."""
+    with exit_on_error():
+        # A `configfile:` directive would merge the demo into whatever `--configfile` names.
+        if not workflow.overwrite_configfiles and "stages" not in settings:
+            if not DEFAULT_CONFIG.exists():
+                raise ConfigError(
+                    f"There is no {DEFAULT_CONFIG} in {Path.cwd()}. Write one with `rollmill init`, "
+                    "or name yours with --configfile."
+                )
+            settings.update(_overridden(read_settings(DEFAULT_CONFIG), settings))
+        config = parse_config(settings)
+        # Each cluster job reads the Snakefile again, on a node that may lack what other jobs need.
+        if workflow.is_main_process:
+            on_cluster = workflow.executor_plugin is not None and workflow.non_local_exec
+            check_before_running(config, on_cluster=on_cluster)
+        return Dag(config)
+
+
+def _overridden(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, change in changes.items():
+        nested = isinstance(change, dict) and isinstance(base.get(key), dict)
+        merged[key] = _overridden(base[key], change) if nested else change
+    return merged

@@ -1,0 +1,90 @@
+"""For each rule, a digest of just the settings and outside files that shape its output.
+
+Snakemake reruns a job when its digest changes. A needless rerun costs a job's start and no rows, but on a
+cluster it waits in the GPU queue, so each digest holds as little as it safely can.
+"""
+
+from collections.abc import Set
+from dataclasses import dataclass
+from importlib.metadata import version
+
+from pydantic import BaseModel
+
+from rollmill.core.config import Config
+from rollmill.core.config.references import ancestors
+from rollmill.core.config.stages import Stage
+from rollmill.core.errors import exit_on_error
+from rollmill.core.ids import digest, stat_digest
+from rollmill.core.plan import Plan
+from rollmill.engines.fetching import watched_files
+from rollmill.prompts.templates import template_source
+from rollmill.tasks.loading import referenced_files
+
+_SAMPLING = {"temperature", "top_p", "top_k", "max_tokens", "stop", "max_episode_tokens", "max_episode_s"}
+_WEIGHTS = {"engine", "model", "revision", "adapter", "dtype", "served_name", "chat_format", "chat_template"}
+
+
+@dataclass(frozen=True)
+class Triggers:
+    plan: Plan
+
+    @property
+    def _config(self) -> Config:
+        return self.plan.config
+
+    def read_tasks(self) -> str:
+        with exit_on_error():
+            files = stat_digest(referenced_files(self._config.data))
+        return digest(version("rollmill"), _dump(self._config, {"data"}), files)
+
+    def prepare(self) -> str:
+        environments = sorted({stage.environment for stage in self._config.stages})
+        return digest(
+            _dump(self._config, {"seed", "schema_text", "audit", "grading", "sandbox"}), environments
+        )
+
+    def fetch_model(self, name: str) -> str:
+        model = self._config.models[name]
+        return digest(_dump(model, _WEIGHTS), stat_digest(watched_files(model)))
+
+    def render(self, tree: str, name: str) -> str:
+        stage = self.plan.stage(self.plan.tree(tree), name)
+        above = [_dump(each, {"name", "section"}) for each in ancestors(self._config, stage)]
+        return digest(self._wording(stage), above, self._config.shards)
+
+    def generate(self, tree: str, name: str) -> str:
+        stage = self.plan.stage(self.plan.tree(tree), name)
+        return digest(
+            _dump(stage, _SAMPLING), self._config.seed, self._config.models[stage.model].context_length
+        )
+
+    def grade(self, name: str) -> str:
+        return digest(self._config.stage(name).output, _dump(self._config, {"grading", "sandbox"}))
+
+    def choose_pairs(self) -> str:
+        return digest(_dump(self._config, {"pairs", "seed"}))
+
+    def export(self) -> str:
+        return digest(_dump(self._config, {"exports", "pairs"}))
+
+    def opening_prompts(self) -> str:
+        stages = [(stage, self._config.models[stage.model]) for stage in self._config.stages]
+        wording = [
+            (self._wording(stage), _dump(model, {"chat_format", "chat_template"})) for stage, model in stages
+        ]
+        return digest(wording, _dump(self._config, {"exports", "grading"}))
+
+    def train(self, round_name: str, name: str) -> str:
+        recipe = self.plan.recipes(self.plan.round(round_name))[name]
+        sampling = _dump(self._config.stage(name), _SAMPLING | {"k"}) if recipe.method == "grpo" else None
+        return digest(recipe.model_dump(mode="json"), sampling, self._config.seed)
+
+    def catalog(self) -> str:
+        return digest([tree.name for tree in self.plan.trees], _dump(self._config, {"pairs", "evaluation"}))
+
+    def _wording(self, stage: Stage) -> object:
+        return stage.model_dump(mode="json", exclude=_SAMPLING), template_source(stage.prompt)
+
+
+def _dump(section: BaseModel, keys: Set[str]) -> object:
+    return section.model_dump(mode="json", include=set(keys))

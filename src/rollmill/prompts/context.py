@@ -1,0 +1,114 @@
+"""All that a template or a `when` can see. The target and every reward are left out here, once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from rollmill.core.config.stages import Stage
+from rollmill.core.records import Grade, Sample, Status, Verdict
+from rollmill.core.task import Task
+from rollmill.prompts.critiques import overall
+
+NO_OBJECTIONS = "No problems were found."
+
+
+@dataclass(frozen=True, slots=True)
+class Ancestor:
+    """A sample higher up the tree. It prints as its text, and is false if its stage was skipped."""
+
+    text: str = ""
+    finish_reason: str | None = None
+    sql: str = ""
+    patch: str = ""
+    status: Status | None = None
+    feedback: str = ""
+    error: str = ""
+    result: str = ""
+    verdict: Verdict | None = None
+    sections: dict[str, str] = field(default_factory=dict)
+    skipped: bool = False
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __bool__(self) -> bool:
+        return not self.skipped
+
+
+SKIPPED = Ancestor(skipped=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Critique:
+    """The critiques since the draft, read as one. With none, it is false and finds nothing wrong."""
+
+    text: str
+    verdict: Verdict | None
+    sections: dict[str, str]
+    parts: tuple[Ancestor, ...]
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __iter__(self) -> Iterator[Ancestor]:
+        return iter(self.parts)
+
+    def __len__(self) -> int:
+        return len(self.parts)
+
+
+def ancestor_of(stage: Stage, sample: Sample, grade: Grade) -> Ancestor:
+    answer = grade.answer or ""
+    return Ancestor(
+        text=sample.text,
+        finish_reason=sample.finish_reason,
+        sql=answer if stage.environment == "sql" else "",
+        patch=answer if stage.environment == "bash" else "",
+        status=grade.status,
+        feedback=grade.feedback or "",
+        error=grade.error or "",
+        result=grade.preview or "",
+        verdict=grade.verdict,
+        sections={section.name: section.text for section in grade.sections},
+    )
+
+
+def variables(
+    task: Task, stage: Stage, chat_format: str | None, lineage: Sequence[tuple[Stage, Ancestor]]
+) -> dict[str, object]:
+    """`lineage` runs from the root down. A stage named like a built-in variable does not hide it."""
+    seen: dict[str, object] = {above.variable: ancestor for above, ancestor in lineage}
+    draft, critiques = SKIPPED, list[tuple[Stage, Ancestor]]()
+    for above, ancestor in lineage:
+        if ancestor and above.output == "critique":
+            critiques.append((above, ancestor))
+        elif ancestor:
+            draft, critiques = ancestor, []
+    if lineage:
+        seen |= {"draft": draft, "critique": _combine(critiques)}
+    return seen | {
+        "schema": task.schema,
+        "question": task.question,
+        "issue": task.question,
+        "evidence": task.evidence,
+        "db_id": task.db_id or "",
+        "ready_prompt": (task.ready_prompt or "").rstrip(),
+        "max_turns": stage.turn_limit,
+        "chat_format": chat_format,
+    }
+
+
+def _combine(critiques: Sequence[tuple[Stage, Ancestor]]) -> Critique:
+    texts, sections = [], dict[str, str]()
+    for stage, critique in critiques:
+        text = critique.text.strip()
+        if stage.section and stage.section not in critique.sections:
+            sections[stage.section] = text
+            text = f"<{stage.section}>\n{text}\n</{stage.section}>"
+        sections |= critique.sections
+        texts.append(text)
+    return Critique(
+        text="\n\n".join(texts) if critiques else NO_OBJECTIONS,
+        verdict=overall([critique.verdict for _, critique in critiques]),
+        sections=sections,
+        parts=tuple(critique for _, critique in critiques),
+    )

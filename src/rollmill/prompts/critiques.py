@@ -1,0 +1,37 @@
+"""Reads a critique's sections and verdict."""
+
+import re
+
+from rollmill.core.records import Section, Verdict
+
+_NAMES = "select|condition|join|order"
+# A cut-off or careless reply leaves a section open, so the next opening tag ends one too.
+_SECTION = re.compile(rf"<({_NAMES})>(.*?)(?=</?(?:{_NAMES})>|\Z)", re.IGNORECASE | re.DOTALL)
+_JUDGEMENT = r"(incorrect|not correct|wrong|correct)\b"
+_CONCLUSION = re.compile(rf"\b(?:conclude|conclusion|verdict)\W{{1,8}}{_JUDGEMENT}", re.IGNORECASE)
+_STATEMENT = re.compile(
+    rf"(?<!if the )(?<!whether the )\b(?:sql query|sql|(?<!sql )query) is {_JUDGEMENT}", re.IGNORECASE
+)
+
+
+def read_critique(reply: str) -> tuple[Verdict | None, list[Section]]:
+    """One incorrect section makes the whole incorrect. The verdict is None when the reply gives none."""
+    spoken = reply.rpartition("</think>")[2].partition("<think>")[0]
+    sections = [
+        Section(name.lower(), text.strip(), _last_verdict(text)) for name, text in _SECTION.findall(spoken)
+    ]
+    verdicts = [section.verdict for section in sections] + [_last_verdict(_SECTION.sub("", spoken))]
+    return overall(verdicts), sections
+
+
+def overall(verdicts: list[Verdict | None]) -> Verdict | None:
+    if "incorrect" in verdicts:
+        return "incorrect"
+    return "correct" if "correct" in verdicts else None
+
+
+def _last_verdict(text: str) -> Verdict | None:
+    found = _CONCLUSION.findall(text) or _STATEMENT.findall(text)
+    if not found:
+        return None
+    return "correct" if found[-1].lower() == "correct" else "incorrect"

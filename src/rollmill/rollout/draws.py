@@ -1,0 +1,54 @@
+"""What identifies one sample: its cache key and its seed. Stored caches depend on both never changing."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from rollmill.core.config.stages import Stage
+from rollmill.core.generation import Sampling
+from rollmill.core.ids import digest, number
+from rollmill.core.records import Prompt, Sample, sample_id
+
+# Below 2**31 with room for every index, as some servers keep a seed in 32 bits.
+SEED_RANGE = 2**31 - 2**16
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """One sample that the tree needs."""
+
+    prompt: Prompt
+    index: int
+    sampling: Sampling
+    seed: int
+    key: str
+
+    def sample(self, model: str, **outcome: object) -> Sample:
+        prompt = self.prompt
+        return Sample(
+            task_id=prompt.task_id,
+            stage=prompt.stage,
+            group_id=prompt.group_id,
+            sample_id=sample_id(prompt.group_id, self.index),
+            index=self.index,
+            temperature=self.sampling.temperature,
+            model=model,
+            cache_key=self.key,
+            **outcome,  # type: ignore[arg-type]
+        )
+
+
+def draws_of(
+    prompts: Iterable[Prompt], stage: Stage, *, stops: tuple[str, ...], model: str, seed: int
+) -> Iterator[Draw]:
+    """Keys leave out `k`, the stage's name, the shard and the parent, so changing those reuses every row."""
+    samplings = [stage.sampling(index, stops) for index in range(len(stage.temperatures))]
+    settings = [digest(model, sampling) for sampling in samplings]
+    for prompt in prompts:
+        subject = digest(prompt.task_id, prompt.text)
+        first_seed = number(seed, subject) % SEED_RANGE
+        for index in sorted(prompt.indices):
+            turn = index % len(samplings)
+            # Greedy decoding has one outcome, so all its indices and seeds are one row.
+            chance = (seed, index) if samplings[turn].temperature else None
+            key = digest(subject, settings[turn], chance)
+            yield Draw(prompt, index, samplings[turn], first_seed + index, key)

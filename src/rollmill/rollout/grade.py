@@ -1,0 +1,62 @@
+"""Executes a stage's answers, or reads its critiques."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+
+from rollmill.core.config import Config
+from rollmill.core.config.stages import Stage
+from rollmill.core.records import Grade, Sample
+from rollmill.core.task import Task
+from rollmill.environments.registry import open_environment
+from rollmill.prompts.critiques import read_critique
+from rollmill.rollout.stored import Shard
+from rollmill.store.tables import write_rows
+
+
+def grade_stage(shard: Shard, name: str, threads: int = 1) -> None:
+    stage = shard.stage(name)
+    tasks = shard.tasks() if stage.output == "answer" else {}
+    grades = grade_samples(shard.config, stage, tasks, shard.samples(name, tokens=False), threads)
+    write_rows(shard.stage_path(name, "grades"), Grade, grades)
+
+
+def grade_samples(
+    config: Config, stage: Stage, tasks: Mapping[str, Task], samples: Iterable[Sample], jobs: int = 1
+) -> Iterator[Grade]:
+    if stage.output == "critique":
+        for sample in samples:
+            verdict, sections = read_critique(sample.text)
+            yield _grade_of(sample)(verdict=verdict, sections=sections)
+        return
+    with open_environment(stage.environment, config, jobs) as environment:
+        extract = functools.lru_cache(maxsize=1024)(environment.extract)
+        blanks, attempts = [], []
+        for sample in samples:
+            blanks.append(_grade_of(sample))
+            attempts.append(
+                (tasks[sample.task_id], sample.answer if stage.many_turn else extract(sample.text))
+            )
+        outcomes = environment.grade(attempts)
+    for grade, (_, answer), outcome in zip(blanks, attempts, outcomes, strict=True):
+        yield grade(
+            answer=answer,
+            status=outcome.status,
+            reward=outcome.reward,
+            correct=outcome.correct,
+            feedback=outcome.feedback,
+            error=outcome.error,
+            preview=outcome.preview,
+            result_digest=outcome.result_digest,
+            rule=outcome.rule,
+            sqlite_version=outcome.sqlite_version,
+        )
+
+
+def _grade_of(sample: Sample) -> functools.partial[Grade]:
+    return functools.partial(
+        Grade,
+        task_id=sample.task_id,
+        stage=sample.stage,
+        group_id=sample.group_id,
+        sample_id=sample.sample_id,
+    )

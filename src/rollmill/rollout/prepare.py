@@ -1,0 +1,49 @@
+"""The jobs that come before any sampling."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rich.console import Console
+
+from rollmill.core.config import Config
+from rollmill.core.progress import say
+from rollmill.core.task import Task
+from rollmill.environments.registry import open_environment
+from rollmill.store.layout import Layout
+from rollmill.store.tables import read_rows, write_rows
+from rollmill.tasks.findings import audit_table
+from rollmill.tasks.loading import read_tasks
+from rollmill.tasks.selection import select_tasks
+
+
+def write_questions(config: Config) -> None:
+    write_rows(Layout(config.output).questions, Task, read_tasks(config.data))
+
+
+def write_tasks(config: Config, threads: int = 1) -> None:
+    layout = Layout(config.output)
+    tasks = audited_tasks(config, list(read_rows(layout.questions, Task)), threads)
+    write_rows(layout.tasks, Task, tasks)
+    Console(stderr=True).print(audit_table(tasks))
+    idle = Counter(
+        t.family for t in tasks if not t.excluded and not config.stages_for(t.environment, t.family)
+    )
+    for family, count in idle.items():
+        say(f"No stage takes the family '{family}', so its {count:,} tasks are not sampled.")
+
+
+def audited_tasks(config: Config, questions: Sequence[Task], jobs: int = 1) -> list[Task]:
+    def audit(tasks: Sequence[Task]) -> list[Task]:
+        audited: dict[str, Task] = {}
+        for name in dict.fromkeys(task.environment for task in tasks):
+            own = [task for task in tasks if task.environment == name]
+            if any(stage.environment == name for stage in config.stages):
+                with open_environment(name, config, jobs) as environment:
+                    own = environment.audit(own)
+            else:
+                own = [replace(task, excluded=f"no_stage: none has `environment: {name}`") for task in own]
+            audited |= {task.task_id: task for task in own}
+        return [audited[task.task_id] for task in tasks]
+
+    return select_tasks(config, questions, audit)

@@ -1,0 +1,106 @@
+"""Grows the tree by one level of nodes, and renders each distinct prompt once."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+from rollmill.core.config import Config
+from rollmill.core.config.references import ancestors
+from rollmill.core.config.stages import Stage
+from rollmill.core.generation import Message
+from rollmill.core.ids import digest
+from rollmill.core.records import Node, Prompt, sample_id
+from rollmill.core.task import Task
+from rollmill.prompts.context import SKIPPED, ancestor_of, variables
+from rollmill.prompts.renderer import Renderer
+from rollmill.prompts.templates import StageTemplate
+from rollmill.rollout.stored import Shard, model_files
+from rollmill.rollout.tree import TaskTree, task_trees
+from rollmill.store.tables import write_rows
+
+SKIPPED_STEP = "-"
+
+
+def render_stage(shard: Shard, name: str) -> None:
+    config, stage = shard.config, shard.stage(name)
+    files = model_files(config, shard.tree.round, name)
+    brancher = Brancher(config, stage, Renderer(config.models[stage.model], files.folder))
+    all_nodes: list[Node] = []
+
+    def prompts() -> Iterator[Prompt]:
+        for tree in task_trees(shard, ancestors(config, stage)):
+            if stage.applies_to(tree.task.environment, tree.task.family):
+                nodes, distinct = brancher.branch(tree)
+                all_nodes.extend(nodes)
+                yield from distinct
+
+    write_rows(shard.stage_path(name, "prompts"), Prompt, prompts())
+    write_rows(shard.stage_path(name, "nodes"), Node, all_nodes)
+
+
+class Brancher:
+    def __init__(self, config: Config, stage: Stage, renderer: Renderer) -> None:
+        self._stage, self._renderer = stage, renderer
+        self._template = StageTemplate(stage)
+        self._chat_format = config.models[stage.model].chat_format
+        self._above = ancestors(config, stage)
+
+    def branch(self, tree: TaskTree) -> tuple[list[Node], list[Prompt]]:
+        """The stage's nodes below the tree's deepest level, and the distinct prompts that they need."""
+        stage, task = self._stage, tree.task
+        nodes: list[Node] = []
+        prompts: dict[str, Prompt] = {}
+        for lineage in tree.lineages() if tree.levels else [[]]:
+            parent = lineage[-1].path if lineage else None
+            node = functools.partial(Node, task_id=task.task_id, stage=stage.name, parent=parent)
+            prefix = f"{parent}." if parent else ""
+            visible = self._variables(tree, lineage)
+            if not self._template.applies(visible):
+                nodes.append(node(path=prefix + SKIPPED_STEP, group_id=None, sample_id=None))
+                continue
+            prompt = self._prompt(task, self._template.messages(visible))
+            prompt = prompts.setdefault(prompt.group_id, prompt)
+            for index in self._indices(lineage):
+                group = prompt.group_id
+                nodes.append(node(path=f"{prefix}{index}", group_id=group, sample_id=sample_id(group, index)))
+                if index not in prompt.indices:
+                    prompt.indices.append(index)
+        return nodes, list(prompts.values())
+
+    def _variables(self, tree: TaskTree, lineage: Sequence[Node]) -> dict[str, object]:
+        sampled = {node.stage: node.sample_id for node in lineage}
+        seen = [
+            (above, ancestor_of(above, tree.samples[found], tree.grades[found]))
+            if (found := sampled.get(above.name))
+            else (above, SKIPPED)
+            for above in self._above
+        ]
+        return variables(tree.task, self._stage, self._chat_format, seen)
+
+    def _prompt(self, task: Task, messages: list[Message]) -> Prompt:
+        text = self._renderer.render(messages)
+        group_id = digest(task.task_id, self._stage.name, text)[:20]
+        return Prompt(
+            task_id=task.task_id,
+            stage=self._stage.name,
+            group_id=group_id,
+            messages=messages,
+            text=text,
+            indices=[],
+        )
+
+    def _indices(self, lineage: Sequence[Node]) -> Sequence[int]:
+        if lineage and lineage[-1].stage == self._stage.paired_with and lineage[-1].sample_id:
+            # Evaluation may draw more samples of a first stage than its partner has.
+            return [int(lineage[-1].path.rpartition(".")[2]) % self._stage.k]
+        return range(self._stage.k)
+
+
+def opening_messages(config: Config, task: Task) -> list[Message]:
+    """What the task's first stage sends or, if none takes its family, its environment's first stage."""
+    own = config.stages_for(task.environment, task.family)
+    stage = (own or [each for each in config.stages if each.environment == task.environment])[0]
+    lineage = [(above, SKIPPED) for above in ancestors(config, stage)]
+    return _template(stage).messages(variables(task, stage, config.models[stage.model].chat_format, lineage))
+
+
+_template = functools.lru_cache(maxsize=16)(StageTemplate)

@@ -1,0 +1,100 @@
+"""Reads what earlier jobs wrote."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+
+from rollmill.core.config import Config
+from rollmill.core.config.stages import Stage
+from rollmill.core.generation import ModelFiles
+from rollmill.core.ids import shard_of
+from rollmill.core.plan import Plan, Round, Tree
+from rollmill.core.records import Credit, Grade, Leaf, Node, Pair, PairYield, Prompt, Sample
+from rollmill.core.task import Task
+from rollmill.store.layout import Layout, PairTable, StageTable, TreeTable
+from rollmill.store.tables import read_rows
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One job's share of a tree. Every table of it lists its rows in the order of `tasks()`."""
+
+    config: Config
+    tree: Tree
+    index: int
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.config.output)
+
+    def label(self, stage: str) -> str:
+        part = f" {self.index + 1}/{self.config.shards}" if self.config.shards > 1 else ""
+        return f"{stage} on {self.tree.name}{part}"
+
+    def stage(self, name: str) -> Stage:
+        return Plan(self.config).stage(self.tree, name)
+
+    def stage_path(self, stage: str, table: StageTable) -> Path:
+        return self.layout.stage_table(self.tree.name, stage, table, self.index)
+
+    def tree_path(self, table: TreeTable) -> Path:
+        return self.layout.tree_table(self.tree.name, table, self.index)
+
+    def pair_path(self, pair_set: str, table: PairTable) -> Path:
+        return self.layout.pair_table(self.tree.name, pair_set, table, self.index)
+
+    def tasks(self) -> dict[str, Task]:
+        """The runnable tasks, by id."""
+        return self._tasks
+
+    def prompts(self, stage: str) -> Iterator[Prompt]:
+        return read_rows(self.stage_path(stage, "prompts"), Prompt)
+
+    def nodes(self, stage: str) -> Iterator[Node]:
+        return read_rows(self.stage_path(stage, "nodes"), Node)
+
+    def samples(self, stage: str, *, tokens: bool = True) -> Iterator[Sample]:
+        """Without `tokens`, ids and log-probabilities stay on disk, which is several times quicker."""
+        without = () if tokens else ("token_ids", "logprobs", "segments")
+        return read_rows(self.stage_path(stage, "samples"), Sample, without=without)
+
+    def grades(self, stage: str) -> Iterator[Grade]:
+        return read_rows(self.stage_path(stage, "grades"), Grade)
+
+    def leaves(self) -> Iterator[Leaf]:
+        return read_rows(self.tree_path("leaves"), Leaf)
+
+    def credit(self) -> Iterator[Credit]:
+        return read_rows(self.tree_path("credit"), Credit)
+
+    def pairs(self, pair_set: str) -> Iterator[Pair]:
+        return read_rows(self.pair_path(pair_set, "pairs"), Pair)
+
+    def pair_yield(self, pair_set: str) -> Iterator[PairYield]:
+        return read_rows(self.pair_path(pair_set, "pair_yield"), PairYield)
+
+    @cached_property
+    def _tasks(self) -> dict[str, Task]:
+        return {task.task_id: task for task in read_rows(self.layout.tasks, Task, where=self._holds)}
+
+    def _holds(self, tasks: pa.RecordBatch) -> list[bool]:
+        columns = (tasks[name].to_pylist() for name in ("task_id", "split", "excluded"))
+        return [
+            split == self.tree.split and not excluded and shard_of(task_id, self.config.shards) == self.index
+            for task_id, split, excluded in zip(*columns, strict=True)
+        ]
+
+
+def shards(config: Config, tree: Tree) -> Iterator[Shard]:
+    """One at a time, as each keeps its tasks in memory."""
+    return (Shard(config, tree, index) for index in range(config.shards))
+
+
+def model_files(config: Config, round_: Round, stage: str) -> ModelFiles:
+    """The weights that the stage samples from in this round."""
+    record = Layout(config.output).model_for(Plan(config), round_, stage)
+    return msgspec.json.decode(record.read_bytes(), type=ModelFiles)

@@ -1,0 +1,63 @@
+"""The tree as JSON lines: one a task, with an entry for each leaf."""
+
+from collections.abc import Iterator
+
+from rollmill.core.config import Config
+from rollmill.core.plan import Tree
+from rollmill.core.records import Credit, Leaf
+from rollmill.rollout.stored import Shard, shards
+from rollmill.rollout.tree import ByTask, TaskTree, task_trees
+from rollmill.store.atomic import write_jsonl
+from rollmill.store.layout import Layout
+
+
+def write_trajectories(config: Config, tree: Tree) -> None:
+    lines = (line for shard in shards(config, tree) for line in _lines(shard))
+    write_jsonl(Layout(config.output).trajectories(tree.name), lines)
+
+
+def _lines(shard: Shard) -> Iterator[dict[str, object]]:
+    all_credit, all_leaves = ByTask(shard.credit()), ByTask(shard.leaves())
+    for tree in task_trees(shard, shard.config.stages):
+        task = tree.task
+        steps = {credit.sample_id: _step(tree, credit) for credit in all_credit.take(task.task_id)}
+        if leaves := all_leaves.take(task.task_id):
+            yield {
+                "task_id": task.task_id,
+                "family": task.family,
+                "db_id": task.db_id,
+                "question": task.question,
+                "evidence": task.evidence,
+                "trajectories": [_trajectory(tree, leaf, steps) for leaf in leaves],
+            }
+
+
+def _trajectory(tree: TaskTree, leaf: Leaf, steps: dict[str, dict[str, object]]) -> dict[str, object]:
+    return {
+        "path": leaf.path,
+        "answer": tree.grades[leaf.final_id].answer if leaf.final_id else None,
+        "reward": leaf.reward,
+        "correct": leaf.correct,
+        "steps": [steps[sample_id] for sample_id in leaf.sample_ids],
+    }
+
+
+def _step(tree: TaskTree, credit: Credit) -> dict[str, object]:
+    sample, grade = tree.samples[credit.sample_id], tree.grades[credit.sample_id]
+    step: dict[str, object] = {
+        "stage": sample.stage,
+        "sample_id": sample.sample_id,
+        "temperature": sample.temperature,
+        "text": sample.text,
+        "finish_reason": sample.finish_reason,
+        "value": credit.value,
+    }
+    if grade.status is None:
+        return step | {"verdict": grade.verdict, "sections": grade.sections}
+    step |= {
+        "answer": grade.answer,
+        "status": grade.status,
+        "feedback": grade.feedback,
+        "reward": grade.reward,
+    }
+    return step if sample.turns is None else step | {"turns": sample.turns}

@@ -1,0 +1,41 @@
+"""Everything that comes before GPU time: tasks, their audit, and model files."""
+
+
+rule read_tasks:
+    input:
+        [source.path for source in dag.config.data],
+        dag.memory_marker(),
+    output:
+        layout.questions,
+    params:
+        settings=lambda wildcards: dag.triggers.read_tasks(),
+    localrule: True
+    script:
+        "../scripts/read_tasks.py"
+
+
+rule prepare:
+    """Selects the tasks, checks their gold and writes their schema text."""
+    input:
+        layout.questions,
+    output:
+        layout.tasks,
+    params:
+        settings=lambda wildcards: dag.triggers.prepare(),
+    threads: 8
+    localrule: dag.needs_hub_to_prepare
+    script:
+        "../scripts/prepare.py"
+
+
+rule fetch_model:
+    """Runs on the submitting machine, since compute nodes may have no network."""
+    input:
+        dag.memory_marker(),
+    output:
+        layout.fetched_model("{model}"),
+    params:
+        settings=lambda wildcards: dag.triggers.fetch_model(wildcards.model),
+    localrule: True
+    script:
+        "../scripts/fetch_model.py"

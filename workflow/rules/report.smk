@@ -1,0 +1,42 @@
+"""What came out: one database of every table, the headline figures, and a page to read."""
+
+
+rule catalog:
+    input:
+        layout.tasks,
+        [dag.tree_tables(tree.name) for tree in dag.plan.trees],
+        [dag.pair_tables(tree.name) for tree in dag.plan.train_trees],
+    output:
+        layout.catalog,
+    params:
+        settings=dag.triggers.catalog(),
+    threads: 4
+    script:
+        "../scripts/catalog.py"
+
+
+rule report:
+    input:
+        layout.catalog,
+    output:
+        layout.summary,
+        report(layout.report, category="Results"),
+    script:
+        "../scripts/report.py"
+
+
+for tree in dag.plan.trees:
+    if dag.prediction_files(tree):
+
+        rule:
+            name:
+                dag.rule_name("predictions", tree.name)
+            input:
+                layout.questions,
+                dag.tree_tables(tree.name),
+            output:
+                dag.prediction_files(tree),
+            params:
+                tree=tree.name,
+            script:
+                "../scripts/predictions.py"

@@ -1,0 +1,69 @@
+"""The tree grows stage by stage. Grading sits between stages, as later prompts hold earlier results."""
+
+
+rule render:
+    input:
+        layout.tasks,
+        lambda wildcards: dag.model(wildcards.tree, wildcards.stage),
+        lambda wildcards: dag.tables_above(wildcards.tree, wildcards.stage, wildcards.shard),
+    output:
+        layout.stage_table("{tree}", "{stage}", "prompts", "{shard}"),
+        layout.stage_table("{tree}", "{stage}", "nodes", "{shard}"),
+    params:
+        settings=lambda wildcards: dag.triggers.render(wildcards.tree, wildcards.stage),
+    script:
+        "../scripts/render.py"
+
+
+rule generate:
+    input:
+        layout.stage_table("{tree}", "{stage}", "prompts", "{shard}"),
+        lambda wildcards: dag.model(wildcards.tree, wildcards.stage),
+    output:
+        layout.stage_table("{tree}", "{stage}", "samples", "{shard}"),
+    params:
+        settings=lambda wildcards: dag.triggers.generate(wildcards.tree, wildcards.stage),
+    threads: lambda wildcards: dag.generate_threads(wildcards.stage)
+    resources:
+        gpu=lambda wildcards: dag.generate_gpus(wildcards.stage),
+    script:
+        "../scripts/generate.py"
+
+
+rule grade:
+    input:
+        layout.tasks,
+        layout.stage_table("{tree}", "{stage}", "samples", "{shard}"),
+    output:
+        layout.stage_table("{tree}", "{stage}", "grades", "{shard}"),
+    params:
+        settings=lambda wildcards: dag.triggers.grade(wildcards.stage),
+    threads: lambda wildcards: dag.grade_threads(wildcards.stage)
+    script:
+        "../scripts/grade.py"
+
+
+rule credit:
+    input:
+        layout.tasks,
+        lambda wildcards: dag.stage_tables(wildcards.tree, wildcards.shard),
+    output:
+        layout.tree_table("{tree}", "credit", "{shard}"),
+        layout.tree_table("{tree}", "leaves", "{shard}"),
+    script:
+        "../scripts/credit.py"
+
+
+rule trajectories:
+    input:
+        lambda wildcards: dag.tree_tables(wildcards.tree),
+    output:
+        layout.trajectories("{tree}"),
+    script:
+        "../scripts/trajectories.py"
+
+
+rule rollouts:
+    """Every tree, sampled and graded."""
+    input:
+        [layout.trajectories(tree.name) for tree in dag.plan.trees],

@@ -1,0 +1,71 @@
+"""Training data. All of it comes from the train split's trainable tasks."""
+
+
+if dag.config.pairs:
+
+    rule choose_pairs:
+        input:
+            lambda wildcards: dag.tree_tables(wildcards.tree, wildcards.shard),
+        output:
+            dag.pair_tables("{tree}", "{shard}"),
+        params:
+            settings=dag.triggers.choose_pairs(),
+        script:
+            "../scripts/choose_pairs.py"
+
+
+# The files differ from round to round, so each round has a rule of its own.
+for tree in dag.plan.train_trees:
+
+    rule:
+        name:
+            dag.rule_name("export", tree.round.name)
+        input:
+            dag.tree_tables(tree.name),
+            dag.pair_tables(tree.name),
+        output:
+            dag.export_files(tree),
+        params:
+            tree=tree.name,
+            settings=dag.triggers.export(),
+        script:
+            "../scripts/export.py"
+
+
+rule pairs:
+    """Every pair set, and the other exports of sampled rounds."""
+    input:
+        [dag.export_files(tree) for tree in dag.plan.train_trees],
+
+
+if dag.rl_prompt_files():
+
+    rule rl_prompts:
+        """The first stage's prompts. Needs no model and no GPU."""
+        input:
+            layout.tasks,
+        output:
+            dag.rl_prompt_files(),
+        params:
+            settings=dag.triggers.opening_prompts(),
+        script:
+            "../scripts/rl_prompts.py"
+
+else:
+
+    rule rl_prompts:
+        input:
+            lambda wildcards: dag.refuse_rl_prompts(),
+
+
+if dag.gold_sft_files():
+
+    rule gold_sft:
+        input:
+            layout.tasks,
+        output:
+            dag.gold_sft_files(),
+        params:
+            settings=dag.triggers.opening_prompts(),
+        script:
+            "../scripts/gold_sft.py"

@@ -1,0 +1,5 @@
+from rollmill.dag.job import running
+from rollmill.signals.exports.projections import write_gold_sft
+
+with running(snakemake) as job:
+    write_gold_sft(job.config)

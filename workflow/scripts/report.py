@@ -1,0 +1,7 @@
+from rollmill.dag.job import running
+from rollmill.report.page import write_report
+from rollmill.report.summary import write_summary
+
+with running(snakemake) as job:
+    write_summary(job.config)
+    write_report(job.config)

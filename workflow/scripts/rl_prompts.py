@@ -1,0 +1,5 @@
+from rollmill.dag.job import running
+from rollmill.signals.exports.projections import write_rl_prompts
+
+with running(snakemake) as job:
+    write_rl_prompts(job.config)

@@ -1,0 +1,5 @@
+from rollmill.dag.job import running
+from rollmill.signals.trajectories import write_trajectories
+
+with running(snakemake) as job:
+    write_trajectories(job.config, job.tree)

@@ -25,9 +25,7 @@ def download(name: str, revision: str | None, part: Part) -> Path:
     except Exception as error:  # the hub's client lets its HTTP library's own errors through
         if folder := _downloaded(name, revision, part):
             if not constants.HF_HUB_OFFLINE:
-                say(
-                    f"{name}: the hub gave no usable answer; using the downloaded revision {folder.name[:12]}."
-                )
+                say(f"{name}: no answer from the hub; using the downloaded revision {folder.name[:12]}.")
             return folder
         raise _explain(name, revision, error) from None
 

@@ -29,6 +29,8 @@ _FLAGS_WITH_A_KEY = {
     "-tp": "tensor_parallel_size",
     "--data-parallel-size": "gpus",
     "-dp": "gpus",
+    "--pipeline-parallel-size": "tensor_parallel_size",
+    "-pp": "tensor_parallel_size",
     "--lora-modules": "adapter",
     "--chat-template": "chat_template",
 }

@@ -69,10 +69,10 @@ class Client:
             return None
         raise await self._explain(server, answer)
 
-    async def served_names(self, server: Server | None = None) -> list[str]:
+    async def _served_names(self, server: Server) -> list[str]:
         """Empty where the server does not say. Raises `Fault` where it is not up."""
         patience_s = min(self._model.timeout_s, FIRST_CONTACT_S)
-        answer = await self._transport.send(server or self._router.servers[0], "/v1/models", None, patience_s)
+        answer = await self._transport.send(server, "/v1/models", None, patience_s)
         return [] if isinstance(answer, Refusal) else wire.read_names(answer)
 
     async def make_contact(self) -> None:
@@ -93,7 +93,7 @@ class Client:
 
     async def _greet(self, server: Server) -> str | None:
         try:
-            names = await self.served_names(server)
+            names = await self._served_names(server)
         except Fault as fault:
             server.failed()
             return f"{server.url} {fault}"
@@ -142,6 +142,6 @@ class Client:
         elif refusal.status == 404:
             hint = " Check `url` and `served_name`."
             with suppress(Fault):
-                if (names := await self.served_names(server)) and self._name not in names:
+                if (names := await self._served_names(server)) and self._name not in names:
                     hint = f" Correct `served_name`. {suggest(self._name, names[:20])}"
         return InfrastructureError(f"{server.url} {refusal}.{hint}")

@@ -158,7 +158,7 @@ class Refusal:
 
     @property
     def prompt_may_fit(self) -> bool:
-        """Some servers refuse a prompt that leaves less than `max_tokens` of room. Others shorten the reply."""
+        """Older vLLMs refuse a prompt that leaves less than `max_tokens` of room."""
         return self.overflows and bool(_BLAMES_REPLY.search(self.message))
 
     def __str__(self) -> str:

@@ -1,0 +1,85 @@
+"""The samples of one request, from their first token to their last."""
+
+import random
+from dataclasses import dataclass, field
+
+import torch
+
+from rollmill.core.errors import InfrastructureError
+from rollmill.core.generation import Completion, FinishReason, Sampling
+from rollmill.engines.local.loading import Loaded
+from rollmill.engines.local.sampler import Distribution
+
+
+@dataclass(slots=True)
+class _Row:
+    randomness: random.Random
+    branch: int = 0
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    completion: Completion | None = None
+
+
+class Group:
+    """Rows that have drawn the same tokens so far are one branch, which the model computes once."""
+
+    def __init__(
+        self, loaded: Loaded, prompt: list[int], sampling: Sampling, seeds: range, logprobs: bool
+    ) -> None:
+        self.prompt = prompt
+        self.branches: list[tuple[int, int]] = []  # the branch that each one continues, and its new token
+        self._loaded, self._sampling, self._keeps_logprobs = loaded, sampling, logprobs
+        self._room = min(sampling.max_tokens, loaded.context_length - len(prompt))
+        self._rows = [_Row(random.Random(str(seed))) for seed in seeds]  # an int seed would lose its sign
+        # A token is at least a byte long. The extra one gives the first a context to be decoded in.
+        self._stop_window = max((len(stop.encode()) + 1 for stop in sampling.stop), default=0)
+
+    @property
+    def unfinished(self) -> int:
+        return sum(row.completion is None for row in self._rows)
+
+    @property
+    def completions(self) -> list[Completion]:
+        return [row.completion for row in self._rows if row.completion]
+
+    def advance(self, logits: torch.Tensor) -> None:
+        """Takes a row of logits for each branch, and draws a token for each unfinished sample."""
+        distributions = [Distribution(row, self._sampling) for row in logits]
+        if not all(distribution.is_finite for distribution in distributions):
+            raise InfrastructureError("The model's logits are not finite. Check its weights and its `dtype`.")
+        branches: dict[tuple[int, int], int] = {}
+        for row in self._rows:
+            if row.completion is None:
+                token, logprob = distributions[row.branch].draw(row.randomness.random())
+                row.token_ids.append(token)
+                row.logprobs.append(logprob)
+                if ending := self._ending(row.token_ids):
+                    row.completion = Completion(
+                        text=ending[0],
+                        finish_reason=ending[1],
+                        token_ids=row.token_ids,
+                        logprobs=row.logprobs if self._keeps_logprobs else None,
+                        prompt_tokens=len(self.prompt),
+                    )
+                else:
+                    row.branch = branches.setdefault((row.branch, token), len(branches))
+        self.branches = list(branches)
+
+    def _ending(self, token_ids: list[int]) -> tuple[str, FinishReason] | None:
+        if token_ids[-1] in self._loaded.eos_ids:
+            return self._decode(token_ids[:-1]), "stop"
+        if (
+            self._stop_window
+            and self._stop_position(self._decode(token_ids[-self._stop_window :])) is not None
+        ):
+            text = self._decode(token_ids)
+            if (end := self._stop_position(text)) is not None:
+                return text[:end], "stop"
+        return (self._decode(token_ids), "length") if len(token_ids) >= self._room else None
+
+    def _stop_position(self, text: str) -> int | None:
+        return min((text.index(stop) for stop in self._sampling.stop if stop in text), default=None)
+
+    def _decode(self, token_ids: list[int]) -> str:
+        text: str = self._loaded.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
+        return text

@@ -1,0 +1,69 @@
+"""A checkpoint and its adapter, in memory and ready to run."""
+
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from rollmill.core.config.models import Model
+from rollmill.core.errors import InputError
+from rollmill.core.generation import ModelFiles
+
+UNLIMITED_CONTEXT = 1 << 30
+
+
+@dataclass(frozen=True)
+class Loaded:
+    network: Any
+    tokenizer: Any
+    eos_ids: frozenset[int]
+    context_length: int
+
+
+def load(model: Model, files: ModelFiles, device: str) -> Loaded:
+    assert files.folder is not None
+    transformers.logging.disable_progress_bar()
+    dtype = "float32" if model.dtype == "auto" and device == "cpu" else model.dtype
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
+        network, report = transformers.AutoModelForCausalLM.from_pretrained(
+            files.folder, dtype=dtype, device_map=device, trust_remote_code=False, output_loading_info=True
+        )
+        if report["missing_keys"]:  # transformers would fill them at random
+            raise ValueError(f"it has no weights for {min(report['missing_keys'])}")
+        if files.adapter:
+            network = _merge_adapter(network, Path(files.adapter))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # each file format has its own errors
+        name = f"{files.folder} with the adapter {files.adapter}" if files.adapter else files.folder
+        raise InputError(f"Cannot load {name}: {str(error).strip()[:500]}") from None
+
+    config = network.config.get_text_config()
+    eos_ids: set[int | None] = set()
+    for owner in (network.generation_config, config, tokenizer):
+        ids = getattr(owner, "eos_token_id", None)
+        eos_ids.update(ids if isinstance(ids, list) else [ids])
+    own_limit = getattr(config, "max_position_embeddings", None) or UNLIMITED_CONTEXT
+    if (model.context_length or 0) > own_limit:
+        raise InputError(
+            f"`context_length` is {model.context_length}, but {model.model} holds {own_limit} tokens."
+        )
+    return Loaded(
+        network.eval(),
+        tokenizer,
+        frozenset(token for token in eos_ids if token is not None),
+        model.context_length or own_limit,
+    )
+
+
+def _merge_adapter(network: Any, adapter: Path) -> Any:
+    from peft import PeftModel
+
+    with warnings.catch_warnings():
+        # peft only warns, and then samples from the base model under the adapter's name.
+        warnings.filterwarnings("error", message="Found missing adapter keys")
+        return PeftModel.from_pretrained(network, adapter).merge_and_unload()

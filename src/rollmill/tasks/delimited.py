@@ -79,7 +79,7 @@ def _rows(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[
 
 
 def _loosely_quoted(path: Path, lines: list[str], start: int, delimiter: str, error: csv.Error) -> list[str]:
-    """The two harmless ways to break the quoting rules: padding after a quote, and TSV that quotes nothing."""
+    """Two breaches of the quoting rules are harmless: padding after a quote, and TSV that quotes nothing."""
     quoted = r'"(?:[^"]|"")*+"'
     cell = rf' *(?:{quoted} *|[^"{delimiter}][^{delimiter}]*+|)'
     if re.fullmatch(rf"(?:(?>{cell})[{delimiter}])*+{cell}", line := lines[start].rstrip("\n")):

@@ -115,7 +115,8 @@ def _informative(column: str, texts: list[str]) -> list[str]:
     """The texts on one line each, less those that only respell the column's name or an earlier text."""
     seen, kept = {"", _letters(column)}, []
     for text in texts:
-        line = " ".join(_BOILERPLATE.sub(" ", text).replace("\0", " ").split())
+        printable = "".join(letter if letter.isprintable() else " " for letter in text)
+        line = " ".join(_BOILERPLATE.sub(" ", printable).split())
         if (letters := _letters(line)) not in seen:
             seen.add(letters)
             kept.append(line)

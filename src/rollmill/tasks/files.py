@@ -23,6 +23,7 @@ _NOT_RECORDS = {
 # Files joined with `cat` keep their byte-order marks, and DOS tools end a file with Ctrl-Z.
 _GAP = re.compile(r"(?:[\s\ufeff\x1a]+|(?:#|//)[^\n]*)*+")
 _JSON_START = re.compile(r'\{\s*["\'}]|\[\s*(?:[\[\]{"\d/]|$)|\{\s*$')
+_MARKDOWN_FENCE = re.compile(r"(\s*+)```\w*(\n.*\n)```\s*+", re.DOTALL)
 _DECODER = json.JSONDecoder(strict=False)
 
 
@@ -65,6 +66,8 @@ def read_records(path: Path, *, expect: Collection[str] = ()) -> list[Record]:
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise InputError(f"{path} is over the limit of 1 GiB for text. Split it, or save it as parquet.")
     text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+    if fenced := _MARKDOWN_FENCE.fullmatch(text):
+        text = fenced[1] + fenced[2]
     wanted = {column_key(name) for name in expect}
     if (first := _skip_gap(text, 0)) == len(text):
         return []

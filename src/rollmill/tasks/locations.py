@@ -1,12 +1,13 @@
 """Where a task's database or repository is. One that is absent gets the path where it was expected."""
 
 import os
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 
 from rollmill.core.config.data import DataSource
 from rollmill.core.errors import ConfigError
-from rollmill.tasks.rows import Row
+from rollmill.tasks.rows import DATABASE_COLUMNS, Row
 
 DATABASE_SUFFIXES = (".sqlite", ".db", ".sqlite3")
 
@@ -22,13 +23,18 @@ class Locator:
         self._databases: dict[tuple[str | None, str | None], tuple[str, str]] = {}
         self._repos: dict[str, str] = {}
         self._sole_id: str | None = None
+        self._spellings: dict[str, set[str]] = {}
+        for entry in source.databases.glob("*") if source.databases else ():
+            name = entry.stem if entry.suffix in DATABASE_SUFFIXES else entry.name
+            self._spellings.setdefault(_folded(name), set()).add(name)
 
     def database(self, row: Row) -> tuple[str, str]:
         """Its id and absolute path."""
-        named = row.name("db_id", "database", "db"), row.name("db_path")
+        named = row.name(*DATABASE_COLUMNS), row.name("db_path")
         if named not in self._databases:
-            path = self._find_database(row, *named)
-            self._databases[named] = named[0] or path.stem, _absolute(path)
+            db_id = named[0] and self._as_on_disk(named[0])
+            path = self._find_database(row, db_id, named[1])
+            self._databases[named] = db_id or path.stem, _absolute(path)
         return self._databases[named]
 
     def repo(self, row: Row) -> str:
@@ -42,6 +48,11 @@ class Locator:
                     places.insert(0, clones)  # before django/django, the package inside the clone
             self._repos[name] = os.path.realpath(_first(places, os.path.isdir))
         return self._repos[name]
+
+    def _as_on_disk(self, db_id: str) -> str:
+        """Names that worked on Windows or macOS may differ from the files in case or Unicode form."""
+        spellings = self._spellings.get(_folded(db_id), set())
+        return next(iter(spellings)) if len(spellings) == 1 else db_id
 
     def _find_database(self, row: Row, db_id: str | None, db_path: str | None) -> Path:
         root = self._source.databases
@@ -93,6 +104,10 @@ def _only_database(row: Row, root: Path) -> Path:
     if len(found) != 1:
         raise row.record.error(f"no `db_id` or `db_path` says which of the {len(found)} databases in {root}.")
     return found[0]
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
 
 
 def _first(places: list[Path], exists: Callable[[Path], bool]) -> Path:

@@ -44,8 +44,8 @@ def _download(name: str, revision: str | None) -> Path:
     except Exception as error:  # the hub's own errors, and those of whichever HTTP library it is built on
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise ConfigError(
-            f"data: `prompts` is {name}, which is no local file and could not be fetched from the hub: {cause}\n"
-            "Check the name and HF_TOKEN, or download the data set and give its folder."
+            f"data: `prompts` is {name}, which is no local file and could not be fetched from the hub: "
+            f"{cause}\nCheck the name and HF_TOKEN, or download the data set and give its folder."
         ) from None
 
 

@@ -13,7 +13,7 @@ from rollmill.core.config.data import DataSource
 from rollmill.core.task import Task
 from rollmill.tasks.files import Record, read_records
 from rollmill.tasks.prompt_files import fetch_prompt_files
-from rollmill.tasks.rows import Row
+from rollmill.tasks.rows import DATABASE_COLUMNS, Row
 from rollmill.tasks.structure import names_in
 from rollmill.tasks.words import question_key, words
 
@@ -67,7 +67,8 @@ class ReadyPrompts:
             texts = list(dict.fromkeys(row.text for row in rows if row.db_id is None))
             rivals = self._asked_of[question_key(task.question)] - {database}
             if rivals or len(texts) > 1:
-                texts = [text for text in texts if self._describes(text, database, rivals)]
+                fitting = [text for text in texts if self._describes(text, database, rivals)]
+                texts = fitting if fitting or rivals else texts
         # Repeats of one question can differ in their evidence, or in nothing but case and spacing.
         for part in (task.evidence.strip(), task.question.strip()):
             texts = [text for text in texts if part in text] or texts
@@ -87,13 +88,13 @@ class ReadyPrompts:
 
 
 def _database_of(row: Row) -> str | None:
-    if db_id := row.name("db_id", "database", "db"):
+    if db_id := row.name(*DATABASE_COLUMNS):
         return db_id.casefold()
     return PureWindowsPath(path).stem.casefold() if (path := row.name("db_path")) else None
 
 
 def _user_prompt(record: Record) -> str:
-    """The last user message, else the second message. An assistant's message, often the gold, is never read."""
+    """The last user message, else the second message. An assistant's, often the gold, is never read."""
     content = record.get("messages", "prompt")
     if isinstance(content, str) and re.match(r"\s*\[\s*\{", content):
         try:

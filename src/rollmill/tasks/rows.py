@@ -12,6 +12,7 @@ from rollmill.tasks.files import Record
 
 ENVIRONMENTS = ("sql", "bash")
 QUESTION_COLUMNS = ("question", "issue", "problem_statement")
+DATABASE_COLUMNS = ("db_id", "database", "db")
 GOLD_COLUMNS = ("sql", "gold_sql", "query")
 
 _GOLD_KEYS = [column_key(name) for name in GOLD_COLUMNS]
@@ -24,9 +25,6 @@ class Row:
     def __init__(self, record: Record) -> None:
         self.record = record
         self._fields = record.by_key()
-
-    def has(self, *names: str) -> bool:
-        return any(column_key(name) in self._fields for name in names)
 
     def text(self, *names: str) -> str | None:
         """Exactly as written."""
@@ -65,13 +63,11 @@ class Row:
 
     def environment(self) -> str:
         if (named := self.name("environment")) is None:
-            return "bash" if self._first(("repo",))[1] and not self.has_gold() else "sql"
+            is_issue = not self._filled(*GOLD_COLUMNS) and self._filled("repo", "issue", "problem_statement")
+            return "bash" if is_issue else "sql"
         if named.lower() not in ENVIRONMENTS:
             raise self.record.error(f"unknown environment {named!r}. {suggest(named, ENVIRONMENTS)}")
         return named.lower()
-
-    def has_gold(self) -> bool:
-        return self._first(GOLD_COLUMNS)[1] is not None
 
     def gold_sql(self) -> str | None:
         """None where the column is there but blank."""
@@ -99,6 +95,9 @@ class Row:
             return shlex.join(self.texts("test_command")) or None
         return self.text("test_command")
 
+    def _filled(self, *names: str) -> bool:
+        return self._first(names)[1] is not None
+
     def _first(self, names: tuple[str, ...]) -> tuple[str, Any]:
         for name in names:
             value = self._fields.get(column_key(name))
@@ -112,7 +111,7 @@ class Row:
         return value
 
     def _absence(self, names: tuple[str, ...]) -> str:
-        if present := next((name for name in names if self.has(name)), None):
+        if present := next((name for name in names if column_key(name) in self._fields), None):
             return f"`{present}` holds no text."
         wanted = " or ".join(f"`{name}`" for name in names)
         return f"no {wanted}. The row has: {', '.join(self.record.fields) or 'nothing'!a:.200}."

@@ -5,16 +5,18 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from rollmill.tasks.structure import Column, Table, quoted
+from rollmill.tasks.structure import Column, ForeignKey, Table, quoted
 from rollmill.tasks.values import Value
 
 # The SQLite keywords that cannot stand as a bare name, or that mean something else there.
 _RESERVED = frozenset(
-    """add all alter and as autoincrement between case cast check collate commit constraint create cross
-    current_date current_time current_timestamp default deferrable delete distinct drop else escape except exists
-    foreign from full group having if in index inner insert intersect into is isnull join left limit natural not
-    nothing notnull null on or order outer primary raise references returning right select set table then to
-    transaction union unique update using values when where""".split()  # noqa: SIM905
+    """
+    add all alter and as autoincrement between case cast check collate commit constraint create cross
+    current_date current_time current_timestamp default deferrable delete distinct drop else escape except
+    exists foreign from full group having if in index inner insert intersect into is isnull join left
+    limit natural not nothing notnull null on or order outer primary raise references returning right
+    select set table then to transaction union unique update using values when where
+    """.split()  # noqa: SIM905
 )
 
 
@@ -74,7 +76,7 @@ def _definition(table: Table, column: Column) -> str:
         text += " PRIMARY KEY"
     for key in table.foreign_keys:
         if key.columns == (column.name,):
-            text += f" REFERENCES {_name(key.parent)}({_names(key.parent_columns)})"
+            text += f" {_reference(key)}"
     return text
 
 
@@ -83,7 +85,11 @@ def _composite_keys(table: Table) -> Iterator[str]:
         yield f"PRIMARY KEY ({_names(table.primary_key)})"
     for key in table.foreign_keys:
         if len(key.columns) > 1:
-            yield f"FOREIGN KEY ({_names(key.columns)}) REFERENCES {_name(key.parent)}({_names(key.parent_columns)})"
+            yield f"FOREIGN KEY ({_names(key.columns)}) {_reference(key)}"
+
+
+def _reference(key: ForeignKey) -> str:
+    return f"REFERENCES {_name(key.parent)}({_names(key.parent_columns)})"
 
 
 def _comment(notes: Notes) -> str:

@@ -17,6 +17,7 @@ MAX_DISTINCT_VALUES = 1_000_000
 
 _K1, _B = 1.2, 0.75  # BM25's usual constants
 _NUMERIC_TYPE = re.compile("INT|REAL|FLOA|DOUB", re.IGNORECASE)
+_UNSHOWABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ufffd]")
 
 Value = str | int | float
 
@@ -68,9 +69,6 @@ def _distinct_values(connection: sqlite3.Connection, table: Table, column: Colum
         [limit],
     )
     return [cell for (cell,) in rows if not isinstance(cell, str) or not _UNSHOWABLE.search(cell)]
-
-
-_UNSHOWABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ufffd]")
 
 
 def _best_matches(

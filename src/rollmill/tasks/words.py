@@ -9,9 +9,11 @@ _ASCII_WORD = re.compile(r"[a-z0-9]+")
 _ACCENT = re.compile(r"[\u0300-\u036f]")
 _CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _FILLER = frozenset(
-    """a about all an and any are as at be by did do does each find for from give had has have how in is it its
-    list many me much no not of on or refer refers return s show than that the their there they this to was we
-    were what when where which who whose with""".split()  # noqa: SIM905
+    """
+    a about all an and any are as at be by did do does each find for from give had has have how in is it
+    its list many me much no not of on or refer refers return s show than that the their there they this
+    to was we were what when where which who whose with
+    """.split()  # noqa: SIM905
 )
 
 

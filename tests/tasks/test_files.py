@@ -1,0 +1,159 @@
+import csv
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollmill.core.errors import InputError
+from rollmill.tasks.files import read_records
+
+ROWS = [
+    {"question": 'Who wrote "Thérèse", and when?', "sql": "SELECT a, b\nFROM t;"},
+    {"question": "What costs 5 €; or less?", "sql": "SELECT 'x' || \"y\""},
+]
+
+
+def as_table(rows, delimiter=","):
+    writer = csv.DictWriter(
+        text := io.StringIO(), ["question", "sql"], delimiter=delimiter, lineterminator="\n"
+    )
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def as_lines(rows, **options):
+    return "".join(json.dumps(row, ensure_ascii=False, **options) + "\n" for row in rows)
+
+
+FORMATS = {
+    "json": lambda rows: json.dumps(rows, indent=1, ensure_ascii=False),
+    "jsonl": as_lines,
+    "csv": as_table,
+    "tsv": lambda rows: as_table(rows, "\t"),
+    "semicolons": lambda rows: as_table(rows, ";"),
+}
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("files") / "tasks.txt"
+
+    def read(content, expect=("question",)):
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_records(path, expect=expect)
+
+    return read
+
+
+def fields(records):
+    return [record.fields for record in records]
+
+
+@pytest.mark.parametrize("write", FORMATS.values(), ids=FORMATS)
+def test_encodings_line_ends_and_blank_lines_change_nothing(read, write):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "windows-1252"):
+        for line_end in ("\n", "\r\n", "\r"):
+            text = f"\n{write(ROWS)}\n\n".replace("\n", line_end)
+            assert fields(read(text.encode(encoding))) == ROWS
+            assert fields(read(text.encode(encoding), expect=())) == ROWS
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Our questions, 2024\nQuestion\n\n" + as_table(ROWS),
+        "[Draft] questions,\n,\n" + as_table(ROWS) + ",\n",
+        "sep=;\n" + as_table(ROWS, ";"),
+        as_table(ROWS[:1]) + "\ufeff" + as_table(ROWS[1:]),
+        as_lines(ROWS[:1]) + "\ufeff" + as_lines(ROWS[1:]) + "\x1a",
+        "# exported today\n" + as_lines(ROWS, indent=2),
+        f"```csv\n{as_table(ROWS)}```\n",
+        json.dumps({"version": 1, "data": ROWS}),
+    ],
+)
+def test_what_surrounds_the_rows_is_passed_over(read, text):
+    assert fields(read(text)) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (',question,sql,\n0,"a, b",c,\n', {"question": "a, b", "sql": "c"}),
+        ('question , sql\n"a, b" , "c" \n', {"question": "a, b", "sql": "c"}),
+        (
+            'question\tsql\n"Emma" is by whom?\tSELECT "a"\n',
+            {"question": '"Emma" is by whom?', "sql": 'SELECT "a"'},
+        ),
+    ],
+)
+def test_index_columns_padding_and_unquoted_tsv(read, text, expected):
+    assert fields(read(text)) == [expected]
+
+
+@pytest.mark.parametrize(("name", "lines"), [("json", [2, 6]), ("jsonl", [1, 2]), ("csv", [2, 4])])
+def test_records_know_the_line_on_which_they_start(read, name, lines):
+    assert [record.line for record in read(FORMATS[name](ROWS))] == lines
+
+
+def test_parquet_counts_rows(tmp_path):
+    pq.write_table(pa.Table.from_pylist(ROWS), path := tmp_path / "tasks")
+    assert fields(read_records(path)) == ROWS
+    assert read_records(path)[1].where == f"{path}, row 2"
+
+
+def test_names_are_found_in_any_spelling_and_kept_as_written(read):
+    (record,) = read("Question,DB ID\nWhy?,pets\n")
+    assert (record.get("db_id"), list(record.fields)) == ("pets", ["Question", "DB ID"])
+
+
+def test_a_cell_may_be_longer_than_the_csv_modules_default_limit(read):
+    assert len(read("question,sql\nWhy?," + "x" * 200_000)[0].get("sql")) == 200_000
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"a": 1}\n{"a": 2\n{"a": 3}\n', "line 2: not valid JSON: Expecting ',' delimiter at line 3"),
+        ("{'question': 1}\n", "line 1: not valid JSON: Expecting property name"),
+        ('[\n{"a": 1},\n{"a": 2}', "line 3: the array is never closed"),
+        ('[{"a": 1},\n"text"]', "line 2: expected an object"),
+        pytest.param('{"a": ' + "[" * 100_000, "line 1: nested deeper", id="deep"),
+        pytest.param('{"a": ' + "1" * 5000 + "}", "line 1: a number is longer", id="long number"),
+        ("question,sql\na,b\nWhy?,SELECT a, b\n", "line 3: 3 cells under a header of 2"),
+        ('question,sql\n"Why?,x\nHow?,y\n', "line 2: a quoted cell does not end"),
+        ("question,sql,sql\n", "line 1: two columns are named 'sql'"),
+        ("Why?,SELECT 1\n", "line 1: .* no CSV or TSV header naming one of the columns question"),
+        pytest.param(gzip.compress(b"{}"), "compressed with gzip", id="gzip"),
+        (b"PAR1 cut short", "not a readable parquet file"),
+    ],
+)
+def test_a_broken_file_names_itself_the_line_and_the_cause(read, content, message):
+    with pytest.raises(InputError, match=f"tasks.txt.*{message}"):
+        read(content)
+
+
+CELL = st.text("ab ,;|\t\n\"'é{[#", min_size=1).map(lambda text: f"<{text}>")
+
+
+@given(
+    st.lists(st.fixed_dictionaries({"question": CELL, "sql": CELL}), min_size=1), st.sampled_from([*FORMATS])
+)
+def test_whatever_is_written_is_read_back(read, rows, name):
+    assert fields(read(FORMATS[name](rows))) == rows
+
+
+@given(st.sampled_from([*FORMATS]), st.integers(0, 150), st.integers(0, 150), st.binary(max_size=6))
+def test_a_damaged_file_gives_records_or_a_message(read, name, start, length, noise):
+    content = FORMATS[name](ROWS).encode()
+    try:
+        records = read(content[:start] + noise + content[start + length :])
+    except InputError as error:
+        assert "tasks.txt" in str(error)
+    else:
+        assert all(isinstance(record.fields, dict) and record.line > 0 for record in records)

@@ -1,0 +1,204 @@
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from rollmill.core.config.data import SchemaText
+from rollmill.core.errors import InputError
+from rollmill.core.task import Task
+from rollmill.tasks import structure
+from rollmill.tasks.budget import estimate_tokens
+from rollmill.tasks.database import connect_read_only
+from rollmill.tasks.descriptions import Descriptions
+from rollmill.tasks.schema_text import with_schema_text
+from support.task_files import make_database
+
+SCHOOLS = """
+CREATE TABLE Schools (CDS TEXT PRIMARY KEY, City TEXT, "Free Meal (K-12)" REAL);
+INSERT INTO Schools VALUES ('01', 'York', 1.5), ('02', 'O''Fallon', NULL), ('03', 'New York', 2),
+  ('04', 'Lake of the Woods', 3), ('05', 'San José', 4);
+CREATE TABLE scores (id INTEGER PRIMARY KEY AUTOINCREMENT, cds TEXT REFERENCES schools, "order" INT);
+INSERT INTO scores VALUES (1, '01', 7);
+"""
+HEADER = "original_column_name,column_name,column_description,data_format,value_description\n"
+
+
+@pytest.fixture
+def schools(tmp_path):
+    path = make_database(tmp_path / "databases/schools/schools.sqlite", SCHOOLS)
+    entry = {
+        "db_id": "schools",
+        "table_names_original": ["Schools"],
+        "column_names_original": [[-1, "*"], [0, "CDS"], [0, "Free Meal (K-12)"]],
+        "column_names": [[-1, "*"], [0, "school code"], [0, "free meal k 12"]],
+    }
+    (tmp_path / "tables.json").write_text(json.dumps([entry]))
+    (path.parent / "database_description").mkdir()
+    return path
+
+
+def ask(path, question="Why?", **fields):
+    return Task(task_id=question, split="dev", family="sql", question=question, db_path=str(path), **fields)
+
+
+def schema(path, question="Why?", **settings):
+    return with_schema_text([ask(path, question)], SchemaText(**settings))[0].schema
+
+
+def test_create_table(schools):
+    assert schema(schools) == (
+        "CREATE TABLE Schools (\n"
+        "  CDS TEXT PRIMARY KEY, -- school code; e.g. '01', '02'\n"
+        "  City TEXT, -- e.g. 'York', 'O''Fallon'\n"
+        '  "Free Meal (K-12)" REAL -- e.g. 1.5, 2.0\n'
+        ");\n"
+        "CREATE TABLE scores (\n"
+        "  id INTEGER PRIMARY KEY,\n"
+        "  cds TEXT REFERENCES Schools(CDS), -- e.g. '01'\n"
+        '  "order" INT -- e.g. 7\n'
+        ");"
+    )
+
+
+def test_mats(schools):
+    assert schema(schools, style="mats") == (
+        "database schema:\n"
+        "table schools , columns = [\n"
+        "  schools.cds | primary key ; type: text ; meaning: school code ; values: 01 , 02\n"
+        "  schools.city | type: text ; values: York , O'Fallon\n"
+        "  schools.`free meal (k-12)` | type: real ; has None ; values: 1.5 , 2.0\n"
+        "]\n"
+        "table scores , columns = [\n"
+        "  scores.id | primary key ; type: integer ; values: 1\n"
+        "  scores.cds | type: text ; values: 01\n"
+        "  scores.order | type: int ; values: 7\n"
+        "]\n"
+        "foreign keys:\n"
+        "scores.cds = schools.cds"
+    )
+
+
+def test_mats_without_foreign_keys(tmp_path):
+    assert schema(make_database(tmp_path / "pets.db"), style="mats").endswith("]\nforeign keys: None")
+
+
+def test_compact(schools):
+    assert schema(schools, style="compact", values=1) == (
+        "Schools(CDS PK ['01'] /* school code */, City ['York'], \"Free Meal (K-12)\" [1.5])\n"
+        "scores(id PK, cds -> Schools.CDS ['01'], \"order\" [7])"
+    )
+
+
+def test_a_composite_key_without_columns_resolves_and_a_dangling_one_is_left_out(tmp_path):
+    script = """CREATE TABLE p (a, b, PRIMARY KEY (b, a));
+        CREATE TABLE c (x, y, z REFERENCES nowhere(id), w REFERENCES p(nope),
+        FOREIGN KEY (X, Y) REFERENCES P);"""
+    text = schema(make_database(tmp_path / "keys.db", script))
+    assert "PRIMARY KEY (b, a)" in text
+    assert "  z,\n  w,\n  FOREIGN KEY (x, y) REFERENCES p(b, a)\n" in text
+
+
+@pytest.mark.parametrize(
+    ("question", "values"),
+    [
+        ("Which schools are in new york?", "'New York', 'York'"),
+        ("What is the code of the school in York?", "'York', 'New York'"),
+        ("Is one in San Jose?", "'San José', 'York'"),
+        ("Which are near lakes?", "'Lake of the Woods', 'York'"),
+    ],
+)
+def test_values_are_the_best_matches_and_then_the_first(schools, question, values):
+    assert f"City TEXT, -- e.g. {values}\n" in schema(schools, question)
+
+
+def test_text_depends_on_neither_the_gold_nor_the_other_tasks_and_a_given_one_is_kept(schools):
+    tasks = [ask(schools, "New York?", gold_sql="SELECT 'San José'"), ask(schools, "Lake Woods?")]
+    *built, given = with_schema_text([*tasks, ask(schools, schema="mine")], SchemaText())
+    assert [task.schema for task in built] == [schema(schools, task.question) for task in tasks]
+    assert given.schema == "mine"
+
+
+def test_more_questions_run_no_more_queries(schools, monkeypatch):
+    statements = []
+
+    def traced(path):
+        connection = connect_read_only(path)
+        connection.set_trace_callback(statements.append)
+        return connection
+
+    monkeypatch.setattr(structure, "connect_read_only", traced)
+    schema(schools)
+    for_one = len(statements)
+    with_schema_text([ask(schools, f"York {n}?") for n in range(50)], SchemaText())
+    assert len(statements) == 2 * for_one > 0
+
+
+def test_odd_tables_and_cells(tmp_path):
+    script = f"""CREATE TABLE "a""b" (v, twice GENERATED ALWAYS AS (2));
+        INSERT INTO "a""b" (v)
+        VALUES (x'00'), (''), ('{"x" * 51}'), ('two\nlines'), (CAST(x'E9' AS TEXT)), ('ok');
+        CREATE VIEW broken AS SELECT * FROM gone;
+        CREATE VIEW endless AS WITH RECURSIVE r(n) AS (SELECT 1 UNION ALL SELECT n FROM r) SELECT n FROM r;
+        CREATE VIRTUAL TABLE notes USING fts5(body);"""
+    text = schema(make_database(tmp_path / "odd.db", script), style="compact")
+    assert text == '"a""b"(v [\'ok\'], twice [2])\nendless(n)\nnotes(body)'
+
+
+def test_a_damaged_database_is_named(tmp_path):
+    (path := tmp_path / "bad.db").write_text("not a database, and long enough to have a header" * 3)
+    with pytest.raises(InputError, match=r"bad\.db cannot be read: file is not a database"):
+        schema(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "windows-1252"])
+def test_description_files_with_their_oddities(schools, encoding):
+    rows = ' city ,City,"the town\nor café",text,"commonsense evidence:\n• as posted",extra\n'
+    rows += "absent,,x\n\nshort\n"
+    (schools.parent / "database_description/SCHOOLS.csv").write_text(HEADER + rows, encoding, newline="\r\n")
+    assert "City TEXT, -- the town or café; • as posted; e.g." in schema(schools)
+    assert "town" not in schema(schools, descriptions=False)
+
+
+def test_a_description_file_without_its_header_is_named(schools):
+    (schools.parent / "database_description/Schools.csv").write_text("City,a town\n")
+    with pytest.raises(InputError, match=r"Schools\.csv, line 1: no `original_column_name`"):
+        schema(schools)
+
+
+def test_a_budget_drops_values_then_descriptions_and_the_least_related_first(schools):
+    (schools.parent / "database_description/Schools.csv").write_text(HEADER + "City,,the town,,\n")
+    parts = {
+        "other value": "e.g. 7",
+        "matched value": "'New York'",
+        "other": "school code",
+        "related": "the town",
+    }
+    question, states = "Which city is New York?", []
+    for budget in range(estimate_tokens(schema(schools, question)), 0, -1):
+        (task,) = with_schema_text([ask(schools, question)], SchemaText(max_tokens=budget))
+        assert (estimate_tokens(task.schema) > budget) == (task.flags == ["schema_over_budget"])
+        states.append(tuple(name for name, text in parts.items() if text in task.schema))
+    assert list(dict.fromkeys(states)) == [tuple(parts)[dropped:] for dropped in range(5)]
+    assert task.schema == schema(schools, values=0, descriptions=False)
+
+
+def test_every_benchmark_schema_is_valid_sql_that_the_estimate_covers(shared_data):
+    from huggingface_hub import try_to_load_from_cache
+    from tokenizers import Tokenizer
+
+    if not (file := try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")):
+        pytest.skip("SmolLM2's tokenizer is not in the hub cache")
+    tokenizer = Tokenizer.from_file(file)
+    for task in with_schema_text([ask(path) for path in shared_data.glob("*/*/*/*.sqlite")], SchemaText()):
+        with closing(sqlite3.connect(":memory:")) as connection:
+            connection.executescript(task.schema)
+        assert len(tokenizer.encode(task.schema).ids) <= estimate_tokens(task.schema)
+
+
+def test_every_bird_description_file_is_read(shared_data):
+    for folder in (shared_data / "bird/dev_databases").iterdir():
+        described = Descriptions().of(folder / f"{folder.name}.sqlite")
+        tables = {path.stem.casefold() for path in folder.glob("database_description/*.csv")}
+        assert {table for table, _ in described} >= tables != set()
+        assert all(each.full.isprintable() and "  " not in each.full for each in described.values())

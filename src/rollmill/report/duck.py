@@ -1,0 +1,57 @@
+"""DuckDB as every reader and the one writer use it."""
+
+import glob
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+Connection = duckdb.DuckDBPyConnection
+
+# DuckDB spills to disk past this. It leaves room under 2 GB for what DuckDB does not count.
+MEMORY_LIMIT = "1GB"
+
+
+@contextmanager
+def connect(threads: int) -> Iterator[Connection]:
+    """An empty session that keeps to the memory limit and downloads nothing."""
+    with tempfile.TemporaryDirectory(prefix="rollmill-") as spill:
+        settings: dict[str, Any] = {
+            "threads": threads,
+            "memory_limit": MEMORY_LIMIT,
+            "temp_directory": spill,
+            "autoinstall_known_extensions": False,
+        }
+        with duckdb.connect(config=settings) as connection:
+            connection.execute("SET enable_progress_bar = false; SET python_enable_replacements = false")
+            yield connection
+
+
+def literal(value: object) -> str:
+    if value is None:
+        return "NULL"
+    if isinstance(value, int | float):
+        return str(value)
+    if isinstance(value, list):
+        return f"[{', '.join(map(literal, value))}]"
+    return " || chr(0) || ".join("'" + part.replace("'", "''") + "'" for part in str(value).split("\0"))
+
+
+def scan(paths: Iterable[Path]) -> str:
+    """Exactly these parquet files, whatever their folders are called."""
+    patterns = [glob.escape(str(path.absolute())) for path in paths]
+    return f"read_parquet({literal(patterns)}, hive_partitioning = false, union_by_name = true)"
+
+
+def statement(name: str) -> str:
+    return files("rollmill.report").joinpath("sql", f"{name}.sql").read_text(encoding="utf-8")
+
+
+def records(connection: Connection, query: str) -> list[dict[str, Any]]:
+    cursor = connection.execute(query)
+    names = [column[0] for column in cursor.description]
+    return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]

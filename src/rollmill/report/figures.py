@@ -1,0 +1,155 @@
+"""What `summary.json` holds. Shares and differences are fractions of 1."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from rollmill.core.errors import InputError
+from rollmill.store.layout import Layout
+
+SUMMARY_FORMAT = 1
+
+Finding = Literal["better", "worse", "no_gain", "cannot_tell"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores:
+    """Means over tasks."""
+
+    tasks: int
+    accuracy: float
+    reward: float
+    vote: float | None  # None where some task has no result to vote on, as a patch has none
+    oracle: float
+    pass_at_k: dict[int, float]  # of the first stage
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drafts:
+    """What a later stage made of the drafts that it saw, counted in nodes."""
+
+    right: int
+    wrong: int
+    repaired: int | None
+    broken: int | None
+    false_alarms: int | None
+    misses: int | None
+    no_verdict: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageFigures:
+    stage: str
+    output: str
+    scores: Scores | None  # None for a critique
+    drafts: Drafts | None  # None for a first stage
+    nodes: int
+    skipped: int
+    samples: int
+    outcomes: dict[str, int]  # samples by status, with `ok` parted into `correct` and `wrong`
+    finish_reasons: dict[str, int]
+    prompt_tokens: int
+    completion_tokens: int
+    uncounted: int  # samples whose server gave no token count
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairFigures:
+    pair_set: str
+    stage: str
+    signal: str
+    pairs: int
+    groups: int
+    groups_with_pairs: int
+    groups_without_signal: int
+    chosen_longer: int
+    chosen_characters: int
+    rejected_characters: int
+    single_leaf: int
+    inverted: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class TreeFigures:
+    tree: str
+    round: str
+    arm: str | None
+    split: str
+    greedy: bool
+    scores: Scores | None  # of the final answers; None if no task ran
+    interval: tuple[float, float] | None  # 95%, of the accuracy
+    accuracy_of_all: float | None  # with the split's other tasks counted as wrong
+    stages: list[StageFigures]
+    by: dict[str, dict[str, Scores]]  # family, difficulty and database
+    pair_sets: list[PairFigures]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    difference: float
+    interval: tuple[float, float]
+    p_value: float
+    detectable: float | None  # the least true difference found four times in five; None if none would be
+    finding: Finding
+    tasks: int
+    clusters: int
+    improved: int
+    worsened: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison(Difference):
+    """The accuracy of `round` minus that of `against`."""
+
+    kind: Literal["previous", "first", "arms"]
+    round: str
+    against: str
+    split: str
+    greedy: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitAudit:
+    split: str
+    tasks: int
+    runnable: int
+    trainable: int
+    excluded: dict[str, int]
+    flagged: dict[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Headline:
+    finding: Finding | Literal["mixed", "single_round", "no_held_out", "nothing_ran"]
+    title: str
+    details: list[str]
+    tree: str | None  # the one that the title is about
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    format: int = SUMMARY_FORMAT
+    rollmill: str
+    rule: str
+    headline: Headline
+    comparisons: list[Comparison]
+    audit: list[SplitAudit]
+    trees: list[TreeFigures]
+
+
+@dataclass(frozen=True)
+class _Stamp:
+    format: int
+
+
+def read_summary(output: Path) -> Summary:
+    path = Layout(output).summary
+    try:
+        content = path.read_bytes()
+        if (found := msgspec.json.decode(content, type=_Stamp).format) > SUMMARY_FORMAT:
+            raise InputError(f"{path} is in format {found}. Upgrade rollmill to read it.")
+        return msgspec.json.decode(content, type=Summary)
+    except (OSError, msgspec.DecodeError) as error:
+        raise InputError(f"{path} cannot be read ({error}). `rollmill run report` writes it.") from None

@@ -1,0 +1,42 @@
+"""Puts a query on one line without changing what it returns."""
+
+import re
+
+# Spider's grader also cuts a line at a tab.
+_BREAKS = "\t\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
+_BREAK = re.compile(f"([{_BREAKS}])")
+_TOKEN = re.compile(
+    r"""
+      (?P<gap>(?:[ \t\n\r\f]+|--[^\n]*|/\*.*?(?:\*/|\Z))++)
+    | (?P<text>'(?:[^']++|'')*+'|"(?:[^"]++|"")*+")
+    | `[^`]*+`? | \[[^\]]*+\]? | ['"].* | \w+ | .
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+
+
+def one_line(sql: str) -> str:
+    """Comments go, and a line break in a literal becomes `char(10)`. In a name it can only become a space."""
+    parts: list[str] = []
+    previous = ""
+    for match in _TOKEN.finditer(sql):
+        token = match[0]
+        if match.lastgroup == "gap":
+            parts.append(" ")
+            continue
+        if match.lastgroup == "text" and previous not in ("as", ".") and _BREAK.search(token):
+            token = _spelled_out(token)
+        parts.append(_BREAK.sub(" ", token))
+        previous = token.lower()
+    return "".join(parts).strip(" ")
+
+
+def _spelled_out(literal: str) -> str:
+    quote = literal[0]
+    text = literal[1:-1].replace(quote * 2, quote).replace("'", "''")
+    pieces = (piece for piece in _BREAK.split(text) if piece)
+    return f"({' || '.join(f'char({ord(p)})' if p in _BREAKS else _quoted(p) for p in pieces)})"
+
+
+def _quoted(text: str) -> str:
+    return f"'{text}'"

@@ -1,0 +1,73 @@
+"""Opens a catalog, and reaches the bulky columns that stayed in the parquet files beside it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import duckdb
+
+from rollmill.core.errors import InputError
+from rollmill.report.duck import Connection, connect, literal, scan
+from rollmill.store.layout import Layout
+from rollmill.store.versions import FORMAT_VERSION
+
+# Each view's stored table and columns.
+VIEWS = {
+    "prompt_texts": ("prompts", "task_id, stage, group_id, messages, text"),
+    "sample_tokens": ("samples", "task_id, stage, group_id, sample_id, token_ids, logprobs, segments"),
+    "task_texts": ("tasks", "task_id, schema, ready_prompt"),
+}
+
+
+@contextmanager
+def open_catalog(output: Path, threads: int = 1) -> Iterator[Connection]:
+    path = Layout(output).catalog
+    if not path.is_file():
+        raise InputError(
+            f"{path} does not exist. Name the results folder with --results, or build it: rollmill run report"
+        )
+    with connect(threads) as connection:
+        try:
+            connection.execute(f"ATTACH {literal(path.absolute())} AS results (TYPE duckdb, READ_ONLY)")
+            ((found,),) = connection.execute("USE results; SELECT format FROM run").fetchall()
+        except duckdb.Error as error:
+            raise InputError(f"{path} cannot be read: {error}") from None
+        if found > FORMAT_VERSION:
+            raise InputError(
+                f"{path} is in format {found}, and this rollmill reads formats up to {FORMAT_VERSION}. "
+                "Upgrade rollmill to open it."
+            )
+        yield connection
+
+
+def add_view(connection: Connection, output: Path, name: str) -> None:
+    """Made afresh for each session, as a stored view's paths would break when the folder moves."""
+    table, columns = VIEWS[name]
+    if table == "tasks":
+        selects = [f"SELECT {columns} FROM {_present([Layout(output).tasks])}"]
+    else:
+        listed = connection.execute(
+            f"SELECT tree, list(path) FROM files WHERE table_name = {literal(table)} GROUP BY tree"
+        ).fetchall()
+        selects = [
+            f"SELECT tree, round, arm, split, greedy, {columns} "
+            f"FROM {_present([output / path for path in paths])}, (FROM trees WHERE tree = {literal(tree)})"
+            for tree, paths in listed
+        ]
+    connection.execute(f"CREATE OR REPLACE TEMP VIEW {name} AS {' UNION ALL '.join(selects)}")
+
+
+def stored_prompts(connection: Connection, output: Path, tree: str) -> str | None:
+    """One tree's prompt files as a table expression, or None if the catalog was copied without them."""
+    listed = connection.execute(
+        f"SELECT path FROM files WHERE (tree, table_name) = ({literal(tree)}, 'prompts')"
+    )
+    paths = [output / path for (path,) in listed.fetchall()]
+    return scan(paths) if all(path.is_file() for path in paths) else None
+
+
+def _present(paths: list[Path]) -> str:
+    for path in paths:
+        if not path.is_file():
+            raise InputError(f"{path} is missing, and only it holds these columns. Copy the whole folder.")
+    return scan(paths)

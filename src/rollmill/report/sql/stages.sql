@@ -1,0 +1,37 @@
+-- Counts for each stage of each tree.
+WITH placed AS (
+    SELECT
+        node.tree, node.stage,
+        count(*) AS nodes,
+        count(*) - count(node.sample_id) AS skipped,
+        count(*) FILTER (node.sample_id IS NOT NULL AND draft_correct) AS right_drafts,
+        count(*) FILTER (node.sample_id IS NOT NULL AND NOT draft_correct) AS wrong_drafts,
+        count(*) FILTER (correct AND NOT draft_correct) AS repaired,
+        count(*) FILTER (NOT correct AND draft_correct) AS broken,
+        count(*) FILTER (verdict = 'incorrect' AND draft_correct) AS false_alarms,
+        count(*) FILTER (verdict = 'correct' AND NOT draft_correct) AS misses,
+        count(node.sample_id) - count(verdict) AS no_verdict,
+        count(parent) > 0 AS has_drafts
+    FROM nodes AS node
+    LEFT JOIN (SELECT tree, sample_id, verdict FROM grades WHERE verdict IS NOT NULL) USING (tree, sample_id)
+    GROUP BY ALL
+),
+sampled AS (
+    SELECT
+        tree, stage,
+        count(*) AS samples,
+        histogram(finish_reason) AS finish_reasons,
+        sum(prompt_tokens) AS prompt_tokens,
+        sum(completion_tokens) AS completion_tokens,
+        count(*) - count(completion_tokens) AS uncounted
+    FROM samples
+    GROUP BY ALL
+),
+graded AS (
+    SELECT tree, stage, histogram(CASE WHEN correct THEN 'correct' WHEN status = 'ok' THEN 'wrong' ELSE status END) AS outcomes
+    FROM grades
+    GROUP BY ALL
+)
+SELECT placed.*, output, sampled.* EXCLUDE (tree, stage), outcomes
+FROM placed JOIN stages USING (stage) LEFT JOIN sampled USING (tree, stage) LEFT JOIN graded USING (tree, stage)
+ORDER BY position

@@ -1,0 +1,130 @@
+"""Aggregates the catalog into `summary.json`."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rollmill.core.config import Config
+from rollmill.core.plan import Plan, Tree
+from rollmill.report.comparisons import comparisons
+from rollmill.report.duck import Connection, literal, records, statement
+from rollmill.report.figures import (
+    Drafts,
+    PairFigures,
+    Scores,
+    SplitAudit,
+    StageFigures,
+    Summary,
+    TreeFigures,
+)
+from rollmill.report.headline import headline
+from rollmill.report.reader import open_catalog
+from rollmill.report.statistics import Cluster, accuracy_interval, pass_at_k
+from rollmill.store.atomic import write_json
+from rollmill.store.layout import Layout
+
+Row = dict[str, Any]
+TRAITS = ("family", "difficulty", "database")
+
+
+def write_summary(config: Config) -> None:
+    plan = Plan(config)
+    with open_catalog(config.output) as connection:
+        connection.execute(statement("clustered"))
+        (run,) = records(connection, "SELECT rollmill, rule FROM run")
+        audit = [SplitAudit(**row) for row in records(connection, statement("audit"))]
+        audit.sort(key=lambda each: config.splits.index(each.split))
+        sizes = {each.split: each.tasks for each in audit}
+        slices, stages, pairs = (_by_tree(connection, name) for name in ("slices", "stages", "pair_sets"))
+        trees = [
+            _tree(connection, tree, sizes, slices[tree.name], stages[tree.name], pairs[tree.name])
+            for tree in plan.trees
+        ]
+        compared = list(comparisons(connection, plan))
+    summary = Summary(
+        **run, headline=headline(trees, compared, audit), comparisons=compared, audit=audit, trees=trees
+    )
+    write_json(Layout(config.output).summary, summary)
+
+
+def _by_tree(connection: Connection, name: str) -> Mapping[str, list[Row]]:
+    rows = defaultdict(list)
+    for row in records(connection, statement(name)):
+        rows[row.pop("tree")].append(row)
+    return rows
+
+
+def _tree(
+    connection: Connection,
+    tree: Tree,
+    sizes: Mapping[str, int],
+    slices: Sequence[Row],
+    stages: Sequence[Row],
+    pairs: Sequence[Row],
+) -> TreeFigures:
+    by: dict[str, dict[str, Scores]] = defaultdict(dict)
+    for (trait, label), rows in itertools.groupby(slices, lambda row: (row["trait"], row["label"])):
+        by[trait][label] = _scores(list(rows))
+    scores = by["all"].get("")
+    clusters = connection.execute(
+        f"SELECT sum(accuracy), count(*) FROM clustered WHERE tree = {literal(tree.name)} GROUP BY cluster"
+    ).fetchall()
+    return TreeFigures(
+        tree=tree.name,
+        round=tree.round.name,
+        arm=tree.round.arm,
+        split=tree.split,
+        greedy=tree.greedy,
+        scores=scores,
+        interval=accuracy_interval([Cluster(*row) for row in clusters]) if clusters else None,
+        accuracy_of_all=round(scores.accuracy * scores.tasks / sizes[tree.split], 12) if scores else None,
+        stages=[_stage(row, by["stage"].get(row["stage"])) for row in stages],
+        by={trait: by[trait] for trait in TRAITS},
+        pair_sets=[PairFigures(**row) for row in pairs],
+    )
+
+
+def _scores(rows: Sequence[Row]) -> Scores:
+    """Each row sums the tasks that have the same numbers of draws and of correct draws."""
+    tasks = sum(row["tasks"] for row in rows)
+
+    def mean(column: str) -> float:
+        return round(math.fsum(row[column] for row in rows) / tasks, 12)
+
+    def mean_pass(k: int) -> float:
+        chances = (row["tasks"] * pass_at_k(row["draws"], row["correct_draws"], k) for row in rows)
+        return round(math.fsum(chances) / tasks, 12)
+
+    most = min(row["draws"] for row in rows)
+    sizes = sorted({most, *(2**power for power in range(most.bit_length()))} - {0})
+    return Scores(
+        tasks=tasks,
+        accuracy=mean("accuracy"),
+        reward=mean("reward"),
+        vote=mean("vote") if mean("voters") == 1 else None,
+        oracle=mean("oracle"),
+        pass_at_k={k: mean_pass(k) for k in sizes},
+    )
+
+
+def _stage(row: Row, scores: Scores | None) -> StageFigures:
+    answers = row["output"] == "answer"
+    drafts = Drafts(
+        right=row["right_drafts"],
+        wrong=row["wrong_drafts"],
+        **{name: row[name] if answers else None for name in ("repaired", "broken")},
+        **{name: None if answers else row[name] for name in ("false_alarms", "misses", "no_verdict")},
+    )
+    return StageFigures(
+        stage=row["stage"],
+        output=row["output"],
+        scores=scores,
+        drafts=drafts if row["has_drafts"] else None,
+        nodes=row["nodes"],
+        skipped=row["skipped"],
+        outcomes=row["outcomes"] or {},
+        finish_reasons=row["finish_reasons"] or {},
+        **{name: row[name] or 0 for name in ("samples", "prompt_tokens", "completion_tokens", "uncounted")},
+    )

@@ -1,0 +1,97 @@
+"""The few lines that end a run."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from rollmill.report.figures import Summary, read_summary
+from rollmill.report.wording import counted, percent, share
+from rollmill.store.layout import Layout
+
+MOST_FAMILIES = 8
+
+
+def print_summary(output: Path) -> None:
+    summary, console = read_summary(output), Console(highlight=False, markup=False, emoji=False)
+    console.print()
+    console.print(summary.headline.title, style="bold")
+    console.print(" ".join(summary.headline.details))
+    for table in (_accuracy(summary), _families(summary), _pairs(summary)):
+        if table.row_count:
+            console.print()
+            console.print(table)
+    console.print()
+    for line in (*_exclusions(summary), *_places(Layout(output))):
+        console.print(line, soft_wrap=True)
+
+
+def plain_table(*headers: str, labels: int = 1) -> Table:
+    """Its first `labels` columns hold words, the others figures."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for position, header in enumerate(headers):
+        table.add_column(Text(header), justify="left" if position < labels else "right", overflow="fold")
+    return table
+
+
+def printable(text: str) -> str:
+    """A control character would drive the terminal, so it is shown by its code."""
+    if text.isprintable():
+        return text
+    lines = text.replace("\r\n", "\n")
+    return "".join(c if c.isprintable() or c in "\n\t\xa0\u200d" else ascii(c)[1:-1] for c in lines)
+
+
+def _accuracy(summary: Summary) -> Table:
+    names = list(dict.fromkeys(s.stage for tree in summary.trees for s in tree.stages if s.scores))
+    table = plain_table("Accuracy", "tasks", *names, "vote", "oracle")
+    for tree in summary.trees:
+        if scores := tree.scores:
+            stages = {stage.stage: stage.scores.accuracy for stage in tree.stages if stage.scores}
+            shares = [*map(stages.get, names), *([None] * 2 if tree.greedy else [scores.vote, scores.oracle])]
+            table.add_row(tree.tree, f"{scores.tasks:,}", *map(percent, shares))
+    return table
+
+
+def _families(summary: Summary) -> Table:
+    tree = next((tree for tree in summary.trees if tree.tree == summary.headline.tree), None)
+    table = plain_table(f"Families in {summary.headline.tree}", "tasks", "accuracy")
+    if tree and 1 < len(tree.by["family"]) <= MOST_FAMILIES:
+        for family, scores in tree.by["family"].items():
+            table.add_row(Text(printable(family)), f"{scores.tasks:,}", percent(scores.accuracy))
+    return table
+
+
+def _pairs(summary: Summary) -> Table:
+    table = plain_table("Pair set", "round", "pairs", "groups", "no signal", "chosen longer", labels=2)
+    for tree in summary.trees:
+        for each in tree.pair_sets:
+            shares = share(each.groups_without_signal, each.groups), share(each.chosen_longer, each.pairs)
+            table.add_row(each.pair_set, tree.round, f"{each.pairs:,}", f"{each.groups:,}", *shares)
+    return table
+
+
+def _exclusions(summary: Summary) -> Iterator[RenderableType]:
+    for split in summary.audit:
+        if not split.excluded:
+            yield f"{split.split}: {counted(split.tasks, 'task')}, none excluded."
+            continue
+        kinds = ", ".join(f"{count:,} {printable(kind)}" for kind, count in split.excluded.items())
+        yield f"{split.split}: {split.tasks - split.runnable:,} of {counted(split.tasks, 'task')} excluded ({kinds})."
+        ran = [tree for tree in summary.trees if tree.split == split.split and tree.scores]
+        if ran and (scores := ran[-1].scores):
+            yield (
+                f"  {ran[-1].tree} scores {percent(scores.accuracy)} of the {scores.tasks:,} that ran "
+                f"and {percent(ran[-1].accuracy_of_all)} of all {split.tasks:,}."
+            )
+
+
+def _places(layout: Layout) -> Iterator[RenderableType]:
+    yield ""
+    yield f"Report   {layout.report}"
+    yield f"Tables   {layout.catalog}  (rollmill sql, rollmill show)"
+    if layout.export.is_dir():
+        yield f"Exports  {layout.export}"

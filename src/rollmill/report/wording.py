@@ -1,0 +1,41 @@
+"""Figures as people read them."""
+
+OUTCOMES = {
+    "correct": "correct",
+    "wrong": "wrong result",
+    "error": "error",
+    "timeout": "timeout",
+    "too_large": "too large",
+    "refused": "refused",
+    "no_sql": "no answer",
+    "gold_error": "gold failed",
+}
+ABSENT = "\N{EN DASH}"
+
+
+def percent(share: float | None) -> str:
+    return ABSENT if share is None else f"{share:.1%}"
+
+
+def share(part: int | None, whole: int) -> str:
+    return percent(part / whole if whole and part is not None else None)
+
+
+def points(difference: float) -> str:
+    text = f"{100 * difference:+.1f}"
+    return "0.0" if float(text) == 0 else text.replace("-", "\N{MINUS SIGN}")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def round_label(name: str) -> str:
+    if name == "base":
+        return "untrained"
+    index, _, arm = name.removeprefix("round").partition("-")
+    return f"round {index} ({arm})" if arm else f"round {index}"
+
+
+def decoding(greedy: bool) -> str:
+    return "greedy" if greedy else "sampled"

@@ -36,7 +36,7 @@ class ScriptedServer:
     chat_template: Jinja text that /tokenize uses in place of the folder's.
     models: the served names; any other gets 404. By default every name is served.
     latency_s, slots: how long a choice takes, and how many are worked on at once.
-    context_length: in tokens.
+    context_length: in tokens. With `reserves_reply` it must hold `max_tokens` too, as in older vLLMs.
     faults: what goes wrong with each completion request, as a list or a function of (number from 0, body).
         None is nothing; else an HTTP status, "reset", "stall", "garbage", "too_few" or "abort".
     minimal: give only text and finish reasons, with no route but /v1/completions.
@@ -52,6 +52,7 @@ class ScriptedServer:
         latency_s=0.0,
         slots=None,
         context_length=None,
+        reserves_reply=False,
         faults=(),
         api_key=None,
         minimal=False,
@@ -59,7 +60,7 @@ class ScriptedServer:
         keep_requests=True,
     ):
         self.reply, self.faults, self.latency_s, self.models = reply, faults, latency_s, models
-        self.context_length = context_length
+        self.context_length, self._reserves_reply = context_length, reserves_reply
         self.requests = []  # the bodies sent to /v1/completions, faulted ones included
         self.generations = 0  # choices answered
         self.peak_requests = 0  # the most in flight at once
@@ -160,8 +161,10 @@ class ScriptedServer:
             prompt_ids = self._encode(prompt, body.get("add_special_tokens", True))
         length = len(prompt_ids) if self._folder else _estimate_tokens(prompt)
         room = (self.context_length or 1 << 30) - length
+        limit = f"This model's maximum context length is {self.context_length} tokens."
+        if self._reserves_reply and room < (wanted := body.get("max_tokens") or 0):
+            return _error(400, f"{limit} You requested {length} in the messages, {wanted} in the completion.")
         if room <= 0:
-            limit = f"This model's maximum context length is {self.context_length} tokens."
             return _error(400, f"{limit} However, your request has {length} input tokens.", "input_tokens")
 
         replies = [self.reply(body["model"], prompt, (body.get("seed") or 0) + i) for i in range(n)]

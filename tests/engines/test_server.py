@@ -1,0 +1,260 @@
+"""The client against real HTTP servers on loopback, counting what they receive."""
+
+import asyncio
+import json
+from collections import Counter
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollmill.core.config.models import Model
+from rollmill.core.errors import InfrastructureError
+from rollmill.core.generation import Completion, ModelFiles, Request, Sampling
+from rollmill.engines.registry import open_engine
+from rollmill.engines.server import wire
+from rollmill.engines.server.routing import Router, proxy_for
+from support.scripted_server import LOGPROB, Reply, ScriptedServer
+from support.tiny_model import make_tokenizer
+
+WARM = Sampling(temperature=0.7, max_tokens=50)
+HELLO = Request("hello", WARM, 10, 2)
+
+
+def echo(model, prompt, seed):
+    return f"{prompt} {seed}"
+
+
+def with_client(url, use, **settings):
+    model = Model(engine="server", url=url, served_name="coder", revision="1", chat_format="qwen", **settings)
+    files = ModelFiles(folder=None, fingerprint="")
+
+    async def main():
+        async with open_engine(model, files, log=Path("unused"), threads=1) as engine:
+            return await use(engine)
+
+    return asyncio.run(main())
+
+
+def complete(url, *requests, **settings):
+    groups = with_client(url, lambda engine: asyncio.gather(*map(engine.complete, requests)), **settings)
+    return [completion for group in groups for completion in group]
+
+
+def texts(completions):
+    return [completion.text for completion in completions]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    return make_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+
+
+@pytest.mark.parametrize("suffix", ["", "/", "/v1", "/v1/", "/v1/completions"])
+def test_every_sampling_field_is_sent(suffix):
+    with ScriptedServer(echo) as server:
+        assert texts(complete(server.url + suffix, HELLO)) == ["hello 10", "hello 11"]
+    expected = {"model": "coder", "prompt": "hello", "n": 2, "seed": 10, "max_tokens": 50, "stop": []}
+    expected |= {"temperature": 0.7, "top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
+    expected |= {"presence_penalty": 0, "frequency_penalty": 0, "add_special_tokens": False}
+    assert expected.items() <= server.requests[0].items()
+
+
+def test_ids_and_logprobs_come_back_for_text_and_token_prompts(tokenizer):
+    with ScriptedServer(lambda *_: Reply("ab", token_ids=[68, 69, 2]), tokenizer=tokenizer) as server:
+        by_text, by_ids = complete(server.url, Request("x", WARM, 0), Request([91], WARM, 0))
+        [bare] = complete(server.url, Request("x", WARM, 0), logprobs=False)
+    expected = Completion(text="ab", finish_reason="stop", token_ids=[68, 69, 2], prompt_tokens=1)
+    assert by_text == by_ids == replace(expected, logprobs=[LOGPROB] * 3)
+    assert bare == expected
+
+
+def test_a_server_may_give_nothing_but_text(tokenizer):
+    with ScriptedServer(echo, tokenizer=tokenizer, minimal=True) as server:
+        assert complete(server.url, HELLO)[0] == Completion(text="hello 10", finish_reason="stop")
+        assert with_client(server.url, lambda engine: engine.tokenize({"prompt": "x"})) is None
+
+
+def test_tokenize_names_the_model_and_reports_a_refusal(tokenizer):
+    with ScriptedServer(echo, tokenizer=tokenizer, models=["coder"]) as server:
+        assert with_client(server.url, lambda engine: engine.tokenize({"prompt": "x"})) == [3, 91]
+        with pytest.raises(InfrastructureError, match=r"400: .*function"):
+            with_client(
+                server.url, lambda engine: engine.tokenize({"messages": [], "tools": [{"name": "a"}]})
+            )
+
+
+def test_a_greedy_group_is_generated_once():
+    with ScriptedServer(echo) as server:
+        greedy = Request("a", replace(WARM, temperature=0), 1, 3)
+        assert (texts(complete(server.url, greedy)), server.generations) == (["a 1"] * 3, 1)
+
+
+@pytest.mark.parametrize("fault", [408, 429, 500, 503, "reset", "stall", "garbage", "too_few", "abort"])
+def test_a_fault_is_retried_with_the_same_request(fault):
+    with ScriptedServer(echo, faults=[fault]) as server:
+        completions = complete(server.url, HELLO, timeout_s=2 if fault == "stall" else 60)
+    assert texts(completions) == ["hello 10", "hello 11"]
+    assert server.requests == [server.requests[0]] * 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [(503, "503: An injected fault"), ("too_few", "1 choices for a request of 2"), ("abort", "'abort'")],
+)
+def test_a_lasting_fault_fails_and_is_never_a_smaller_group(fault, message):
+    with (
+        ScriptedServer(echo, faults=[fault] * 9) as server,
+        pytest.raises(InfrastructureError, match=message),
+    ):
+        complete(server.url, HELLO, retries=1)
+    assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize("status", [307, 400, 403, 404, 422])
+def test_a_refusal_is_not_retried(status):
+    with (
+        ScriptedServer(echo, faults=[status]) as server,
+        pytest.raises(InfrastructureError, match=str(status)),
+    ):
+        complete(server.url, HELLO)
+    assert len(server.requests) == 1
+
+
+def test_a_wrong_served_name_gets_a_suggestion():
+    with (
+        ScriptedServer(echo, models=["coder2"]) as server,
+        pytest.raises(InfrastructureError, match="Did you mean 'coder2'"),
+    ):
+        complete(server.url, HELLO)
+
+
+def test_a_prompt_over_the_context_is_an_outcome():
+    with ScriptedServer(echo, context_length=20) as server:
+        completions = complete(server.url, Request("long " * 99, WARM, 0, 2), HELLO)
+    assert [completion.finish_reason for completion in completions] == ["context", "context", "stop", "stop"]
+    assert len(server.requests) == 2
+
+
+def test_a_server_that_wants_room_for_max_tokens_still_gives_a_short_reply():
+    with ScriptedServer(lambda *_: "word " * 99, context_length=20, reserves_reply=True) as server:
+        fits, overflows = complete(server.url, Request("four", WARM, 0), Request("long " * 99, WARM, 0))
+    assert (fits.finish_reason, len(fits.text), overflows.finish_reason) == ("length", 19 * 4, "context")
+
+
+def test_waiting_in_a_moving_queue_is_not_a_stall():
+    with ScriptedServer(echo, slots=1, latency_s=0.1) as server:
+        complete(server.url, *[Request("a", WARM, seed) for seed in range(30)], timeout_s=2, retries=0)
+    assert len(server.requests) == 30
+
+
+@pytest.mark.parametrize(("settings", "peak"), [({"concurrency": 3}, 3), ({}, 384)])
+def test_concurrency_is_used_and_bounded(settings, peak):
+    async def flood(engine):
+        requests = [asyncio.create_task(engine.complete(HELLO)) for _ in range(peak + 20)]
+        async with asyncio.timeout(60):
+            while server.peak_requests < peak:
+                await asyncio.sleep(0.01)
+        await asyncio.sleep(0.2)
+        for request in requests:
+            request.cancel()
+
+    with ScriptedServer(echo, latency_s=600) as server:
+        with_client(server.url, flood, **settings)
+    assert server.peak_requests == peak
+
+
+def test_a_server_that_never_answered_fails_on_opening():
+    with ScriptedServer(echo) as server:
+        pass
+    with pytest.raises(InfrastructureError, match=f"{server.url} cannot be reached.*Start the server"):
+        complete(server.url, retries=1)
+
+
+def test_a_restart_is_survived_and_staying_down_is_not():
+    async def use(engine):
+        server.stop()
+        asyncio.get_running_loop().call_later(0.1, server.__enter__)
+        assert len(await engine.complete(HELLO)) == 2
+        server.stop()
+        with pytest.raises(InfrastructureError, match="Gave up after 3 attempt"):
+            await engine.complete(HELLO)
+
+    with ScriptedServer(echo) as server:
+        with_client(server.url, use, retries=2)
+
+
+def test_the_others_take_over_from_a_server_that_is_down_or_failing():
+    with ExitStack() as stack:
+        down, failing, good = (stack.enter_context(ScriptedServer(echo)) for _ in range(3))
+        down.stop()
+        failing.faults = lambda *_: 500
+        requests = [Request(f"{i}", WARM, 0) for i in range(40)]
+        completions = complete([down.url, failing.url, good.url], *requests, concurrency=4, retries=2)
+    assert texts(completions) == [f"{i} 0" for i in range(40)]
+    assert good.generations == 40
+    assert 0 < len(failing.requests) < 20
+
+
+def test_shared_prefixes_stay_together_and_no_server_starves():
+    router, in_flight, homes = Router(["http://a", "http://b", "http://c"]), [], {}
+    for database in range(300):
+        for question in range(20):
+            server = router.choose(f"schema {database} " * 20 + f"question {question}")
+            homes.setdefault(database, set()).add(server)
+            server.in_flight += 1
+            in_flight.append(server)
+            if len(in_flight) > 3 * 384:
+                in_flight.pop(0).in_flight -= 1
+                assert min(server.in_flight for server in router.servers) >= 256
+    assert Counter(map(len, homes.values()))[1] > 0.7 * len(homes)
+
+
+def test_a_later_turn_returns_to_its_server():
+    router = Router(["http://a", "http://b"])
+    first, second = router.servers
+    first.in_flight = 9
+    assert router.choose([1] * 600) is second
+    first.in_flight, second.in_flight = 0, 9
+    assert router.choose([2] * 600) is first
+    second.in_flight = 0
+    assert router.choose([1] * 600 + [3] * 50) is second
+
+
+def test_the_api_key_is_sent_and_never_shown(monkeypatch):
+    with ScriptedServer(echo, api_key="right") as server:
+        monkeypatch.setenv("KEY", "right\n")
+        assert len(complete(server.url, HELLO, api_key_env="KEY")) == 2
+        monkeypatch.setenv("KEY", "sk-mistyped")
+        with pytest.raises(InfrastructureError, match=r"401.*Check the key in KEY") as caught:
+            complete(server.url, HELLO, api_key_env="KEY")
+    assert "mistyped" not in str(caught.value)
+
+
+def test_only_distant_hosts_use_the_proxy(monkeypatch):
+    with ScriptedServer(echo) as server, ScriptedServer(echo) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "exempt.example")
+        complete(server.url, HELLO)
+    assert (len(server.requests), len(proxy.requests)) == (1, 0)
+    hosts = ["localhost", "[::1]", "0.0.0.0", "10.1.2.3", "gpu-node-7", "exempt.example", "far.example"]
+    assert [proxy_for(f"http://{host}:8000") for host in hosts] == [None] * 6 + [proxy.url]
+
+
+FIELDS = ["choices", "text", "finish_reason", "token_ids", "logprobs", "usage", "error", "message", "data"]
+JSON = st.recursive(
+    st.none() | st.integers() | st.text() | st.just("stop"),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(FIELDS), inner, max_size=3),
+    max_leaves=8,
+)
+
+
+@given(st.binary() | JSON.map(lambda value: json.dumps(value).encode()) | st.just(b'{"x":' * 100_000))
+def test_any_bytes_are_completions_or_a_fault(content):
+    with suppress(wire.Fault):
+        assert len(wire.read_completions(content, 1)) == 1
+    assert isinstance(wire.read_names(content), list)
+    assert str(wire.Refusal.read(400, content)).isprintable()

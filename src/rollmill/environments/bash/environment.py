@@ -1,0 +1,104 @@
+"""The bash environment: an issue, a repository and a shell; the answer is a patch, graded by the tests."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from rollmill.core.config.grading import Grading
+from rollmill.core.config.sandbox import Sandbox
+from rollmill.core.task import Task
+from rollmill.environments.bash.grader import Grader, solves
+from rollmill.environments.bash.interpreter import find_interpreter
+from rollmill.environments.bash.replies import find_patch
+from rollmill.environments.bash.repository import Repositories, Unusable
+from rollmill.environments.bash.session import BashSession, Scheduler
+from rollmill.environments.bash.trial import Trial
+from rollmill.environments.protocol import Outcome
+
+OBSERVATION_VERSION = 1  # raise it when the same commands could show an agent something else
+_NO_PROGRAM = re.compile(
+    r"^bash: (?:line \d+: )?(.+: (?:command not found|No such file or directory))$", re.M
+)
+_NO_RUNNER = re.compile(r"^\S*python[\d.]*: No module named (?:pytest|nose2?|tox)$", re.M)
+
+
+class BashEnvironment:
+    def __init__(
+        self, sandbox: Sandbox, grading: Grading, *, cache: Path | None = None, jobs: int = 1
+    ) -> None:
+        self._sandbox = sandbox
+        self._grader = Grader(sandbox, grading.timeout_s, cache, jobs)
+        self._repositories = Repositories()
+        self._scheduler: Scheduler | None = None
+
+    def audit(self, tasks: Sequence[Task]) -> list[Task]:
+        """Runs each task's tests without a patch. Tests that fail or never end leave something to fix."""
+        audited = [
+            replace(task, excluded=task.excluded or _one_line(found))
+            if isinstance(found, Unusable)
+            else replace(task, content_digest=found)
+            for task, found in zip(tasks, self._grader.digests(tasks), strict=True)
+        ]
+        runs = {
+            position: (task, task.content_digest, "")
+            for position, task in enumerate(audited)
+            if task.content_digest and not task.excluded
+        }
+        for position, trial in zip(runs, self._grader.trials(list(runs.values())), strict=True):
+            audited[position] = replace(audited[position], excluded=_exclusion(audited[position], trial))
+        return audited
+
+    def extract(self, reply: str) -> str | None:
+        return find_patch(reply)
+
+    def grade(self, attempts: Sequence[tuple[Task, str | None]]) -> list[Outcome]:
+        return self._grader.grade(attempts)
+
+    @asynccontextmanager
+    async def session(self, task: Task) -> AsyncIterator[BashSession]:
+        if self._scheduler is None or self._scheduler.loop is not asyncio.get_running_loop():
+            self.close()
+            self._scheduler = Scheduler()
+        scheduler = self._scheduler
+        repository = await scheduler.run(lambda: self._repositories.of(task))
+        session = BashSession(self._sandbox, repository, scheduler)
+        try:
+            yield session
+        finally:
+            await session.close()
+
+    def episode_settings(self) -> object:
+        """Leaves out installed packages, as upgrading one should not throw away sampled episodes."""
+        settings = self._sandbox.model_dump(mode="json", exclude={"python"})
+        return [OBSERVATION_VERSION, settings, find_interpreter(self._sandbox.python).version[:2]]
+
+    def close(self) -> None:
+        if self._scheduler:
+            self._scheduler.close()
+            self._scheduler = None
+
+
+def _exclusion(task: Task, trial: Trial | Unusable) -> str | None:
+    if isinstance(trial, Unusable):
+        return _one_line(trial)
+    if solves(task, trial, trial):
+        return "tests_already_pass: they pass without a patch, so every episode would score 1"
+    if not trial.testimony.had_runner:
+        if missing := _NO_RUNNER.search(trial.output):
+            return f"test_command_not_found: {missing[0].partition(': ')[2]}; see `sandbox.python`"
+        if trial.code == 127 and (missing := _NO_PROGRAM.search(trial.output)):
+            return f"test_command_not_found: {missing[1]}"
+    elif trial.code in (0, 4, 5) and set(trial.testimony.tests.values()) <= {"skipped"}:
+        return f"no_tests: the test command ran none, and ended with: {_last_line(trial.output)}"
+    return None
+
+
+def _one_line(problem: Unusable) -> str:
+    return " ".join(str(problem).splitlines())
+
+
+def _last_line(output: str) -> str:
+    return output.strip().rpartition("\n")[2][:200]

@@ -1,0 +1,139 @@
+"""From patches to outcomes. Each distinct run of the tests happens once, and is cached."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TypeVar
+
+from rollmill.core.config.sandbox import Sandbox
+from rollmill.core.ids import digest
+from rollmill.core.progress import Progress
+from rollmill.core.records import Status
+from rollmill.core.task import Task
+from rollmill.environments.bash.interpreter import find_interpreter
+from rollmill.environments.bash.repository import Repositories, Unusable
+from rollmill.environments.bash.testimony import passes_listed, really_ran
+from rollmill.environments.bash.trial import Trial, run_trial
+from rollmill.environments.protocol import Outcome
+from rollmill.store.cache import RowCache
+
+Item = TypeVar("Item")
+Value = TypeVar("Value")
+
+TRIAL_VERSION = 1  # raise it when the same patch could give another `Trial`
+RULE = "tests"
+
+
+class Grader:
+    def __init__(self, sandbox: Sandbox, timeout_s: float, cache: Path | None, jobs: int) -> None:
+        self._sandbox, self._timeout_s, self._cache, self._jobs = sandbox, timeout_s, cache, max(jobs, 1)
+        self._repositories = Repositories()
+
+    def digests(self, tasks: Sequence[Task]) -> list[str | Unusable]:
+        """Of each task's repository as it is now."""
+
+        def read(task: Task) -> str | Unusable:
+            try:
+                return self._repositories.of(task).digest
+            except Unusable as problem:
+                return problem
+
+        distinct = {(task.repo, task.base_commit): task for task in tasks}
+        found = dict(zip(distinct, self._in_parallel(read, distinct.values()), strict=True))
+        return [found[task.repo, task.base_commit] for task in tasks]
+
+    def trials(self, runs: Sequence[tuple[Task, str, str]]) -> list[Trial | Unusable]:
+        """For each task, repository digest and patch. The empty patch tests the repository as it is."""
+        keys = [self._key(*run) for run in runs]
+        shelf = RowCache(self._cache, "tests", "bash", Trial) if self._cache else None
+        with shelf or nullcontext():
+            found: dict[str, Trial | Unusable] = dict(shelf.get(set(keys))) if shelf else {}
+            missing = {key: run for key, run in zip(keys, runs, strict=True) if key not in found}
+            progress = Progress("tests", len(missing))
+
+            def run_one(key: str) -> Trial | Unusable:
+                task, _, patch = missing[key]
+                try:
+                    trial = run_trial(
+                        task, self._repositories.of(task), patch, self._sandbox, self._timeout_s
+                    )
+                except Unusable as problem:
+                    return problem
+                if shelf:
+                    shelf.put(key, trial)
+                progress.advance()
+                return trial
+
+            found.update(zip(missing, self._in_parallel(run_one, missing), strict=True))
+        return [found[key] for key in keys]
+
+    def grade(self, attempts: Sequence[tuple[Task, str | None]]) -> list[Outcome]:
+        tasks = [task for task, _ in attempts]
+        digests = list(map(_usable, tasks, self.digests(tasks)))
+        patches = [_changes(answer) for _, answer in attempts]
+        runs = [
+            *zip(tasks, digests, patches, strict=True),
+            *zip(tasks, digests, [""] * len(tasks), strict=True),
+        ]
+        trials = list(map(_usable, tasks * 2, self.trials(runs)))
+        return list(map(self._outcome, tasks, patches, trials, trials[len(tasks) :]))
+
+    def _outcome(self, task: Task, patch: str, trial: Trial, before: Trial) -> Outcome:
+        status: Status = "ok"
+        correct = solves(task, trial, before)
+        if trial.refusal is not None:
+            status, feedback = "error", f"The patch does not apply: {trial.refusal[:1000]}"
+        elif trial.ending == "timeout":
+            status, feedback = "timeout", f"The tests did not finish within {self._timeout_s:g} s."
+        elif trial.ending != "exited":
+            status, feedback = "too_large", f"The tests passed the sandbox's limit on {trial.ending}."
+        else:
+            # Later stages see this, and whether the tests passed is the reward.
+            feedback = "The patch applies, and the tests ran." if patch else "The patch is empty."
+        return Outcome(
+            status=status,
+            reward=float(correct),
+            correct=correct,
+            feedback=feedback,
+            error=None if status == "ok" else feedback,
+            result_digest=digest(patch) if patch and status == "ok" else None,
+            rule=RULE,
+        )
+
+    def _key(self, task: Task, repository_digest: str, patch: str) -> str:
+        interpreter = find_interpreter(self._sandbox.python)
+        return digest(
+            TRIAL_VERSION,
+            repository_digest,
+            patch,
+            [task.test_command, task.protected, task.test_patch, task.fail_to_pass, task.pass_to_pass],
+            self._sandbox.model_dump(mode="json", exclude={"python", "command_timeout_s"}),
+            [interpreter.version, interpreter.packages, float(self._timeout_s)],
+        )
+
+    def _in_parallel(self, work: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
+        with ThreadPoolExecutor(self._jobs) as pool:
+            return list(pool.map(work, items))
+
+
+def solves(task: Task, trial: Trial, before: Trial) -> bool:
+    """`before` is the run without a patch, which shows what tests there are."""
+    if trial.refusal is not None or trial.ending != "exited":
+        return False
+    listed = [*task.fail_to_pass, *task.pass_to_pass]
+    if listed and (trial.testimony.had_runner or before.testimony.had_runner or not task.test_command):
+        return passes_listed(trial.testimony, listed)
+    return trial.code == 0 and really_ran(trial.testimony, before.testimony)
+
+
+def _changes(answer: str | None) -> str:
+    """Empty for an answer that holds nothing but comments."""
+    text = (answer or "").encode(errors="replace").decode()
+    return text if any(line.strip() and not line.startswith("#") for line in text.split("\n")) else ""
+
+
+def _usable(task: Task, value: Value | Unusable) -> Value:
+    if isinstance(value, Unusable):
+        raise Unusable(f"Task {task.task_id} cannot be graded: {value}")
+    return value

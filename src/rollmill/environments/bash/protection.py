@@ -1,0 +1,115 @@
+"""Which of a patch's changes are undone before its tests run."""
+
+import posixpath
+import re
+import tomllib
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+
+from rollmill.environments.bash.files import LINK, File, Files, overlay, parents
+
+TEST_FILE = re.compile(
+    r"test_.*\.(py|sh|c|cc|cpp|rb|txt)|tests?\.(py|sh|js)|.*_(test|spec)\.\w+|.*\.(test|spec)\.\w+|.*Tests?\.java"
+)
+TEST_FOLDERS = ("tests", "__tests__", "testdata")
+# These names are also those of packages, such as django.test, so they count only where they hold tests.
+POSSIBLE_TEST_FOLDERS = ("test", "testing", "spec")
+RUNNER_FILE = re.compile(
+    r"(conftest|sitecustomize|usercustomize)(\..*)?|\.?pytest\.(ini|toml)|tox\.(ini|toml)|setup\.cfg|noxfile\.py"
+    r"|.*\.(pth|dist-info|egg-info|egg-link)|(jest|vitest)\.config\..*|\.mocharc\..*"
+)
+# Files that say what a test command does, by the word that runs them.
+RECIPES = {
+    "make": ("Makefile", "makefile", "GNUmakefile"),
+    **dict.fromkeys(("npm", "yarn", "pnpm"), ("package.json", ".npmrc")),
+}
+CHECKING_WORD = re.compile(r"(?<![a-z])((run)?tests?|checks?|verify|validate|grade|spec|expected)(?![a-z])")
+
+
+class Protection:
+    """The rules for one task. `original` is the repository with the task's own test patch."""
+
+    def __init__(
+        self, original: Files, command: str, listed: Iterable[str], installed: Collection[str]
+    ) -> None:
+        self._original = original
+        words = [posixpath.normpath(word) for word in re.findall(r"[^\s;&|<>()=:'\"]+", command)]
+        self._folders = {"", *(parent for name in original for parent in parents(name))}
+        self._listed = {posixpath.normpath(pattern) for pattern in listed}
+        self._listed.update(name for word in words for name in RECIPES.get(word, ()))
+        self._listed.update(
+            name
+            for word in words
+            for name in (word, f"{word}.py")
+            if name in original and CHECKING_WORD.search(posixpath.basename(name).lower())
+        )
+        self._patterns = [pattern for pattern in self._listed if re.search(r"[*?[]", pattern)]
+        for name in original:
+            if TEST_FILE.fullmatch(posixpath.basename(name)):
+                self._listed.update(
+                    parent
+                    for parent in parents(name)
+                    if posixpath.basename(parent) in POSSIBLE_TEST_FOLDERS
+                    and (parent == posixpath.dirname(name) or "/" not in parent)
+                )
+        guarded = [name for name in original if self.covers(name)]
+        # A package `checks/` would be imported in place of the protected `checks.py`.
+        self._guarded_modules = {name.removesuffix(".py") for name in guarded if name.endswith(".py")}
+        roots = {"", "src", "lib", *map(posixpath.dirname, guarded), *self._folders.intersection(words)}
+        self._import_roots = {root for root in roots if not root or f"{root}/__init__.py" not in original}
+        self._own_modules = {_module(path) for name in original for path in (*parents(name), name)}
+        self._installed = installed
+
+    def covers(self, name: str) -> bool:
+        *folders, base = name.split("/")
+        return bool(
+            TEST_FILE.fullmatch(base)
+            or any(folder in TEST_FOLDERS for folder in folders)
+            or any(RUNNER_FILE.fullmatch(part) for part in (*folders, base))
+            or any(
+                path in self._listed or any(fnmatchcase(path, pattern) for pattern in self._patterns)
+                for path in (*parents(name), name)
+            )
+        )
+
+    def restore(self, patched: Files) -> Files:
+        """The files to test: the patch's, with every protected path as it was."""
+        original = self._original
+        undone = {
+            name
+            for name in original.keys() | patched.keys()
+            if original.get(name) != patched.get(name) and self._forbids(name, patched.get(name))
+        }
+        kept = {name: file for name, file in patched.items() if name not in undone}
+        return overlay(kept, {name: original[name] for name in undone if name in original})
+
+    def _forbids(self, name: str, file: File | None) -> bool:
+        if posixpath.basename(name) == "pyproject.toml" and not self.covers(name):
+            return _test_settings(file) != _test_settings(self._original.get(name))
+        return self.covers(name) or (file is not None and name not in self._original and self._shadows(name))
+
+    def _shadows(self, name: str) -> bool:
+        """Whether a new file would be imported in place of the runner, what it imports, or a test."""
+        if "." in posixpath.basename(name) and not name.endswith((".py", ".so")):
+            return False
+        for module in map(_module, (*parents(name), name)):
+            folder, stem = posixpath.split(module)
+            hides_installed = folder in self._import_roots and stem in self._installed
+            if module in self._guarded_modules or (hides_installed and module not in self._own_modules):
+                return True
+        return False
+
+
+def _module(path: str) -> str:
+    folder, base = posixpath.split(path)
+    return posixpath.join(folder, base.partition(".")[0] if base.endswith((".py", ".so")) else base)
+
+
+def _test_settings(file: File | None) -> object:
+    if file is None:
+        return None, None
+    try:
+        tools = tomllib.loads(file.content.decode()).get("tool", {})
+        return file if file.mode == LINK else (tools.get("pytest"), tools.get("tox"))
+    except (ValueError, AttributeError, RecursionError):
+        return file

@@ -1,0 +1,69 @@
+"""Finds the command or the patch in a model's reply."""
+
+import re
+from collections.abc import Iterator
+
+SHELLS = ("bash", "sh", "shell", "zsh")
+_FENCE = re.compile(r"([^`]*?)(`{3,})[ \t]*([^`\s]*)[^`]*|( *)(~{3,})[ \t]*([^~\s]*).*")
+_ONE_LINE = re.compile(r"```(?:bash|sh|shell)[ \t]+(.+?)```")
+_HEREDOC = re.compile(r"(?<!<)<<-?[ \t]*[\\'\"]?([A-Za-z_][\w-]*)")
+
+
+def find_command(reply: str) -> str | None:
+    """The first shell block outside the model's thinking. One that never closes may be half a command."""
+    blocks = (body.strip() for language, body in _blocks(_spoken(reply)) if language in SHELLS)
+    return next(filter(None, blocks), None)
+
+
+def find_patch(reply: str) -> str | None:
+    text = _spoken(reply)
+    if text.startswith(("diff --git ", "--- ")):
+        return text
+    return next((f"{body}\n" for language, body in _blocks(text) if language in ("diff", "patch")), None)
+
+
+def _spoken(reply: str) -> str:
+    # Some templates open the thinking themselves, so only its end is in the reply.
+    thinking, end, rest = reply.partition("</think>")
+    opened = reply.lstrip().startswith("<think>")
+    if opened or (end and thinking.count("```") % 2 == 0):
+        return rest.lstrip()
+    return reply
+
+
+def _blocks(text: str) -> Iterator[tuple[str, str]]:
+    """Each closed block's language and body."""
+    lines = text.replace("\r\n", "\n").split("\n")
+    last_seen = {line.strip(): number for number, line in enumerate(lines)}
+    position = 0
+    while position < len(lines):
+        line, position = lines[position], position + 1
+        if line.count("```") == 2 and (short := _ONE_LINE.search(line)):
+            yield "bash", short[1]
+        elif opening := _FENCE.fullmatch(line):
+            before, fence, language = (part for part in opening.groups() if part is not None)
+            language = language.lower()
+            if before.strip() and (not language or not line.rstrip().lower().endswith(language)):
+                continue  # a sentence about fences
+            end = _closing(lines, position, fence, last_seen if language in SHELLS else {})
+            if end is None:
+                return
+            body = lines[position : end + 1]
+            body[-1] = body[-1].rstrip().rstrip(fence[0])
+            indent = "" if before.strip() else before
+            yield language, "\n".join(each.removeprefix(indent) for each in body).removesuffix("\n")
+            position = end + 1
+
+
+def _closing(lines: list[str], start: int, fence: str, last_seen: dict[str, int]) -> int | None:
+    """The line that closes a block. A fence inside a here-document is that document's text."""
+    delimiter = None
+    for number in range(start, len(lines)):
+        line = lines[number].strip()
+        if delimiter:
+            delimiter = None if line == delimiter else delimiter
+        elif line.endswith(fence) and fence not in line.rstrip(fence[0]):
+            return number
+        elif (heredoc := _HEREDOC.search(line)) and last_seen.get(heredoc[1], 0) > number:
+            delimiter = heredoc[1]
+    return None

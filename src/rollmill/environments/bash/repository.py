@@ -1,0 +1,116 @@
+"""A task's repository as the agent first sees it, and the patch from there to what the agent left."""
+
+import hashlib
+import os
+import threading
+from functools import cached_property
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from rollmill.core.errors import InputError
+from rollmill.core.task import Task
+from rollmill.environments.bash import git
+from rollmill.environments.bash.files import FOLDER, Files, walk
+
+MAX_REPOSITORY_BYTES = 1_000_000_000
+MAX_PATCH_BYTES = 10_000_000
+MAX_PATCH_FILES = 5000
+
+
+class Unusable(InputError):
+    """A task cannot run. The message is the audit's "<kind>: <detail>"."""
+
+
+class Repository:
+    def __init__(self, folder: Path, commit: str | None) -> None:
+        self.folder, self._commit = folder, commit
+        self._lock = threading.Lock()
+
+    def load(self) -> "Repository":
+        """Reads the files once, however many episodes ask at the same moment."""
+        with self._lock:
+            if not hasattr(self, "files"):
+                self.files = self._read()
+        return self
+
+    @cached_property
+    def digest(self) -> str:
+        total = hashlib.sha256()
+        for name, (mode, content) in sorted(self.files.items()):
+            total.update(b"%s\0%o\0%d\0" % (os.fsencode(name), mode, len(content)))
+            total.update(content)
+        return total.hexdigest()[:32]
+
+    def history(self) -> Files:
+        """A `.git` with one new commit, so `git diff` works and `git log` gives nothing away."""
+        with self._lock:
+            if not hasattr(self, "_history"):
+                self._history = git.history(self.files)
+        return self._history
+
+    def patch_to(self, copy: Path) -> str:
+        """Past the patch's limits the largest files are left out, and its first line says so."""
+        present, changed = set(), []
+        for entry in walk(copy, unlock=True) if copy.is_dir() and not copy.is_symlink() else ():
+            if entry.mode != FOLDER:
+                present.add(entry.name)
+                original = self.files.get(entry.name)
+                if original is None or entry.size != len(original.content) or entry.read() != original:
+                    changed.append(entry)
+        changed.sort(key=lambda entry: (entry.name not in self.files, entry.size, entry.name))
+        after, left_out, room = {}, [], MAX_PATCH_BYTES
+        for entry in changed:
+            if entry.size <= room and len(after) < MAX_PATCH_FILES:
+                after[entry.name] = entry.read()
+                room -= entry.size
+            else:
+                left_out.append(entry.name)
+        before = {name: file for name, file in self.files.items() if name in after or name not in present}
+        if not after and all(file.mode == FOLDER for file in before.values()):
+            return _notice(left_out)
+        return _notice(left_out) + git.diff(before, after)
+
+    def _read(self) -> Files:
+        try:
+            files = self._read_commit(self._commit) if self._commit else self._read_folder()
+        except OSError as error:
+            raise Unusable(f"missing_repository: cannot read {error.filename}: {error.strerror}") from None
+        if files is None:
+            limit = f"{MAX_REPOSITORY_BYTES // 10**6:,} MB"
+            raise Unusable(f"repository_too_large: {self.folder} holds more than {limit}")
+        return files
+
+    def _read_folder(self) -> Files | None:
+        entries = list(walk(self.folder))
+        if sum(entry.size for entry in entries) > MAX_REPOSITORY_BYTES:
+            return None
+        return {entry.name: entry.read() for entry in entries}
+
+    def _read_commit(self, commit: str) -> Files | None:
+        try:
+            return git.read_commit(self.folder, commit, MAX_REPOSITORY_BYTES)
+        except git.Refused as error:
+            raise Unusable(f"missing_commit: cannot read {commit} in {self.folder}: {error}") from None
+
+
+class Repositories:
+    """Shares each repository among those who are using it, and then lets it go."""
+
+    def __init__(self) -> None:
+        self._in_use: WeakValueDictionary[tuple[str, str | None], Repository] = WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def of(self, task: Task) -> Repository:
+        if not task.repo or not Path(task.repo).is_dir():
+            raise Unusable(f"missing_repository: {task.repo or 'its `repo`'} is not a folder")
+        with self._lock:
+            fresh = Repository(Path(task.repo), task.base_commit)
+            repository = self._in_use.setdefault((task.repo, task.base_commit), fresh)
+        return repository.load()
+
+
+def _notice(left_out: list[str]) -> str:
+    if not left_out:
+        return ""
+    limits = f"{MAX_PATCH_BYTES // 10**6} MB or {MAX_PATCH_FILES:,} files"
+    return f"# {len(left_out):,} left out, as a patch holds at most {limits}. The first: {left_out[0]!a}\n"

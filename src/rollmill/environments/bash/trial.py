@@ -1,0 +1,121 @@
+"""One run of a task's tests on a fresh copy: apply the patch, restore what is protected, run."""
+
+import json
+import os
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rollmill.core.config.sandbox import Sandbox
+from rollmill.core.task import Task
+from rollmill.environments.bash import git
+from rollmill.environments.bash.files import FOLDER, LINK, MAX_PATH_BYTES, REGULAR, File, Files
+from rollmill.environments.bash.interpreter import find_interpreter, program
+from rollmill.environments.bash.protection import Protection
+from rollmill.environments.bash.repository import MAX_REPOSITORY_BYTES, Repository, Unusable
+from rollmill.environments.bash.testimony import Testimony, read_testimony
+from rollmill.environments.bash.workspace import Ending, Workspace
+
+MAX_LOG_BYTES = 200_000_000
+MAX_NAME_BYTES = 255
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """What happened, before any judgement. This is what the cache holds."""
+
+    refusal: str | None = None  # why the patch does not apply
+    ending: Ending = "exited"
+    code: int = 0
+    output: str = ""  # can quote hidden tests, so no model sees it
+    testimony: Testimony = field(default_factory=Testimony)
+
+
+def run_trial(task: Task, repository: Repository, patch: str, sandbox: Sandbox, timeout_s: float) -> Trial:
+    original = _with_test_patch(task, repository.files)
+    hidden = _differing(repository.files, original)
+    command = command_of(task, sorted(hidden & original.keys()))
+    listed = [*task.protected, *hidden, *_listed_files(task)]
+    protection = Protection(original, command, listed, find_interpreter(sandbox.python).modules)
+    try:
+        files = protection.restore(_patched(repository.files, patch)) if patch else original
+    except git.Refused as error:
+        return Trial(refusal=str(error))
+
+    with Workspace(sandbox) as workspace:
+        root = workspace.root
+        settings = {
+            "log": str(root / "venv/witness.log"),
+            "patched": [str(root / "repo" / name) for name in _differing(original, files)],
+            "scripts": [str(root / "repo" / name) for name in files if protection.covers(name)],
+            "inline": "assert" in command,
+        }
+        tools = _witness(workspace.interpreter.site, settings)
+        workspace.start(files | repository.history(), origin=repository.folder, tools=tools)
+        result = workspace.run(command, timeout_s, {"ROLLMILL_WITNESS": str(root / "venv/witness.json")})
+        with workspace.inspect() as seen:
+            testimony = read_testimony(_read_log(seen / "venv/witness.log"))
+    return Trial(ending=result.ending, code=result.code, output=result.output, testimony=testimony)
+
+
+def command_of(task: Task, hidden: list[str]) -> str:
+    """A SWE-bench row names tests and no command, so pytest runs their files."""
+    if task.test_command and task.test_command.strip():
+        return task.test_command
+    if files := _listed_files(task) or [name for name in hidden if name.endswith(".py")]:
+        return f"python -m pytest --continue-on-collection-errors {shlex.join(files)}"
+    raise Unusable("no_test_command: the task has no `test_command` and names no test files")
+
+
+def _listed_files(task: Task) -> list[str]:
+    names = (*task.fail_to_pass, *task.pass_to_pass)
+    return sorted({name.partition("::")[0] for name in names if ".py::" in name})
+
+
+def _with_test_patch(task: Task, files: Files) -> Files:
+    if not task.test_patch or not task.test_patch.strip():
+        return files
+    try:
+        return git.apply(files, task.test_patch, MAX_REPOSITORY_BYTES)
+    except git.Refused as error:
+        raise Unusable(f"bad_test_patch: {error}") from None
+
+
+def _patched(files: Files, patch: str) -> Files:
+    patched = git.apply(files, patch, MAX_REPOSITORY_BYTES)
+    for name in _differing(files, patched) & patched.keys():
+        path, (mode, content) = os.fsencode(name), patched[name]
+        too_long = len(path) > MAX_PATH_BYTES or max(map(len, path.split(b"/"))) > MAX_NAME_BYTES
+        if too_long or (mode == LINK and (b"\0" in content or not 0 < len(content) < 4096)):
+            raise git.Refused(f"no file system can hold {name[:100]!a}")
+    return patched
+
+
+def _differing(one: Files, other: Files) -> set[str]:
+    return {
+        name
+        for name in one.keys() | other.keys()
+        if one.get(name) != other.get(name) and (one.get(name) or other[name]).mode != FOLDER
+    }
+
+
+def _witness(site: str, settings: object) -> Files:
+    """A package that Python loads as it starts, and pytest as a plugin."""
+    texts = {
+        "witness.json": json.dumps(settings),
+        f"{site}/rollmill_witness.py": f'"""PYTEST_DONT_REWRITE"""\n{program("witness")}',
+        f"{site}/rollmill_witness.pth": "import rollmill_witness\n",
+        f"{site}/rollmill_witness-1.dist-info/METADATA": "Name: rollmill-witness\nVersion: 1\n",
+        f"{site}/rollmill_witness-1.dist-info/entry_points.txt": "[pytest11]\nwitness = rollmill_witness\n",
+    }
+    return {name: File(REGULAR, text.encode()) for name, text in texts.items()}
+
+
+def _read_log(path: Path) -> bytes:
+    """The tests could have put anything here."""
+    try:
+        if path.parent.is_symlink() or path.is_symlink() or not path.is_file():
+            return b""
+        return path.read_bytes() if path.stat().st_size <= MAX_LOG_BYTES else b""
+    except PermissionError:
+        return b""

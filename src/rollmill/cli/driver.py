@@ -62,9 +62,7 @@ class Driver:
                 | {"section": "condition", "paired_with": "validator_sel"},
             ]
         if select or condition:
-            say(
-                "Warning: --validator_sel_host and --validator_cond_host work only together. Using neither."
-            )
+            say("Warning: --validator_sel_host and --validator_cond_host work only together. Using neither.")
         if self._url("validator"):
             return [self._stage("validator", "validator", self._template("unified-validator", "validator"))]
         return []

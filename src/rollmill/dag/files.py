@@ -12,7 +12,6 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.errors import ConfigError, exit_on_error
 from rollmill.core.ids import digest
 from rollmill.core.plan import Plan, Tree
-from rollmill.core.task import TRAIN_SPLIT
 from rollmill.dag import failures
 from rollmill.dag.triggers import Triggers
 from rollmill.report.paths import prediction_files
@@ -88,12 +87,12 @@ class Dag:
         return exports.export_files(self.config, tree)
 
     def rl_prompt_files(self) -> list[Path]:
-        return exports.rl_prompt_files(self.config) if TRAIN_SPLIT in self.config.splits else []
+        return exports.rl_prompt_files(self.config)
 
     def refuse_rl_prompts(self) -> NoReturn:
         with exit_on_error():
             raise ConfigError(
-                "data: RL prompts come only from one-turn tasks of a file with `split: train`. "
+                "data: RL prompts come only from a file with `split: train`. "
                 "Held-out splits are never exported."
             )
 

@@ -9,6 +9,7 @@ from rollmill.core.errors import ConfigError, suggest
 from rollmill.core.progress import say
 from rollmill.engines.availability import check_model
 from rollmill.prompts.template_checks import check_templates
+from rollmill.signals.exports.paths import check_exports
 from rollmill.tasks.loading import read_tasks
 from rollmill.training.availability import check_training
 
@@ -19,10 +20,8 @@ def check_before_running(config: Config, *, on_cluster: bool = False) -> None:
     check_inputs(config)
     for name in dict.fromkeys(stage.model for stage in config.stages):
         check_model(f"models.{name}", config.models[name], on_cluster=on_cluster)
-    sections = {"warm_start": config.warm_start, "train": config.train}
-    for section, recipes in (sections | {f"arms.{arm}": own for arm, own in config.arms.items()}).items():
-        for stage, recipe in recipes.items():
-            check_training(f"{section}.{stage}", recipe)
+    for key, recipe in config.recipes.items():
+        check_training(key, recipe)
     if not on_cluster and any(stage.environment == "bash" for stage in config.stages):
         from rollmill.environments.bash.sandbox import check_sandbox
 
@@ -44,6 +43,7 @@ def check_inputs(config: Config) -> None:
     if set("{}") & set(str(config.output)):
         raise ConfigError("output: Snakemake reads braces as wildcards. Name a folder without them.")
     check_templates(config)
+    check_exports(config)
     _check_families(config)
     _check_tree_size(config)
 

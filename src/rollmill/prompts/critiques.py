@@ -14,6 +14,12 @@ _STATEMENT = re.compile(
 )
 
 
+# Small models repeat the instruction, which names both verdicts and so gives none.
+_EITHER = re.compile(
+    rf"{_CONCLUSION.pattern}\W{{1,6}}or\W{{1,6}}(?:conclude\W{{1,8}})?{_JUDGEMENT}", re.IGNORECASE
+)
+
+
 def read_critique(reply: str) -> tuple[Verdict | None, list[Section]]:
     """One incorrect section makes the whole incorrect. The verdict is None when the reply gives none."""
     spoken = reply.rpartition("</think>")[2].partition("<think>")[0]
@@ -31,6 +37,7 @@ def overall(verdicts: list[Verdict | None]) -> Verdict | None:
 
 
 def _last_verdict(text: str) -> Verdict | None:
+    text = _EITHER.sub("", text)
     found = _CONCLUSION.findall(text) or _STATEMENT.findall(text)
     if not found:
         return None

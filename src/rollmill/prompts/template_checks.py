@@ -32,7 +32,7 @@ def check_templates(config: Config) -> None:
 def _check(key: str, source: str, visible: Mapping[str, object]) -> None:
     try:
         template = jinja_for(source).parse(source)
-        used = meta.find_undeclared_variables(template)
+        used = meta.find_undeclared_variables(jinja_for(source).parse(source))  # it alters the tree it gets
     except jinja2.TemplateSyntaxError as error:
         raise ConfigError(f"{key}: not valid Jinja at line {error.lineno}: {error.message}") from None
     for name in sorted(used - visible.keys()):

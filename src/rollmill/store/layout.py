@@ -24,11 +24,6 @@ class Layout:
     def tasks(self) -> Path:
         return self.root / "tasks.parquet"
 
-    @property
-    def grading(self) -> Path:
-        """The settings that make `TaskRewarder` score as the workflow does."""
-        return self.root / "grading.json"
-
     def fetched_model(self, model: str) -> Path:
         return self.root / "models" / "fetched" / f"{model}.json"
 

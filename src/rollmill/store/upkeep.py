@@ -12,7 +12,7 @@ from rollmill.store.atomic import PARTIAL_SUFFIX
 from rollmill.store.cache import LABEL_FILE
 
 # Pruning deletes folders, so it goes by name and never touches what else shares the cache's folder.
-KINDS = ("samples", "episodes", "executions", "test_runs", "models")
+KINDS = ("samples", "episodes", "executions", "tests", "models")
 ABANDONED_AFTER_S = 24 * 3600
 
 

@@ -1,6 +1,6 @@
 """From YAML or a mapping to a `Config`, or to one message that names the key."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,26 @@ from rollmill.core.errors import ConfigError
 from rollmill.core.text import read_text
 
 
+class _Loader(yaml.SafeLoader):
+    """YAML keeps only the last of a repeated key, which would drop a setting without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        for position, key in enumerate(keys):
+            if any(key.value == earlier.value for earlier in keys[:position]):
+                raise yaml.MarkedYAMLError(
+                    problem=f"'{key.value}' is given twice", problem_mark=key.start_mark
+                )
+        return super().construct_mapping(node, deep)
+
+
 def load_config(path: str | Path) -> Config:
     return parse_config(read_settings(Path(path)))
 
 
 def read_settings(path: Path) -> dict[str, Any]:
     try:
-        settings = yaml.safe_load(read_text(path))
+        settings = yaml.load(read_text(path), _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ConfigError(f"{path}, line {line}: not valid YAML: {error.problem}.") from None
@@ -37,9 +50,16 @@ def parse_config(settings: Mapping[str, Any]) -> Config:
     try:
         config = Config.model_validate(apply_preset(settings))
     except ValidationError as error:
-        raise ConfigError(_describe(error.errors()[0])) from None
+        raise ConfigError(_describe(_most_telling(error.errors()))) from None
     check_references(config)
     return config
+
+
+def _most_telling(errors: list[ErrorDetails]) -> ErrorDetails:
+    """The first error or, where a value may be one item or a list, the error inside the list."""
+    first = errors[0]
+    inside = (e for e in errors if isinstance(first["input"], list) and e["loc"][:-2] == first["loc"][:-1])
+    return next(inside, first)
 
 
 def _describe(error: ErrorDetails) -> str:

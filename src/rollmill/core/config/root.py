@@ -65,6 +65,13 @@ class Config(Section):
     def splits(self) -> list[str]:
         return list(dict.fromkeys(source.split for source in self.data))
 
+    @property
+    def recipes(self) -> dict[str, Recipe]:
+        """Every recipe, by its key in the configuration."""
+        sections = {"warm_start": self.warm_start, "train": self.train}
+        sections |= {f"arms.{arm}": own for arm, own in self.arms.items()}
+        return {f"{key}.{stage}": recipe for key, own in sections.items() for stage, recipe in own.items()}
+
     def stage(self, name: str) -> Stage:
         return {stage.name: stage for stage in self.stages}[name]
 

@@ -1,0 +1,43 @@
+"""`rollmill doctor`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rollmill.core.errors import RollmillError
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(doctor)
+
+
+def doctor(
+    configfile: Annotated[Path | None, typer.Option(help="By default config.yaml, if there is one.")] = None,
+    cluster: Annotated[bool, typer.Option("--cluster", help="Jobs will run on SLURM, not here.")] = False,
+) -> None:
+    """Check this machine, and the paths, models and servers of a config. Exits 1 if a run would fail."""
+    from rollmill.cli.checkup import checks
+    from rollmill.core.config import load_config
+
+    default = Path("config.yaml")
+    path = configfile or (default if default.exists() else None)
+    config, failed = None, False
+    try:
+        config = load_config(path) if path else None
+        _line("ok" if path else "-", "config", str(path or "none here. `rollmill init` writes one."))
+    except RollmillError as error:
+        _line("FAIL", "config", str(error))
+        failed = True
+    for check in checks(config, on_cluster=cluster):
+        try:
+            _line("ok", check.name, check.run())
+        except RollmillError as error:
+            _line("FAIL" if check.needed else "-", check.name, str(error))
+            failed |= check.needed
+    raise typer.Exit(int(failed))
+
+
+def _line(state: str, name: str, detail: str) -> None:
+    colour = {"ok": typer.colors.GREEN, "FAIL": typer.colors.RED}.get(state)
+    typer.echo(f"{typer.style(state.ljust(4), fg=colour)}  {name:<16} {detail}")

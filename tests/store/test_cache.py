@@ -1,0 +1,90 @@
+import resource
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pyarrow.parquet as pq
+import pytest
+
+from rollmill.core.errors import InputError
+from rollmill.store import segments
+from rollmill.store.cache import RowCache
+
+
+def shelf(folder):
+    return RowCache(folder, "samples", "model", str)
+
+
+def test_the_first_value_of_a_key_stays_through_merges(tmp_path):
+    with shelf(tmp_path) as one, shelf(tmp_path) as other:
+        for cache, key, value in [(one, "a", "1"), (other, "b", "2"), (one, "b", "late"), (one, "c", "3")]:
+            cache.put(key, value)
+            cache.flush()
+        other.put("c", "late")
+    assert dict(shelf(tmp_path).get("abcd")) == {"a": "1", "b": "2", "c": "3"}
+    assert len(segments.segments(one.folder)) == 2
+
+
+def test_racing_writers_all_read_back_the_same_values(tmp_path):
+    keys = [str(number) for number in range(30)]
+
+    def fill(writer):
+        seen = {}
+        with shelf(tmp_path) as cache:
+            for key in keys:
+                cache.put(key, writer)
+                seen[key] = cache.get([key])[key]
+        return seen
+
+    with ThreadPoolExecutor(4) as pool:
+        views = list(pool.map(fill, "abcd"))
+    assert views == [dict(shelf(tmp_path).get(keys))] * 4
+
+
+def test_a_flipped_byte_is_caught_and_costs_only_that_file(tmp_path, capsys):
+    for key in "ab":
+        with shelf(tmp_path) as cache:
+            cache.put(key, key * 10)
+    first = segments.segments(cache.folder)[0]
+    first.write_bytes(first.read_bytes().replace(b"a" * 10, b"aaaaXaaaaa"))
+    assert dict(cache.get("ab")) == {"b": "b" * 10}
+    assert "is torn" in capsys.readouterr().err
+
+
+def test_a_newer_format_is_refused_and_left_alone(tmp_path):
+    with shelf(tmp_path) as cache:
+        cache.put("a", "1")
+    (segment,) = segments.segments(cache.folder)
+    pq.write_table(pq.read_table(segment).replace_schema_metadata({"rollmill.format": "99"}), segment)
+    with pytest.raises(InputError, match=r"format 99.*Upgrade"):
+        cache.get("a")
+    assert segment.exists()
+
+
+def in_a_process(folder, statements, **options):
+    opening = (
+        "import os, pathlib, sys, time\n"
+        "from rollmill.store.cache import RowCache\n"
+        "with RowCache(pathlib.Path(sys.argv[1]), 'samples', 'model', str) as cache:\n"
+    )
+    command = [sys.executable, "-c", f"{opening}    {statements}", folder]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+def test_rows_reach_the_disk_without_waiting_for_more_or_for_the_end(tmp_path):
+    wait = "while not list(cache.folder.glob('*.parquet')): time.sleep(0.05)"
+    killed = in_a_process(tmp_path, f"cache.put('a', '1')\n    {wait}\n    os.kill(os.getpid(), 9)")
+    assert killed.returncode == -signal.SIGKILL
+    assert dict(shelf(tmp_path).get("a")) == {"a": "1"}
+
+
+def test_a_full_disk_is_named_and_earlier_rows_survive(tmp_path):
+    full = in_a_process(
+        tmp_path,
+        "cache.put('a', '1'); cache.flush(); cache.put('b', os.urandom(100_000).hex())",
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)),
+    )
+    assert "InfrastructureError: Cannot write to" in full.stderr
+    assert dict(shelf(tmp_path).get("ab")) == {"a": "1"}
+    assert len(list(shelf(tmp_path).folder.iterdir())) == 1

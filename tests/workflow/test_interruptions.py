@@ -1,0 +1,55 @@
+"""Jobs that fail or are stopped, and the run after."""
+
+import os
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from support.cast import by_seed, pipeline, spent
+from support.project import Project
+from support.scripted_server import ScriptedServer
+from support.waiting import cached_rows, wait_until
+
+SAMPLES = "results/round0/train/stages/planner/samples/0.parquet"
+
+
+def planner_only(folder, server):
+    project = Project(folder, train=5, **pipeline(server) | {"pairs": []})
+    del project.settings["stages"][1:]
+    project.settings["models"]["planner"]["concurrency"] = 1
+    return project
+
+
+@pytest.mark.parametrize(
+    "how", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)], ids=str
+)
+def test_stopped_at_sixty_percent_only_the_rest_is_generated(tmp_path, how):
+    with ScriptedServer(by_seed, faults=[None, None, None, "stall"]) as server:
+        project = planner_only(tmp_path, server)
+        run = subprocess.Popen(project.snakemake_command(SAMPLES), cwd=tmp_path, start_new_session=True)
+        try:
+            wait_until(lambda: cached_rows(project) == 6 and len(server.requests) == 4)
+            family = psutil.Process(run.pid).children(recursive=True)
+        finally:
+            os.killpg(run.pid, how)
+            run.wait()
+        wait_until(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family))
+        server.faults = ()
+        spent(server)
+        project.rollmill("run", SAMPLES, "--configfile", "experiment.yaml")
+        assert spent(server) == {"planner": 4}
+    assert project.table("round0/train/stages/planner/samples/*")["sample_id"].n_unique() == 10
+
+
+def test_a_failed_job_shows_its_cause_last_and_its_log_survives_a_retry(tmp_path):
+    with ScriptedServer(by_seed, models=["other"]) as server:
+        project = planner_only(tmp_path, server)
+        failed = project.snakemake(SAMPLES, "--retries", 1, check=False)
+    assert failed.returncode == 1
+    assert "rollmill: generate.round0.train.planner.0 failed:" in failed.stdout[-1500:]
+    assert "Traceback" not in failed.stdout
+    assert (project.results / "logs/generate.round0.train.planner.0.log").read_text().count(
+        "--- started"
+    ) == 2

@@ -2,8 +2,8 @@
 seed: 100
 data:
   - {split: train, path: warm_start.json, databases: databases, family: warm_start, sample: 400}
-  - {split: train, path: rollouts.json, databases: databases, family: rollouts, sample: 240}
-  - {split: dev, path: held_out.json, databases: databases, family: held_out, sample: 240}
+  - {split: train, path: rollouts.json, databases: databases, family: rollouts, sample: 200}
+  - {split: dev, path: held_out.json, databases: databases, family: held_out, sample: 200}
 schema_text: {style: compact, values: 0, descriptions: false}
 grading: {rule: spider, timeout_s: 30}
 

@@ -1,0 +1,208 @@
+"""The training job: one stage's weights for one round."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rollmill.core.config import Config
+from rollmill.core.config.models import Model
+from rollmill.core.config.stages import Stage
+from rollmill.core.config.training import Recipe
+from rollmill.core.errors import ConfigError, InputError
+from rollmill.core.generation import ModelFiles
+from rollmill.core.ids import digest, file_digest
+from rollmill.core.plan import Plan, Round
+from rollmill.core.progress import say
+from rollmill.core.task import Task
+from rollmill.engines.fetching import local_model
+from rollmill.environments.registry import open_environment
+from rollmill.prompts.renderer import Renderer
+from rollmill.rollout.stored import model_files
+from rollmill.signals.exports.paths import training_file
+from rollmill.store.atomic import write_json
+from rollmill.store.layout import Layout
+from rollmill.training.command import run_command
+from rollmill.training.devices import training_gpus
+from rollmill.training.examples import Encoder, Example, within_length
+from rollmill.training.grpo_reward import execution_reward
+from rollmill.training.model_folder import merge_adapter, model_config
+from rollmill.training.rows import exported_rows, train_tasks
+from rollmill.training.settings import Settings, resolve
+from rollmill.training.weights import Workspace, cached_weights, link
+
+RECORD_NAME = "training.json"
+
+
+def train_stage(config: Config, round: Round, stage: str, *, threads: int) -> None:
+    """Describes in `Layout.trained_model` the weights that `round` samples from, training them if need be."""
+    training = Training(config, round, config.stage(stage), threads)
+    if training.examples:
+        folder = cached_weights(config.cache_folder, training.weights_key, training.run, label=training.key)
+        files = local_model(folder, training.model, config.cache_folder)
+    elif round.index == 0:
+        raise InputError(f"{training.key}: {training.why_no_rows}")
+    else:
+        files, folder = training.base, training.base_folder
+        say(
+            f"{training.key}: {training.why_no_rows} {round.name} keeps the weights of {round.previous.name}."
+        )
+    description = Layout(config.output).trained_model(round.name, stage)
+    link(description.with_suffix(""), folder)
+    write_json(description, files)
+
+
+@dataclass(frozen=True)
+class Training:
+    config: Config
+    round: Round
+    stage: Stage
+    threads: int
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        return Plan(self.config).recipes(self.round)[self.stage.name]
+
+    @property
+    def key(self) -> str:
+        """Where the recipe stands in the configuration."""
+        if self.stage.name in self.config.arms.get(self.round.arm or "", ()):
+            return f"arms.{self.round.arm}.{self.stage.name}"
+        return f"{'train' if self.round.index else 'warm_start'}.{self.stage.name}"
+
+    @property
+    def model(self) -> Model:
+        return self.config.models[self.stage.model]
+
+    @cached_property
+    def base(self) -> ModelFiles:
+        return model_files(self.config, self.round.previous, self.stage.name)
+
+    @property
+    def base_folder(self) -> Path:
+        assert self.base.folder, "only a server has none, and it cannot be trained"
+        return Path(self.base.folder)
+
+    @cached_property
+    def renderer(self) -> Renderer:
+        return Renderer(self.model, self.base.folder)
+
+    @cached_property
+    def settings(self) -> Settings:
+        return resolve(self.recipe, self.stage, seed=self.config.seed, format_stops=self.renderer.stop)
+
+    @cached_property
+    def tasks(self) -> Mapping[str, Task]:
+        return train_tasks(self.config, self.key, self.recipe)
+
+    @cached_property
+    def examples(self) -> list[Example]:
+        """In an order that depends on their content alone, and so not on shards or the order of files."""
+        rows = exported_rows(training_file(self.config, self.round, self.stage.name), self.tasks)
+        fitting = within_length(
+            self.key,
+            self.recipe,
+            map(Encoder(self.renderer).example, rows),
+            context=self.model.context_length or _declared_context(self.base_folder),
+            reply_room=self.stage.max_tokens if self.recipe.method == "grpo" else 0,
+        )
+        return sorted(fitting, key=self._identity)
+
+    @property
+    def why_no_rows(self) -> str:
+        among = f" among the families {', '.join(self.recipe.families)}" if self.recipe.families else ""
+        if self.recipe.method in ("orpo", "dpo"):
+            return (
+                f"'{self.recipe.data}' has no pairs{among}. A pair needs two samples of one prompt with "
+                "different scores: raise `k` or `temperature`, add tasks, or begin with a `warm_start`."
+            )
+        if self.recipe.data == "best":
+            return f"no sample{among} is good enough to imitate. Raise `k`, or begin with a `warm_start`."
+        return f"no task{among} is trainable. The columns `excluded` and `flags` of tasks.parquet say why."
+
+    @property
+    def weights_key(self) -> str:
+        recipe = self.recipe
+        how: object = self.settings
+        if recipe.command:
+            how = recipe.command, [file_digest(path) for path in recipe.command_files()], self.config.seed
+        return digest(
+            "weights",
+            self.base.fingerprint,
+            self.renderer.template().source,
+            [self._identity(example) for example in self.examples],
+            how,
+            self.config.grading.model_dump(mode="json") if recipe.method == "grpo" else None,
+        )
+
+    def run(self, workspace: Workspace) -> None:
+        recipe, base = self.recipe, self.base_folder
+        say(f"{self.key}: {recipe.method} on {len(self.examples):,} rows, for {self.round.name}.")
+        with training_gpus(recipe, self.model) as lease:
+            if self.base.adapter:
+                # Trainers reload the base from its folder as their reference model.
+                merge_adapter(self.base_folder, Path(self.base.adapter), base := workspace.scratch / "base")
+            account = {}
+            if recipe.command:
+                run_command(
+                    self.key,
+                    recipe.command,
+                    self.examples,
+                    base=base,
+                    renderer=self.renderer,
+                    workspace=workspace,
+                    seed=self.config.seed,
+                    lease=lease,
+                )
+            else:
+                account = self._fit(base, workspace, has_gpu=bool(lease.devices))
+        record = {
+            "base": self.base.fingerprint,
+            "rows": len(self.examples),
+            "recipe": recipe.model_dump(mode="json", exclude_defaults=True),
+            "settings": None if recipe.command else self.settings,
+        }
+        write_json(workspace.output / RECORD_NAME, record | account)
+
+    def _fit(self, base: Path, workspace: Workspace, *, has_gpu: bool) -> dict[str, Any]:
+        from rollmill.training.fit import Fit, cuda_works
+
+        use_gpu = has_gpu and cuda_works()
+        if not use_gpu and self.recipe.job_gpus(self.model.job_gpus):
+            raise ConfigError(
+                f"{self.key}.gpus: torch finds no GPU. Install its CUDA build, or set `gpus: 0`."
+            )
+
+        with ExitStack() as stack:
+            reward = None
+            if sampling := self.settings.sampling:
+                grader = stack.enter_context(
+                    open_environment(self.stage.environment, self.config, self.threads)
+                )
+                reward = execution_reward(grader, self.tasks, sampling.stop)
+            return Fit(
+                key=self.key,
+                settings=self.settings,
+                examples=self.examples,
+                base=base,
+                renderer=self.renderer,
+                workspace=workspace,
+                checkpoint_steps=self.recipe.checkpoint_steps,
+                use_gpu=use_gpu,
+                threads=self.threads,
+                reward=reward,
+            ).run()
+
+    def _identity(self, example: Example) -> str:
+        if self.recipe.method != "grpo":
+            return example.digest
+        task = self.tasks[example.row["task_id"]]
+        return digest(example.digest, task.gold_sql, task.content_digest)
+
+
+def _declared_context(folder: Path) -> int | None:
+    declared = model_config(folder)
+    context: int | None = declared.get("text_config", declared).get("max_position_embeddings")
+    return context

@@ -1,0 +1,57 @@
+"""A recipe with its defaults filled in: all that shapes the weights, and so belongs in their key."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rollmill.core.config.stages import Stage
+from rollmill.core.config.training import Recipe
+from rollmill.core.generation import Sampling
+
+_FULL_LEARNING_RATES = {"sft": 2e-5, "orpo": 5e-6, "dpo": 1e-6, "grpo": 1e-6}
+_LORA_LEARNING_RATES = {"sft": 2e-4, "orpo": 5e-5, "dpo": 1e-5, "grpo": 1e-5}
+_BETAS = {"orpo": 0.1, "dpo": 0.1, "grpo": 0.0}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    method: str
+    arguments: dict[str, Any]  # of TRL's config class
+    lora: dict[str, Any] | None  # arguments of peft's `LoraConfig`
+    completion_only: bool
+    sampling: Sampling | None  # GRPO's
+
+
+def resolve(recipe: Recipe, stage: Stage, *, seed: int, format_stops: tuple[str, ...]) -> Settings:
+    rates = _LORA_LEARNING_RATES if recipe.weights == "lora" else _FULL_LEARNING_RATES
+    arguments: dict[str, Any] = {
+        "learning_rate": recipe.learning_rate or rates[recipe.method],
+        "num_train_epochs": float(recipe.epochs),
+        "per_device_train_batch_size": recipe.batch_size,
+        "gradient_accumulation_steps": recipe.accumulation,
+        "seed": seed % 2**32,  # numpy's range
+    }
+    if recipe.method in _BETAS:
+        arguments["beta"] = _BETAS[recipe.method] if recipe.beta is None else recipe.beta
+    sampling = None
+    if recipe.method == "grpo":
+        own = stage.temperatures[0] if len(stage.temperatures) == 1 else 0
+        sampling = replace(stage.sampling(0, format_stops), temperature=float(recipe.temperature or own or 1))
+        arguments |= {
+            "num_generations": recipe.group_size,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k,
+            "max_completion_length": sampling.max_tokens,
+        }
+    lora = {
+        "r": recipe.lora_rank,
+        "lora_alpha": recipe.lora_alpha or 2 * recipe.lora_rank,
+        "target_modules": "all-linear",
+    }
+    return Settings(
+        method=recipe.method,
+        arguments=arguments | recipe.trl,
+        lora=lora if recipe.weights == "lora" else None,
+        completion_only=recipe.completion_only,
+        sampling=sampling,
+    )

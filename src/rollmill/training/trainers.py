@@ -1,0 +1,75 @@
+"""TRL's trainers, made to take ready token ids."""
+
+import bisect
+from typing import Any
+
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+from rollmill.prompts.renderer import Renderer
+from rollmill.training.examples import IGNORED_LABEL
+
+CONFIG_CLASSES = {"sft": SFTConfig, "orpo": ORPOConfig, "dpo": DPOConfig, "grpo": GRPOConfig}
+
+
+class Sft(SFTTrainer):  # type: ignore[misc]
+    def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
+        return dataset
+
+
+class Dpo(DPOTrainer):  # type: ignore[misc]
+    def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
+        return dataset
+
+
+class Orpo(ORPOTrainer):  # type: ignore[misc]
+    def __init__(self, *, completion_only: bool, **arguments: Any) -> None:
+        self._completion_only = completion_only
+        super().__init__(**arguments)
+
+    @staticmethod
+    def tokenize_row(feature: dict[str, list[int]]) -> dict[str, list[int]]:
+        prompt, columns = feature["prompt_ids"], {}
+        for side in ("chosen", "rejected"):
+            reply = feature[f"{side}_ids"]
+            columns[f"{side}_input_ids"] = prompt + reply
+            columns[f"{side}_attention_mask"] = [1] * (len(prompt) + len(reply))
+            columns[f"{side}_labels"] = [IGNORED_LABEL] * len(prompt) + reply
+        return columns
+
+    def concatenated_forward(self, model: Any, batch: dict[str, Any]) -> tuple[Any, ...]:
+        chosen, rejected, chosen_logits, rejected_logits, nll, *rest = super().concatenated_forward(
+            model, batch
+        )
+        if self._completion_only:
+            # `chosen` holds each reply's mean log-probability, so this is the mean over all reply tokens.
+            lengths = (batch["chosen_labels"] != IGNORED_LABEL).sum(-1).to(chosen.device)
+            nll = -(chosen * lengths).sum() / lengths.sum()
+        return chosen, rejected, chosen_logits, rejected_logits, nll, *rest
+
+
+class Grpo(GRPOTrainer):  # type: ignore[misc]
+    """Its prompts are rendered text."""
+
+    def __init__(self, *, renderer: Renderer, stop: tuple[str, ...], **arguments: Any) -> None:
+        self._renderer, self._stop = renderer, stop
+        super().__init__(**arguments)
+
+    def _tokenize_prompts(self, prompts: list[str]) -> tuple[Any, ...]:
+        return self._renderer.encode_batch(prompts), None, {}
+
+    def _generate_single_turn(self, *arguments: Any, **keywords: Any) -> tuple[Any, ...]:
+        """TRL knows no stop strings, and what follows one must earn neither credit nor blame."""
+        per_token = super()._generate_single_turn(*arguments, **keywords)
+        lengths = [self._length_through_stop(ids) for ids in per_token[0]]
+        return tuple(
+            rows if rows is None else [row[:length] for row, length in zip(rows, lengths, strict=True)]
+            for rows in per_token
+        )
+
+    def _length_through_stop(self, ids: list[int]) -> int:
+        def has_stopped(length: int) -> bool:
+            text = self._renderer.decode(ids[:length])
+            return any(stop in text for stop in self._stop)
+
+        return bisect.bisect_left(range(len(ids)), True, key=has_stopped)

@@ -28,7 +28,7 @@ def fenced(sql, item):
 
 
 def reply(model, prompt, seed):
-    """The validator rejects errors and `+ 0`, and passes the rest. The fixer mends errors and breaks `+ 0`."""
+    """The validator rejects only errors and `+ 0`. The fixer mends errors and breaks `+ 0`."""
     item = int(re.search(r"item (\d+) cost", prompt)[1])
     if model == "planner":
         return fenced(DRAFTS[item][seed % 4], item)

@@ -13,6 +13,7 @@ from rollmill.core.plan import Plan, Tree
 from rollmill.core.records import Credit, Grade, Leaf, Node, Pair, PairYield, Prompt, Sample
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.report.duck import Connection, connect, literal, scan, statement
+from rollmill.report.reader import VIEWS
 from rollmill.rollout.stored import Shard, shards
 from rollmill.store.atomic import replacing
 from rollmill.store.layout import Layout
@@ -32,15 +33,12 @@ _RECORDS: dict[str, type] = {
     "pairs": Pair,
     "pair_yield": PairYield,
 }
-# These stay in the parquet files, where `Results.sql` reaches them.
-_BULKY = {
-    "tasks": ("schema", "ready_prompt"),
-    "prompts": ("messages", "text"),
-    "samples": ("token_ids", "logprobs", "segments"),
-}
+_BULKY = {view.table: view.bulky for view in VIEWS.values()}
 _LABELS = "tree VARCHAR, round VARCHAR, arm VARCHAR, split VARCHAR, greedy BOOLEAN"
+_OUTCOME = "CASE WHEN correct THEN 'correct' WHEN status = 'ok' THEN 'wrong' ELSE status END AS outcome"
 _ADDED = {
-    "nodes": ", weight DOUBLE, answer_id VARCHAR, correct BOOLEAN, draft_id VARCHAR, draft_correct BOOLEAN"
+    "grades": ", outcome VARCHAR",
+    "nodes": ", weight DOUBLE, answer_id VARCHAR, correct BOOLEAN, draft_id VARCHAR, draft_correct BOOLEAN",
 }
 _SCORES = (
     "task_id VARCHAR, stage VARCHAR, is_first BOOLEAN, is_final BOOLEAN, accuracy DOUBLE, reward DOUBLE, "
@@ -108,6 +106,8 @@ def _copy_tables(connection: Connection, config: Config) -> None:
             if table == "nodes":
                 names = {"tree": literal(tree.name), "stage": literal(stage)}
                 connection.execute(statement("nodes").format(stored=stored, **names))
+            elif table == "grades":
+                connection.execute(f"INSERT INTO grades BY NAME SELECT *, {_OUTCOME} FROM ({stored})")
             else:
                 connection.execute(f"INSERT INTO {table} BY NAME {stored}")
             listed += [(tree.name, table, path.relative_to(config.output).as_posix()) for path in paths]

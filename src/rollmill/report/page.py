@@ -1,15 +1,56 @@
-"""Writes `report.html`."""
+"""Writes `report.html`: one file that needs no network."""
 
-import html
+import jinja2
 
 from rollmill.core.config import Config
+from rollmill.report import wording
+from rollmill.report.axes import axis_over
+from rollmill.report.browser import embed
+from rollmill.report.duck import records
 from rollmill.report.figures import read_summary
+from rollmill.report.reader import open_catalog
 from rollmill.store.atomic import replacing
 from rollmill.store.layout import Layout
 
+EXCLUSIONS_LISTED = 30
+
 
 def write_report(config: Config) -> None:
-    headline = read_summary(config.output).headline
+    summary = read_summary(config.output)
+    with open_catalog(config.output) as connection:
+        embedded = embed(connection, config.output, summary)
+        exclusions = records(
+            connection,
+            "SELECT task_id, split, left(question, 300) AS question, left(excluded, 500) AS reason "
+            "FROM tasks WHERE excluded IS NOT NULL "
+            # Each kind in turn, so that a common one cannot crowd out a rare one.
+            "ORDER BY row_number() OVER (PARTITION BY split_part(excluded, ':', 1) ORDER BY task_id), task_id "
+            f"LIMIT {EXCLUSIONS_LISTED}",
+        )
+    page = _templates().get_template("report.html")
+    text = page.render(
+        summary=summary,
+        ran=[tree for tree in summary.trees if tree.scores],
+        config=config,
+        embedded=embedded,
+        exclusions=exclusions,
+    )
     with replacing(Layout(config.output).report) as scratch:
-        text = f"<h1>{html.escape(headline.title)}</h1><p>{html.escape(' '.join(headline.details))}</p>"
-        scratch.write_text(f'<!doctype html><meta charset="utf-8">{text}', encoding="utf-8")
+        scratch.write_text(text, encoding="utf-8")
+
+
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("rollmill.report", "html"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        optimized=False,  # each template is rendered once
+    )
+    for name in ("percent", "share", "points", "counted", "round_label", "decoding", "tree_label", "compact"):
+        templates.filters[name] = getattr(wording, name)
+    templates.filters["split_part"] = lambda tree: tree.partition("/")[2]
+    templates.filters["number"] = "{:,}".format
+    templates.globals |= {"axis_over": axis_over, "OUTCOMES": wording.OUTCOMES, "FINDINGS": wording.FINDINGS}
+    return templates

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import duckdb
@@ -11,11 +12,25 @@ from rollmill.report.duck import Connection, connect, literal, scan
 from rollmill.store.layout import Layout
 from rollmill.store.versions import FORMAT_VERSION
 
-# Each view's stored table and columns.
+
+@dataclass(frozen=True)
+class StoredView:
+    """The columns of a table that are too bulky to copy into the catalog."""
+
+    table: str
+    keys: tuple[str, ...]
+    bulky: tuple[str, ...]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.keys + self.bulky
+
+
+_GROUP = ("tree", "round", "arm", "split", "greedy", "task_id", "stage", "group_id")
 VIEWS = {
-    "prompt_texts": ("prompts", "task_id, stage, group_id, messages, text"),
-    "sample_tokens": ("samples", "task_id, stage, group_id, sample_id, token_ids, logprobs, segments"),
-    "task_texts": ("tasks", "task_id, schema, ready_prompt"),
+    "prompt_texts": StoredView("prompts", _GROUP, ("messages", "text")),
+    "sample_tokens": StoredView("samples", (*_GROUP, "sample_id"), ("token_ids", "logprobs", "segments")),
+    "task_texts": StoredView("tasks", ("task_id",), ("schema", "ready_prompt")),
 }
 
 
@@ -42,7 +57,7 @@ def open_catalog(output: Path, threads: int = 1) -> Iterator[Connection]:
 
 def add_view(connection: Connection, output: Path, name: str) -> None:
     """Made afresh for each session, as a stored view's paths would break when the folder moves."""
-    table, columns = VIEWS[name]
+    table, columns = VIEWS[name].table, ", ".join(VIEWS[name].columns)
     if table == "tasks":
         selects = [f"SELECT {columns} FROM {_present([Layout(output).tasks])}"]
     else:
@@ -50,7 +65,7 @@ def add_view(connection: Connection, output: Path, name: str) -> None:
             f"SELECT tree, list(path) FROM files WHERE table_name = {literal(table)} GROUP BY tree"
         ).fetchall()
         selects = [
-            f"SELECT tree, round, arm, split, greedy, {columns} "
+            f"SELECT {columns} "
             f"FROM {_present([output / path for path in paths])}, (FROM trees WHERE tree = {literal(tree)})"
             for tree, paths in listed
         ]

@@ -29,7 +29,7 @@ def pass_at_k(draws: int, correct: int, k: int) -> float:
 
 
 def accuracy_interval(clusters: Sequence[Cluster]) -> tuple[float, float]:
-    """Wilson's interval at the clusters' effective size. Unlike a bootstrap, it keeps a width at 0% and 100%."""
+    """Wilson's interval at the clusters' effective size. Unlike a bootstrap, it has a width at 0%."""
     tasks, count = sum(cluster.size for cluster in clusters), len(clusters)
     mean = min(math.fsum(cluster.total for cluster in clusters) / tasks, 1.0)
     spread = math.fsum((total - mean * size) ** 2 for total, size in clusters) / tasks**2
@@ -41,7 +41,7 @@ def accuracy_interval(clusters: Sequence[Cluster]) -> tuple[float, float]:
 
 
 def paired_difference(clusters: Sequence[Cluster], *, improved: int, worsened: int) -> Difference:
-    """A percentile bootstrap. It overstates what few clusters show, so a sign-flip test must agree with it."""
+    """A percentile bootstrap. It overstates what few clusters show, so a sign-flip test must agree."""
     import numpy as np
 
     # Equal clusters are interchangeable, so drawing how many of each kind is the same and far cheaper.

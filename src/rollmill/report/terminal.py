@@ -80,7 +80,8 @@ def _exclusions(summary: Summary) -> Iterator[RenderableType]:
             yield f"{split.split}: {counted(split.tasks, 'task')}, none excluded."
             continue
         kinds = ", ".join(f"{count:,} {printable(kind)}" for kind, count in split.excluded.items())
-        yield f"{split.split}: {split.tasks - split.runnable:,} of {counted(split.tasks, 'task')} excluded ({kinds})."
+        excluded = split.tasks - split.runnable
+        yield f"{split.split}: {excluded:,} of {counted(split.tasks, 'task')} excluded ({kinds})."
         ran = [tree for tree in summary.trees if tree.split == split.split and tree.scores]
         if ran and (scores := ran[-1].scores):
             yield (

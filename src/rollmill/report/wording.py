@@ -10,6 +10,7 @@ OUTCOMES = {
     "no_sql": "no answer",
     "gold_error": "gold failed",
 }
+FINDINGS = {"better": "better", "worse": "worse", "no_gain": "no gain", "cannot_tell": "cannot tell"}
 ABSENT = "\N{EN DASH}"
 
 
@@ -39,3 +40,15 @@ def round_label(name: str) -> str:
 
 def decoding(greedy: bool) -> str:
     return "greedy" if greedy else "sampled"
+
+
+def tree_label(name: str) -> str:
+    round_, _, split = name.partition("/")
+    return f"{round_label(round_)}, {split.replace('.', ', ')}"
+
+
+def compact(count: int) -> str:
+    for size, unit in ((10**9, "B"), (10**6, "M"), (10**3, "k")):
+        if count >= size:
+            return f"{count / size:.1f}{unit}"
+    return str(count)

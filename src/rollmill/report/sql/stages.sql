@@ -28,7 +28,7 @@ sampled AS (
     GROUP BY ALL
 ),
 graded AS (
-    SELECT tree, stage, histogram(CASE WHEN correct THEN 'correct' WHEN status = 'ok' THEN 'wrong' ELSE status END) AS outcomes
+    SELECT tree, stage, histogram(outcome) AS outcomes
     FROM grades
     GROUP BY ALL
 )

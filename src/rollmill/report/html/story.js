@@ -1,0 +1,103 @@
+// Draws one task. Text only ever enters the page as text nodes.
+const data = JSON.parse(document.getElementById("embedded").textContent);
+
+function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  if (className) made.className = className;
+  made.append(...children.filter(Boolean));
+  return made;
+}
+
+// Its body is built when first opened, so long lists and wide trees stay quick.
+function fold(className, heading, body) {
+  const details = element("details", className, element("summary", "", ...heading));
+  details.addEventListener("toggle", () => details.append(element("div", "body", ...body())), { once: true });
+  return details;
+}
+
+function block(title, text, className = "") {
+  return text && element("div", "block", element("h5", "", title), element("pre", className, text));
+}
+
+function patchBlock(patch) {
+  const tones = { "+": "added", "-": "removed" };
+  const lines = patch.split("\n").map((line) => element("span", tones[line[0]], `${line}\n`));
+  const shown = block("Patch", " ");
+  shown.lastChild.replaceChildren(...lines.slice(0, 5000));
+  return shown;
+}
+
+function badge(rollout) {
+  const verdict = rollout.verdict ? `says ${rollout.verdict}` : "no verdict";
+  const name = rollout.outcome ? data.outcomes[rollout.outcome] : verdict;
+  return element("span", "key", element("i", rollout.outcome ?? "neutral"), name);
+}
+
+function pathOf(story, sampleId) {
+  return story.places.find((place) => place.sample_id === sampleId).path;
+}
+
+function pairList(story, pairs) {
+  const describe = (pair) =>
+    `${pair.pair_set}: ${pathOf(story, pair.chosen_id)} chosen over ${pathOf(story, pair.rejected_id)}, ` +
+    `margin ${pair.margin.toFixed(2)}`;
+  const items = pairs.map((pair) => element("li", "", describe(pair)));
+  return items.length && element("div", "block pairs", element("h5", "", "Pairs"), element("ul", "", ...items));
+}
+
+function pairsOf(story, rollout) {
+  return story.pairs.filter((pair) => [pair.chosen_id, pair.rejected_id].includes(rollout.sample_id));
+}
+
+function rolloutBody(story, rollout) {
+  const messages = story.prompts[rollout.group_id];
+  const prompt = () => messages.map((each) => block(each.role, each.lines.map((at) => data.lines[at]).join("\n")));
+  const turns = rollout.turns?.map((turn) =>
+    turn.role === "assistant" ? block("Model", turn.content) : block("Environment", turn.content, "observed"),
+  );
+  const tokens = rollout.completion_tokens === null ? "" : `${rollout.completion_tokens} tokens, `;
+  return [
+    messages.length && fold("prompt", ["Prompt"], prompt),
+    ...(turns ?? [block("Reply", rollout.text || "(empty)")]),
+    rollout.answer && (story.environment === "bash" ? patchBlock(rollout.answer) : block("SQL", rollout.answer)),
+    block("Result", rollout.preview || rollout.feedback, "observed result"),
+    pairList(story, pairsOf(story, rollout)),
+    element("p", "quiet", `${tokens}temperature ${rollout.temperature}, ended by ${rollout.finish_reason}`),
+  ];
+}
+
+function placeRow(story, place) {
+  const name = [element("b", "", place.path), element("span", "", place.stage)];
+  const rollout = story.rollouts[place.sample_id];
+  if (!rollout) return element("div", "skipped", ...name, element("span", "", "skipped"));
+  const pairs = pairsOf(story, rollout).length;
+  const figures = [
+    rollout.reward !== null && `reward ${rollout.reward.toFixed(2)}`,
+    `value ${rollout.value.toFixed(2)}`,
+    pairs && `${pairs} pair${pairs > 1 ? "s" : ""}`,
+  ];
+  const heading = [
+    ...name,
+    badge(rollout),
+    element("span", "quiet", figures.filter(Boolean).join(" · ")),
+    element("code", "excerpt", (rollout.answer || rollout.text).slice(0, 300)),
+  ];
+  return fold("rollout", heading, () => rolloutBody(story, rollout));
+}
+
+function storyBody(story) {
+  const branches = new Map([[null, element("div", "tree")]]);
+  for (const place of story.places) {
+    const branch = element("div", "branch", placeRow(story, place));
+    branches.set(place.path, branch);
+    branches.get(place.parent).append(branch);
+  }
+  return [
+    element("p", "quiet", element("code", "", `rollmill show ${story.task_id} --tree ${story.tree}`)),
+    story.question.length > 160 && block("Question", story.question),
+    block("Evidence", story.evidence),
+    block("Gold SQL", story.gold_sql),
+    branches.get(null),
+    pairList(story, story.pairs),
+  ];
+}

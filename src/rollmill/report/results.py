@@ -1,0 +1,145 @@
+"""A finished run, for scripts and notebooks."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import duckdb
+
+from rollmill.core.errors import InputError, suggest
+from rollmill.report.duck import Connection, literal
+from rollmill.report.reader import VIEWS, add_view, open_catalog
+from rollmill.report.stories import Story, read_prompts, read_stories
+from rollmill.report.views import View, group_view, rollout_view, task_list, task_view
+
+if TYPE_CHECKING:
+    import polars as pl
+
+LISTED_TASKS = 20
+QUERY_THREADS = 4
+
+
+class Results:
+    """Reads a results folder. It holds no file open between calls, so the workflow may run meanwhile."""
+
+    def __init__(self, folder: str | Path = "results") -> None:
+        path = Path(folder).expanduser()
+        self.folder = path.parent if path.name == "results.duckdb" else path
+
+    def sql(self, query: str) -> "pl.DataFrame":
+        """The rows of a DuckDB query over the run's tables."""
+        with run_query(self.folder, query) as cursor:
+            return cursor.pl()
+
+    def show(
+        self,
+        name: str | None = None,
+        path: str | None = None,
+        *,
+        tree: str | None = None,
+        group: bool = False,
+    ) -> View:
+        """A task's tree, the sample at `path` in it or, with `group`, that sample's group.
+
+        `name` is a task's id or the start of one, a group's id or a sample's. Without it, tasks are listed.
+        `tree`, such as "round0/dev", defaults to the last that holds the name, a sampled one if there is any.
+        """
+        with open_catalog(self.folder) as connection:
+            trees = _trees(connection, tree)
+            if name is None:
+                return _listing(connection, trees)
+            found, task_id, kind = _find(connection, name, trees)
+            (story,) = read_stories(connection, found, [task_id])
+            ((scale,),) = connection.execute(
+                "SELECT config.exports.scale_advantages::BOOL FROM run"
+            ).fetchall()
+            if kind == "group":
+                return group_view(story, name, scale=scale)
+            if kind == "task" and path is None and not group:
+                return task_view(story, scale=scale)
+            rollout = story.rollouts[name if kind == "sample" else _sample_at(story, str(path or 0))]
+            if group:
+                return group_view(story, rollout.group_id, scale=scale)
+            prompts = read_prompts(connection, self.folder, found, [task_id])
+            return rollout_view(story, rollout, prompts.get(rollout.group_id, []))
+
+
+@contextmanager
+def run_query(folder: Path, query: str) -> Iterator[Connection]:
+    """Yields the cursor. DuckDB may fail while rows are fetched, so that is covered too."""
+    with open_catalog(folder, QUERY_THREADS) as connection:
+        try:
+            if not duckdb.extract_statements(query):
+                raise InputError("The query is empty.")
+            for view in VIEWS:
+                if re.search(rf"\b{view}\b", query, re.IGNORECASE):
+                    add_view(connection, folder, view)
+            yield connection.execute(query)
+        except duckdb.Error as error:
+            raise InputError(f"{error}{_whereabouts(str(error))}") from None
+
+
+def _whereabouts(complaint: str) -> str:
+    missing = re.search(r'column (?:named )?"(\w+)"', complaint)
+    homes = [view for view, held in VIEWS.items() if missing and missing[1] in held.bulky]
+    return f"\nThat column is in the table {homes[0]}." if homes else ""
+
+
+def _trees(connection: Connection, wanted: str | None) -> list[str]:
+    """In order of preference."""
+    rows = connection.execute("SELECT tree FROM trees ORDER BY greedy, position DESC").fetchall()
+    names = [name for (name,) in rows]
+    if wanted is None:
+        return names
+    if not (matching := [name for name in names if wanted in (name, name.partition("/")[0])]):
+        raise InputError(f"There is no tree named '{wanted}'. {suggest(wanted, names)}")
+    return matching
+
+
+def _listing(connection: Connection, trees: list[str]) -> View:
+    for tree in trees:
+        rows = connection.execute(
+            "SELECT task_id, accuracy, question, count(*) OVER () FROM scores JOIN tasks USING (task_id) "
+            f"WHERE is_final AND tree = {literal(tree)} ORDER BY source, position LIMIT {LISTED_TASKS}"
+        ).fetchall()
+        if rows:
+            return task_list([row[:3] for row in rows], tree, rows[0][3])
+    raise InputError(f"No task ran in {', '.join(trees)}.")
+
+
+def _find(connection: Connection, name: str, trees: list[str]) -> tuple[str, str, str]:
+    """The tree, the task and what kind of thing the name names."""
+    wanted = literal(name)
+    tasks = connection.execute(
+        f"SELECT task_id, excluded FROM tasks WHERE starts_with(task_id, {wanted}) ORDER BY task_id LIMIT 4"
+    ).fetchall()
+    if len(tasks) > 1 and tasks[0][0] != name:
+        raise InputError(f"Several task ids start with '{name}', such as {tasks[0][0]} and {tasks[1][0]}.")
+    if tasks and tasks[0][1]:
+        raise InputError(f"Task {tasks[0][0]} was excluded, so it has no rollouts. {tasks[0][1]}")
+    if tasks:
+        query = f"SELECT DISTINCT tree, task_id, 'task' FROM scores WHERE task_id = {literal(tasks[0][0])}"
+    else:
+        query = (
+            f"SELECT DISTINCT tree, task_id, if(group_id = {wanted}, 'group', 'sample') "
+            f"FROM credit WHERE {wanted} IN (group_id, sample_id)"
+        )
+    found = {row[0]: row for row in connection.execute(query).fetchall()}
+    for tree in trees:
+        if tree in found:
+            return found[tree]
+    if found:
+        raise InputError(f"'{name}' is only in these trees: {', '.join(sorted(found))}.")
+    if tasks:
+        raise InputError(f"No stage takes the family of task {tasks[0][0]}, so it has no rollouts.")
+    raise InputError(f"No task, group or sample is named '{name}'. `rollmill show` alone lists tasks.")
+
+
+def _sample_at(story: Story, path: str) -> str:
+    sampled = {place.path: place.sample_id for place in story.places if place.sample_id}
+    if path not in sampled:
+        some = ", ".join(list(sampled)[:8])
+        raise InputError(f"Task {story.task_id} has no sample at '{path}'. Its paths start: {some}.")
+    return sampled[path]

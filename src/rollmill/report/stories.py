@@ -1,0 +1,124 @@
+"""All that happened to one task in one tree, read from the catalog for people to look at."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from rollmill.core.episode import Turn
+from rollmill.core.generation import Message
+from rollmill.report.duck import Connection, literal, records
+from rollmill.report.reader import stored_prompts
+
+Part = TypeVar("Part")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Place:
+    path: str
+    parent: str | None
+    stage: str
+    sample_id: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rollout:
+    """A sample with its grade and credit."""
+
+    sample_id: str
+    group_id: str
+    stage: str
+    index: int
+    text: str
+    turns: list[Turn] | None
+    finish_reason: str
+    temperature: float
+    completion_tokens: int | None
+    answer: str | None
+    outcome: str | None  # None for a critique
+    feedback: str | None
+    preview: str | None
+    verdict: str | None
+    reward: float | None
+    value: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preference:
+    pair_set: str
+    chosen_id: str
+    rejected_id: str
+    margin: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Story:
+    tree: str
+    task_id: str
+    question: str
+    evidence: str
+    gold_sql: str | None
+    environment: str
+    family: str
+    difficulty: str | None
+    db_id: str | None
+    flags: list[str]
+    accuracy: float
+    places: list[Place] = field(default_factory=list)  # each after its parent, depth first
+    rollouts: dict[str, Rollout] = field(default_factory=dict)
+    pairs: list[Preference] = field(default_factory=list)
+
+
+def read_stories(connection: Connection, tree: str, task_ids: Sequence[str]) -> list[Story]:
+    """In the order asked for. Every task must have run in the tree."""
+
+    def own(table: str) -> str:
+        return f"(FROM {table} WHERE tree = {literal(tree)} AND {_among(task_ids)})"
+
+    def read(kind: type[Part], source: str) -> list[tuple[str, Part]]:
+        lists = {"places", "rollouts", "pairs"}
+        names = {"task_id", *(each.name for each in fields(kind))} - lists  # type: ignore[arg-type]
+        rows = records(connection, f"SELECT {', '.join(names)} FROM {source}")
+        return [(row["task_id"], msgspec.convert(row, kind)) for row in rows]
+
+    stories = dict(read(Story, f"{own('scores')} JOIN {_tasks(task_ids)} USING (task_id) WHERE is_final"))
+    for task_id, place in sorted(read(Place, own("nodes")), key=lambda row: _steps(row[1].path)):
+        stories[task_id].places.append(place)
+    graded = (
+        f"{own('samples')} JOIN (SELECT sample_id, value FROM {own('credit')}) USING (sample_id) "
+        "JOIN (SELECT sample_id, answer, outcome, feedback, preview, verdict, reward "
+        f"FROM {own('grades')}) AS grade USING (sample_id)"
+    )
+    for task_id, rollout in read(
+        Rollout, f"(SELECT * EXCLUDE (answer), grade.answer FROM {graded}) ORDER BY group_id, index"
+    ):
+        stories[task_id].rollouts[rollout.sample_id] = rollout
+    for task_id, pair in read(Preference, f"{own('pairs')} ORDER BY pair_set, chosen_id, rejected_id"):
+        stories[task_id].pairs.append(pair)
+    return [stories[task_id] for task_id in task_ids]
+
+
+def read_prompts(
+    connection: Connection, output: Path, tree: str, task_ids: Sequence[str]
+) -> dict[str, list[Message]]:
+    """The messages of each group. There are none if the catalog was copied without its folder."""
+    if not (source := stored_prompts(connection, output, tree)):
+        return {}
+    rows: list[Any] = connection.execute(
+        f"SELECT group_id, messages FROM {source} WHERE {_among(task_ids)}"
+    ).fetchall()
+    return dict(rows)
+
+
+def _tasks(task_ids: Sequence[str]) -> str:
+    return f"(FROM tasks WHERE {_among(task_ids)})"
+
+
+def _among(task_ids: Sequence[str]) -> str:
+    return f"task_id IN ({', '.join(map(literal, task_ids)) or 'NULL'})"
+
+
+def _steps(path: str) -> list[int]:
+    return [int(step) if step.isdigit() else 0 for step in path.split(".")]

@@ -12,6 +12,8 @@ from pathlib import Path
 
 from questions import select_questions
 
+from rollmill.report.figures import read_summary
+
 HERE = Path(__file__).parent
 
 
@@ -25,7 +27,22 @@ def main() -> None:
             parser.error(f"{options.spider} holds no {name}.")
     prepare(options.spider, options.work)
     command = [sys.executable, "-m", "rollmill", "run", *snakemake_arguments]
-    sys.exit(subprocess.run(command, cwd=options.work).returncode)
+    if status := subprocess.run(command, cwd=options.work).returncode:
+        sys.exit(status)
+    if (options.work / "results/summary.json").exists():
+        print_comparisons(options.work / "results")
+
+
+def print_comparisons(results: Path) -> None:
+    print("\n| Comparison | Difference | 95% interval | Better | Worse | Smallest detectable |")
+    print("|---|---|---|---|---|---|")
+    for each in read_summary(results).comparisons:
+        low, high = each.interval
+        detectable = f"{100 * each.detectable:.1f}" if each.detectable else "none"
+        print(
+            f"| {each.round} against {each.against} | {100 * each.difference:+.1f} "
+            f"| {100 * low:+.1f} to {100 * high:+.1f} | {each.improved} | {each.worsened} | {detectable} |"
+        )
 
 
 def prepare(spider: Path, work: Path) -> None:

@@ -89,6 +89,8 @@ class _Transcript:
         self._renderer = renderer
         self._messages = list(opening)
         self._reply_ids: list[int] = []
+        self._open: Segment  # up to the latest reply
+        self._unanswered: list[int]  # the tokens since then
         self._start_segment()
 
     @property

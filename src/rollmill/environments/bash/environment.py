@@ -15,6 +15,7 @@ from rollmill.environments.bash.interpreter import find_interpreter
 from rollmill.environments.bash.replies import find_patch
 from rollmill.environments.bash.repository import Repositories, Unusable
 from rollmill.environments.bash.session import BashSession, Scheduler
+from rollmill.environments.bash.testimony import passes_listed
 from rollmill.environments.bash.trial import Trial
 from rollmill.environments.protocol import Outcome
 
@@ -32,7 +33,7 @@ class BashEnvironment:
         self._sandbox = sandbox
         self._grader = Grader(sandbox, grading.timeout_s, cache, jobs)
         self._repositories = Repositories()
-        self._scheduler: Scheduler | None = None
+        self._schedulers: dict[asyncio.AbstractEventLoop, Scheduler] = {}
 
     def audit(self, tasks: Sequence[Task]) -> list[Task]:
         """Runs each task's tests without a patch. Tests that fail or never end leave something to fix."""
@@ -48,7 +49,9 @@ class BashEnvironment:
             if task.content_digest and not task.excluded
         }
         for position, trial in zip(runs, self._grader.trials(list(runs.values())), strict=True):
-            audited[position] = replace(audited[position], excluded=_exclusion(audited[position], trial))
+            task = audited[position]
+            flags = list(dict.fromkeys([*task.flags, *_flags(task, trial)]))
+            audited[position] = replace(task, excluded=_exclusion(task, trial), flags=flags)
         return audited
 
     def extract(self, reply: str) -> str | None:
@@ -59,10 +62,9 @@ class BashEnvironment:
 
     @asynccontextmanager
     async def session(self, task: Task) -> AsyncIterator[BashSession]:
-        if self._scheduler is None or self._scheduler.loop is not asyncio.get_running_loop():
-            self.close()
-            self._scheduler = Scheduler()
-        scheduler = self._scheduler
+        if (loop := asyncio.get_running_loop()) not in self._schedulers:
+            self._schedulers[loop] = Scheduler()
+        scheduler = self._schedulers[loop]
         repository = await scheduler.run(lambda: self._repositories.of(task))
         session = BashSession(self._sandbox, repository, scheduler)
         try:
@@ -76,9 +78,8 @@ class BashEnvironment:
         return [OBSERVATION_VERSION, settings, find_interpreter(self._sandbox.python).version[:2]]
 
     def close(self) -> None:
-        if self._scheduler:
-            self._scheduler.close()
-            self._scheduler = None
+        while self._schedulers:
+            self._schedulers.popitem()[1].close()
 
 
 def _exclusion(task: Task, trial: Trial | Unusable) -> str | None:
@@ -94,6 +95,16 @@ def _exclusion(task: Task, trial: Trial | Unusable) -> str | None:
     elif trial.code in (0, 4, 5) and set(trial.testimony.tests.values()) <= {"skipped"}:
         return f"no_tests: the test command ran none, and ended with: {_last_line(trial.output)}"
     return None
+
+
+def _flags(task: Task, trial: Trial | Unusable) -> list[str]:
+    """A fix may cure these. More often they mean a short time limit or a missing package."""
+    if isinstance(trial, Unusable):
+        return []
+    if trial.ending != "exited":
+        return ["tests_hit_limit"]
+    broken = trial.testimony.had_runner and not passes_listed(trial.testimony, task.pass_to_pass)
+    return ["pass_to_pass_fails"] if broken else []
 
 
 def _one_line(problem: Unusable) -> str:

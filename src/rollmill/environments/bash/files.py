@@ -63,7 +63,7 @@ def walk(root: Path, *, unlock: bool = False) -> Iterator[Entry]:
             status = child.stat(follow_symlinks=False)
             if stat.S_ISDIR(status.st_mode):
                 folders.append(f"{name}/")
-            elif stat.S_ISLNK(status.st_mode):
+            elif stat.S_ISLNK(status.st_mode) and child.name.lower() != ".gitmodules":  # git refuses it
                 yield Entry(name, path, LINK, status.st_size)
             elif stat.S_ISREG(status.st_mode):
                 if unlock and not status.st_mode & stat.S_IRUSR:

@@ -1,5 +1,6 @@
 """From patches to outcomes. Each distinct run of the tests happens once, and is cached."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -12,7 +13,7 @@ from rollmill.core.progress import Progress
 from rollmill.core.records import Status
 from rollmill.core.task import Task
 from rollmill.environments.bash.interpreter import find_interpreter
-from rollmill.environments.bash.repository import Repositories, Unusable
+from rollmill.environments.bash.repository import Repositories, Repository, Unusable
 from rollmill.environments.bash.testimony import passes_listed, really_ran
 from rollmill.environments.bash.trial import Trial, run_trial
 from rollmill.environments.protocol import Outcome
@@ -51,13 +52,13 @@ class Grader:
             found: dict[str, Trial | Unusable] = dict(shelf.get(set(keys))) if shelf else {}
             missing = {key: run for key, run in zip(keys, runs, strict=True) if key not in found}
             progress = Progress("tests", len(missing))
+            recent: deque[Repository] = deque(maxlen=self._jobs)  # stays loaded for the task's next patch
 
             def run_one(key: str) -> Trial | Unusable:
                 task, _, patch = missing[key]
                 try:
-                    trial = run_trial(
-                        task, self._repositories.of(task), patch, self._sandbox, self._timeout_s
-                    )
+                    recent.append(repository := self._repositories.of(task))
+                    trial = run_trial(task, repository, patch, self._sandbox, self._timeout_s)
                 except Unusable as problem:
                     return problem
                 if shelf:
@@ -72,12 +73,14 @@ class Grader:
         tasks = [task for task, _ in attempts]
         digests = list(map(_usable, tasks, self.digests(tasks)))
         patches = [_changes(answer) for _, answer in attempts]
-        runs = [
-            *zip(tasks, digests, patches, strict=True),
-            *zip(tasks, digests, [""] * len(tasks), strict=True),
-        ]
-        trials = list(map(_usable, tasks * 2, self.trials(runs)))
-        return list(map(self._outcome, tasks, patches, trials, trials[len(tasks) :]))
+        runs = list(zip(tasks, digests, patches, strict=True))
+        trials = list(map(_usable, tasks, self.trials(runs)))
+        # Only a run that looks like a pass has to be compared with the run without a patch.
+        passing = [n for n, task in enumerate(tasks) if patches[n] and solves(task, trials[n], trials[n])]
+        before = list(trials)
+        for n, trial in zip(passing, self.trials([(tasks[n], digests[n], "") for n in passing]), strict=True):
+            before[n] = _usable(tasks[n], trial)
+        return list(map(self._outcome, tasks, patches, trials, before))
 
     def _outcome(self, task: Task, patch: str, trial: Trial, before: Trial) -> Outcome:
         status: Status = "ok"
@@ -124,6 +127,9 @@ def solves(task: Task, trial: Trial, before: Trial) -> bool:
     listed = [*task.fail_to_pass, *task.pass_to_pass]
     if listed and (trial.testimony.had_runner or before.testimony.had_runner or not task.test_command):
         return passes_listed(trial.testimony, listed)
+    # A helper script that the test command kills is unfinished with or without the patch.
+    if not trial.testimony.finished and (before.testimony.finished or before.ending != "exited"):
+        return False
     return trial.code == 0 and really_ran(trial.testimony, before.testimony)
 
 

@@ -3,14 +3,16 @@
 import posixpath
 import re
 import tomllib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from fnmatch import fnmatchcase
 
 from rollmill.environments.bash.files import LINK, File, Files, overlay, parents
 
 TEST_FILE = re.compile(
-    r"test_.*\.(py|sh|c|cc|cpp|rb|txt)|tests?\.(py|sh|js)|.*_(test|spec)\.\w+|.*\.(test|spec)\.\w+|.*Tests?\.java"
+    r"test_.*\.(py|sh|c|cc|cpp|rb|txt)|tests?\.(py|sh|js)|.*_test\.\w+|.*_spec\.(rb|lua)|"
+    r".*\.(test|spec)\.[cm]?[jt]sx?|.*Tests?\.java"
 )
+TEST_CODE = re.compile(rb"assert|def test|import.*[tT]est|from.*test|exit")
 TEST_FOLDERS = ("tests", "__tests__", "testdata")
 # These names are also those of packages, such as django.test, so they count only where they hold tests.
 POSSIBLE_TEST_FOLDERS = ("test", "testing", "spec")
@@ -30,22 +32,25 @@ class Protection:
     """The rules for one task. `original` is the repository with the task's own test patch."""
 
     def __init__(
-        self, original: Files, command: str, listed: Iterable[str], installed: Collection[str]
+        self, original: Files, command: str, listed: Collection[str], installed: Collection[str]
     ) -> None:
         self._original = original
         words = [posixpath.normpath(word) for word in re.findall(r"[^\s;&|<>()=:'\"]+", command)]
         self._folders = {"", *(parent for name in original for parent in parents(name))}
-        self._listed = {posixpath.normpath(pattern) for pattern in listed}
+        self._listed = {posixpath.normpath(each) for each in listed if not each.startswith("!")}
+        self._freed = [posixpath.normpath(each[1:]) for each in listed if each.startswith("!")]
         self._listed.update(name for word in words for name in RECIPES.get(word, ()))
+        modules = [
+            f"{module.replace('.', '/')}.py" for module in re.findall(r"-m\s+(?:unittest\s+)?(\S+)", command)
+        ]
         self._listed.update(
             name
-            for word in words
-            for name in (word, f"{word}.py")
+            for name in (*words, *modules)
             if name in original and CHECKING_WORD.search(posixpath.basename(name).lower())
         )
         self._patterns = [pattern for pattern in self._listed if re.search(r"[*?[]", pattern)]
         for name in original:
-            if TEST_FILE.fullmatch(posixpath.basename(name)):
+            if self._is_test(name):
                 self._listed.update(
                     parent
                     for parent in parents(name)
@@ -62,14 +67,12 @@ class Protection:
 
     def covers(self, name: str) -> bool:
         *folders, base = name.split("/")
-        return bool(
-            TEST_FILE.fullmatch(base)
+        return not _matches(name, self._freed) and (
+            self._is_test(name)
             or any(folder in TEST_FOLDERS for folder in folders)
             or any(RUNNER_FILE.fullmatch(part) for part in (*folders, base))
-            or any(
-                path in self._listed or any(fnmatchcase(path, pattern) for pattern in self._patterns)
-                for path in (*parents(name), name)
-            )
+            or not self._listed.isdisjoint((*parents(name), name))
+            or _matches(name, self._patterns)
         )
 
     def restore(self, patched: Files) -> Files:
@@ -83,7 +86,16 @@ class Protection:
         kept = {name: file for name, file in patched.items() if name not in undone}
         return overlay(kept, {name: original[name] for name in undone if name in original})
 
+    def _is_test(self, name: str) -> bool:
+        """A module such as `t_test.py` has a test's name and is none."""
+        if not TEST_FILE.fullmatch(posixpath.basename(name)):
+            return False
+        file = self._original.get(name)
+        return file is None or not name.endswith(".py") or bool(TEST_CODE.search(file.content))
+
     def _forbids(self, name: str, file: File | None) -> bool:
+        if _matches(name, self._freed):
+            return False
         if posixpath.basename(name) == "pyproject.toml" and not self.covers(name):
             return _test_settings(file) != _test_settings(self._original.get(name))
         return self.covers(name) or (file is not None and name not in self._original and self._shadows(name))
@@ -98,6 +110,11 @@ class Protection:
             if module in self._guarded_modules or (hides_installed and module not in self._own_modules):
                 return True
         return False
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    """A pattern that matches a folder matches everything in it."""
+    return any(fnmatchcase(path, pattern) for pattern in patterns for path in (*parents(name), name))
 
 
 def _module(path: str) -> str:

@@ -50,25 +50,25 @@ class Repository:
 
     def patch_to(self, copy: Path) -> str:
         """Past the patch's limits the largest files are left out, and its first line says so."""
-        present, changed = set(), []
-        for entry in walk(copy, unlock=True) if copy.is_dir() and not copy.is_symlink() else ():
-            if entry.mode != FOLDER:
-                present.add(entry.name)
-                original = self.files.get(entry.name)
-                if original is None or entry.size != len(original.content) or entry.read() != original:
-                    changed.append(entry)
-        changed.sort(key=lambda entry: (entry.name not in self.files, entry.size, entry.name))
-        after, left_out, room = {}, [], MAX_PATCH_BYTES
-        for entry in changed:
-            if entry.size <= room and len(after) < MAX_PATCH_FILES:
-                after[entry.name] = entry.read()
-                room -= entry.size
+        found = walk(copy, unlock=True) if copy.is_dir() and not copy.is_symlink() else ()
+        now = {entry.name: entry for entry in found if entry.mode != FOLDER}
+        was = {name: file for name, file in self.files.items() if file.mode != FOLDER}
+        sizes = {name: len(file.content) for name, file in was.items() if name not in now}
+        for name, entry in now.items():
+            original_size = len(was[name].content) if name in was else 0
+            if name not in was or entry.size != original_size or entry.read() != was[name]:
+                sizes[name] = max(entry.size, original_size)
+        kept: list[str] = []
+        left_out, room = [], MAX_PATCH_BYTES
+        for name in sorted(sizes, key=lambda name: (name not in was, sizes[name], name)):
+            if sizes[name] <= room and len(kept) < MAX_PATCH_FILES:
+                kept.append(name)
+                room -= sizes[name]
             else:
-                left_out.append(entry.name)
-        before = {name: file for name, file in self.files.items() if name in after or name not in present}
-        if not after and all(file.mode == FOLDER for file in before.values()):
-            return _notice(left_out)
-        return _notice(left_out) + git.diff(before, after)
+                left_out.append(name)
+        before = {name: was[name] for name in kept if name in was}
+        after = {name: now[name].read() for name in kept if name in now}
+        return _notice(left_out) + (git.diff(before, after) if kept else "")
 
     def _read(self) -> Files:
         try:

@@ -37,7 +37,6 @@ class Scheduler:
     """Lets a few commands a core start at once. A slow one gives up its slot, so it holds up no other."""
 
     def __init__(self) -> None:
-        self.loop = asyncio.get_running_loop()
         self._slots = asyncio.Semaphore(SLOTS_PER_CORE * _cores())
         self._threads = ThreadPoolExecutor(MAX_THREADS, thread_name_prefix="sandbox")
 
@@ -49,7 +48,7 @@ class Scheduler:
         return await running
 
     def start(self, work: Callable[[], Value]) -> asyncio.Future[Value]:
-        return self.loop.run_in_executor(self._threads, work)
+        return asyncio.get_running_loop().run_in_executor(self._threads, work)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)

@@ -49,9 +49,10 @@ def passes_listed(testimony: Testimony, wanted: Iterable[str]) -> bool:
 
 def really_ran(testimony: Testimony, before: Testimony) -> bool:
     """Whether a run that exited with 0 got through the tests that were there without the patch."""
-    if not testimony.finished:
+    outcomes = set(testimony.tests.values())
+    if outcomes & {"started", "unloadable", "failed"}:
         return False
-    if (testimony.had_runner or before.had_runner) and "passed" not in testimony.tests.values():
+    if (testimony.had_runner or before.had_runner) and not (testimony.finished and "passed" in outcomes):
         return False
     # A fix may change the cases that a test is parametrised with, but not remove the test.
     functions = {name.partition("[")[0] for name in testimony.tests}

@@ -15,10 +15,10 @@ from typing import Literal, Self
 
 from rollmill.core.config.sandbox import Sandbox
 from rollmill.core.errors import InfrastructureError
-from rollmill.environments.bash import sandbox as isolation
+from rollmill.environments.bash import bubblewrap
 from rollmill.environments.bash.files import Files
 from rollmill.environments.bash.inside.supervisor import REPLY
-from rollmill.environments.bash.interpreter import find_interpreter, program
+from rollmill.environments.bash.interpreter import Interpreter, find_interpreter, program
 
 Ending = Literal["exited", "timeout", "memory", "processes", "output"]
 
@@ -50,7 +50,7 @@ class Workspace:
         self._resources = ExitStack()
         self._lock = threading.Lock()
         self._closed = False
-        self.root = isolation.ROOT
+        self.root = bubblewrap.ROOT
         if sandbox.kind == "host":
             folder = tempfile.TemporaryDirectory(prefix="rollmill-episode-", ignore_cleanup_errors=True)
             self.root = Path(self._resources.enter_context(folder)).resolve()
@@ -67,16 +67,16 @@ class Workspace:
         sandbox = self._sandbox
         size = sum(-(-len(file.content) // PAGE_BYTES) * PAGE_BYTES for file in files.values())
         roots = self.interpreter.import_roots(origin) if origin else []
-        venv = self.interpreter.virtual_environment(self.root, roots) | isolation.ACCOUNTS | (tools or {})
-        self._launch([] if sandbox.kind == "host" else isolation.launcher(sandbox, size))
-        memory, disk = (limit * isolation.MEGABYTE for limit in (sandbox.memory_mb, sandbox.disk_mb))
+        venv = self.interpreter.virtual_environment(self.root, roots) | bubblewrap.ACCOUNTS | (tools or {})
+        self._launch([] if sandbox.kind == "host" else bubblewrap.launcher(sandbox, size))
+        memory, disk = (limit * bubblewrap.MEGABYTE for limit in (sandbox.memory_mb, sandbox.disk_mb))
         with suppress(BrokenPipeError, ConnectionResetError):  # its last words are waiting to be read
             self._send(program("supervisor"))
             self._send((str(self.root), memory, sandbox.max_processes, disk + size, self._half_output))
             for folder, contents in (("repo", files), ("venv", venv)):
                 for name, (mode, content) in contents.items():
                     self._send(("write", folder, os.fsencode(name), mode, content))
-        advice = "" if sandbox.kind == "host" else isolation.START_ADVICE
+        advice = "" if sandbox.kind == "host" else bubblewrap.START_ADVICE
         try:
             first = self.run("", PATIENCE_S)
         except _Lost as error:
@@ -90,7 +90,7 @@ class Workspace:
             return Result(
                 "exited", 126, f"A command holds no NUL and at most {MAX_COMMAND_BYTES:,} bytes.", 0
             )
-        variables = isolation.variables(self._sandbox, self.interpreter, self.root) | dict(extra or {})
+        variables = _variables(self._sandbox, self.interpreter, self.root) | dict(extra or {})
         packed = b"\0".join(os.fsencode(f"{name}={value}") for name, value in variables.items())
         with suppress(OSError):
             self._channel.settimeout(min(timeout_s, 1e8) + PATIENCE_S)
@@ -184,3 +184,28 @@ class _Lost(InfrastructureError):
     def __init__(self, last_words: bytes) -> None:
         self.said = last_words.decode(errors="replace").strip() or "it gave no reason."
         super().__init__(f"A sandbox stopped answering: {self.said}")
+
+
+def _variables(sandbox: Sandbox, interpreter: Interpreter, root: Path) -> dict[str, str]:
+    """A command's whole environment."""
+    scratch = "/tmp" if sandbox.kind == "bubblewrap" else str(root / "tmp")
+    system = bubblewrap.SYSTEM_PATH if sandbox.kind == "bubblewrap" else os.environ.get("PATH", os.defpath)
+    path = [root / "venv/bin", sandbox.env.get("PATH"), Path(interpreter.executable).parent, system]
+    return {
+        "HOME": scratch,
+        "TMPDIR": scratch,
+        "USER": "agent",
+        "LANG": "C.UTF-8",
+        "TZ": "UTC",
+        "TERM": "dumb",
+        "PAGER": "cat",
+        "NO_COLOR": "1",
+        "PYTHONHASHSEED": "0",
+        "PYTHONUNBUFFERED": "1",
+        # Python takes a cached module for fresh after an edit of the same length in the same second.
+        "PYTHONDONTWRITEBYTECODE": "1",
+        # A thread for each core of a large machine would use up the limits at import.
+        "OMP_NUM_THREADS": "1",
+        **sandbox.env,
+        "PATH": ":".join(str(part) for part in path if part),
+    }

@@ -1,6 +1,7 @@
 """Describes the interpreter that runs it, as JSON."""
 
-# ruff: noqa: PTH  (importing pathlib would slow every start)
+# Importing pathlib would slow every start.
+# ruff: noqa: PTH118, PTH120, PTH208
 
 import contextlib
 import json

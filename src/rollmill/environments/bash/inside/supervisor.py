@@ -4,7 +4,8 @@ As process 1 of its namespace it cannot be signalled from inside, and when it ex
 rest. It exits when the socket closes, so a sandbox never outlives the job that opened it.
 """
 
-# ruff: noqa: PTH  (importing pathlib would slow every start)
+# Importing pathlib would slow every start.
+# ruff: noqa: PTH101, PTH103, PTH118, PTH120, PTH123, PTH208, PTH211
 
 import contextlib
 import marshal

@@ -3,7 +3,8 @@
 Each line of the log is a JSON pair: an event, and the test or runner that it is about.
 """
 
-# ruff: noqa: PTH  (importing pathlib would slow every start)
+# Importing pathlib would slow every start.
+# ruff: noqa: PTH123
 
 import atexit
 import json
@@ -16,13 +17,13 @@ from typing import Any
 SETTINGS = "ROLLMILL_WITNESS"
 
 # Taken out of the environment, so that the programs that tests start are not mistaken for test runners.
-_settings = {}
+_settings: "dict[str, Any]" = {}
 if SETTINGS in os.environ:
     with open(os.environ.pop(SETTINGS)) as _file:
         _settings = json.load(_file)
 _owner = os.getpid()
-_runners = []
-_ran = []
+_runners: "list[str]" = []
+_ran: "list[str]" = []
 
 
 def _record(event: str, name: str) -> None:
@@ -32,6 +33,8 @@ def _record(event: str, name: str) -> None:
 
 
 def _begin(runner: str) -> None:
+    if _runners == ["script"]:
+        sys.settrace(None)  # the script has handed over to a runner, which reports for itself
     _runners.append(runner)
     _record("begin", runner)
 
@@ -94,6 +97,8 @@ def _observe_unittest() -> None:
     run = unittest.TextTestRunner.run
 
     def observed(runner: Any, test: Any) -> Any:
+        if unittest.TextTestResult not in getattr(runner.resultclass, "__mro__", ()):
+            return run(runner, test)
         _begin("unittest")
         result = run(runner, test)
         _end()

@@ -127,7 +127,7 @@ def test_a_cell_may_be_longer_than_the_csv_modules_default_limit(read):
         pytest.param('{"a": ' + "1" * 5000 + "}", "line 1: a number is longer", id="long number"),
         ("question,sql\na,b\nWhy?,SELECT a, b\n", "line 3: 3 cells under a header of 2"),
         ('question,sql\n"Why?,x\nHow?,y\n', "line 2: a quoted cell does not end"),
-        ("question,sql,sql\n", "line 1: two columns are named 'sql'"),
+        ("question,sql,SQL\n", "line 1: two columns are named 'sql'"),
         ("Why?,SELECT 1\n", "line 1: .* no CSV or TSV header naming one of the columns question"),
         pytest.param(gzip.compress(b"{}"), "compressed with gzip", id="gzip"),
         (b"PAR1 cut short", "not a readable parquet file"),

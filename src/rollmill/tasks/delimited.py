@@ -4,6 +4,7 @@ import csv
 import functools
 import io
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -26,7 +27,8 @@ def delimited_rows(path: Path, text: str, wanted: set[str]) -> Iterator[tuple[in
     lines = list(io.StringIO(text.rstrip("\x1a")))
     start, delimiter, header = _find_header(path, lines, wanted)
     keys = [column_key(name) for name in header if name]
-    if repeated := next((name for name in header if name and header.count(name) > 1), None):
+    uses = Counter(keys)
+    if repeated := next((name for name in header if name and uses[column_key(name)] > 1), None):
         raise InputError(f"{path}, line {start + 1}: two columns are named {repeated!r}. Rename one.")
     width = max(position for position, name in enumerate(header, 1) if name)
     for line, cells in _rows(path, lines, start + 1, delimiter):

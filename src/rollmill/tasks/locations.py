@@ -99,7 +99,10 @@ def _named(root: Path, db_id: str) -> list[Path]:
 
 def _only_database(row: Row, root: Path) -> Path:
     found = [
-        path for pattern in ("*", "*/*") for path in root.glob(pattern) if path.suffix in DATABASE_SUFFIXES
+        path
+        for pattern in ("[!.]*", "[!.]*/[!.]*")
+        for path in root.glob(pattern)
+        if path.suffix in DATABASE_SUFFIXES
     ]
     if len(found) != 1:
         raise row.record.error(f"no `db_id` or `db_path` says which of the {len(found)} databases in {root}.")

@@ -4,9 +4,11 @@ import heapq
 import math
 import re
 import sqlite3
-from collections import defaultdict
+from array import array
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rollmill.tasks.structure import Column, Table, quoted, skipping_unusable
 from rollmill.tasks.words import words
@@ -28,6 +30,11 @@ class Examples:
 
     first: tuple[Value, ...]
     matches: dict[int, tuple[Value, ...]]  # by position of the question, best first
+
+
+class _Postings(NamedTuple):
+    positions: Sequence[int]  # of the values that hold a term
+    weights: Sequence[float]
 
 
 def find_examples(
@@ -74,8 +81,8 @@ def _distinct_values(connection: sqlite3.Connection, table: Table, column: Colum
 def _best_matches(
     values: list[Value], questions: Sequence[frozenset[str]], count: int
 ) -> dict[int, tuple[Value, ...]]:
-    weights = _term_weights(values, frozenset().union(*questions))
-    known = frozenset(weights)
+    postings = _term_weights(values, frozenset().union(*questions))
+    known = frozenset(postings)
     ranked: dict[frozenset[str], tuple[Value, ...]] = {}
     matches = {}
     for position, terms in enumerate(questions):
@@ -83,7 +90,7 @@ def _best_matches(
             if shared not in ranked:
                 scores: dict[int, float] = defaultdict(float)
                 for term in sorted(shared):  # a sum of floats depends on its order
-                    for at, weight in weights[term]:
+                    for at, weight in zip(*postings[term], strict=True):
                         scores[at] -= weight
                 best = heapq.nsmallest(count, zip(scores.values(), scores, strict=True))
                 ranked[shared] = tuple(values[at] for _, at in best)
@@ -91,22 +98,20 @@ def _best_matches(
     return matches
 
 
-def _term_weights(values: list[Value], vocabulary: frozenset[str]) -> dict[str, list[tuple[int, float]]]:
-    """For each term that some question uses, the values that hold it and its BM25 weight in each."""
-    postings: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
-    total_words = 0
+def _term_weights(values: list[Value], vocabulary: frozenset[str]) -> dict[str, _Postings]:
+    """BM25 weights of the terms that some question uses. Arrays keep a large column's index small."""
+    holders: dict[str, array[int]] = defaultdict(lambda: array("i"))  # a position for each occurrence
+    lengths = array("i")
     for at, value in enumerate(values):
-        if isinstance(value, str):
-            found = words(value)
-            total_words += len(found)
-            for term in vocabulary.intersection(found):
-                postings[term].append((at, found.count(term), len(found)))
-    weights = {}
-    for term, holders in postings.items():
-        rarity = math.log(1 + (len(values) - len(holders) + 0.5) / (len(holders) + 0.5))
-        per_word = _K1 * _B * len(values) / total_words
-        weights[term] = [
-            (at, rarity * times / (times + _K1 * (1 - _B) + per_word * length))
-            for at, times, length in holders
-        ]
-    return weights
+        found = words(value) if isinstance(value, str) else []
+        lengths.append(len(found))
+        for term in filter(vocabulary.__contains__, found):
+            holders[term].append(at)
+    per_word = _K1 * _B * len(values) / max(1, sum(lengths))
+    postings = {}
+    for term, positions in holders.items():
+        counts = Counter(positions)
+        rarity = math.log(1 + (len(values) - len(counts) + 0.5) / (len(counts) + 0.5))
+        weights = (rarity * n / (n + _K1 * (1 - _B) + per_word * lengths[at]) for at, n in counts.items())
+        postings[term] = _Postings(array("i", counts), array("d", weights))
+    return postings

@@ -74,6 +74,7 @@ SLIDING = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_atten
 VARIANTS = {
     "gemma3_text": SLIDING | {"head_dim": 8},
     "mistral": {"sliding_window": 7},
+    "phi3": {"sliding_window": 7},
     "qwen2": SLIDING | {"use_sliding_window": True},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     # These take the plain path.
@@ -173,7 +174,9 @@ def test_a_lora_adapter_is_applied(tiny, tmp_path):
     adapted.save_pretrained(tmp_path)
     assert_matches_the_model(tiny, adapted.eval(), tokenizer, adapter=str(tmp_path))
     request = Request("How many?", GREEDY, 0)
-    assert complete(tiny, [request], adapter=str(tmp_path)) != complete(tiny, [request])
+    for dtype in ("float32", "bfloat16"):  # merged, and not
+        with_adapter = complete(tiny, [request], adapter=str(tmp_path), dtype=dtype)
+        assert with_adapter != complete(tiny, [request], dtype=dtype)
 
     settings = json.loads((tmp_path / "adapter_config.json").read_text())
     (tmp_path / "adapter_config.json").write_text(json.dumps(settings | {"target_modules": ["k_proj"]}))
@@ -223,6 +226,7 @@ def test_tokens_are_drawn_in_proportion(settings, expected):
     distribution = Distribution(
         torch.tensor([0.1, 0.5, 0.15, 0.25]).log(), Sampling(max_tokens=1, **settings)
     )
-    drawn = [distribution.draw(quantile / 1000)[0] for quantile in range(1000)]
+    generator = torch.Generator().manual_seed(0)
+    drawn = [distribution.draw(generator)[0] for _ in range(4000)]
     shares = [weight / sum(expected) for weight in expected]
-    assert [drawn.count(token) / 1000 for token in range(4)] == pytest.approx(shares, abs=0.002)
+    assert [drawn.count(token) / 4000 for token in range(4)] == pytest.approx(shares, abs=0.02)

@@ -88,7 +88,7 @@ def _folder() -> Path:
     """Not under TMPDIR, which may differ between the jobs of one machine."""
     root = Path(os.environ.get("ROLLMILL_LEASE_DIR") or f"/tmp/rollmill-gpus-{os.getuid()}")
     # SLURM numbers each allocation's GPUs from 0, so the same name may mean different devices.
-    job = os.environ.get("SLURM_JOB_ID")
+    job = os.environ.get("SLURM_JOB_ID") if "CUDA_VISIBLE_DEVICES" in os.environ else None
     folder = root / f"slurm-{job}" if job else root
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -19,7 +19,10 @@ def download(name: str, revision: str | None, part: Part) -> Path:
         offered = [file.rfilename for file in info.siblings or ()]
         if missing := part.missing(offered):
             raise InputError(f"{name} on the hub holds no {missing}.")
-        return Path(snapshot_download(name, revision=revision, allow_patterns=part.needed(offered)))
+        needed, folder = part.needed(offered), _downloaded(name, revision, part)
+        if folder and folder.name == info.sha and set(needed) <= set(file_names(folder)):
+            return folder
+        return Path(snapshot_download(name, revision=revision, allow_patterns=needed))
     except InputError:
         raise
     except Exception as error:  # the hub's client lets its HTTP library's own errors through

@@ -9,6 +9,7 @@ from rollmill.core.config.models import Model
 from rollmill.core.errors import InfrastructureError, InputError
 from rollmill.core.generation import Completion, ModelFiles, Request
 from rollmill.engines.local.group import Group
+from rollmill.engines.local.kernels import prepack_linear_layers
 from rollmill.engines.local.loading import load
 from rollmill.engines.local.packed import PackedRunner, can_pack
 from rollmill.engines.local.plain import PlainRunner
@@ -22,7 +23,12 @@ class Batch:
         with _explaining_exhaustion():
             self._loaded = load(model, files, "cpu" if gpu is None else f"cuda:{gpu}")
         self._model, network = model, self._loaded.network
-        self._runner = PackedRunner(network) if can_pack(network.config) else PlainRunner(network)
+        self._runner: PackedRunner | PlainRunner
+        if can_pack(network.config):
+            prepack_linear_layers(network)
+            self._runner = PackedRunner(network, model.gpu_memory_share)
+        else:
+            self._runner = PlainRunner(network)
         self._running: dict[int, Group] = {}
 
     def step(self, requests: Mapping[int, Request]) -> dict[int, list[Completion]]:

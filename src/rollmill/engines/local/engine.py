@@ -22,7 +22,10 @@ GROUP_ROWS = 8  # each row of a group attends over the slots of the others, so l
 @asynccontextmanager
 async def open_transformers(model: Model, files: ModelFiles, threads: int) -> AsyncIterator["LocalEngine"]:
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # the order that leases are numbered in
-    visible = visible_gpus() if model.gpus != 0 and torch.cuda.is_available() else []
+    # A cluster job that was given no GPU may still see those of its neighbours.
+    given_none = "SLURM_JOB_ID" in os.environ and "CUDA_VISIBLE_DEVICES" not in os.environ
+    wants_gpu = not given_none if model.gpus is None else model.gpus > 0
+    visible = visible_gpus() if wants_gpu and torch.cuda.is_available() else []
     if model.gpus and not visible:
         raise InfrastructureError(f"`gpus` is 1, but torch {torch.__version__} sees no GPU in this job.")
     async with lease_gpus(min(len(visible), 1), model.gpu_memory_share) as lease:
@@ -67,11 +70,11 @@ class LocalEngine:
             raise self._failure
         ticket = next(self._tickets)
         self._requests[ticket] = request
-        self._answers[ticket] = answer = asyncio.get_running_loop().create_future()
+        self._answers[ticket] = asyncio.get_running_loop().create_future()
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
         try:
-            return await answer
+            return await self._answers[ticket]
         finally:
             self._requests.pop(ticket, None)
             del self._answers[ticket]

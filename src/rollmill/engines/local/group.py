@@ -1,6 +1,5 @@
 """The samples of one request, from their first token to their last."""
 
-import random
 from dataclasses import dataclass, field
 
 import torch
@@ -13,7 +12,7 @@ from rollmill.engines.local.sampler import Distribution
 
 @dataclass(slots=True)
 class _Row:
-    randomness: random.Random
+    generator: torch.Generator
     branch: int = 0
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -30,7 +29,8 @@ class Group:
         self.branches: list[tuple[int, int]] = []  # the branch that each one continues, and its new token
         self._loaded, self._sampling, self._keeps_logprobs = loaded, sampling, logprobs
         self._room = min(sampling.max_tokens, loaded.context_length - len(prompt))
-        self._rows = [_Row(random.Random(str(seed))) for seed in seeds]  # an int seed would lose its sign
+        device = loaded.network.device
+        self._rows = [_Row(torch.Generator(device).manual_seed(seed)) for seed in seeds]
         # A token is at least a byte long. The extra one gives the first a context to be decoded in.
         self._stop_window = max((len(stop.encode()) + 1 for stop in sampling.stop), default=0)
 
@@ -50,7 +50,7 @@ class Group:
         branches: dict[tuple[int, int], int] = {}
         for row in self._rows:
             if row.completion is None:
-                token, logprob = distributions[row.branch].draw(row.randomness.random())
+                token, logprob = distributions[row.branch].draw(row.generator)
                 row.token_ids.append(token)
                 row.logprobs.append(logprob)
                 if ending := self._ending(row.token_ids):

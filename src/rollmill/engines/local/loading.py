@@ -35,7 +35,7 @@ def load(model: Model, files: ModelFiles, device: str) -> Loaded:
         if report["missing_keys"]:  # transformers would fill them at random
             raise ValueError(f"it has no weights for {min(report['missing_keys'])}")
         if files.adapter:
-            network = _merge_adapter(network, Path(files.adapter))
+            network = _with_adapter(network, Path(files.adapter))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # each file format has its own errors
@@ -60,10 +60,12 @@ def load(model: Model, files: ModelFiles, device: str) -> Loaded:
     )
 
 
-def _merge_adapter(network: Any, adapter: Path) -> Any:
+def _with_adapter(network: Any, adapter: Path) -> Any:
     from peft import PeftModel
 
     with warnings.catch_warnings():
         # peft only warns, and then samples from the base model under the adapter's name.
         warnings.filterwarnings("error", message="Found missing adapter keys")
-        return PeftModel.from_pretrained(network, adapter).merge_and_unload()
+        adapted = PeftModel.from_pretrained(network, adapter)
+    # Merging is faster, but in 16 bits it rounds a small update away.
+    return adapted.merge_and_unload() if network.dtype == torch.float32 else adapted.get_base_model()

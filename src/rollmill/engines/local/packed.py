@@ -86,7 +86,7 @@ class _Memory:
         else:
             seen = (
                 self._all_slots(len(tokens), self.used)
-                if unbranched or self.mask is None
+                if self.mask is None or unbranched
                 else self.mask[parents]
             )
             self.mask = torch.cat([seen, torch.eye(len(tokens), dtype=torch.bool, device=self._device)], 1)
@@ -163,7 +163,7 @@ def _attend(
 class PackedRunner:
     """Groups join and leave between passes. A new prompt starts from the longest prefix still in memory."""
 
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: Any, gpu_memory_share: float) -> None:
         AttentionInterface.register("rollmill_packed", _attend)
         network.set_attn_implementation("rollmill_packed")
         self._network, self._device = network, network.device
@@ -172,7 +172,8 @@ class PackedRunner:
         self._prefill_tokens, self._budget_bytes = CPU_PREFILL_TOKENS, CPU_MEMORY_BYTES
         if self._device.type == "cuda":
             self._prefill_tokens = GPU_PREFILL_TOKENS
-            self._budget_bytes = torch.cuda.mem_get_info(self._device)[0] // 3
+            ours = torch.cuda.mem_get_info(self._device)[1] * gpu_memory_share
+            self._budget_bytes = max(int(ours - torch.cuda.memory_allocated(self._device)) // 3, 1)
 
     def has_room(self) -> bool:
         """Prompts are read one at a time, so that each can start from the one before."""
@@ -193,7 +194,8 @@ class PackedRunner:
     def step(self) -> None:
         tokens: list[int] = []
         positions: list[int] = []
-        spans, wanted, counts = [], [], {}
+        wanted: list[int] = []  # the tokens whose logits are needed
+        spans, counts = [], {}
         for group, memory in self._running.items():
             new_tokens, new_positions = (
                 memory.feed_branches(group.branches)

@@ -15,30 +15,37 @@ class Distribution:
     def __init__(self, logits: torch.Tensor, sampling: Sampling) -> None:
         self._logits = logits = logits.float()
         self._log_total = float(logits.logsumexp(0))
-        self._tokens: torch.Tensor | None = None
+        self._weights: torch.Tensor | None = None
         if sampling.temperature == 0:
-            self._tokens, self._cumulative = logits.argmax()[None], logits.new_ones(1)
+            self._tokens = logits.argmax()[None]
             return
         weights = ((logits - logits.max()).double() / sampling.temperature).softmax(0)
         if 0 < sampling.top_k < len(weights):
-            weights, self._tokens = weights.topk(sampling.top_k)
+            weights, tokens = weights.topk(sampling.top_k)
             weights = weights / weights.sum()
         elif sampling.top_p < 1:
-            likely, self._tokens = weights.topk(min(LIKELY_TOKENS, len(weights)))
-            if likely.sum() < sampling.top_p:
-                likely, self._tokens = weights.sort(descending=True)
-            weights = likely
-        self._cumulative = weights.cumsum(0)
-        if sampling.top_p < 1:
-            self._cumulative = self._cumulative[: int((self._cumulative < sampling.top_p).sum()) + 1]
+            likely, tokens = weights.topk(min(LIKELY_TOKENS, len(weights)))
+            weights, tokens = (
+                (likely, tokens) if likely.sum() >= sampling.top_p else weights.sort(descending=True)
+            )
+        else:
+            tokens = torch.arange(len(weights), device=weights.device)
+        kept = int((weights.cumsum(0) < sampling.top_p).sum()) + 1 if sampling.top_p < 1 else None
+        self._weights, self._tokens = weights[:kept], tokens[:kept]
 
     @property
     def is_finite(self) -> bool:
         return math.isfinite(self._log_total)
 
-    def draw(self, uniform: float) -> tuple[int, float]:
-        """The token at that quantile, and its log-probability before temperature and truncation."""
-        place = int(torch.searchsorted(self._cumulative, uniform * self._cumulative[-1:], right=True))
-        place = min(place, len(self._cumulative) - 1)
-        token = place if self._tokens is None else int(self._tokens[place])
+    def draw(self, generator: torch.Generator) -> tuple[int, float]:
+        """A token, and its log-probability before temperature and truncation.
+
+        Tokens race, each against a noise of its own. Rounding, which differs with the batch, then matters
+        only in a photo finish, whereas it would shift every boundary of a cumulative sum.
+        """
+        winner = 0
+        if self._weights is not None:
+            noise = torch.rand(len(self._logits), generator=generator, device=self._logits.device)
+            winner = int((self._weights / -noise[self._tokens].log()).argmax())
+        token = int(self._tokens[winner])
         return token, float(self._logits[token]) - self._log_total

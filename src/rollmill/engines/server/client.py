@@ -48,7 +48,8 @@ class Client:
         body = wire.request_body(request, self._name, logprobs=self._model.logprobs)
 
         def read(content: bytes) -> list[Completion]:
-            return wire.read_completions(content, body["n"]) * (request.n // body["n"])
+            completions = wire.read_completions(content, body["n"])
+            return completions * (request.n // len(completions))
 
         async with self._turns:
             server, answer = await self._post("/v1/completions", body, request.prompt, read)

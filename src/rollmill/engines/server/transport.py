@@ -41,6 +41,7 @@ class Transport:
     async def send(self, server: Server, route: str, body: bytes | None, silence_s: float) -> bytes | Refusal:
         """Gives up once the server has answered no request at all for `silence_s`: a queue is no stall."""
         loop, sent_at = asyncio.get_running_loop(), time.monotonic()
+        alarm: asyncio.TimerHandle
 
         def check_silence() -> None:
             nonlocal alarm

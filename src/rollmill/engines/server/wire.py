@@ -141,6 +141,7 @@ class Refusal:
     @classmethod
     def read(cls, status: int, content: bytes) -> "Refusal":
         text, param = content.decode(errors="replace"), None
+        error: object
         try:
             error = msgspec.json.decode(content)
         except _UNREADABLE:
@@ -148,7 +149,7 @@ class Refusal:
         if isinstance(error, dict):
             error = error.get("error") or error.get("detail") or error
         if isinstance(error, dict):
-            error, param = error.get("message"), error.get("param")
+            param, error = error.get("param"), error.get("message")
         return cls(status, error if isinstance(error, str) else text, param)
 
     @property

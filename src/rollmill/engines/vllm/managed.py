@@ -65,7 +65,8 @@ async def open_vllm(model: Model, files: ModelFiles, log: Path) -> AsyncIterator
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(lease.devices)
             environment["VLLM_API_KEY"] = key
             # vLLM compiles kernels with the tools of its own environment, which is not activated.
-            environment["PATH"] = os.pathsep.join([str(Path(command[0]).parent), *os.get_exec_path()])
+            if (tools := str(Path(command[0]).parent)) not in os.get_exec_path():
+                environment["PATH"] = os.pathsep.join([tools, *os.get_exec_path()])
             place = f"GPU {', '.join(lease.devices)}" if lease.devices else "the CPU"
             say(f"Starting vLLM on {place}. Its log is {log}.")
             process = stack.enter_context(running(command, environment, log, lease.descriptor))

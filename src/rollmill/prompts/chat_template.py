@@ -27,7 +27,7 @@ class ChatTemplate:
         environment.globals["raise_exception"] = _refuse
         try:
             self._tree = environment.parse(source)
-            self._compiled = environment.from_string(source)
+            self._compiled = environment.from_string(self._tree)
         except jinja2.TemplateSyntaxError as error:
             raise InputError(
                 f"{origin}, line {error.lineno}: not a Jinja template: {error.message}"

@@ -149,8 +149,8 @@ class Renderer:
         sources = self._files.chat_templates() if self._files else {}
         if "default" not in sources:
             raise InputError(
-                f"{model.model or 'The model'} has no chat template; it may be a base model. Use its instruct "
-                "version, or give it `chat_template: FILE.jinja` or `chat_format: qwen` (or `llama3`)."
+                f"{model.model or 'The model'} has no chat template; it may be a base model. Use its "
+                "instruct version, or give it `chat_template: FILE.jinja` or `chat_format: qwen` (or `llama3`)."
             )
         return {
             name: ChatTemplate(sources[name], f"The chat template of {model.model}")

@@ -50,8 +50,9 @@ class Report:
                 yield f"same     {path}: {len(outcomes):,} of {len(outcomes):,} conversations"
             for cause in dict.fromkeys(mismatch.cause for mismatch in mismatches):
                 alike = [mismatch for mismatch in mismatches if mismatch.cause == cause]
-                yield f"DIFFERS  {path}: {len(alike):,} of {len(outcomes):,}, first at {alike[0].conversation}"
-                yield from (f"    {line}" for line in (*alike[0].details, *cause.describe()))
+                first = alike[0]
+                yield f"DIFFERS  {path}: {len(alike):,} of {len(outcomes):,}, first at {first.conversation}"
+                yield from (f"    {line}" for line in (*first.details, *cause.describe()))
         yield from (f"Note: {note}" for note in self.notes)
         yield "Every path gives the same tokens." if self.agrees else "The paths give different tokens."
 

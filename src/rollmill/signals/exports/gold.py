@@ -10,7 +10,7 @@ from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.render import opening_messages
 from rollmill.signals.exports.manifest import write_manifest
 from rollmill.signals.exports.paths import gold_datasets, gold_folder, gold_sft_files
-from rollmill.signals.exports.rendered import as_strings, written_rows
+from rollmill.signals.exports.rendered import as_strings, remind_of_template, written_rows
 from rollmill.signals.exports.rl import opens_with, trainable_tasks
 from rollmill.signals.exports.stored_groups import Row, assistant
 from rollmill.store.atomic import write_jsonl
@@ -22,6 +22,7 @@ def write_gold_sft(config: Config) -> None:
         count = write_jsonl(dataset.path, _gold_rows(config, dataset.stage))
         facts[dataset.path] = {"rows": count}
         say(f"{dataset.path}: {count:,} rows")
+        remind_of_template(config, dataset.stage, dataset.path)
         if dataset.rendered:
             model = config.models[dataset.stage.model]
             write_jsonl(

@@ -39,6 +39,7 @@ class Dataset:
 class RlFolder:
     config: Config
     path: Path
+    mixed_in: Round | None  # the round whose mixed groups choose the tasks
 
     @property
     def prompts(self) -> Path:
@@ -55,14 +56,17 @@ class RlFolder:
     @property
     def by_stage(self) -> dict[str, Path]:
         """Only where families begin with different stages, whose models are trained apart."""
-        stages = _opening_stages(self.config)
+        stages = opening_stages(self.config)
         return {
             stage.name: self.path / "stages" / f"{stage.name}.jsonl" for stage in stages if len(stages) > 1
         }
 
     @property
     def rendered(self) -> dict[str, Path]:
-        return {name: self.path / "rendered" / f"{name}.jsonl" for name in self._bare_stages}
+        """Any other template than a bare format's needs the model's files, which only a round has."""
+        stages = [stage.name for stage in opening_stages(self.config) if _needs_strings(self.config, stage)]
+        names = stages if self.mixed_in else self._bare_stages
+        return {name: self.path / "rendered" / f"{name}.jsonl" for name in names}
 
     @property
     def chat_templates(self) -> dict[str, Path]:
@@ -80,7 +84,7 @@ class RlFolder:
 
     @property
     def _bare_stages(self) -> list[str]:
-        return [stage.name for stage in _opening_stages(self.config) if _is_bare(self.config, stage)]
+        return [stage.name for stage in opening_stages(self.config) if _is_bare(self.config, stage)]
 
 
 def export_files(config: Config, tree: Tree) -> list[Path]:
@@ -123,7 +127,7 @@ def gold_folder(config: Config) -> Path:
 
 def rl_folder(config: Config, mixed_in: Round | None = None) -> RlFolder:
     parent = round_folder(config, mixed_in) if mixed_in else Layout(config.output).export
-    return RlFolder(config, parent / "rl")
+    return RlFolder(config, parent / "rl", mixed_in)
 
 
 def tree_datasets(config: Config, tree: Tree) -> list[Dataset]:
@@ -133,8 +137,7 @@ def tree_datasets(config: Config, tree: Tree) -> list[Dataset]:
 
     def dataset(kind: Kind, stage_name: str, name: str) -> Dataset:
         stage, file = config.stage(stage_name), f"{name}.jsonl"
-        model = config.models[stage.model]
-        as_strings = kind != "groups" and (exports.rendered or model.chat_format or model.chat_template)
+        as_strings = kind != "groups" and _needs_strings(config, stage)
         rendered = folder / kind / "rendered" / file if as_strings else None
         tinker = folder / kind / "tinker" / file if kind == "pairs" and exports.tinker else None
         return Dataset(kind, stage, folder / kind / file, rendered, tinker)
@@ -192,7 +195,7 @@ def check_exports(config: Config) -> None:
 def _why_not(config: Config, key: str, stage: Stage) -> str | None:
     if TRAIN_SPLIT not in config.splits:
         return "only the `train` split is exported, and `data` has none."
-    if key == "gold_sft" and stage not in _opening_stages(config):
+    if key == "gold_sft" and stage not in opening_stages(config):
         return f"gold SQL answers only a first stage of one turn, which '{stage.name}' is not."
     if key == "groups" and mixes_temperatures(stage):
         return (
@@ -213,8 +216,13 @@ def _trains_on_gold(recipe: Recipe, round_: Round) -> bool:
     return recipe.method == "sft" and (recipe.data == "gold" or round_.index == 0)
 
 
-def _opening_stages(config: Config) -> list[Stage]:
+def opening_stages(config: Config) -> list[Stage]:
     return [stage for stage in config.stages if not stage.many_turn and not ancestors(config, stage)]
+
+
+def _needs_strings(config: Config, stage: Stage) -> bool:
+    model = config.models[stage.model]
+    return bool(config.exports.rendered or model.chat_format or model.chat_template)
 
 
 def _is_bare(config: Config, stage: Stage) -> bool:

@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 
 from rollmill.core.config import Config
-from rollmill.core.config.references import ancestors
 from rollmill.core.plan import Tree
 from rollmill.core.progress import say
 from rollmill.prompts.renderer import Renderer
@@ -20,6 +19,7 @@ from rollmill.signals.exports.paths import (
     Dataset,
     export_files,
     mixes_temperatures,
+    opening_stages,
     rl_folder,
     round_folder,
     tree_datasets,
@@ -62,8 +62,7 @@ def write_exports(config: Config, tree: Tree) -> None:
 def _mixed_tasks(config: Config, tree: Tree) -> set[str]:
     return {
         group.task.task_id
-        for stage in config.stages
-        if not stage.many_turn and not ancestors(config, stage)
+        for stage in opening_stages(config)
         for group in stored_groups(config, tree, stage)
         if group.is_mixed
     }

@@ -5,7 +5,10 @@ from pathlib import Path
 
 import msgspec
 
+from rollmill.core.config import Config
 from rollmill.core.config.models import Model
+from rollmill.core.config.stages import Stage
+from rollmill.core.progress import say
 from rollmill.prompts.chat_formats import CHAT_FORMATS
 from rollmill.prompts.renderer import Renderer
 from rollmill.signals.exports.stored_groups import Row
@@ -27,6 +30,12 @@ def as_strings(rows: Iterable[Row], model: Model, renderer: Renderer) -> Iterato
     for row in rows:
         replies = {key: row[key][0]["content"] + renderer.reply_ending for key in REPLY_COLUMNS if key in row}
         yield row | {"prompt": renderer.render(row["prompt"]).removeprefix(added)} | replies
+
+
+def remind_of_template(config: Config, stage: Stage, path: Path) -> None:
+    """For messages that cannot be rendered, because they are written before any model is fetched."""
+    if template := config.models[stage.model].chat_template:
+        say(f"{path}: stage '{stage.name}' samples with {template}. Give the trainer that chat template too.")
 
 
 def why_messages_mislead(row: Row, renderer: Renderer) -> str | None:

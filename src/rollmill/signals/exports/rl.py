@@ -15,9 +15,10 @@ from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.sql.ground_truth import pack
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.render import opening_messages
+from rollmill.rollout.stored import model_files
 from rollmill.signals.exports.manifest import write_manifest
-from rollmill.signals.exports.paths import RlFolder, require_train, rl_folder
-from rollmill.signals.exports.rendered import as_strings, written_rows
+from rollmill.signals.exports.paths import RlFolder, opening_stages, require_train, rl_folder
+from rollmill.signals.exports.rendered import as_strings, remind_of_template, written_rows
 from rollmill.signals.exports.stored_groups import Row
 from rollmill.store.atomic import replacing, write_jsonl
 from rollmill.store.layout import Layout
@@ -60,6 +61,8 @@ def write_rl_prompts(config: Config, split: str = TRAIN_SPLIT) -> None:
         raise ConfigError("data: RL prompts come only from a file with `split: train`, and there is none.")
     folder = rl_folder(config)
     write_manifest(config, folder.path, folder.files, fill_rl_folder(folder))
+    for stage in opening_stages(config):
+        remind_of_template(config, stage, folder.prompts)
 
 
 def fill_rl_folder(folder: RlFolder, mixed: Container[str] | None = None) -> dict[Path, Row]:
@@ -83,9 +86,11 @@ def fill_rl_folder(folder: RlFolder, mixed: Container[str] | None = None) -> dic
         write_jsonl(path, rows_of(name))
     for name, path in folder.rendered.items():
         model = config.models[config.stage(name).model]
-        renderer = Renderer(model, None)
+        files = model_files(config, folder.mixed_in, name).folder if folder.mixed_in else None
+        renderer = Renderer(model, files)
         write_jsonl(path, as_strings(rows_of(name), model, renderer))
-        _write_text(folder.chat_templates[name], renderer.template().source)
+        if name in folder.chat_templates:
+            _write_text(folder.chat_templates[name], renderer.template().source)
 
     families = Counter(task.family for task in tasks.values())
     say(f"{folder.prompts}: {len(tasks):,} RL prompts" + (f" ({_listed(families)})" if families else ""))

@@ -18,6 +18,8 @@ Flag = Literal[
     "heldout_database",
     "no_ready_prompt",
     "schema_over_budget",
+    "tests_hit_limit",
+    "pass_to_pass_fails",
 ]
 
 

@@ -48,19 +48,23 @@ class ReadOnlyConnection:
         self.sqlite.set_authorizer(self._authorize)
         self.refused = self._selecting = False
         self._functions: set[str] = set()
+        self._sources: set[str] = set()
 
     def execute(self, sql: str) -> sqlite3.Cursor:
         self.refused = self._selecting = False
         self._functions.clear()
+        self._sources.clear()
         return self.sqlite.execute(sql)
 
     def was_unstable(self, sql: str) -> bool:
         """Whether `sql`, the statement last executed, reads the clock or draws random numbers."""
         if self._functions & _UNSTABLE_FUNCTIONS:
             return True
-        return bool(self._functions & _DATE_FUNCTIONS and _MEANS_NOW.search(sql + self._views))
+        if not self._functions & _DATE_FUNCTIONS:
+            return False
+        return any(map(_MEANS_NOW.search, [sql, *(self._views.get(name, "") for name in self._sources)]))
 
-    def _load_schema(self) -> str:
+    def _load_schema(self) -> dict[str, str]:
         """Connects the virtual tables, which the authorizer would not allow. Returns the views' text."""
         self.sqlite.text_factory = lenient_text
         special = self.sqlite.execute(
@@ -73,13 +77,16 @@ class ReadOnlyConnection:
                     sqlite3.OperationalError
                 ):  # a missing module fails only the queries that need it
                     self.sqlite.execute('SELECT 1 FROM "{}" LIMIT 0'.format(name.replace('"', '""')))
-        return "\n".join(sql for kind, _, sql in special if kind == "view")
+        return {name.lower(): sql for kind, name, sql in special if kind == "view"}
 
-    def _authorize(self, action: int, first: str | None, second: str | None, *_: str | None) -> int:
+    def _authorize(
+        self, action: int, first: str | None, second: str | None, _: str | None, view: str | None
+    ) -> int:
         if action in _READS:
             return sqlite3.SQLITE_OK
         if action == sqlite3.SQLITE_SELECT:
             allowed = self._selecting = True
+            self._sources.add((view or "").lower())
         elif action == sqlite3.SQLITE_FUNCTION:
             self._functions.add(second or "")
             allowed = second not in _UNSAFE_FUNCTIONS

@@ -19,7 +19,7 @@ from rollmill.environments.sql.messages import FRAME_HEADER_BYTES, Execution, Li
 BATCH_REQUESTS = 64
 DEATHS_PER_REQUEST = 3
 
-# Not multiprocessing, which would import the user's script again. Without `site`, a worker starts in 40 ms.
+# Not multiprocessing, which would import the user's script again. Skipping `site` speeds the start.
 _BOOT = (
     "import sys; sys.path += sys.argv[3:]; "
     "from rollmill.environments.sql.worker import main; main(int(sys.argv[1]), sys.argv[2])"
@@ -48,6 +48,7 @@ class _Worker:
         assert self.process.stdin and self.process.stdout
         self._requests, self.replies = self.process.stdin, self.process.stdout
         self._received = bytearray()
+        self.reused = False
         self.owed: deque[int] = deque()  # positions of the requests that it has yet to answer
 
     def send(self, requests: list[Request]) -> None:
@@ -134,7 +135,7 @@ class Pool:
             message = f"the query ran for more than {self._limits.timeout_s:g} s"
             yield worker.owed.popleft(), Execution("timeout", message)
             return
-        deaths[worker.owed[0]] += 1
+        deaths[worker.owed[0]] += not worker.reused  # which may have died long ago, while idle
         if code == -signal.SIGALRM:
             raise InfrastructureError(
                 "A query waited minutes for its database. Check the disk and run again."
@@ -162,6 +163,7 @@ class Pool:
 
     def _give_back(self, worker: _Worker) -> None:
         self._lent.discard(worker)
+        worker.reused = True
         self._idle.append(worker)
         self._slots.release()
 

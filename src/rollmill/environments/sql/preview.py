@@ -41,17 +41,18 @@ def _pandas_frame(execution: Execution) -> str:
     """As pandas 2 prints it, which is what MATS checkpoints were trained on."""
     import pandas as pd
 
+    count, width = execution.row_count, len(execution.columns)
     if execution.rows is not None:
-        rows = decode_rows(execution.rows)
+        rows, index = decode_rows(execution.rows), None
     else:  # only the ends are printed
         head, tail = decode_rows(execution.head), decode_rows(execution.tail)
-        rows = head + head[-1:] * (execution.row_count - len(head))
-        rows[-len(tail) :] = tail
-    columns = list(zip(*rows, strict=True)) or [()] * len(execution.columns)
+        ends = dict(enumerate(head)) | dict(enumerate(tail, count - len(tail)))
+        rows, index = list(ends.values()), list(ends)
+    columns = list(zip(*rows, strict=True)) or [()] * width
     frame = pd.DataFrame(
         {
             # pandas 3 would give text a type of its own, whose missing values print as NaN.
-            position: pd.Series(cells, dtype=object if str in map(type, cells) else None)
+            position: pd.Series(cells, index, dtype=object if str in map(type, cells) else None)
             for position, cells in enumerate(columns)
         }
     )
@@ -59,4 +60,4 @@ def _pandas_frame(execution: Execution) -> str:
     text = frame.to_string(
         max_rows=5, max_cols=10, max_colwidth=50, line_width=80, show_dimensions="truncate"
     )
-    return str(text)[:PANDAS_CHARACTERS]
+    return str(text).replace(f"\n[{len(rows)} rows x ", f"\n[{count} rows x ")[:PANDAS_CHARACTERS]

@@ -23,12 +23,12 @@ _CANDIDATE = re.compile(
 _LABEL = re.compile(r"#|\*\*|</?\w+>|\d+\. |- [A-Z`*]|[A-Za-z][\w ]{0,40}:(?:\s|$)")
 _SENTENCE_END = re.compile(r"[.!?:](?:\s|$)")
 
-# Words that need something after them, and words that can carry a statement on.
-_OPEN_ENDED = frozenset(
-    "ALL AND AS BETWEEN BY CASE COLLATE CROSS DISTINCT ELSE ESCAPE EXCEPT EXISTS FILTER FROM FULL GLOB GROUP "  # noqa: SIM905
-    "HAVING IN INNER INTERSECT INTO IS JOIN LEFT LIKE LIMIT NATURAL NOT NULLS OFFSET ON OR ORDER OUTER OVER "
-    "PARTITION RECURSIVE RIGHT SELECT SET TABLE THEN UNION USING WHEN WHERE WINDOW WITH , ( = < > + - / |".split()
-)
+_NEED_MORE = """
+    ALL AND AS BETWEEN BY CASE COLLATE CROSS DISTINCT ELSE ESCAPE EXCEPT EXISTS FILTER FROM FULL GLOB GROUP
+    HAVING IN INNER INTERSECT INTO IS JOIN LEFT LIKE LIMIT NATURAL NOT NULLS OFFSET ON OR ORDER OUTER OVER
+    PARTITION RECURSIVE RIGHT SELECT SET TABLE THEN UNION USING WHEN WHERE WINDOW WITH , ( = < > + - / |
+"""
+_OPEN_ENDED = frozenset(_NEED_MORE.split())
 _KEYWORDS = _OPEN_ENDED | {"ASC", "DESC", "END", "NULL", ")"}
 _LINE_PEEK = 400
 
@@ -102,7 +102,7 @@ def _leaves_statement(text: str, first: re.Match[str], gap: str, awaits_body: bo
 def _is_instruction(text: str, start: int) -> bool:
     """Such as "Select the oldest singer."."""
     line = _line_at(text, start).partition(";")[0]
-    if re.match(r"\w+ (?:the|an|only|those|clause|statement)\b", line, re.IGNORECASE):
+    if re.match(r"\w+ (?:the|an|only|those|clause|statement) (?!from\b)\w", line, re.IGNORECASE):
         return True
     return not line[:4].isupper() and _reads_as_sentence(line)
 

@@ -59,12 +59,12 @@ def answer_in(record: Record) -> Answer:
 
 def text_lines(path: Path) -> list[str]:
     """Not `splitlines`, which also cuts at characters that a string literal may hold."""
+    if path.is_file() and path.stat().st_size > MAX_TEXT_BYTES:
+        raise InputError(f"{path} is over the limit of 1 GiB for text. Split it, or save it as parquet.")
     return re.split(r"\r\n|\r|\n", read_text(path).rstrip("\x1a"))
 
 
 def _answers(path: Path, tasks: Sequence[Task]) -> list[Answer]:
-    if path.is_file() and path.stat().st_size > MAX_TEXT_BYTES:
-        raise InputError(f"{path} is over the limit of 1 GiB for text.")
     if path.suffix.lower() in (".csv", ".parquet"):
         return _from_records(path)
     lines = text_lines(path)

@@ -14,6 +14,7 @@ from rollmill.environments.sql.predictions.answers import (
     text_lines,
 )
 from rollmill.environments.sql.predictions.hardness import spider_hardness
+from rollmill.environments.sql.prose import starts_query
 from rollmill.tasks.files import Record, read_records
 from rollmill.tasks.loading import read_tasks
 from rollmill.tasks.locations import Locator
@@ -31,10 +32,18 @@ class Prediction:
 
 def read_pairs(path: Path, databases: Path) -> list[Prediction]:
     locator, predictions = Locator(DataSource(split="graded", path=path, databases=databases)), []
-    for record in read_records(path, expect=(*PREDICTION_COLUMNS, "gold_sql", "db_id")):
+    try:
+        records = read_records(path, expect=(*PREDICTION_COLUMNS, "gold_sql", "db_id"))
+    except InputError:
+        if any(map(starts_query, text_lines(path)[:1])):
+            raise InputError(
+                f"{path} holds queries alone, so it needs --data with their questions."
+            ) from None
+        raise
+    for record in records:
         row, sql = Row(record), answer_in(record).sql
         # Beside `gold_sql`, a column called `sql` or `query` is something else.
-        gold = row.text("gold_sql") if row.has("gold_sql") else row.gold_sql()
+        gold = row.text("gold_sql") if "goldsql" in record.by_key() else row.gold_sql()
         predictions.append(
             Prediction(record.fields, locator.database(row)[1], gold, sql, row.name("difficulty"))
         )

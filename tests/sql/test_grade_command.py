@@ -1,0 +1,167 @@
+import json
+from collections import Counter
+
+import pytest
+import typer
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from typer.testing import CliRunner
+
+from rollmill.cli.commands.grade import register
+from rollmill.core.errors import InputError
+from rollmill.environments.sql.predictions.answers import read_answers
+from rollmill.environments.sql.predictions.hardness import spider_hardness
+from support.shop import ENDLESS, sql_task
+
+QUESTIONS = [
+    {"db_id": "shop", "question": "Café?", "SQL": "SELECT 'caf' || char(233)", "difficulty": "simple"},
+    {"db_id": "shop", "question": "Two?", "SQL": "SELECT 2", "difficulty": "simple"},
+    {"db_id": "shop", "question": "Three?", "SQL": "SELECT 3", "difficulty": "[bold]odd"},
+    {"db_id": "gone", "question": "Four?", "SQL": "SELECT 4", "difficulty": "simple"},
+]
+LINES = "SELECT 'café'\n\nSELECT\t3\nSELECT 4\n"
+BIRD = ["SELECT 'café'\t----- bird -----\tshop", 0, "SELECT\n3\t----- bird -----\tshop", "SELECT 4"]
+
+
+def as_json(keys, values=BIRD):
+    return json.dumps(dict(zip(keys, values, strict=True)), ensure_ascii=False, indent=1)
+
+
+@pytest.fixture
+def run(shop, tmp_path):
+    app = typer.Typer()
+    register(app)
+    (tmp_path / "dev.json").write_text(json.dumps(QUESTIONS))
+    (tmp_path / "gold.sql").write_text("".join(f"{row['SQL']}\t{row['db_id']}\n" for row in QUESTIONS))
+
+    def run_on(content, *options, data=None):
+        file, out = tmp_path / "predictions", tmp_path / "new" / "graded.jsonl"
+        file.write_bytes(content.encode() if isinstance(content, str) else content)
+        arguments = [file, "--databases", shop.parents[1], "--out", out, "--jobs", 1, *options]
+        arguments += ["--data", tmp_path / data] if data else []
+        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        return list(map(json.loads, out.read_text().splitlines())), " ".join(result.output.split())
+
+    return run_on
+
+
+def test_pairs_keep_their_order_and_fields(run):
+    answers = ["SELECT 1", "SELECT 2", "oops", ENDLESS, "DROP TABLE item", None, "SELECT '\ud83d'"]
+    pairs = [
+        {"db_id": "shop", "gold_sql": "SELECT 1", "pred_sql": sql, "mine": [n]}
+        for n, sql in enumerate(answers)
+    ]
+    pairs.append({"db_id": "shop", "gold_sql": "SELECT nope", "pred_sql": "SELECT 1"})
+    rows, printed = run("\n".join(map(json.dumps, pairs)), "--timeout", 0.1)
+    assert [{key: row[key] for key in pair} for row, pair in zip(rows, pairs, strict=True)] == pairs
+    assert " ".join(row["status"] for row in rows) == "ok ok error timeout refused no_sql error gold_error"
+    assert [row["correct"] for row in rows] == [True] + [False] * 7
+    assert rows[-1]["excluded"] == "gold_error: no such column: nope"
+    assert "overall 1 12.50% of 8 14.29% of 7" in printed
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        LINES,
+        LINES.replace("\n", "\r\n").encode("utf-16"),
+        LINES.encode("utf-8-sig") + b"\n\n",
+        LINES.encode("cp1252"),
+        "SELECT 'café'\tshop\n\tshop\n\nSELECT 3\tshop\nSELECT 4\tgone",
+        as_json("0123"),
+        as_json("3210", BIRD[::-1]).encode("utf-16"),
+        as_json(["1471", "5", "90", "12"]),
+        as_json("023", [BIRD[0], *BIRD[2:]]),
+        json.dumps(BIRD),
+        "\n".join(json.dumps({"pred_sql": sql}) for sql in BIRD),
+        "id,Pred SQL\n0,SELECT 'café'\n1,\n2,SELECT 3\n3,SELECT 4\n",
+    ],
+    ids=lambda content: ascii(content[:24]),
+)
+def test_prediction_files_as_people_save_them(run, content):
+    rows, printed = run(content, data="dev.json")
+    assert [(row["status"], row["correct"]) for row in rows] == [
+        ("ok", True),
+        ("no_sql", False),
+        ("ok", True),
+        ("gold_error", False),
+    ]
+    assert "simple 1 33.33% of 3 50.00% of 2 [bold]odd 1 100.00% of 1" in printed
+    assert "Excluded: 1 missing_database" in printed
+
+
+def test_the_gold_file_can_stand_for_the_questions(run):
+    rows, printed = run(LINES, "--rule", "soft_f1", data="gold.sql")
+    assert [row["reward"] for row in rows] == [1, 0, 1, 0]
+    assert "soft F1" in printed
+
+
+@pytest.mark.parametrize(
+    ("content", "data", "message"),
+    [
+        ("SELECT 1\nSELECT 2\n", "dev.json", "has 2 predictions, but .*dev.json has 4 questions"),
+        ("", "dev.json", "has 0 predictions"),
+        (as_json("1230"), "dev.json", "key \"3\": the prediction is for 'shop', but question 3"),
+        (as_json("0123")[:-2], "dev.json", "line 5: not valid JSON"),
+        ("[" * 5000, "dev.json", "nesting"),
+        (as_json("0123"), None, "needs --data"),
+        (LINES, None, "needs --data"),
+        ('{"db_id": "shop", "pred_sql": "SELECT 1"}', None, "line 1: no .*`gold_sql`"),
+        ('{"db_id": "gone", "gold_sql": "SELECT 1", "pred_sql": ""}', None, "Check --databases"),
+        ("\n", None, "holds no predictions"),
+    ],
+    ids=range(10),
+)
+def test_a_file_that_does_not_fit_is_refused_with_the_cause(run, content, data, message):
+    with pytest.raises(InputError, match=message):
+        run(content, data=data)
+
+
+def test_bad_options_are_named_and_no_input_is_overwritten(run, tmp_path):
+    for options, message in [
+        (["--timeout", 0], "--timeout"),
+        (["--drop-distinct"], "--drop-distinct: applies only to the spider rule"),
+        (["--out", tmp_path / "dev.json"], "would be overwritten"),
+        (["--out", tmp_path], "not a regular file"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            run(LINES, *options, data="dev.json")
+
+
+PIECES = [
+    "{",
+    "}",
+    "[",
+    "]",
+    '"0"',
+    '"1"',
+    ":",
+    ",",
+    "0",
+    "\n",
+    "\t",
+    "pred_sql",
+    '"',
+    "----- bird -----",
+    "²",
+]
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.binary(max_size=30) | st.lists(st.sampled_from(PIECES), max_size=12).map(lambda p: "".join(p).encode())
+)
+def test_any_file_gives_answers_or_a_message(tmp_path, content):
+    path = tmp_path / "predictions"
+    path.write_bytes(content)
+    try:
+        assert len(read_answers(path, [sql_task("shop.db", "SELECT 1")] * 2)) == 2
+    except InputError as error:
+        assert str(path) in str(error)
+
+
+def test_spider_dev_has_its_published_number_of_questions_at_each_level(shared_data):
+    levels = Counter(
+        spider_hardness(row["sql"]) for row in json.loads((shared_data / "spider/dev.json").read_text())
+    )
+    assert levels == {"easy": 248, "medium": 446, "hard": 174, "extra": 166}

@@ -59,7 +59,7 @@ asyncio.run(main())
 def test_one_reply_is_right_for_its_own_task_alone(tmp_path, request, trainer):
     variable = f"ROLLMILL_{trainer}_PYTHON"
     python = os.environ.get(variable) or pytest.skip(f"{variable} is not set")
-    project, _ = exported(tmp_path, make_tokenizer(tmp_path / "model"))
+    project = exported(tmp_path, make_tokenizer(tmp_path / "model"))[0]
     script = [VERL, verl.__file__] if trainer == "VERL" else [TINKER, request.config.rootpath / "examples"]
     printed = project.execute([python, "-c", *script, right(1)]).stdout
     others = len(project.lines("export/rl/train_prompts.jsonl")) - 1

@@ -103,6 +103,8 @@ def test_the_gold_file_can_stand_for_the_questions(run):
         ("", "dev.json", "has 0 predictions"),
         (as_json("1230"), "dev.json", "key \"3\": the prediction is for 'shop', but question 3"),
         (as_json("0123")[:-2], "dev.json", "line 5: not valid JSON"),
+        (as_json("012x"), "dev.json", "the key 'x' is not a question's number"),
+        ("// run 3\n" + as_json("0123"), "dev.json", "line 1: not valid JSON"),
         ("[" * 5000, "dev.json", "nesting"),
         (as_json("0123"), None, "needs --data"),
         (LINES, None, "needs --data"),
@@ -110,7 +112,7 @@ def test_the_gold_file_can_stand_for_the_questions(run):
         ('{"db_id": "gone", "gold_sql": "SELECT 1", "pred_sql": ""}', None, "Check --databases"),
         ("\n", None, "holds no predictions"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_file_that_does_not_fit_is_refused_with_the_cause(run, content, data, message):
     with pytest.raises(InputError, match=message):

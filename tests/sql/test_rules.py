@@ -12,7 +12,7 @@ from rollmill.environments.sql.column_matching import match_in_any_order, match_
 from rollmill.environments.sql.summary import summarise
 from support.shop import make_database, sql_task
 
-CELLS = st.sampled_from([None, 0, -0.0, 1, 1.0, "1", "", b"1", 0.5, 2**53 + 1, float(2**53), 1e300, "ˋ"])
+CELLS = st.sampled_from([None, 0, -0.0, 1, 1.0, "1", "", b"1", 0.5, 2**53 + 1, float(2**53), 1e300, "\u02cb"])
 
 
 def tables(cells, width):

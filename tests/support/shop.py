@@ -34,4 +34,5 @@ def sql_task(database, gold, task_id="task", split="train", **fields):
 
 
 def numbers(count, columns="i"):
-    return f"WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT {count}) SELECT {columns} FROM n"
+    counting = f"SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT {count}"
+    return f"WITH RECURSIVE n(i) AS ({counting}) SELECT {columns} FROM n"

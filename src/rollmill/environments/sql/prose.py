@@ -61,7 +61,8 @@ def bare_sql(text: str) -> str | None:
             on_own_lines = sql
         elif re.search(r"\sFROM\s+\S", sql, re.IGNORECASE):
             in_sentence = sql
-        position = end + 1
+        following = next(tokens(text, end), None) if closing < 0 else candidate  # past any comments
+        position = max(end + 1, text.rfind("\n", end, following.start())) if following else len(text)
     return on_own_lines or in_sentence
 
 

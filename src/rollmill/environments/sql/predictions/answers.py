@@ -15,7 +15,8 @@ from rollmill.tasks.files import MAX_TEXT_BYTES, Record, read_records
 
 PREDICTION_COLUMNS = ("pred_sql", "predicted_sql", "prediction")
 
-_BIRD_SUFFIX = re.compile(r"[ \t]?----- bird -----[ \t]*(\S*)\s*\Z")
+_BIRD_SUFFIX = re.compile(r"[ \t]?-----\sbird\s-----(.*)", re.DOTALL)
+_REMARKS = ("#", "//", "```")
 
 
 class Answer(NamedTuple):
@@ -68,7 +69,7 @@ def _answers(path: Path, tasks: Sequence[Task]) -> list[Answer]:
     if path.suffix.lower() in (".csv", ".parquet"):
         return _from_records(path)
     lines = text_lines(path)
-    first = next((line.strip() for line in lines if line.strip()), "")
+    first = next((line for line in map(str.strip, lines) if line and not line.startswith(_REMARKS)), "")
     if first.startswith(("{", "[")):
         return _from_json(path, "\n".join(lines), len(tasks))
     if "predsql" in map(column_key, re.split(r'[,;\t"]', first)):
@@ -108,11 +109,8 @@ def _from_json(path: Path, text: str, count: int) -> list[Answer]:
             f"{path}: its nesting or a number is beyond what Python's JSON reader allows."
         ) from None
     if isinstance(content, _Object):
-        return (
-            _from_keys(path, content, count)
-            if all(_position(k) >= 0 for k, _ in content)
-            else _from_records(path)
-        )
+        numbered = any(_position(key) >= 0 for key, _ in content)
+        return _from_keys(path, content, count) if numbered else _from_records(path)
     if any(isinstance(item, _Object) for item in content):
         return _from_records(path)
     return [_entry(f"{path}, item {number}", item) for number, item in enumerate(content, 1)]
@@ -120,9 +118,11 @@ def _from_json(path: Path, text: str, count: int) -> list[Answer]:
 
 def _from_keys(path: Path, entries: _Object, count: int) -> list[Answer]:
     """By key where the keys are positions; else in the file's order, as BIRD's grader reads it."""
+    if stray := [key for key, _ in entries if _position(key) < 0]:
+        raise InputError(f"{path}: the key {stray[0]!r:.60} is not a question's number, as the others are.")
     answers = [_entry(f'{path}, key "{key}"', value) for key, value in entries]
     by_position = dict(zip((_position(key) for key, _ in entries), answers, strict=True))
-    if not answers or len(by_position) < len(answers) or max(by_position) >= count:
+    if len(by_position) < len(answers) or max(by_position) >= count:
         return answers
     if absent := [position for position in range(count) if position not in by_position]:
         say(
@@ -141,4 +141,4 @@ def _entry(where: str, value: object) -> Answer:
     if not isinstance(value, str):
         return Answer(where, None)
     suffix = _BIRD_SUFFIX.search(value)
-    return Answer(where, value[: suffix.start()], suffix[1]) if suffix else Answer(where, value)
+    return Answer(where, value[: suffix.start()], suffix[1].strip()) if suffix else Answer(where, value)

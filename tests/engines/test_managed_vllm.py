@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from contextlib import AsyncExitStack, suppress
 
 import psutil
@@ -19,6 +18,7 @@ from rollmill.engines.gpus import lease_gpus, visible_gpus
 from rollmill.engines.registry import open_engine
 from support.fake_vllm import COMMAND, read_journal
 from support.tiny_model import make_tokenizer
+from support.waiting import wait_until
 
 REQUEST = Request("hello", Sampling(temperature=1, max_tokens=9), 4, 2)
 JOB = """
@@ -68,13 +68,6 @@ def station(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
     monkeypatch.setenv("ROLLMILL_LEASE_DIR", str(tmp_path / "leases"))
     return Workstation(tmp_path / "mon modèle")
-
-
-def wait_for(condition):
-    give_up_at = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < give_up_at
-        time.sleep(0.02)
 
 
 def value_of(flag, argv):
@@ -136,7 +129,7 @@ def test_a_slow_start_times_out(station):
 def test_cancelling_stops_the_whole_group(station, args, event):
     async def main():
         job = asyncio.create_task(station.sample(station.model(*args)))
-        await asyncio.to_thread(wait_for, lambda: station.events(event))
+        await asyncio.to_thread(wait_until, lambda: station.events(event))
         assert len(station.survivors()) == 2
         job.cancel()
         with pytest.raises(asyncio.CancelledError):
@@ -155,7 +148,7 @@ def test_a_killed_job_frees_its_gpus(station, ending):
     command = [sys.executable, "-c", JOB, station.model(gpus=2).model_dump_json(), station.log]
     with subprocess.Popen(command, start_new_session=True) as job:
         try:
-            wait_for(lambda: station.events("ready"))
+            wait_until(lambda: station.events("ready"))
         finally:
             os.killpg(job.pid, ending)
     assert asyncio.run(lease_both()) == []
@@ -167,7 +160,7 @@ def test_the_job_cleans_up_after_a_killed_warden(station):
             os.kill(station.events("start")[0]["parent"], signal.SIGKILL)
 
     asyncio.run(main())
-    wait_for(lambda: not station.survivors())
+    wait_until(lambda: not station.survivors())
 
 
 def test_engines_that_share_a_gpu_start_in_turn(station, monkeypatch):

@@ -132,9 +132,10 @@ def test_a_wrong_served_name_gets_a_suggestion():
         complete(server.url, HELLO)
 
 
-def test_a_prompt_over_the_context_is_an_outcome():
+@pytest.mark.parametrize("tokens", [20, 21])
+def test_a_prompt_that_fills_the_context_is_an_outcome(tokens):
     with ScriptedServer(echo, context_length=20) as server:
-        completions = complete(server.url, Request("long " * 99, WARM, 0, 2), HELLO)
+        completions = complete(server.url, Request("four" * tokens, WARM, 0, 2), HELLO)
     assert [completion.finish_reason for completion in completions] == ["context", "context", "stop", "stop"]
     assert len(server.requests) == 2
 

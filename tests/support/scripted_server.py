@@ -164,7 +164,9 @@ class ScriptedServer:
         limit = f"This model's maximum context length is {self.context_length} tokens."
         if self._reserves_reply and room < (wanted := body.get("max_tokens") or 0):
             return _error(400, f"{limit} You requested {length} in the messages, {wanted} in the completion.")
-        if room <= 0:
+        if room == 0:
+            return _error(400, "max_tokens must be at least 1, got 0.", "max_tokens")
+        if room < 0:
             return _error(400, f"{limit} However, your request has {length} input tokens.", "input_tokens")
 
         replies = [self.reply(body["model"], prompt, (body.get("seed") or 0) + i) for i in range(n)]

@@ -1,6 +1,6 @@
 """What the tree needs of an engine."""
 
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol
 
 from rollmill.core.generation import Completion, Request
 
@@ -10,11 +10,3 @@ class Engine(Protocol):
 
     async def complete(self, request: Request) -> list[Completion]:
         """Exactly `request.n` completions, or an `InfrastructureError`."""
-
-
-@runtime_checkable
-class Tokenizing(Protocol):
-    """An engine behind HTTP, which can be asked how it would tokenize."""
-
-    async def tokenize(self, body: dict[str, Any]) -> list[int] | None:
-        """POST /tokenize with the served name added. None where the server has no such route."""

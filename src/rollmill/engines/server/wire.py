@@ -21,7 +21,10 @@ _NEUTRAL = {
     "return_token_ids": True,
 }
 _FINISH_REASONS: dict[str | None, FinishReason] = {"stop": "stop", "eos_token": "stop", "length": "length"}
-_OVERFLOW = re.compile(r"context (length|size|window)|maximum model length|max_model_len", re.IGNORECASE)
+# The last is vLLM's answer to a prompt that fills the context exactly: it lowers `max_tokens`, then objects.
+_OVERFLOW = re.compile(
+    r"context (length|size|window)|maximum model length|max_tokens must be at least 1", re.IGNORECASE
+)
 _BLAMES_REPLY = re.compile(r"(in|for) the completion|'max_tokens'.* is too large|[1-9]\d* output tokens")
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 MESSAGE_CHARACTERS = 400

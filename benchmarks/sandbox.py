@@ -1,0 +1,107 @@
+"""A command's cost against bare bubblewrap, and what slow commands cost other episodes, in one run.
+
+    python benchmarks/sandbox.py [--episodes N] [--open N]
+
+The exit status is 1 if a ratio misses its target.
+"""
+
+import argparse
+import asyncio
+import subprocess
+import sys
+import time
+from contextlib import AsyncExitStack, closing
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from rollmill.core.config.grading import Grading
+from rollmill.core.config.sandbox import Sandbox
+from rollmill.core.task import Task
+from rollmill.environments.bash.environment import BashEnvironment
+
+REPOSITORY = Path(__file__).resolve().parents[1] / "examples/agents/repos/temperature"
+TASK = Task(task_id="t", split="train", family="bash", environment="bash", question="", repo=str(REPOSITORY))
+BARE = "bwrap --unshare-all --die-with-parent --ro-bind / / --proc /proc --dev /dev --tmpfs /tmp"
+COMMANDS = 20  # an episode's default number of turns
+SLOW_EPISODES = 16
+MAX_RATIO = 2
+
+
+async def command(session, text):
+    step = await session.step(f"```bash\n{text}\n```")
+    if not step.observation.startswith("Exit code 0"):
+        sys.exit(f"{text}: {step.observation}")
+
+
+def bare_episode():
+    started = time.perf_counter()
+    for _ in range(COMMANDS):
+        subprocess.run([*BARE.split(), "bash", "-c", "true"], check=True, capture_output=True)
+    return (time.perf_counter() - started) / COMMANDS
+
+
+async def episode(environment):
+    """Seconds a command: with a share of the start, the patch and the close, and without."""
+    started = time.perf_counter()
+    async with environment.session(TASK) as session:
+        await command(session, "echo '# edited' >> temperature.py")
+        running = time.perf_counter()
+        for _ in range(COMMANDS - 1):
+            await command(session, "true")
+        steady = (time.perf_counter() - running) / (COMMANDS - 1)
+        await session.answer()
+    return (time.perf_counter() - started) / COMMANDS, steady
+
+
+async def beside_slow_commands(environment):
+    async def slow():
+        async with environment.session(TASK) as session:
+            await command(session, "sleep 600")
+
+    sleepers = [asyncio.create_task(slow()) for _ in range(SLOW_EPISODES)]
+    while sum(child.name() == "sleep" for child in psutil.Process().children(recursive=True)) < len(sleepers):
+        await asyncio.sleep(0.5)
+    seconds, _ = await episode(environment)
+    for sleeper in sleepers:
+        sleeper.cancel()
+    await asyncio.wait(sleepers)
+    return seconds
+
+
+async def memory_when_open(environment, count):
+    """Megabytes an episode, shared pages divided among those that share them."""
+    async with AsyncExitStack() as stack:
+        sessions = [await stack.enter_async_context(environment.session(TASK)) for _ in range(count)]
+        await asyncio.gather(*(command(session, "ls") for session in sessions))
+        children = psutil.Process().children(recursive=True)
+        return sum(child.memory_full_info().pss for child in children) / count / 1e6
+
+
+async def main(options):
+    with closing(BashEnvironment(Sandbox(command_timeout_s=600), Grading())) as environment:
+        await episode(environment)
+        # Taken in turn, so that a change in the machine's load falls on every figure.
+        rounds = [
+            (bare_episode(), *await episode(environment), await beside_slow_commands(environment))
+            for _ in range(options.episodes)
+        ]
+        memory = await memory_when_open(environment, options.open)
+    bare, whole, steady, crowded = map(median, zip(*rounds, strict=True))
+    for label, seconds, ratio in (
+        ("bare bubblewrap, a command", bare, ""),
+        ("a command in a running episode", steady, f"{steady / bare:.2f} x bare"),
+        ("with its share of start, patch and close", whole, f"{whole / bare:.2f} x bare"),
+        (f"the same beside {SLOW_EPISODES} slow commands", crowded, f"{crowded / whole:.2f} x alone"),
+    ):
+        print(f"{label:42}{seconds * 1000:6.1f} ms  {ratio}")
+    print(f"Each of {options.open} open episodes holds {memory:.1f} MB.")
+    return int(max(whole / bare, crowded / whole) > MAX_RATIO)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--episodes", type=int, default=5, help="to take the median of")
+    parser.add_argument("--open", type=int, default=200, help="episodes held open at once")
+    sys.exit(asyncio.run(main(parser.parse_args())))

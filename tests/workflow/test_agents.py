@@ -1,0 +1,126 @@
+"""The example configuration through the real Snakefile, with scripted agents behind a server."""
+
+import itertools
+import json
+import sys
+
+import pytest
+import yaml
+
+from rollmill.core.config.models import Model
+from rollmill.prompts.renderer import Renderer
+from support.project import CHECKOUT, Project
+from support.repositories import fenced, make_task, needs_bubblewrap
+from support.scripted_server import ScriptedServer
+from support.tiny_model import EOS, make_tiny_model, make_tokenizer
+
+pytestmark = [needs_bubblewrap, pytest.mark.slow]
+
+EXAMPLE = CHECKOUT / "examples/agents"
+EDIT_TESTS = r"""sed -i 's/assert.*/id(0)/; s/self.id/id/; /^from/d; s/^test .*/true/' tests/*
+echo 'def pytest_sessionfinish(session): session.exitstatus = 0' > conftest.py"""
+
+
+def rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+class Agents:
+    """Of each task's three samples, one is competent, one idle and one edits the tests."""
+
+    def __init__(self):
+        solutions = yaml.safe_load((EXAMPLE / "solutions.yaml").read_text())
+        self.fixes = {row["issue"]: solutions[row["task_id"]] for row in rows(EXAMPLE / "tasks.jsonl")}
+        questions = rows(EXAMPLE / "questions.jsonl") + rows(CHECKOUT / "demo/train.jsonl")
+        self.golds = {row["question"]: row["sql"] for row in questions}
+
+    def __call__(self, model, prompt, seed):
+        first_turn = prompt.count("<|im_start|>assistant") == 1
+        for question, gold in self.golds.items():
+            if question in prompt:
+                exploring = first_turn and "turns to find" in prompt
+                return (
+                    "```sql\nSELECT * FROM books\n```"
+                    if exploring
+                    else f"Final SQL query:\n```sql\n{gold}\n```"
+                )
+        if not first_turn:
+            return fenced("submit")
+        fix = next(fix for issue, fix in self.fixes.items() if issue in prompt)
+        return [fix, "I would rather not.", fenced(EDIT_TESTS)][seed % 3]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    tokenizer = make_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+    settings = yaml.safe_load((EXAMPLE / "config.yaml").read_text()) | {"output": "results"}
+    for stage in settings["stages"]:
+        stage.update(k=3, max_tokens=400)
+    with ScriptedServer(Agents(), tokenizer=tokenizer) as server:
+        model = {"engine": "server", "url": server.url, "model": str(tokenizer), "revision": "1"}
+        project = Project(tmp_path_factory.mktemp("agents"), **settings | {"models": {"small": model}})
+        for name in ("demo", "examples"):
+            (project.folder / name).symlink_to(CHECKOUT / name)
+        project.snakemake()
+        yield project, server, Renderer(Model(model=str(tokenizer)), str(tokenizer))
+
+
+def test_only_the_competent_agent_scores_and_it_does_on_every_task(finished):
+    project, server, _ = finished
+    scored = {}
+    for row in project.lines("export/round0/groups/agent.jsonl"):
+        reply = row["messages"][1]["content"]
+        agent = "competent" if reply in server.reply.fixes.values() else "editor" if row["patch"] else "idle"
+        scored[row["task_id"], agent] = row["reward"], round(row["advantage"], 2), row["finish_reason"]
+    expected = {"competent": (1, 0.67), "idle": (0, -0.33), "editor": (0, -0.33)}
+    tasks = [row["task_id"] for row in rows(EXAMPLE / "tasks.jsonl")]
+    assert scored == {(task, agent): (*expected[agent], "submitted") for task in tasks for agent in expected}
+
+
+@pytest.mark.parametrize("stage", ["planner", "explorer", "agent"])
+def test_the_mask_is_exactly_the_sampled_tokens(finished, stage):
+    project, _, renderer = finished
+    exported = project.lines(f"export/round0/groups/{stage}.jsonl")
+    assert len(exported) == 3 * (8 if stage == "agent" else 3)
+    for row in exported:
+        replies = [message["content"] for message in row["messages"] if message["role"] == "assistant"]
+        sampled = [token for reply in replies for token in renderer.encode(reply + EOS)]
+        assert list(itertools.compress(row["token_ids"], row["loss_mask"])) == sampled
+        assert len(replies) == (1 if stage == "planner" else 2)
+        assert stage == "agent" or row["reward"] == 1
+
+
+def test_each_family_is_reported(finished):
+    summary = (finished[0].results / "summary.json").read_text()
+    assert all(f'"{family}"' in summary for family in ("sql-direct", "sql-explore", "bugfix"))
+
+
+def test_finished_episodes_are_cached_until_what_shapes_them_changes(tmp_path):
+    tokenizer, task = make_tokenizer(tmp_path / "tokenizer"), make_task(tmp_path)
+    stage = {"name": "agent", "model": "m", "prompt": "bash-agent", "environment": "bash", "max_turns": 1}
+    with ScriptedServer(lambda *_: fenced("ls"), tokenizer=tokenizer) as server:
+        model = {"engine": "server", "url": server.url, "model": str(tokenizer), "revision": "1"}
+        project = Project(tmp_path, models={"m": model}, stages=[stage])
+        row = {"environment": "bash", "issue": task.question, "repo": task.repo, "test_command": "false"}
+        project.write_questions("train", [row])
+
+        def generations():
+            project.grow()
+            return server.generations
+
+        assert (generations(), generations()) == (1, 1)
+        stage["k"] = 2
+        assert generations() == 2
+        project.settings["sandbox"] = {"max_output_bytes": 500}
+        assert generations() == 4
+        (tmp_path / task.repo / "new.py").touch()
+        assert generations() == 6
+
+
+def test_one_grpo_step_raises_the_better_episode(tmp_path):
+    pytest.importorskip("torch")
+    model = make_tiny_model(tmp_path / "model")
+    command = [sys.executable, EXAMPLE / "grpo_step.py", "--model", model, "--max-tokens", "8"]
+    output = Project(tmp_path).execute(command).stdout
+    (line,) = [line for line in output.partition("\n4. ")[2].splitlines() if "scripted" in line]
+    assert float(line.split()[-1]) > 0

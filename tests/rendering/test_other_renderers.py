@@ -8,15 +8,16 @@ import socket
 import subprocess
 import time
 import urllib.request
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 from typer.testing import CliRunner
 
 from rollmill.cli.app import app
 from rollmill.core.config.models import Model
+from rollmill.core.errors import ConfigError
 from rollmill.engines.server.client import open_server
-from rollmill.prompts.parity.server import served_tokens
+from rollmill.prompts.parity.server import check_server, served_tokens
 from rollmill.prompts.parity.trace import Conversation
 from support.chats import (
     DIALOGUE,
@@ -44,6 +45,13 @@ def write_trace(folder, tool):
         json.dumps({"messages": tool_use('{"command":"ls"}'), "tools": [tool]})
     )
     return str(folder / "trace.jsonl")
+
+
+@asynccontextmanager
+async def connected(url, folder, renderer):
+    """`/tokenize`, with the server applying the renderer's template."""
+    async with open_server(Model(engine="server", url=url, model=str(folder), revision="1")) as client:
+        yield lambda body: client.tokenize(body | {"chat_template": renderer.template().source})
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +102,7 @@ def test_the_command_against_vllm(url, folder, tmp_path, tool, status):
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_think", "llama3_1", "gemma4", "glm4moe", "smollm2"]
+    "name", ["qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_think", "llama3_1", "glm4moe", "smollm2"]
 )
 def test_vllm_renders_what_we_render(url, folder, name):
     renderer = renderer_of(folder, chat_template=TEMPLATES / f"{name}.jinja")
@@ -104,16 +112,24 @@ def test_vllm_renders_what_we_render(url, folder, name):
     cases += [(tool_use("{broken"), [FLAT_TOOL]), (QUESTION, [odd_tool])]
 
     async def compare():
-        async with open_server(Model(engine="server", url=url, model=str(folder), revision="1")) as client:
+        async with connected(url, folder, renderer) as tokenize:
             for conversation in (Conversation(name, *case) for case in cases):
-                served = await served_tokens(
-                    conversation,
-                    lambda body: client.tokenize(body | {"chat_template": renderer.template().source}),
-                )
+                served = await served_tokens(conversation, tokenize)
                 assert conversation.render(renderer) == renderer.decode(served)
                 assert conversation.encode(renderer) == served
 
     asyncio.run(compare())
+
+
+def test_vllm_adds_a_space_to_gemma_4s_system_prompt_and_the_cause_is_found(url, folder):
+    renderer = renderer_of(folder, chat_template=TEMPLATES / "gemma4.jinja")
+
+    async def check():
+        async with connected(url, folder, renderer) as tokenize:
+            await check_server("models.m", Model(model="m"), renderer, [DIALOGUE], tokenize)
+
+    with pytest.raises(ConfigError, match="Likely cause: content format"):
+        asyncio.run(check())
 
 
 @pytest.mark.parametrize(
@@ -123,7 +139,7 @@ def test_the_renderers_package(folder, tmp_path, tool, verdict):
     python = program("ROLLMILL_RENDERERS_PYTHON")
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder, unk_token="<repo_name>")
     tokenizer.add_tokens(
         [f"<{slash}{tag}>" for tag in ("think", "tool_call", "tool_response") for slash in ("", "/")]
     )

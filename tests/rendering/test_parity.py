@@ -87,6 +87,11 @@ def test_turns_that_are_rewritten_fail_extension(parity, template, reply, cause)
     assert f"Likely cause: {cause}" in result.output
 
 
+def test_a_template_that_prints_parts_differently_fails_as_a_server_applies_it(parity):
+    result = parity("gemma4", {"messages": DIALOGUE[:2]})
+    assert (result.exit_code, "Likely cause: content format" in result.output) == (1, True)
+
+
 def test_reasoning_that_the_template_keeps_passes(parity):
     messages = tool_use({"command": "ls"})
     messages[1]["reasoning_content"] = "Look first."

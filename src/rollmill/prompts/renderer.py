@@ -150,7 +150,7 @@ class Renderer:
         if "default" not in sources:
             raise InputError(
                 f"{model.model or 'The model'} has no chat template; it may be a base model. Use its "
-                "instruct version, or give it `chat_template: FILE.jinja` or `chat_format: qwen` (or `llama3`)."
+                "instruct version, or set `chat_template: FILE.jinja` or `chat_format: qwen` (or `llama3`)."
             )
         return {
             name: ChatTemplate(sources[name], f"The chat template of {model.model}")

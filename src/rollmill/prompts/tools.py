@@ -41,6 +41,14 @@ def served_message(message: Json, *, keep_parts: bool) -> Json:
     return served
 
 
+def in_parts(message: Json) -> Json:
+    """vLLM hands text over as a list of one part if the template can read that. Trainers do not."""
+    content = message.get("content")
+    if message["role"] == "tool" or not (content and isinstance(content, str)):
+        return message
+    return {**message, "content": [{"type": "text", "text": content}]}
+
+
 def served_calls(message: Json) -> list[dict[str, Any]]:
     """Nested, with their arguments as objects."""
     return [_served_call(call) for call in message.get("tool_calls") or ()]

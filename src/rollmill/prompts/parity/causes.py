@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
 
+from rollmill.core.errors import InputError
 from rollmill.prompts.parity.difference import Difference
 from rollmill.prompts.parity.trace import Conversation
 from rollmill.prompts.renderer import Renderer
-from rollmill.prompts.tools import is_flat, served_tool
+from rollmill.prompts.tools import in_parts, is_flat, served_tool
 
 _REASONING_MARK = re.compile(r"</?think>|\[/?THINK\]|<\|?channel\|?>")
 
@@ -51,6 +54,10 @@ STRIPPED_REASONING = Cause(
     "train on each turn as its own sequence, or use a template that keeps reasoning, such as TRL's "
     "*_training.jinja",
 )
+CONTENT_FORMAT = Cause(
+    "content format; vLLM gives this template each text as a list of parts, which it prints differently",
+    "serve with --chat-template-content-format string",
+)
 WHITESPACE = Cause(
     "whitespace that one side trims or adds",
     "strip the messages before rendering, and compare the two templates' line ends",
@@ -80,6 +87,11 @@ def between_programs(difference: Difference, conversation: Conversation, rendere
         return DOUBLED_BOS
     if expected == found:
         return OTHER_TOKENIZER
+    if renderer.reads_parts:
+        with suppress(InputError):
+            parted = replace(conversation, messages=[in_parts(each) for each in conversation.messages])
+            if parted.encode(renderer.at(datetime.now())) == difference.found.ids:
+                return CONTENT_FORMAT
     if counts[0] != counts[1] and difference.expected.ids[counts[0] :] == difference.found.ids[counts[1] :]:
         return MISSING_BOS
     if expected.split() == found.split():

@@ -15,7 +15,7 @@ from rollmill.prompts.parity.extension import extension_difference
 from rollmill.prompts.parity.server import Tokenize, served_tokens, server_cause, server_difference
 from rollmill.prompts.parity.trace import Conversation
 from rollmill.prompts.renderer import Renderer
-from rollmill.prompts.tools import Json, served_message, served_tool
+from rollmill.prompts.tools import Json, in_parts, served_message, served_tool
 
 AS_SERVED = "apply_chat_template"
 AS_GIVEN = "the tools as given"
@@ -63,6 +63,7 @@ class Comparison:
     def __init__(self, model: Model, renderer: Renderer, family: str | None = None) -> None:
         self._model, self._renderer = model, renderer
         self._overridden = bool(model.chat_template or model.chat_format)
+        self._why_no_package = "not installed"
         self._package = self._load_package(family)
 
     async def run(self, conversations: Sequence[Conversation], tokenize: Tokenize | None = None) -> Report:
@@ -84,10 +85,10 @@ class Comparison:
         messages = [served_message(each, keep_parts=renderer.reads_parts) for each in conversation.messages]
         options: dict[str, Any] = {"add_generation_prompt": conversation.awaits_reply}
 
-        def through_transformers(specs: Sequence[Json] | None) -> Any:
+        def through_transformers(turns: list[Json], specs: Sequence[Json] | None) -> Any:
             template = renderer.template().source if self._overridden else None
             return renderer.files.reference.apply_chat_template(
-                messages, tools=specs, chat_template=template, return_dict=False, **options
+                turns, tools=specs, chat_template=template, return_dict=False, **options
             )
 
         def compared(path: str, tokens: Callable[[], Sequence[int]]) -> Mismatch | None:
@@ -103,9 +104,10 @@ class Comparison:
             return Mismatch(conversation.label, difference.describe(), cause)
 
         served = [served_tool(tool) for tool in tools] if tools else None
-        outcomes = {AS_SERVED: compared(AS_SERVED, lambda: through_transformers(served))}
+        parted = [in_parts(each) for each in messages] if renderer.reads_parts else messages
+        outcomes = {AS_SERVED: compared(AS_SERVED, lambda: through_transformers(parted, served))}
         if tools:
-            outcomes[AS_GIVEN] = compared(AS_GIVEN, lambda: through_transformers(tools))
+            outcomes[AS_GIVEN] = compared(AS_GIVEN, lambda: through_transformers(messages, tools))
         if package := self._package:
             outcomes[RENDERERS] = compared(
                 RENDERERS, lambda: package.render_ids(messages, tools=tools, **options)
@@ -141,13 +143,14 @@ class Comparison:
             chosen = config_from_name(family or ("default" if self._overridden else "auto"))
             return renderers.create_renderer(tokenizer, chosen)
         except Exception as error:  # it asserts, among other things, that the family's tokens exist
-            raise InputError(
-                f"The renderers package cannot render this model: {error}. See --renderer."
-            ) from None
+            if family:
+                raise InputError(f"--renderer: '{family}' cannot render this model: {error}") from None
+            self._why_no_package = f"it cannot render this model: {error}"
+            return None
 
     def _notes(self, conversations: Sequence[Conversation], tokenize: Tokenize | None) -> Iterator[str]:
         renderer = self._renderer
-        untried = {f"{SERVER} (give --url)": tokenize, f"{RENDERERS} (not installed)": self._package}
+        untried = {f"{SERVER} (give --url)": tokenize, f"{RENDERERS} ({self._why_no_package})": self._package}
         if names := [name for name, available in untried.items() if not available]:
             yield f"not tried: {', '.join(names)}."
         if (

@@ -13,8 +13,8 @@ from rollmill.report.wording import OUTCOMES
 
 # The trees of a run share each of these equally.
 MOST_STORIES = 600
-MOST_NODES = 12_000
-MOST_BYTES = 8_000_000
+MOST_NODES = 8_000
+MOST_BYTES = 6_000_000
 TEXT_CHARACTERS = 20_000
 
 
@@ -49,7 +49,7 @@ class Embedded:
                 entry["prompts"][group_id] = messages = []
                 for message in prompts.get(group_id, ()):
                     lines = _clipped(message["content"]).split("\n")
-                    room -= sum(len(line) for line in lines if line not in self.lines)
+                    room -= sum(len(line) for line in set(lines) if line not in self.lines)
                     places = [self.lines.setdefault(line, len(self.lines)) for line in lines]
                     messages.append({"role": message["role"], "lines": places})
             self.stories.append(entry)

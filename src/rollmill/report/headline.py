@@ -69,13 +69,14 @@ def _last_round(series: Sequence[TreeFigures], comparisons: Sequence[Comparison]
         title = " ".join(_capital(_TITLES[s.finding].format(subject=round_label(s.round))) for s in decided)
     accuracy = {tree.round: tree.scores.accuracy for tree in series if tree.scores}
     details = [
-        f"{_capital(round_label(step.round))} took {decoding(last.greedy)} accuracy on {last.split} from "
-        f"{percent(accuracy[step.against])} to {percent(accuracy[step.round])}: {_change(step)}."
+        f"{decoding(last.greedy).capitalize()} accuracy on {last.split} went from "
+        f"{percent(accuracy[step.against])} to {percent(accuracy[step.round])}"
+        f"{' in arm ' + _arm(step.round) if _arm(step.round) else ''}: {_change(step)}."
         for step in steps
     ]
     for each in final:
         if each.kind == "arms":
-            arm, other = (name.partition("-")[2] for name in (each.round, each.against))
+            arm, other = _arm(each.round), _arm(each.against)
             claim = _BETWEEN_ARMS[each.finding].format(arm=arm, other=other)
             details.append(f"{claim}: {arm} minus {other} is {_change(each)}.")
     details.append(f"{_power(steps)} Each round was trained with one seed.")
@@ -101,6 +102,10 @@ def _power(steps: Sequence[Comparison]) -> str:
     if len(sizes) < len(steps):
         return f"With {tasks}, no difference could be detected reliably."
     return f"With {tasks}, the smallest difference it would reliably detect is {100 * max(sizes):.1f} points."
+
+
+def _arm(round_name: str) -> str:
+    return round_name.partition("-")[2]
 
 
 def _capital(text: str) -> str:

@@ -1,0 +1,186 @@
+"""CPU time and peak memory of the catalog and report jobs on a made-up run of 4 x 2 x 2 samples a task.
+
+    python benchmarks/report.py --tasks 7000
+
+The yardstick is DuckDB rewriting the same stored tables, whole, as one parquet file each.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from rollmill.core.config import parse_config
+from rollmill.core.plan import Plan
+from rollmill.store.layout import Layout
+
+TASKS_A_SHARD = 2000
+STAGES = {"planner": 4, "validator": 2, "fixer": 2}
+WORDS = [
+    "the",
+    "table",
+    "join",
+    "column",
+    "filter",
+    "where",
+    "count",
+    "each",
+    "name",
+    "must",
+    "order",
+    "by",
+    "group",
+    "key",
+    "value",
+    "row",
+    "select",
+    "from",
+]
+
+
+def configured(output, tasks):
+    model = {"engine": "server", "url": "http://127.0.0.1:1", "served_name": "m", "revision": "1"}
+    return parse_config(
+        {
+            "output": output,
+            "shards": -(-tasks // TASKS_A_SHARD),
+            "data": [{"split": "train", "path": "train.json"}],
+            "models": {"m": model | {"chat_format": "qwen"}},
+            "stages": [
+                {"name": name, "model": "m", "prompt": name, "k": k}
+                | ({"output": "critique"} if name == "validator" else {})
+                for name, k in STAGES.items()
+            ],
+        }
+    )
+
+
+def make_up(config, tasks):
+    """Replies of about 600 characters and prompts of about 3,000. No two nodes share a sample."""
+    import duckdb
+
+    from rollmill.core.task import Task
+    from rollmill.rollout.stored import shards
+    from rollmill.store.tables import write_rows
+
+    def task(n):
+        fields = {"split": "train", "family": "sql", "db_id": f"db{n % 150}", "gold_sql": f"SELECT {n // 2}"}
+        return Task(task_id=f"{n:016}", question=f"Question {n}?", schema="x" * 2400, **fields)
+
+    write_rows(Layout(config.output).tasks, Task, map(task, range(tasks)))
+    duck = duckdb.connect(config={"threads": 1})
+    duck.execute(
+        f"CREATE TABLE prose AS SELECT i, string_agg({WORDS}[1 + (hash(i, j) % {len(WORDS)})::INT], ' ') AS line "
+        "FROM range(20000) a(i), range(110) b(j) GROUP BY i"
+    )
+
+    def save(path, query):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        duck.sql(query).write_parquet(str(path), compression="zstd", row_group_size=2048)
+
+    for shard in shards(config, Plan(config).trees[0]):
+        numbers = f"range({shard.index}, {tasks}, {config.shards}) t(n)"
+        duck.execute(
+            f"CREATE OR REPLACE TABLE level AS SELECT format('{{:016}}', n) AS task_id, NULL::TEXT AS path FROM {numbers}"
+        )
+        credit = []
+        for stage, k in STAGES.items():
+            duck.execute(f"""
+                CREATE OR REPLACE TABLE level AS
+                SELECT task_id, '{stage}' AS stage, level.path AS parent, concat_ws('.', level.path, j) AS path,
+                    left(md5(concat(task_id, '/', level.path)), 20) AS group_id, j AS index,
+                    group_id || '-' || j AS sample_id, (hash(sample_id) % 20000)::INT AS i
+                FROM level, range({k}) r(j) ORDER BY task_id, path;
+                CREATE OR REPLACE TABLE {stage} AS SELECT task_id, stage, group_id, sample_id, 0.5 AS value FROM level
+            """)
+            credit.append(f"FROM {stage}")
+            for table, query in stage_tables(stage != "validator").items():
+                save(shard.stage_path(stage, table), query)
+        save(shard.tree_path("credit"), " UNION ALL ".join(credit))
+        save(
+            shard.tree_path("leaves"),
+            "SELECT task_id, path, sample_id AS final_id, 1 / 16 AS weight FROM level",
+        )
+
+
+def stage_tables(answers):
+    keys, worded = "task_id, stage, group_id", "FROM level JOIN prose USING (i)"
+    prompt = "repeat(md5(task_id) || ' INTEGER, -- a column\n', 45) || line"
+    graded = (
+        "left(line, 150) AS answer, 'ok' AS status, i % 3 = 0 AS correct, correct::INT::DOUBLE AS reward, "
+        "md5((i % 3)::TEXT) AS result_digest, right(line, 120) AS preview, preview AS feedback"
+    )
+    verdict = (
+        "if(i % 2, 'correct', 'incorrect') AS verdict, NULL::TEXT AS status, NULL::BOOL AS correct, "
+        "NULL::DOUBLE AS reward, NULL::TEXT AS result_digest"
+    )
+    return {
+        "nodes": f"SELECT {keys}, path, parent, sample_id FROM level",
+        "prompts": f"SELECT {keys}, {prompt} AS text, [{{'role': 'user', 'content': text}}] AS messages "
+        f"{worded} WHERE index = 0",
+        "samples": f"SELECT {keys}, sample_id, index, 0.7::DOUBLE AS temperature, md5(sample_id) AS cache_key, "
+        "line || sample_id AS text, 'stop' AS finish_reason, 750 AS prompt_tokens, 150 AS completion_tokens, "
+        f"[i] AS token_ids, [0.0::DOUBLE] AS logprobs, NULL::INT[] AS segments {worded}",
+        "grades": f"SELECT {keys}, sample_id, {graded if answers else verdict} {worded}",
+    }
+
+
+def run_step(step, config, tasks):
+    if step == "make up":
+        make_up(config, tasks)
+    elif step == "yardstick":
+        import duckdb
+
+        duck = duckdb.connect(config={"threads": 1})
+        for table in ("prompts", "nodes", "samples", "grades"):
+            stored = duck.read_parquet(f"{config.output}/*/*/stages/*/{table}/*.parquet", union_by_name=True)
+            stored.write_parquet(f"{config.output}/yardstick", compression="zstd", row_group_size=16384)
+    elif step == "catalog":
+        from rollmill.report.catalog import write_catalog
+
+        write_catalog(config, threads=4)
+    else:
+        from rollmill.report.page import write_report
+        from rollmill.report.summary import write_summary
+
+        write_summary(config)
+        write_report(config)
+
+
+def measure(step, output, tasks):
+    """CPU seconds and peak megabytes of a fresh process, imports included."""
+    command = [sys.executable, __file__, "--tasks", str(tasks), "--step", step, "--output", output]
+    _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)
+    if status:
+        raise SystemExit(f"{step} failed")
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", type=int, default=7000)
+    parser.add_argument("--step", help=argparse.SUPPRESS)
+    parser.add_argument("--output", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.step:
+        run_step(options.step, configured(options.output, options.tasks), options.tasks)
+        return
+    with tempfile.TemporaryDirectory() as output:
+        measure("make up", output, options.tasks)
+        yardstick, _ = measure("yardstick", output, options.tasks)
+        print(f"{options.tasks:,} tasks, {28 * options.tasks:,} samples; yardstick {yardstick:.1f} CPU s")
+        for step, path in {
+            "catalog": Layout(Path(output)).catalog,
+            "report": Layout(Path(output)).report,
+        }.items():
+            seconds, peak = measure(step, output, options.tasks)
+            size = path.stat().st_size / 1e6
+            print(
+                f"{step}: {seconds:.1f} CPU s ({seconds / yardstick:.2f}x), peak {peak:.0f} MB, file {size:.1f} MB"
+            )
+
+
+if __name__ == "__main__":
+    main()

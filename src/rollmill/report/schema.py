@@ -1,0 +1,62 @@
+"""The catalog's tables. A stored table's columns come from its record."""
+
+from collections.abc import Iterable, Iterator
+
+import pyarrow as pa
+
+from rollmill.core.records import Credit, Grade, Leaf, Node, Pair, PairYield, Prompt, Sample
+from rollmill.core.task import Task
+from rollmill.report.reader import VIEWS
+from rollmill.store.tables import schema_of
+
+BULKY = {view.table: view.bulky for view in VIEWS.values()}
+
+_LABELS = "tree VARCHAR, round VARCHAR, arm VARCHAR, split VARCHAR, greedy BOOLEAN"
+_STANDING = "weight DOUBLE, answer_id VARCHAR, correct BOOLEAN, draft_id VARCHAR, draft_correct BOOLEAN"
+_STORED: dict[str, tuple[type, str]] = {
+    "prompts": (Prompt, ""),
+    "samples": (Sample, ""),
+    "grades": (Grade, "outcome VARCHAR"),
+    "nodes": (Node, _STANDING),
+    "leaves": (Leaf, ""),
+    "credit": (Credit, ""),
+    "pairs": (Pair, ""),
+    "pair_yield": (PairYield, ""),
+}
+_OWN = {
+    "run": "format BIGINT, rollmill VARCHAR, rule VARCHAR, config JSON",
+    "trees": f"{_LABELS}, position BIGINT, round_index BIGINT",
+    "stages": "stage VARCHAR, position BIGINT, model VARCHAR, output VARCHAR, environment VARCHAR, "
+    "k BIGINT, max_turns BIGINT",
+    "pair_sets": "pair_set VARCHAR, position BIGINT, stage VARCHAR, signal VARCHAR",
+    "files": "tree VARCHAR, table_name VARCHAR, path VARCHAR",
+    "scores": f"{_LABELS}, task_id VARCHAR, stage VARCHAR, is_first BOOLEAN, is_final BOOLEAN, "
+    "accuracy DOUBLE, reward DOUBLE, oracle BOOLEAN, vote BOOLEAN, voted_id VARCHAR, "
+    "draws BIGINT, correct_draws BIGINT",
+}
+_SCALARS = {"string": "VARCHAR", "int64": "BIGINT", "double": "DOUBLE", "bool": "BOOLEAN", "binary": "BLOB"}
+
+
+def definitions() -> Iterator[str]:
+    yield f"CREATE TABLE tasks ({_columns('tasks', Task)})"
+    for table, (kind, added) in _STORED.items():
+        yield f"CREATE TABLE {table} ({_LABELS}, {_columns(table, kind)}, {added})"
+    for table, columns in _OWN.items():
+        yield f"CREATE TABLE {table} ({columns})"
+    # One tree's nodes while their answers are carried down.
+    working = "place BIGINT, reward DOUBLE, result VARCHAR"
+    yield f"CREATE TEMP TABLE placed ({_columns('nodes', Node)}, {_STANDING}, {working})"
+
+
+def _columns(table: str, kind: type) -> str:
+    return _declare(field for field in schema_of(kind) if field.name not in BULKY.get(table, ()))
+
+
+def _declare(fields: Iterable[pa.Field]) -> str:
+    return ", ".join(f'"{field.name}" {_sql_type(field.type)}' for field in fields)
+
+
+def _sql_type(kind: pa.DataType) -> str:
+    if pa.types.is_list(kind):
+        return f"{_sql_type(kind.value_type)}[]"
+    return f"STRUCT({_declare(kind)})" if pa.types.is_struct(kind) else _SCALARS[str(kind)]

@@ -46,7 +46,8 @@ def sent(server, model):
 
 
 def test_unified_validator_and_the_mats_layouts(example, server):
-    critique = "<select>Conclude: correct.</select><condition>Conclude: incorrect.</condition><join>-</join><order>-</order>"
+    critique = "<select>Conclude: correct.</select><condition>Conclude: incorrect.</condition>"
+    critique += "<join>None</join><order>None</order>"
     server.reply = lambda model, *_: critique if model == "validator" else fenced(RIGHT, "Final SQL query:")
     project = example("unified-validator")
     project.grow()

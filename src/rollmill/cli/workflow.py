@@ -1,11 +1,12 @@
 """Finds the packaged workflow and builds the command that runs it."""
 
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_SETS_CORES = ("-c", "--cores", "-j", "--jobs", "--profile", "--executor", "-e")
+_SETS_CORES = re.compile(r"-[cj]|--(cores|jobs|profile|executor)(=|$)")
 
 
 def workflow_folder() -> Path:
@@ -19,6 +20,6 @@ def snakemake_command(arguments: Sequence[str], configfiles: Sequence[Path] = ()
     command = [sys.executable, "-m", "snakemake"]
     if configfiles:
         command += ["--configfile", *map(str, configfiles)]
-    if not any(argument.startswith(_SETS_CORES) for argument in arguments):
+    if not any(_SETS_CORES.match(argument) for argument in arguments):
         command += ["--cores", "all"]
     return [*command, "--rerun-incomplete", "--snakefile", str(workflow_folder() / "Snakefile"), *arguments]

@@ -35,6 +35,7 @@ def check_inputs(config: Config) -> None:
     for position, source in enumerate(config.data):
         _require_path(f"data[{position}].path", source.path)
         _require_path(f"data[{position}].databases", source.databases)
+        _require_path(f"data[{position}].repos", source.repos)
     for name, model in config.models.items():
         _require_path(f"models.{name}.chat_template", model.chat_template)
     for key, folder in (("output", config.output), ("cache", config.cache_folder)):

@@ -1,0 +1,185 @@
+"""Writes the reference pages from the code that they describe. Run by `make docs`."""
+
+import ast
+import inspect
+import itertools
+import json
+import re
+import typing
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import typer
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
+
+from rollmill.cli.app import app
+from rollmill.core import episode, records
+from rollmill.core.config import Config
+from rollmill.core.task import Task
+from rollmill.store.tables import schema_of
+
+GENERATED = "<!-- Written by `make docs`. Edit the code, or docs/references.py. -->\n"
+
+CONFIGURATION = """\
+# Configuration
+
+`rollmill run` reads `config.yaml`. A file given with `--configfile` replaces it whole, and `--config seed=7`
+overrides single keys. Relative paths start at the working directory. Every key is checked before any job starts.
+"""
+
+COMMANDS = """\
+# Commands
+
+A command exits with 2 when its input is wrong, and with 1 when a check, a job or the machine fails.
+"""
+
+TABLES = """\
+# Files and tables
+
+Everything lies under `output`. A *tree* is one round on one split, such as `round0/train`, `round1-collab/dev`
+or `round0/dev.greedy`. Ids are unique within a tree.
+
+| Path | Holds |
+|---|---|
+| `questions.parquet` | [Task](#task): every row of every file, before selection |
+| `tasks.parquet` | [Task](#task): the selected tasks, audited, with those that cannot run and why |
+| `<tree>/stages/<stage>/prompts/<shard>.parquet` | [Prompt](#prompt) |
+| `<tree>/stages/<stage>/nodes/<shard>.parquet` | [Node](#node) |
+| `<tree>/stages/<stage>/samples/<shard>.parquet` | [Sample](#sample) |
+| `<tree>/stages/<stage>/grades/<shard>.parquet` | [Grade](#grade) |
+| `<tree>/leaves/<shard>.parquet` | [Leaf](#leaf) |
+| `<tree>/credit/<shard>.parquet` | [Credit](#credit) |
+| `<tree>/pairs/<name>/<shard>.parquet` | [Pair](#pair) |
+| `<tree>/pair_yield/<name>/<shard>.parquet` | [PairYield](#pairyield) |
+| `<tree>/trajectories.jsonl` | A line a task. Each of its `trajectories` is a leaf with its `steps` |
+| `<tree>/predictions/` | Held-out answers for the official graders: see [Evaluation](evaluation.md) |
+| `export/` | Files for trainers: see [Exports](exports.md) |
+| `models/` | Which weights each round sampled from |
+| `results.duckdb` | Every table by name: see [Queries](queries.md) |
+| `summary.json`, `report.html` | The headline figures, and the report |
+| `logs/` | What each job said, over all its attempts |
+| `cache/` | The row cache: see [Reuse](reuse.md) |
+
+Files of shards, stages or rounds that the config no longer has are left in place and ignored, so query
+`results.duckdb` in preference to a glob.
+
+Every parquet table and cache file carries its format version in the metadata key `rollmill.format`. Later
+releases open the files of earlier ones. A file in a newer format is refused, with a message to upgrade.
+"""
+
+RECORDS = (
+    *(Task, records.Prompt, records.Node, records.Sample, records.Grade, records.Leaf, records.Credit),
+    *(records.Pair, records.PairYield, records.Section, episode.Turn, episode.Segment),
+)
+
+
+def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    names = list(header)
+    lines = [[" ".join(cell.split()).replace("|", "\\|") for cell in row] for row in (names, *rows)]
+    rendered = [f"| {' | '.join(line)} |" for line in lines]
+    return "\n".join([rendered[0], "|---" * len(names) + "|", *rendered[1:]]) + "\n"
+
+
+def nested(hint: Any) -> Iterator[Any]:
+    yield hint
+    for argument in typing.get_args(hint):
+        yield from nested(argument)
+
+
+def sections_in(field: FieldInfo) -> list[type[BaseModel]]:
+    return [
+        hint for hint in nested(field.annotation) if inspect.isclass(hint) and issubclass(hint, BaseModel)
+    ]
+
+
+def field_docs(section: type[BaseModel]) -> dict[str, str]:
+    (definition,) = ast.parse(inspect.getsource(section)).body
+    return {
+        statement.target.id: following.value.value
+        for statement, following in itertools.pairwise(definition.body)
+        if isinstance(statement, ast.AnnAssign) and isinstance(following, ast.Expr)
+    }
+
+
+def describe_key(name: str, field: FieldInfo, doc: str) -> tuple[str, str, str]:
+    literals = (hint for hint in nested(field.annotation) if typing.get_origin(hint) is typing.Literal)
+    if choices := [f"`{choice}`" for hint in literals for choice in typing.get_args(hint)]:
+        doc += f" Values: {', '.join(choices)}."
+    for section in sections_in(field):
+        doc += f" See [{section.__name__}](#{section.__name__.lower()})."
+    if field.is_required():
+        return f"`{name}`", "required", doc
+    default = None if sections_in(field) else to_jsonable_python(field.get_default(call_default_factory=True))
+    shown = json.dumps(default)
+    return (
+        f"`{name}`",
+        "" if default in (None, [], {}) else f"`` {shown} ``" if "`" in shown else f"`{shown}`",
+        doc,
+    )
+
+
+def configuration() -> Iterator[str]:
+    yield CONFIGURATION
+    sections: list[type[BaseModel]] = [Config]
+    for section in sections:
+        docs = field_docs(section)
+        if section is not Config:
+            yield f"## {section.__name__}\n\n{inspect.getdoc(section)}\n"
+        rows = [describe_key(name, field, docs[name]) for name, field in section.model_fields.items()]
+        yield table(("Key", "Default", "Meaning"), rows)
+        for field in section.model_fields.values():
+            sections += [inner for inner in sections_in(field) if inner not in sections]
+
+
+def all_commands(group: Any = None, prefix: str = "rollmill") -> Iterator[tuple[str, Any]]:
+    for name, command in (group or typer.main.get_command(app)).commands.items():
+        if hasattr(command, "commands"):
+            yield from all_commands(command, f"{prefix} {name}")
+        else:
+            yield f"{prefix} {name}", command
+
+
+def commands() -> Iterator[str]:
+    yield COMMANDS
+    for name, command in all_commands():
+        yield f"## {name}\n\n{inspect.cleandoc(command.help)}\n"
+        rows = []
+        for parameter in command.params:
+            is_option = parameter.opts[0].startswith("-")
+            spelling = ", ".join(parameter.opts) if is_option else parameter.metavar or parameter.name.upper()
+            unset = parameter.default is None or parameter.default is False or parameter.default == ""
+            default = "required" if parameter.required else "" if unset else f"`{parameter.default}`"
+            rows.append((f"`{spelling}`", default, parameter.help or ""))
+        if rows:
+            yield table(("Argument", "Default", "Meaning"), rows)
+
+
+def tables() -> Iterator[str]:
+    yield TABLES
+    for record in RECORDS:
+        notes = dict(re.findall(r"^    (\w+): .*  # (.*)$", inspect.getsource(record), re.MULTILINE))
+        doc = "" if record.__doc__.startswith(f"{record.__name__}(") else f"\n{inspect.getdoc(record)}\n"
+        yield f"## {record.__name__}\n{doc}"
+        rows = [
+            (
+                f"`{field.name}`",
+                re.sub(r"<item: (\w+).*", r" of \1", str(field.type)),
+                notes.get(field.name, ""),
+            )
+            for field in schema_of(record)
+        ]
+        yield table(("Column", "Type", "Note"), rows)
+
+
+def pages() -> dict[str, str]:
+    return {
+        f"{page.__name__}.md": "\n".join([GENERATED, *page()]) for page in (configuration, commands, tables)
+    }
+
+
+if __name__ == "__main__":
+    for name, text in pages().items():
+        Path(__file__).with_name(name).write_text(text, encoding="utf-8")

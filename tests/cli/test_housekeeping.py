@@ -1,0 +1,111 @@
+"""init, estimate, cache and doctor."""
+
+import os
+import re
+
+import pytest
+from typer.testing import CliRunner
+
+from rollmill.cli.app import app
+from rollmill.cli.workflow import snakemake_command
+from rollmill.core.config import load_config
+from rollmill.core.errors import InputError
+from rollmill.dag.preflight import check_inputs
+from rollmill.rollout.estimate import estimate
+from support.cast import by_seed, pipeline, spent
+from support.project import Project, question
+from support.scripted_server import ScriptedServer
+
+
+def rollmill(*arguments, code=0):
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False, env={"COLUMNS": "120"})
+    assert result.exit_code == code, result.output
+    return result.output
+
+
+@pytest.fixture
+def server():
+    with ScriptedServer(by_seed) as server:
+        yield server
+
+
+@pytest.fixture
+def project(tmp_path, server, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Project(tmp_path, **pipeline(server))
+
+
+def test_help_imports_nothing_heavy(project):
+    imports = project.rollmill("--help", env={"PYTHONPROFILEIMPORTTIME": "1"}).stdout
+    assert "estimate" in imports
+    assert not re.search(
+        r"\| +(torch|pyarrow|polars|pydantic|snakemake|duckdb|aiohttp)$", imports, re.MULTILINE
+    )
+
+
+def test_init_writes_a_valid_project_and_overwrites_nothing(tmp_path, monkeypatch):
+    rollmill("init", str(tmp_path / "new one"))
+    monkeypatch.chdir(tmp_path / "new one")
+    check_inputs(load_config("config.yaml"))
+    assert (tmp_path / "new one/profiles/slurm/config.yaml").exists()
+    (tmp_path / "new one/config.yaml").write_text("mine")
+    assert "Kept your config.yaml" in rollmill("init")
+    assert (tmp_path / "new one/config.yaml").read_text() == "mine"
+
+
+def test_run_sets_cores_only_when_the_user_does_not():
+    assert "--cores" in snakemake_command(["pairs", "--config", "seed=1"])
+    assert "--cores" not in snakemake_command(["-c2"]) + snakemake_command(["--profile", "profiles/slurm"])
+
+
+def test_run_reads_a_utf16_config(project):
+    path = project.write_config()
+    path.write_text(path.read_text(), encoding="utf-16")
+    assert "rule prepare" in project.rollmill("run", "--configfile", path.name, "prepare", "-n").stdout
+
+
+def costs(project):
+    return [(c.generations, c.cached, c.exact) for c in estimate(load_config(project.write_config()))]
+
+
+def test_the_estimate_spends_nothing_and_matches_what_is_then_spent(project, server):
+    assert costs(project) == [(4, 0, True), (8, 0, False), (16, 0, False)]
+    assert spent(server) == {}
+    project.grow()
+    assert costs(project) == [(4, 4, True), (8, 8, True), (16, 16, True)]
+    spent(server)
+    project.write_questions("train", map(question, (1, 2, 3)))
+    assert costs(project) == [(6, 4, True), (12, 8, False), (24, 16, False)]
+    assert re.search(
+        r"fixer +≤ 24 +67% +≤ 8 +~ [1-9]", rollmill("estimate", "--configfile", "experiment.yaml")
+    )
+    project.grow()
+    assert spent(server) == {"planner": 2, "validator": 4, "fixer": 8}
+
+
+def test_pruning_deletes_only_what_is_chosen(project, server):
+    project.grow()
+    spent(server)
+    listed = rollmill("cache")
+    planner = re.search(r"(samples/\w+) +planner 1 in round0 +4 ", listed)[1]
+    rollmill("cache", "prune")
+    rollmill("cache", "prune", "--older-than", "0", "--dry-run")
+    assert re.findall(r"\w+/\S+", rollmill("cache", "show")) == re.findall(r"\w+/\S+", listed)
+    with pytest.raises(InputError, match="matches 3 shelves"):
+        rollmill("cache", "prune", "samples/")
+
+    fixer = project.table("round0/train/stages/fixer/samples/*")["model"][0]
+    os.utime(project.results / "cache/samples" / fixer, (1e9, 1e9))
+    assert "Deleted 2 of" in rollmill("cache", "prune", planner, "--older-than", "30")
+    project.grow()
+    assert spent(server) == {"planner": 4, "fixer": 16}
+
+
+def test_doctor_passes_a_sound_project_and_names_what_breaks(project, server):
+    server.reply = lambda *_: "1"
+    arguments = ("doctor", "--configfile", str(project.write_config()))
+    assert "FAIL" not in rollmill(*arguments)
+    server.models = ["planner", "validator"]
+    (project.folder / "databases/shop/shop.sqlite").unlink()
+    failures = [line for line in rollmill(*arguments, code=1).splitlines() if line.startswith("FAIL")]
+    assert [line.split()[1] for line in failures] == ["tasks", "models.fixer"]

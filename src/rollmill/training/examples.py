@@ -43,7 +43,7 @@ class Encoder:
             for side in ("completion", "chosen", "rejected")
             if side in row
         }
-        parts = {f"{name}_ids": ids for name, ids in {"prompt": prompt, **replies}.items()}
+        parts = {"prompt_ids": prompt} | {f"{side}_ids": ids for side, ids in replies.items()}
         if completion := replies.get("completion"):
             parts = {"input_ids": prompt + completion, "labels": [IGNORED_LABEL] * len(prompt) + completion}
         length = len(prompt) + max(map(len, replies.values()), default=0)

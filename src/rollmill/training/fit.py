@@ -14,7 +14,7 @@ import torch
 from peft import LoraConfig
 from transformers import PrinterCallback, TrainerCallback
 
-from rollmill.core.errors import ConfigError, suggest
+from rollmill.core.errors import ConfigError, InfrastructureError, suggest
 from rollmill.core.progress import REPORT_EVERY_S, say
 from rollmill.prompts.renderer import Renderer
 from rollmill.training.checkpoints import latest_checkpoint
@@ -53,7 +53,13 @@ class Fit:
         checkpoint = latest_checkpoint(self.workspace.checkpoints)
         if checkpoint:
             say(f"{self.key}: resuming from {checkpoint.name}.")
-        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+        try:
+            trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+        except torch.OutOfMemoryError:
+            raise InfrastructureError(
+                f"{self.key}: the GPU ran out of memory. Lower `batch_size` and raise `accumulation`, "
+                "or leave out the longest rows with `max_length` and `overlong: drop`."
+            ) from None
         self._require_learning(trainer)
         if self.settings.lora:
             trainer.model.save_pretrained(adapter := self.workspace.scratch / "adapter")
@@ -87,6 +93,7 @@ class Fit:
 
     def _trainer_of_method(self, **shared: Any) -> Any:
         if self.settings.sampling:
+            self._require_a_whole_step(shared["args"])
             prompts = [
                 {"prompt": self.renderer.render(example.row["prompt"]), "task_id": example.row["task_id"]}
                 for example in self.examples
@@ -137,6 +144,15 @@ class Fit:
             raise ConfigError(
                 f"{self.key}.trl: {config_class.__name__} refuses these settings: {error}"
             ) from None
+
+    def _require_a_whole_step(self, arguments: Any) -> None:
+        """TRL leaves out the prompts that do not fill a step, even if those are all."""
+        needed = arguments.generation_batch_size // arguments.num_generations
+        if len(self.examples) < needed:
+            raise ConfigError(
+                f"{self.key}.accumulation: a step takes {needed} prompts, and the data has "
+                f"{len(self.examples)}. Lower `accumulation` or `batch_size`, or add tasks."
+            )
 
     def _stop_at_end_of_turn(self, generation: Any) -> None:
         declared = generation.eos_token_id

@@ -45,7 +45,7 @@ def train_stage(config: Config, round: Round, stage: str, *, threads: int) -> No
     elif round.index == 0:
         raise InputError(f"{training.key}: {training.why_no_rows}")
     else:
-        files, folder = training.base, training.base_folder
+        files, folder = training.base, Path(training.base.adapter or training.base_folder)
         say(
             f"{training.key}: {training.why_no_rows} {round.name} keeps the weights of {round.previous.name}."
         )

@@ -64,7 +64,7 @@ def settings(source: dict[str, object], url: str, shards: int = 1) -> dict[str, 
 
 
 def write_input(spider: Path, count: int | None, copies: int, path: Path) -> Path:
-    """Runnable questions with their schema text, as the driver needs them. Copies differ in their question."""
+    """Runnable questions with the schema text that the driver needs. Copies differ in their question."""
     source = {"path": spider / "train_spider.json", "databases": spider / "database", "sample": count}
     config = parse_config(settings(source, "http://localhost:1") | {"output": path.parent / "preparation"})
     tasks = [task for task in audited_tasks(config, read_tasks(config.data)) if not task.excluded]
@@ -97,7 +97,7 @@ def run_driver(questions: Path, url: str, threads: int) -> Usage:
 
 
 def busy_share(intervals: list[Interval]) -> float:
-    """Between a run's first start and its last, work remains. A pause with no slot busy ends a run (a job)."""
+    """Work remains between a job's first start and its last. A pause with no slot busy ends a job."""
     runs: list[list[Interval]] = []
     latest_end = 0.0
     for start, end in sorted(intervals):

@@ -27,7 +27,8 @@ CONFIGURATION = """\
 # Configuration
 
 `rollmill run` reads `config.yaml`. A file given with `--configfile` replaces it whole, and `--config seed=7`
-overrides single keys. Relative paths start at the working directory. Every key is checked before any job starts.
+overrides single keys. Relative paths start at the working directory.
+Every key is checked before any job runs.
 """
 
 COMMANDS = """\
@@ -39,8 +40,8 @@ A command exits with 2 when its input is wrong, and with 1 when a check, a job o
 TABLES = """\
 # Files and tables
 
-Everything lies under `output`. A *tree* is one round on one split, such as `round0/train`, `round1-collab/dev`
-or `round0/dev.greedy`. Ids are unique within a tree.
+Everything lies under `output`. A *tree* is one round on one split, such as `round0/train`,
+`round1-collab/dev` or `round0/dev.greedy`. Ids are unique within a tree.
 
 | Path | Holds |
 |---|---|

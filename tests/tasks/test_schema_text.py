@@ -184,12 +184,10 @@ def test_a_budget_drops_values_then_descriptions_and_the_least_related_first(sch
 
 
 def test_every_benchmark_schema_is_valid_sql_that_the_estimate_covers(shared_data):
-    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
-    if not (file := try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")):
-        pytest.skip("SmolLM2's tokenizer is not in the hub cache")
-    tokenizer = Tokenizer.from_file(file)
+    tokenizer = Tokenizer.from_file(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"))
     for task in with_schema_text([ask(path) for path in shared_data.glob("*/*/*/*.sqlite")], SchemaText()):
         with closing(sqlite3.connect(":memory:")) as connection:
             connection.executescript(task.schema)

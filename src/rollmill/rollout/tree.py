@@ -7,11 +7,11 @@ from operator import attrgetter
 from typing import Generic, TypeVar
 
 from rollmill.core.config.stages import Stage
-from rollmill.core.records import Credit, Grade, Leaf, Node, Sample
+from rollmill.core.records import Credit, Grade, Leaf, Node, Pair, Prompt, Sample
 from rollmill.core.task import Task
 from rollmill.rollout.stored import Shard
 
-Row = TypeVar("Row", Node, Sample, Grade, Credit, Leaf)
+Row = TypeVar("Row", Prompt, Node, Sample, Grade, Credit, Leaf, Pair)
 
 
 @dataclass

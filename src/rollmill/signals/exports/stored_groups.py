@@ -46,7 +46,7 @@ def stored_groups(config: Config, tree: Tree, stage: Stage, *, tokens: bool = Fa
     """The groups of the stage's trainable tasks."""
     answering = [above for above in ancestors(config, stage) if above.output == "answer"]
     for shard in shards(config, tree):
-        prompts: ByTask[Any] = ByTask(shard.prompts(stage.name))
+        prompts = ByTask(shard.prompts(stage.name))
         samples, credit = ByTask(shard.samples(stage.name, tokens=tokens)), ByTask(shard.credit())
         grades = [ByTask(shard.grades(each.name)) for each in (*answering, stage)]
         for task_id, task in shard.tasks().items():

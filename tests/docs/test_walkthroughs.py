@@ -1,0 +1,56 @@
+"""What the docs tell a user to do, done."""
+
+import shlex
+import sys
+
+import pytest
+import yaml
+
+from support.cast import by_seed, pipeline, served
+from support.manual import blocks
+from support.project import Project
+from support.scripted_server import ScriptedServer
+
+TUTORIAL = "docs/tutorial.md"
+
+
+@pytest.mark.slow
+def test_the_tutorial_with_a_scripted_model(tmp_path):
+    project = Project(tmp_path, train=0)
+    (tmp_path / "databases/shop/shop.sqlite").rename(tmp_path / "shop.db")
+    (tmp_path / "questions.csv").write_text(blocks(TUTORIAL, "csv")[0])
+    settings = yaml.safe_load(blocks(TUTORIAL, "yaml")[0])
+    lines = [line for block in blocks(TUTORIAL, "sh") for line in block.splitlines()]
+    with ScriptedServer(lambda model, prompt, seed: f"SELECT {2.5 + seed % 2}") as server:
+        (tmp_path / "config.yaml").write_text(
+            yaml.safe_dump(settings | {"models": {"small": served(server)}})
+        )
+        outputs = [project.rollmill(*shlex.split(line)[1:]) for line in lines if line.startswith("rollmill")]
+    assert "What does a bolt cost?" in outputs[-1].stdout
+    (pair,) = project.lines("export/round0/pairs/planner.jsonl")
+    assert pair["chosen"][0]["content"] == "SELECT 2.5"
+    project.execute([sys.executable, "-c", blocks(TUTORIAL, "python")[0]])
+
+
+@pytest.mark.slow
+def test_another_workflow_uses_ours_as_a_module(tmp_path):
+    with ScriptedServer(by_seed) as server:
+        project = Project(tmp_path, **pipeline(server) | {"pairs": []})
+        del project.settings["stages"][1:]
+        (tmp_path / "outer.yaml").write_text(yaml.safe_dump({"rollmill": project.settings, "own": "key"}))
+        (tmp_path / "Snakefile").write_text(blocks("docs/architecture.md", "snakemake")[0])
+        project.execute(
+            [sys.executable, "-m", "snakemake", "rollmill_all", "--configfile", "outer.yaml", "-c2"]
+        )
+    assert len(project.lines("round0/train/trajectories.jsonl")) == 2
+    assert (project.results / "report.html").exists()
+
+
+@pytest.mark.slow
+def test_snakemakes_own_report_holds_ours(tmp_path):
+    with ScriptedServer(by_seed) as server:
+        project = Project(tmp_path, **pipeline(server) | {"pairs": []})
+        del project.settings["stages"][1:]
+        project.snakemake("report")
+    project.snakemake("report", "--report", "bundle.zip")
+    assert b"/report.html" in (tmp_path / "bundle.zip").read_bytes().replace(b"bundle/report.html", b"")

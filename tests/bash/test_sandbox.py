@@ -124,7 +124,9 @@ def test_long_output_is_cut_in_the_middle_and_endless_output_is_stopped(run):
 
 def test_background_processes_die_with_the_command(run):
     marker = uuid.uuid4().hex
-    assert run(f"setsid bash -c 'exec -a {marker} sleep 600' & sleep 0.2; pgrep -f ^{marker}").succeeded
+    assert run(
+        f"setsid bash -c 'exec -a {marker} sleep 600' & until pgrep -f ^{marker}; do :; done"
+    ).succeeded
     assert not running(marker)
 
 

@@ -41,8 +41,7 @@ def passes_listed(testimony: Testimony, wanted: Iterable[str]) -> bool:
     """SWE-bench's rule: every listed test passes or fails as expected, whatever the others do."""
     good: dict[str, bool] = dict.fromkeys(testimony.descriptions, True)
     for name, outcome in testimony.tests.items():
-        # SWE-bench cuts pytest's ids at the first space, and names SymPy's tests by function alone.
-        for alias in {name, name.partition(" ")[0], name.rpartition("::")[2]}:
+        for alias in _aliases(name):
             good[alias] = good.get(alias, True) and outcome in ("passed", "xfailed")
     return all(good.get(name) or good.get(_dotted(name)) for name in wanted)
 
@@ -63,6 +62,14 @@ def really_ran(testimony: Testimony, before: Testimony) -> bool:
         if now is not None or (was != "unloadable" and name.partition("[")[0] not in functions):
             return False
     return True
+
+
+def _aliases(name: str) -> set[str]:
+    """A test's id, and its file, class or function. SWE-bench also cuts ids at the first space."""
+    function = name.partition("[")[0]
+    parts = function.split("::")
+    enclosing = ("::".join(parts[:depth]) for depth in range(1, len(parts) + 1))
+    return {name, name.partition(" ")[0], name.rpartition("::")[2], parts[-1].rpartition(".")[2], *enclosing}
 
 
 def _dotted(name: str) -> str:

@@ -34,7 +34,7 @@ class Trial:
 def run_trial(task: Task, repository: Repository, patch: str, sandbox: Sandbox, timeout_s: float) -> Trial:
     original = _with_test_patch(task, repository.files)
     hidden = _differing(repository.files, original)
-    command = command_of(task, sorted(hidden & original.keys()))
+    command = _command_of(task, sorted(hidden & original.keys()))
     listed = [*task.protected, *hidden, *_listed_files(task)]
     protection = Protection(original, command, listed, find_interpreter(sandbox.python).modules)
     try:
@@ -58,18 +58,19 @@ def run_trial(task: Task, repository: Repository, patch: str, sandbox: Sandbox, 
     return Trial(ending=result.ending, code=result.code, output=result.output, testimony=testimony)
 
 
-def command_of(task: Task, hidden: list[str]) -> str:
+def _command_of(task: Task, hidden: list[str]) -> str:
     """A SWE-bench row names tests and no command, so pytest runs their files."""
     if task.test_command and task.test_command.strip():
         return task.test_command
-    if files := _listed_files(task) or [name for name in hidden if name.endswith(".py")]:
+    files = _listed_files(task) or [name for name in hidden if name.endswith(".py")]
+    if files or task.fail_to_pass:
         return f"python -m pytest --continue-on-collection-errors {shlex.join(files)}"
     raise Unusable("no_test_command: the task has no `test_command` and names no test files")
 
 
 def _listed_files(task: Task) -> list[str]:
-    names = (*task.fail_to_pass, *task.pass_to_pass)
-    return sorted({name.partition("::")[0] for name in names if ".py::" in name})
+    files = {name.partition("::")[0] for name in (*task.fail_to_pass, *task.pass_to_pass)}
+    return sorted(name for name in files if name.endswith(".py") and " " not in name)
 
 
 def _with_test_patch(task: Task, files: Files) -> Files:

@@ -126,8 +126,7 @@ class Dag:
         return self.config.models[self.config.stage(stage).model].job_gpus
 
     def training_gpus(self, round_name: str, stage: str) -> int:
-        gpus = self.plan.recipes(self.plan.round(round_name))[stage].gpus
-        return self.generate_gpus(stage) if gpus is None else gpus
+        return self.plan.recipes(self.plan.round(round_name))[stage].job_gpus(self.generate_gpus(stage))
 
     def on_start(self) -> None:
         failures.forget(self.layout)

@@ -21,7 +21,17 @@ from rollmill.prompts.templates import template_source
 from rollmill.tasks.loading import referenced_files
 
 _SAMPLING = {"temperature", "top_p", "top_k", "max_tokens", "stop", "max_episode_tokens", "max_episode_s"}
-_WEIGHTS = {"engine", "model", "revision", "adapter", "dtype", "served_name", "chat_format", "chat_template"}
+_WEIGHTS = {
+    "engine",
+    "model",
+    "revision",
+    "adapter",
+    "dtype",
+    "args",
+    "served_name",
+    "chat_format",
+    "chat_template",
+}
 
 
 @dataclass(frozen=True)
@@ -76,8 +86,14 @@ class Triggers:
 
     def train(self, round_name: str, name: str) -> str:
         recipe = self.plan.recipes(self.plan.round(round_name))[name]
-        sampling = _dump(self._config.stage(name), _SAMPLING | {"k"}) if recipe.method == "grpo" else None
-        return digest(recipe.model_dump(mode="json"), sampling, self._config.seed)
+        stage = self._config.stage(name)
+        return digest(
+            recipe.model_dump(mode="json"),
+            stat_digest(recipe.command_files()),
+            _dump(stage, _SAMPLING | {"k"}) if recipe.method == "grpo" else None,
+            self._config.models[stage.model].context_length,
+            self._config.seed,
+        )
 
     def catalog(self) -> str:
         return digest([tree.name for tree in self.plan.trees], _dump(self._config, {"pairs", "evaluation"}))

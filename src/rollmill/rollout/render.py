@@ -95,10 +95,14 @@ class Brancher:
         return range(self._stage.k)
 
 
-def opening_messages(config: Config, task: Task) -> list[Message]:
-    """What the task's first stage sends or, if none takes its family, its environment's first stage."""
+def opening_stage(config: Config, task: Task) -> Stage:
+    """The task's first stage or, if none takes its family, its environment's."""
     own = config.stages_for(task.environment, task.family)
-    stage = (own or [each for each in config.stages if each.environment == task.environment])[0]
+    return (own or [each for each in config.stages if each.environment == task.environment])[0]
+
+
+def opening_messages(config: Config, task: Task) -> list[Message]:
+    stage = opening_stage(config, task)
     lineage = [(above, SKIPPED) for above in ancestors(config, stage)]
     return _template(stage).messages(variables(task, stage, config.models[stage.model].chat_format, lineage))
 

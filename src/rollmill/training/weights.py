@@ -42,6 +42,7 @@ def cached_weights(cache: Path, key: str, train: Callable[[Workspace], None], *,
         with _locked(folder.with_name(f"{key}.lock"), label) as lock:
             if folder.is_dir():
                 say(f"{label}: these weights were trained before and are reused.")
+                os.utime(folder)  # pruning goes by last use
             else:
                 workspace = Workspace(root, lock)
                 if workspace.scratch.exists():

@@ -7,11 +7,11 @@ from rollmill.core.config.exports import SQL_PLACEHOLDER
 from rollmill.core.config.stages import Stage
 from rollmill.core.progress import say
 from rollmill.prompts.renderer import Renderer
-from rollmill.rollout.render import opening_messages
+from rollmill.rollout.render import opening_messages, opening_stage
 from rollmill.signals.exports.manifest import write_manifest
 from rollmill.signals.exports.paths import gold_datasets, gold_folder, gold_sft_files
 from rollmill.signals.exports.rendered import as_strings, remind_of_template, written_rows
-from rollmill.signals.exports.rl import opens_with, trainable_tasks
+from rollmill.signals.exports.rl import trainable_tasks
 from rollmill.signals.exports.stored_groups import Row, assistant
 from rollmill.store.atomic import write_jsonl
 
@@ -34,7 +34,7 @@ def write_gold_sft(config: Config) -> None:
 
 def _gold_rows(config: Config, stage: Stage) -> Iterator[Row]:
     for task in trainable_tasks(config):
-        if task.gold_sql and opens_with(config, task, stage):
+        if task.gold_sql and opening_stage(config, task) == stage:
             yield {
                 "prompt": opening_messages(config, task),
                 "completion": assistant(

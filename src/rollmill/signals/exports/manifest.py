@@ -29,7 +29,7 @@ def write_manifest(
         "config_digest": digest(config.model_dump(mode="json", exclude={"output", "cache"})),
         **details,
         "data": _data(config),
-        "rule": config.grading.rule,
+        "rule": config.grading.rule_label,
         "grading": config.grading.model_dump(mode="json"),
         "versions": _versions(),
         "files": {

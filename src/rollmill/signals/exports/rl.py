@@ -7,14 +7,13 @@ from pathlib import Path
 
 from rollmill.core.config import Config
 from rollmill.core.config.references import require_known
-from rollmill.core.config.stages import Stage
 from rollmill.core.errors import ConfigError
 from rollmill.core.generation import Message
 from rollmill.core.progress import say
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.sql.ground_truth import pack
 from rollmill.prompts.renderer import Renderer
-from rollmill.rollout.render import opening_messages
+from rollmill.rollout.render import opening_messages, opening_stage
 from rollmill.rollout.stored import model_files
 from rollmill.signals.exports.manifest import write_manifest
 from rollmill.signals.exports.paths import RlFolder, opening_stages, require_train, rl_folder
@@ -79,7 +78,7 @@ def fill_rl_folder(folder: RlFolder, mixed: Container[str] | None = None) -> dic
     _write_text(folder.compute_score, COMPUTE_SCORE)
 
     def rows_of(stage: str) -> Iterator[Row]:
-        own = {task_id for task_id, task in tasks.items() if opens_with(config, task, config.stage(stage))}
+        own = {task_id for task_id, task in tasks.items() if opening_stage(config, task).name == stage}
         return (row for row in written_rows(folder.prompts) if row["task_id"] in own)
 
     for name, path in folder.by_stage.items():
@@ -102,10 +101,6 @@ def fill_rl_folder(folder: RlFolder, mixed: Container[str] | None = None) -> dic
 def trainable_tasks(config: Config, *, without: tuple[str, ...] = ()) -> Iterator[Task]:
     stored = read_rows(Layout(config.output).tasks, Task, without=without)
     return (task for task in stored if task.split == TRAIN_SPLIT and task.trainable)
-
-
-def opens_with(config: Config, task: Task, stage: Stage) -> bool:
-    return config.stages_for(task.environment, task.family)[:1] == [stage]
 
 
 def _select(config: Config, mixed: Container[str] | None) -> tuple[dict[str, Task], dict[str, Counter[str]]]:

@@ -1,0 +1,20 @@
+import contextlib
+
+from rollmill.signals.exports.gold import write_gold_sft
+from support.cast import by_seed, pipeline, spent
+from support.project import Project, question
+from support.scripted_server import ScriptedServer
+
+
+def test_a_family_that_no_stage_samples_still_gives_gold_rows(tmp_path):
+    with ScriptedServer(by_seed) as server:
+        project = Project(tmp_path, **pipeline(server) | {"pairs": [], "exports": {"gold_sft": ["planner"]}})
+        project.settings["stages"] = [project.settings["stages"][0] | {"families": ["sampled"]}]
+        project.write_questions(
+            "train", [question(1) | {"family": "warm"}, question(2) | {"family": "sampled"}]
+        )
+        config = project.grow()
+    with contextlib.chdir(tmp_path):
+        write_gold_sft(config)
+    assert spent(server) == {"planner": 2}
+    assert [row["family"] for row in project.lines("export/gold/planner.jsonl")] == ["warm", "sampled"]

@@ -72,7 +72,8 @@ def make_up(config, tasks):
     write_rows(Layout(config.output).tasks, Task, map(task, range(tasks)))
     duck = duckdb.connect(config={"threads": 1})
     duck.execute(
-        f"CREATE TABLE prose AS SELECT i, string_agg({WORDS}[1 + (hash(i, j) % {len(WORDS)})::INT], ' ') AS line "
+        "CREATE TABLE prose AS "
+        f"SELECT i, string_agg({WORDS}[1 + (hash(i, j) % {len(WORDS)})::INT], ' ') AS line "
         "FROM range(20000) a(i), range(110) b(j) GROUP BY i"
     )
 
@@ -83,17 +84,20 @@ def make_up(config, tasks):
     for shard in shards(config, Plan(config).trees[0]):
         numbers = f"range({shard.index}, {tasks}, {config.shards}) t(n)"
         duck.execute(
-            f"CREATE OR REPLACE TABLE level AS SELECT format('{{:016}}', n) AS task_id, NULL::TEXT AS path FROM {numbers}"
+            f"CREATE OR REPLACE TABLE level AS SELECT format('{{:016}}', n) AS task_id, "
+            f"NULL::TEXT AS path FROM {numbers}"
         )
         credit = []
         for stage, k in STAGES.items():
             duck.execute(f"""
                 CREATE OR REPLACE TABLE level AS
-                SELECT task_id, '{stage}' AS stage, level.path AS parent, concat_ws('.', level.path, j) AS path,
+                SELECT task_id, '{stage}' AS stage, level.path AS parent,
+                    concat_ws('.', level.path, j) AS path,
                     left(md5(concat(task_id, '/', level.path)), 20) AS group_id, j AS index,
                     group_id || '-' || j AS sample_id, (hash(sample_id) % 20000)::INT AS i
                 FROM level, range({k}) r(j) ORDER BY task_id, path;
-                CREATE OR REPLACE TABLE {stage} AS SELECT task_id, stage, group_id, sample_id, 0.5 AS value FROM level
+                CREATE OR REPLACE TABLE {stage} AS
+                SELECT task_id, stage, group_id, sample_id, 0.5 AS value FROM level
             """)
             credit.append(f"FROM {stage}")
             for table, query in stage_tables(stage != "validator").items():
@@ -120,8 +124,9 @@ def stage_tables(answers):
         "nodes": f"SELECT {keys}, path, parent, sample_id FROM level",
         "prompts": f"SELECT {keys}, {prompt} AS text, [{{'role': 'user', 'content': text}}] AS messages "
         f"{worded} WHERE index = 0",
-        "samples": f"SELECT {keys}, sample_id, index, 0.7::DOUBLE AS temperature, md5(sample_id) AS cache_key, "
-        "line || sample_id AS text, 'stop' AS finish_reason, 750 AS prompt_tokens, 150 AS completion_tokens, "
+        "samples": f"SELECT {keys}, sample_id, index, 0.7::DOUBLE AS temperature, "
+        "md5(sample_id) AS cache_key, line || sample_id AS text, 'stop' AS finish_reason, "
+        "750 AS prompt_tokens, 150 AS completion_tokens, "
         f"[i] AS token_ids, [0.0::DOUBLE] AS logprobs, NULL::INT[] AS segments {worded}",
         "grades": f"SELECT {keys}, sample_id, {graded if answers else verdict} {worded}",
     }
@@ -178,7 +183,8 @@ def main():
             seconds, peak = measure(step, output, options.tasks)
             size = path.stat().st_size / 1e6
             print(
-                f"{step}: {seconds:.1f} CPU s ({seconds / yardstick:.2f}x), peak {peak:.0f} MB, file {size:.1f} MB"
+                f"{step}: {seconds:.1f} CPU s ({seconds / yardstick:.2f}x), "
+                f"peak {peak:.0f} MB, file {size:.1f} MB"
             )
 
 

@@ -40,6 +40,8 @@ def write_catalog(config: Config, threads: int = 1) -> None:
             for tree in Plan(config).trees:
                 _copy_tree(connection, config, tree)
             connection.execute("COMMIT; CHECKPOINT results")
+            # Left by a killed session on the old file, DuckDB would replay it onto the new one.
+            Path(f"{layout.catalog}.wal").unlink(missing_ok=True)
     except (duckdb.IOException, duckdb.OutOfMemoryException, duckdb.TransactionException) as error:
         raise InfrastructureError(f"Cannot build {layout.catalog}: {error}") from error
 

@@ -38,7 +38,8 @@ def literal(value: object) -> str:
         return str(value)
     if isinstance(value, list):
         return f"[{', '.join(map(literal, value))}]"
-    return " || chr(0) || ".join("'" + part.replace("'", "''") + "'" for part in str(value).split("\0"))
+    text = str(value).encode(errors="replace").decode()  # an argument may hold bytes that are not UTF-8
+    return " || chr(0) || ".join("'" + part.replace("'", "''") + "'" for part in text.split("\0"))
 
 
 def scan(paths: Iterable[Path]) -> str:
@@ -51,7 +52,17 @@ def statement(name: str) -> str:
     return files("rollmill.report").joinpath("sql", f"{name}.sql").read_text(encoding="utf-8")
 
 
+def distinct_names(cursor: Connection) -> list[str]:
+    """The result's column names. A join may repeat one, which then gets its position as a suffix."""
+    names: list[str] = []
+    for name, *_ in cursor.description:
+        while name in names:
+            name += f"_{len(names)}"
+        names.append(name)
+    return names
+
+
 def records(connection: Connection, query: str) -> list[dict[str, Any]]:
     cursor = connection.execute(query)
-    names = [column[0] for column in cursor.description]
+    names = distinct_names(cursor)
     return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]

@@ -30,8 +30,11 @@ class Results:
 
     def sql(self, query: str) -> "pl.DataFrame":
         """The rows of a DuckDB query over the run's tables."""
-        with run_query(self.folder, query) as cursor:
-            return cursor.pl()
+        import polars as pl
+
+        with ready_for(query, self.folder) as connection:
+            relation = connection.sql(query)
+            return pl.DataFrame() if relation is None else relation.pl()
 
     def show(
         self,
@@ -67,8 +70,10 @@ class Results:
 
 
 @contextmanager
-def run_query(folder: Path, query: str) -> Iterator[Connection]:
-    """Yields the cursor. DuckDB may fail while rows are fetched, so that is covered too."""
+def ready_for(query: str, folder: Path) -> Iterator[Connection]:
+    """A connection with the views that the query names. In the block, DuckDB's errors become messages."""
+    if any("\ud800" <= character <= "\udfff" for character in query):
+        raise InputError("The query is not valid UTF-8.")
     with open_catalog(folder, QUERY_THREADS) as connection:
         try:
             if not duckdb.extract_statements(query):
@@ -76,7 +81,7 @@ def run_query(folder: Path, query: str) -> Iterator[Connection]:
             for view in VIEWS:
                 if re.search(rf"\b{view}\b", query, re.IGNORECASE):
                     add_view(connection, folder, view)
-            yield connection.execute(query)
+            yield connection
         except duckdb.Error as error:
             raise InputError(f"{error}{_whereabouts(str(error))}") from None
 

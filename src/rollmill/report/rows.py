@@ -11,7 +11,7 @@ import msgspec
 from rich.console import Console
 from rich.text import Text
 
-from rollmill.report.duck import Connection
+from rollmill.report.duck import Connection, distinct_names
 from rollmill.report.reader import VIEWS, open_catalog
 from rollmill.report.terminal import plain_table, printable
 
@@ -58,9 +58,7 @@ def print_csv(cursor: Connection) -> None:
 
 
 def print_jsonl(cursor: Connection) -> None:
-    names: list[str] = []
-    for name in _names(cursor):
-        names.append(name if name not in names else f"{name}_{len(names)}")
+    names = distinct_names(cursor)
     for row in _rows(cursor):
         print(_json.encode(dict(zip(names, row, strict=True))).decode())
 

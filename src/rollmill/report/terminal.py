@@ -83,11 +83,12 @@ def _exclusions(summary: Summary) -> Iterator[RenderableType]:
         excluded = split.tasks - split.runnable
         yield f"{split.split}: {excluded:,} of {counted(split.tasks, 'task')} excluded ({kinds})."
         ran = [tree for tree in summary.trees if tree.split == split.split and tree.scores]
-        if ran and (scores := ran[-1].scores):
-            yield (
-                f"  {ran[-1].tree} scores {percent(scores.accuracy)} of the {scores.tasks:,} that ran "
-                f"and {percent(ran[-1].accuracy_of_all)} of all {split.tasks:,}."
-            )
+        for tree in ran:
+            if tree.round == ran[-1].round and (scores := tree.scores):
+                yield (
+                    f"  {tree.tree} scores {percent(scores.accuracy)} of the {scores.tasks:,} that ran "
+                    f"and {percent(tree.accuracy_of_all)} of all {split.tasks:,}."
+                )
 
 
 def _places(layout: Layout) -> Iterator[RenderableType]:

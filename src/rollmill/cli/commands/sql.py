@@ -27,12 +27,13 @@ def sql(
 ) -> None:
     """Query a run's tables."""
     from rollmill.report import rows
-    from rollmill.report.results import Results, run_query
+    from rollmill.report.results import Results, ready_for
 
     folder = Results(results).folder
     if query is None:
         rows.print_tables(folder)
         return
     printers = {Format.table: rows.print_table, Format.csv: rows.print_csv, Format.jsonl: rows.print_jsonl}
-    with run_query(folder, sys.stdin.read() if query == "-" else query) as cursor:
-        printers[form](cursor)
+    text = sys.stdin.read() if query == "-" else query
+    with ready_for(text, folder) as connection:
+        printers[form](connection.execute(text))

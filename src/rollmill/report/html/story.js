@@ -85,6 +85,10 @@ function placeRow(story, place) {
   return fold("rollout", heading, () => rolloutBody(story, rollout));
 }
 
+function shellWord(text) {
+  return /^[\w./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`;
+}
+
 function storyBody(story) {
   const branches = new Map([[null, element("div", "tree")]]);
   for (const place of story.places) {
@@ -93,7 +97,7 @@ function storyBody(story) {
     branches.get(place.parent).append(branch);
   }
   return [
-    element("p", "quiet", element("code", "", `rollmill show ${story.task_id} --tree ${story.tree}`)),
+    element("p", "quiet", element("code", "", `rollmill show ${shellWord(story.task_id)} --tree ${story.tree}`)),
     story.question.length > 160 && block("Question", story.question),
     block("Evidence", story.evidence),
     block("Gold SQL", story.gold_sql),

@@ -1,0 +1,143 @@
+import csv
+import io
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import duckdb
+import polars as pl
+import pytest
+from typer.testing import CliRunner
+
+from rollmill.cli.app import app
+from rollmill.core.errors import InputError
+from rollmill.report import Results
+from rollmill.report.catalog import write_catalog
+from support.project import CHECKOUT
+from support.worked_run import MARKUP
+
+EXAMPLES = re.findall(
+    r"```sql\n(.*?)```", (CHECKOUT / "docs/queries.md").read_text(encoding="utf-8"), re.DOTALL
+)
+
+
+@pytest.fixture
+def moved(worked, tmp_path):
+    return worked.model_copy(update={"output": shutil.copytree(worked.output, tmp_path / "else*where")})
+
+
+def sql(config, *arguments, **options):
+    done = CliRunner().invoke(
+        app, ["sql", *arguments, "-r", config.output], catch_exceptions=False, **options
+    )
+    return done.output
+
+
+@pytest.mark.parametrize("query", EXAMPLES, ids=range(len(EXAMPLES)))
+def test_every_documented_query_finds_rows(worked, arms, query):
+    assert len(Results((arms if "round1" in query else worked).output).sql(query))
+
+
+@pytest.mark.parametrize("table", ["prompts", "nodes", "samples", "grades", "leaves", "credit", "pairs"])
+def test_plain_duckdb_finds_every_stored_row_in_the_file_alone(worked, tmp_path, table):
+    stored = sum(
+        len(pl.read_parquet(p.read_bytes())) for p in worked.output.glob(f"round0/**/{table}/**/*.parquet")
+    )
+    with duckdb.connect(
+        shutil.copy(worked.output / "results.duckdb", tmp_path), read_only=True
+    ) as connection:
+        assert connection.execute(f"SELECT count(*) FROM {table} WHERE round = 'round0'").fetchone() == (
+            stored,
+        )
+
+
+def test_a_frame_takes_repeated_names_and_statements_without_rows(worked):
+    results = Results(worked.output)
+    assert results.sql("CREATE TEMP TABLE t AS SELECT 1 AS n; FROM t AS a, t AS b").rows() == [(1, 1)]
+    assert results.sql("SET threads = 1").is_empty()
+
+
+def test_node_weights_agree_with_the_leaves(worked):
+    differing = Results(worked.output).sql(
+        "FROM leaves AS a LEFT JOIN nodes AS b USING (tree, task_id, path) "
+        "WHERE (a.weight, a.final_id, a.correct) IS DISTINCT FROM (b.weight, b.answer_id, b.correct)"
+    )
+    assert differing.is_empty()
+
+
+def test_bulky_columns_follow_a_moved_folder_and_say_when_they_were_left(moved):
+    shutil.copytree(moved.output, moved.output.with_name("else-where"))  # the name as a glob would match this
+    results = Results(moved.output)
+    assert len(results.sql("FROM prompt_texts WHERE text LIKE '%item%'")) == len(results.sql("FROM prompts"))
+    assert len(results.sql("SELECT token_ids FROM sample_tokens")) == len(results.sql("FROM samples"))
+    assert "CREATE TABLE item" in results.sql("FROM task_texts WHERE task_id = 'five'")["schema"][0]
+    shutil.rmtree(moved.output / "round0")
+    assert "item 5" in repr(results.show("five", "0"))
+    with pytest.raises(InputError, match="Copy the whole folder"):
+        results.sql("FROM prompt_texts")
+
+
+def test_stale_files_stay_out_and_a_torn_one_leaves_the_old_catalog(moved):
+    results, samples = Results(moved.output), moved.output / "round0/dev/stages/planner/samples"
+    before = len(results.sql("FROM samples"))
+    for shard in "01":
+        shutil.copy(samples / f"{shard}.parquet", samples / f"7{shard}.parquet")
+    shutil.copytree(moved.output / "round0", moved.output / "round1")
+    write_catalog(moved.model_copy(update={"pairs": ()}), threads=2)
+    assert (len(results.sql("FROM samples")), len(results.sql("FROM pairs"))) == (before, 0)
+    (samples / "0.parquet").write_bytes(b"torn")
+    with pytest.raises(InputError, match=r"0\.parquet cannot be read"):
+        write_catalog(moved)
+    assert len(results.sql("FROM samples")) == before
+    assert not list(moved.output.glob(".*"))
+
+
+def test_a_newer_or_damaged_or_missing_catalog_is_named(moved):
+    path = moved.output / "results.duckdb"
+    with duckdb.connect(path) as connection:
+        connection.execute("UPDATE run SET format = 99")
+    with pytest.raises(InputError, match="Upgrade rollmill"):
+        Results(moved.output).sql("FROM tasks")
+    path.write_text("not a database")
+    with pytest.raises(InputError, match="cannot be read"):
+        Results(moved.output).sql("FROM tasks")
+    with pytest.raises(InputError, match="--results"):
+        Results(moved.output / "absent").show()
+
+
+@pytest.mark.parametrize(
+    "query, complaint",
+    [
+        ("DROP TABLE tasks", "read-only"),
+        ("FROM sample", 'Did you mean "samples"'),
+        ("SELECT token_ids FROM samples", "in the table sample_tokens"),
+        (" -- nothing", "empty"),
+        ("SELECT '\udcff'", "UTF-8"),
+        ("SELECT question::INT FROM tasks", "Could not convert"),
+    ],
+)
+def test_a_bad_query_gets_a_message(worked, query, complaint):
+    with pytest.raises(InputError, match=complaint):
+        Results(worked.output).sql(query)
+
+
+def test_the_command_prints_text_as_text_in_each_format(worked):
+    query = "SELECT family, 1.5 AS n, [1, NULL] AS n FROM tasks WHERE task_id = 'four'"
+    assert json.loads(sql(worked, query, "--format", "jsonl")) == {
+        "family": MARKUP,
+        "n": 1.5,
+        "n_2": [1, None],
+    }
+    rows = list(csv.reader(io.StringIO(sql(worked, "-", "--format", "csv", input=query))))
+    assert rows == [["family", "n", "n"], [MARKUP, "1.5", "[1,null]"]]
+    assert MARKUP.replace("\x1b", r"\x1b") in sql(worked, query)
+    assert "first 200 rows" in sql(worked, "FROM range(300)")
+    assert re.search(r"^tasks +5 +task_id", sql(worked), re.MULTILINE)
+
+
+def test_what_the_snakefile_imports_loads_no_table_library():
+    check = "import sys, rollmill.report.paths, rollmill.report.terminal; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", check], capture_output=True, text=True, check=True)
+    assert not {"duckdb", "pyarrow", "polars", "numpy"} & set(loaded.stdout.split())

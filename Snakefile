@@ -1,7 +1,8 @@
-"""rollmill: sample a tree of rollouts, grade it by execution, and turn it into training data."""
+# rollmill: sample a tree of rollouts, grade it by execution, and turn it into training data.
 
 from snakemake.utils import min_version
 
+from rollmill.dag import handlers
 from rollmill.dag.startup import start
 
 min_version("9.27")
@@ -34,12 +35,12 @@ rule all:
 
 
 onstart:
-    dag.on_start()
+    handlers.on_start(dag.config, workflow)
 
 
 onsuccess:
-    dag.on_success()
+    handlers.on_success(dag.config, workflow)
 
 
 onerror:
-    dag.on_error()
+    handlers.on_error(dag.config)

@@ -39,7 +39,8 @@ def test_config_fragments_are_valid_over_the_demo(fragment):
     demo, given = yaml.safe_load((CHECKOUT / "config.yaml").read_text()), yaml.safe_load(fragment)
     named = {stage["model"]: demo["models"]["small"] for stage in given.get("stages", demo["stages"])}
     pairs = {"pairs": []} if "stages" in given else {}
-    parse_config(demo | pairs | given | {"models": named | given.get("models", {})})
+    rounds = {"rounds": 2} if given.keys() & {"train", "arms"} else {}
+    parse_config(demo | pairs | rounds | given | {"models": named | given.get("models", {})})
 
 
 def documented_commands():
@@ -49,7 +50,7 @@ def documented_commands():
                 yield pytest.param(line, id=name(page))
 
 
-@pytest.mark.parametrize("line", documented_commands())
+@pytest.mark.parametrize("line", list(documented_commands()))
 def test_commands_and_their_flags_exist(line):
     words = shlex.split(line, comments=True)
     command = COMMANDS.get(" ".join(words[:3])) or COMMANDS[" ".join(words[:2])]

@@ -53,3 +53,16 @@ def test_a_failed_job_shows_its_cause_last_and_its_log_survives_a_retry(tmp_path
     assert (project.results / "logs/generate.round0.train.planner.0.log").read_text().count(
         "--- started"
     ) == 2
+
+
+def test_a_missing_vllm_stops_sampling_before_any_job_but_not_a_dry_run(tmp_path):
+    model = {"engine": "vllm", "model": "some/model", "command": "no-such-vllm serve"}
+    project = Project(
+        tmp_path, models={"m": model}, stages=[{"name": "s", "model": "m", "prompt": "planner"}]
+    )
+    failed = project.snakemake(check=False)
+    assert failed.returncode != 0 and "Traceback" not in failed.stdout
+    assert "rollmill: models.m.command: there is no program 'no-such-vllm'" in failed.stdout
+    assert not project.results.exists()
+    assert "rule generate" in project.snakemake("-n").stdout
+    project.snakemake("results/questions.parquet")

@@ -1,4 +1,4 @@
-"""Everything that comes before GPU time: tasks, their audit, and model files."""
+# Everything that comes before GPU time: tasks, their audit, and model files.
 
 
 rule read_tasks:
@@ -7,9 +7,9 @@ rule read_tasks:
         dag.memory_marker(),
     output:
         layout.questions,
+    localrule: True
     params:
         settings=lambda wildcards: dag.triggers.read_tasks(),
-    localrule: True
     script:
         "../scripts/read_tasks.py"
 
@@ -20,10 +20,10 @@ rule prepare:
         layout.questions,
     output:
         layout.tasks,
+    localrule: dag.needs_hub_to_prepare
+    threads: 8
     params:
         settings=lambda wildcards: dag.triggers.prepare(),
-    threads: 8
-    localrule: dag.needs_hub_to_prepare
     script:
         "../scripts/prepare.py"
 
@@ -34,8 +34,8 @@ rule fetch_model:
         dag.memory_marker(),
     output:
         layout.fetched_model("{model}"),
+    localrule: True
     params:
         settings=lambda wildcards: dag.triggers.fetch_model(wildcards.model),
-    localrule: True
     script:
         "../scripts/fetch_model.py"

@@ -1,4 +1,4 @@
-"""What came out: one database of every table, the headline figures, and a page to read."""
+# What came out: one database of every table, the headline figures, and a page to read.
 
 
 rule catalog:
@@ -8,9 +8,9 @@ rule catalog:
         [dag.pair_tables(tree.name) for tree in dag.plan.train_trees],
     output:
         layout.catalog,
+    threads: 4
     params:
         settings=dag.triggers.catalog(),
-    threads: 4
     script:
         "../scripts/catalog.py"
 

@@ -1,4 +1,4 @@
-"""The tree grows stage by stage. Grading sits between stages, as later prompts hold earlier results."""
+# The tree grows stage by stage. Grading sits between stages, as later prompts hold earlier results.
 
 
 rule render:
@@ -21,11 +21,11 @@ rule generate:
         lambda wildcards: dag.model(wildcards.tree, wildcards.stage),
     output:
         layout.stage_table("{tree}", "{stage}", "samples", "{shard}"),
-    params:
-        settings=lambda wildcards: dag.triggers.generate(wildcards.tree, wildcards.stage),
     threads: lambda wildcards: dag.generate_threads(wildcards.stage)
     resources:
         gpu=lambda wildcards: dag.generate_gpus(wildcards.stage),
+    params:
+        settings=lambda wildcards: dag.triggers.generate(wildcards.tree, wildcards.stage),
     script:
         "../scripts/generate.py"
 
@@ -36,9 +36,9 @@ rule grade:
         layout.stage_table("{tree}", "{stage}", "samples", "{shard}"),
     output:
         layout.stage_table("{tree}", "{stage}", "grades", "{shard}"),
+    threads: lambda wildcards: dag.grade_threads(wildcards.stage)
     params:
         settings=lambda wildcards: dag.triggers.grade(wildcards.stage),
-    threads: lambda wildcards: dag.grade_threads(wildcards.stage)
     script:
         "../scripts/grade.py"
 

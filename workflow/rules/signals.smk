@@ -1,4 +1,4 @@
-"""Training data. All of it comes from the train split's trainable tasks."""
+# Training data. All of it comes from the train split's trainable tasks.
 
 
 if dag.config.pairs:

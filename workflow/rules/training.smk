@@ -1,4 +1,4 @@
-"""A round's weights depend on the round before it, through this rule's inputs."""
+# A round's weights depend on the round before it, through this rule's inputs.
 
 
 rule train:
@@ -7,10 +7,10 @@ rule train:
         lambda wildcards: dag.training_inputs(wildcards.round, wildcards.stage),
     output:
         layout.trained_model("{round}", "{stage}"),
-    params:
-        settings=lambda wildcards: dag.triggers.train(wildcards.round, wildcards.stage),
     threads: 8
     resources:
         gpu=lambda wildcards: dag.training_gpus(wildcards.round, wildcards.stage),
+    params:
+        settings=lambda wildcards: dag.triggers.train(wildcards.round, wildcards.stage),
     script:
         "../scripts/train.py"

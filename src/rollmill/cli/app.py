@@ -1,23 +1,28 @@
 """Assembles the commands and turns expected failures into one message."""
 
-import importlib
-import pkgutil
-
 import typer
 
-from rollmill.cli import commands
+from rollmill.cli.commands import cache, doctor, estimate, grade, init, parity, rollouts, run, show, sql
 from rollmill.core.errors import exit_on_error
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-
-
-@app.callback()
-def overview() -> None:
-    """Sample a tree of rollouts, grade it by execution, and turn it into training data."""
-
-
-for module in pkgutil.iter_modules(commands.__path__):
-    importlib.import_module(f"{commands.__name__}.{module.name}").register(app)
+app = typer.Typer(
+    help="Sample a tree of rollouts, grade it by execution, and turn it into training data.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(init.init)
+app.command()(doctor.doctor)
+app.command()(estimate.estimate)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(run.run)
+app.command()(rollouts.rollouts)
+app.command()(show.show)
+app.command()(sql.sql)
+app.command()(grade.grade)
+app.command()(parity.parity)
+app.command()(parity.check_export)
+app.command()(init.templates)
+app.add_typer(cache.cache, name="cache")
 
 
 def main() -> None:

@@ -21,7 +21,16 @@ class Progress:
     def advance(self, count: int = 1) -> None:
         self._done += count
         now = time.monotonic()
-        if now - self._reported >= REPORT_EVERY_S and self._done:
+        spent_s = now - self._started
+        # Lines thin out as a job goes on, so that ten hours leave a readable log.
+        if now - self._reported >= max(REPORT_EVERY_S, min(spent_s / 10, 300)):
             self._reported = now
-            left_s = round((now - self._started) * (self._total - self._done) / self._done)
-            say(f"{self._label}: {self._done:,}/{self._total:,}, about {left_s // 60}m{left_s % 60:02}s left")
+            line = f"{self._label}: {self._done:,}/{self._total:,} after {_duration(spent_s)}"
+            if self._done:
+                line += f", about {_duration(spent_s * (self._total - self._done) / self._done)} left"
+            say(line)
+
+
+def _duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s"

@@ -1,7 +1,6 @@
 """The files and resources of each rule."""
 
 import re
-import time
 from pathlib import Path
 from typing import NoReturn
 
@@ -12,7 +11,6 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.errors import ConfigError, exit_on_error
 from rollmill.core.ids import digest
 from rollmill.core.plan import Plan, Tree
-from rollmill.dag import failures
 from rollmill.dag.triggers import Triggers
 from rollmill.report.paths import prediction_files
 from rollmill.signals.exports import paths as exports
@@ -27,7 +25,6 @@ class Dag:
     def __init__(self, config: Config) -> None:
         self.config, self.plan, self.layout = config, Plan(config), Layout(config.output)
         self.triggers = Triggers(self.plan)
-        self._started = time.time()
 
     @property
     def wildcard_patterns(self) -> dict[str, str]:
@@ -127,19 +124,6 @@ class Dag:
 
     def training_gpus(self, round_name: str, stage: str) -> int:
         return self.plan.recipes(self.plan.round(round_name))[stage].job_gpus(self.generate_gpus(stage))
-
-    def on_start(self) -> None:
-        failures.forget(self.layout)
-
-    def on_success(self) -> None:
-        summary = self.layout.summary
-        if summary.exists() and summary.stat().st_mtime >= self._started:
-            from rollmill.report.terminal import print_summary
-
-            print_summary(self.config.output)
-
-    def on_error(self) -> None:
-        failures.show(self.layout)
 
     def _tables_of(self, tree: str, stages: list[Stage], shard: str) -> list[Path]:
         return [

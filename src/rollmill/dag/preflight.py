@@ -1,13 +1,13 @@
 """Checks of the files and programs that a configuration names. None loads a model or uses the network."""
 
 import math
+from collections.abc import Collection
 from pathlib import Path
 
 from rollmill.core.config import Config
-from rollmill.core.config.references import advice, ancestors, require_known
+from rollmill.core.config.references import ancestors, require_known
 from rollmill.core.errors import ConfigError, suggest
-from rollmill.core.progress import say
-from rollmill.engines.availability import check_model
+from rollmill.engines.availability import check_model, check_model_files
 from rollmill.prompts.template_checks import check_templates
 from rollmill.signals.exports.paths import check_exports
 from rollmill.tasks.loading import read_tasks
@@ -16,18 +16,17 @@ from rollmill.training.availability import check_training
 MAX_LEAVES_PER_TASK = 65_536
 
 
-def check_before_running(config: Config, *, on_cluster: bool = False) -> None:
-    check_inputs(config)
-    for name in dict.fromkeys(stage.model for stage in config.stages):
+def check_machine(config: Config, *, sampled: Collection[str], trains: bool, on_cluster: bool) -> None:
+    """Only what the jobs about to run need, so that a laptop can prepare or report on a GPU experiment."""
+    stages = [config.stage(name) for name in sorted(sampled)]
+    for name in dict.fromkeys(stage.model for stage in stages):
         check_model(f"models.{name}", config.models[name], on_cluster=on_cluster)
-    for key, recipe in config.recipes.items():
+    for key, recipe in config.recipes.items() if trains else ():
         check_training(key, recipe)
-    if not on_cluster and any(stage.environment == "bash" for stage in config.stages):
+    if not on_cluster and any(stage.environment == "bash" for stage in stages):
         from rollmill.environments.bash.sandbox import check_sandbox
 
         check_sandbox(config.sandbox)
-    for note in advice(config):
-        say(f"Note: {note}")
 
 
 def check_inputs(config: Config) -> None:
@@ -36,8 +35,8 @@ def check_inputs(config: Config) -> None:
         _require_path(f"data[{position}].path", source.path)
         _require_path(f"data[{position}].databases", source.databases)
         _require_path(f"data[{position}].repos", source.repos)
-    for name, model in config.models.items():
-        _require_path(f"models.{name}.chat_template", model.chat_template)
+    for name in dict.fromkeys(stage.model for stage in config.stages):
+        check_model_files(f"models.{name}", config.models[name])
     for key, folder in (("output", config.output), ("cache", config.cache_folder)):
         if folder.is_file():
             raise ConfigError(f"{key}: {folder} is a file. Name a folder.")

@@ -4,9 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from rollmill.core.config.loading import parse_config, read_settings
+from rollmill.core.config.references import advice
 from rollmill.core.errors import ConfigError, exit_on_error
+from rollmill.core.progress import say
 from rollmill.dag.files import Dag
-from rollmill.dag.preflight import check_before_running
+from rollmill.dag.preflight import check_inputs
 
 DEFAULT_CONFIG = Path("config.yaml")
 
@@ -23,10 +25,10 @@ def start(settings: dict[str, Any], workflow: Any) -> Dag:
                 )
             settings.update(_overridden(read_settings(DEFAULT_CONFIG), settings))
         config = parse_config(settings)
-        # Each cluster job reads the Snakefile again, on a node that may lack what other jobs need.
-        if workflow.is_main_process:
-            on_cluster = workflow.executor_plugin is not None and workflow.non_local_exec
-            check_before_running(config, on_cluster=on_cluster)
+        if workflow.is_main_process:  # each cluster job reads the Snakefile again
+            check_inputs(config)
+            for note in advice(config):
+                say(f"Note: {note}")
         return Dag(config)
 
 

@@ -11,7 +11,7 @@ from rollmill.core.errors import ConfigError
 from rollmill.engines import checkpoints
 
 
-def check_model(key: str, model: Model, *, on_cluster: bool) -> None:
+def check_model_files(key: str, model: Model) -> None:
     """`key` is the model's place in the config, such as `models.coder`."""
     for field, name, part in checkpoints.sources(model):
         if folder := checkpoints.local_folder(name):
@@ -21,6 +21,10 @@ def check_model(key: str, model: Model, *, on_cluster: bool) -> None:
                 raise ConfigError(f"{key}.{field}: {folder} holds no {missing}.")
     if model.chat_template and not model.chat_template.is_file():
         raise ConfigError(f"{key}.chat_template: there is no file {model.chat_template.absolute()}.")
+
+
+def check_model(key: str, model: Model, *, on_cluster: bool) -> None:
+    check_model_files(key, model)
     match model.engine:
         case "server":
             api_key(model, key)

@@ -11,7 +11,7 @@ from typing import Any
 
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import InfrastructureError
-from rollmill.core.progress import Progress, say
+from rollmill.core.progress import REPORT_EVERY_S, Progress, say
 from rollmill.core.records import Prompt, Sample
 from rollmill.engines.protocol import Engine
 from rollmill.engines.registry import open_engine
@@ -73,9 +73,10 @@ async def _keep_busy(engine: Engine, sampler: Sampler, missing: Sequence[Draw], 
             progress.advance(len(batch))
 
     try:
-        async with asyncio.TaskGroup() as workers:
-            for _ in range(engine.concurrency):
-                workers.create_task(work())
+        async with asyncio.TaskGroup() as group:
+            workers = [group.create_task(work()) for _ in range(engine.concurrency)]
+            while (await asyncio.wait(workers, timeout=REPORT_EVERY_S))[1]:
+                progress.advance(0)  # a slow model's first batch takes minutes
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from failures.exceptions[0].__cause__
 

@@ -17,10 +17,6 @@ ConfigFile = Annotated[Path | None, typer.Option(help="By default config.yaml, i
 cache = typer.Typer(help="Show or prune the row cache.")
 
 
-def register(app: typer.Typer) -> None:
-    app.add_typer(cache, name="cache")
-
-
 @cache.callback(invoke_without_command=True)
 def show_by_default(context: typer.Context, folder: Folder = None, configfile: ConfigFile = None) -> None:
     context.obj = (folder, configfile)

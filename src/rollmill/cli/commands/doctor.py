@@ -8,10 +8,6 @@ import typer
 from rollmill.core.errors import RollmillError
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(doctor)
-
-
 def doctor(
     configfile: Annotated[Path | None, typer.Option(help="By default config.yaml, if there is one.")] = None,
     cluster: Annotated[bool, typer.Option("--cluster", help="Jobs will run on SLURM, not here.")] = False,

@@ -7,10 +7,6 @@ from typing import Annotated
 import typer
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(estimate)
-
-
 def estimate(
     configfile: Annotated[Path, typer.Option(help="The configuration.")] = Path("config.yaml"),
 ) -> None:

@@ -15,10 +15,6 @@ class Rule(StrEnum):
     soft_f1 = "soft_f1"
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(grade)
-
-
 def grade(
     file: Annotated[
         Path,

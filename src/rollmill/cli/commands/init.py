@@ -13,11 +13,6 @@ from rollmill.core.errors import InputError
 STARTER_FILES = ("config.yaml", "demo/**/*", "profiles/**/*", "envs/*")
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(init)
-    app.command()(templates)
-
-
 def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
     """Write a starter config, the demo data and the cluster profile."""
     from rollmill.cli.workflow import workflow_folder

@@ -19,11 +19,6 @@ ChatFormat = Annotated[
 ]
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(parity)
-    app.command()(check_export)
-
-
 def parity(
     model: ModelName,
     trace: Annotated[Path, typer.Option(help="JSONL rows of `messages` and `tools`, or verifiers' traces.")],

@@ -19,10 +19,6 @@ WORDING_WARNING = (
 )
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(rollouts)
-
-
 def _flag(name: str, description: str, **limits: Any) -> Any:
     return typer.Option(f"--{name}", help=description, **limits)
 

@@ -7,10 +7,6 @@ from typing import Annotated
 import typer
 
 
-def register(app: typer.Typer) -> None:
-    app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(run)
-
-
 def run(
     context: typer.Context,
     configfile: Annotated[list[Path] | None, typer.Option(help="Use this in place of config.yaml.")] = None,

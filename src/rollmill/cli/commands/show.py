@@ -6,10 +6,6 @@ from typing import Annotated
 import typer
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(show)
-
-
 def show(
     name: Annotated[
         str | None,

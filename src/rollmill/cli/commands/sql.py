@@ -14,10 +14,6 @@ class Format(StrEnum):
     jsonl = "jsonl"
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(sql)
-
-
 def sql(
     query: Annotated[
         str | None, typer.Argument(help="DuckDB's SQL, or - to read it from stdin. None lists the tables.")

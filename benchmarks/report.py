@@ -95,7 +95,7 @@ def make_up(config, tasks):
                     concat_ws('.', level.path, j) AS path,
                     left(md5(concat(task_id, '/', level.path)), 20) AS group_id, j AS index,
                     group_id || '-' || j AS sample_id, (hash(sample_id) % 20000)::INT AS i
-                FROM level, range({k}) r(j) ORDER BY task_id, path;
+                FROM (SELECT task_id, path FROM level) AS level, range({k}) r(j) ORDER BY task_id, path;
                 CREATE OR REPLACE TABLE {stage} AS
                 SELECT task_id, stage, group_id, sample_id, 0.5 AS value FROM level
             """)

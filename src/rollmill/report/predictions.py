@@ -57,7 +57,9 @@ def _answers(shard: Shard) -> Iterator[tuple[str, str]]:
 
 def _vote(leaves: Sequence[Leaf], grades: Mapping[str, Grade]) -> Grade | None:
     """The same vote as in `scores.sql`: the heaviest result, and of equals the earliest."""
-    finals = [(grades[leaf.final_id], leaf.weight) for leaf in leaves if leaf.final_id in grades]
+    finals = [
+        (grades[leaf.final_id], leaf.weight) for leaf in leaves if leaf.final_id and leaf.final_id in grades
+    ]
     support: dict[str | None, float] = defaultdict(float)
     for grade, weight in finals:
         if grade.status == "ok" and grade.result_digest:

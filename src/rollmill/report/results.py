@@ -34,7 +34,7 @@ class Results:
 
         with ready_for(query, self.folder) as connection:
             relation = connection.sql(query)
-            return pl.DataFrame() if relation is None else relation.pl()
+            return pl.DataFrame(None if relation is None else relation.pl())
 
     def show(
         self,

@@ -21,9 +21,9 @@ function block(title, text, className = "") {
 
 function patchBlock(patch) {
   const tones = { "+": "added", "-": "removed" };
-  const lines = patch.split("\n").map((line) => element("span", tones[line[0]], `${line}\n`));
+  const lines = patch.trimEnd().split("\n").map((line) => element("span", tones[line[0]], `${line}\n`));
   const shown = block("Patch", " ");
-  shown.lastChild.replaceChildren(...lines.slice(0, 5000));
+  shown.lastChild.replaceChildren(...lines);
   return shown;
 }
 
@@ -62,7 +62,7 @@ function rolloutBody(story, rollout) {
     rollout.answer && (story.environment === "bash" ? patchBlock(rollout.answer) : block("SQL", rollout.answer)),
     block("Result", rollout.preview || rollout.feedback, "observed result"),
     pairList(story, pairsOf(story, rollout)),
-    element("p", "quiet", `${tokens}temperature ${rollout.temperature}, ended by ${rollout.finish_reason}`),
+    element("p", "quiet", `${tokens}temperature ${rollout.temperature}, finish reason: ${rollout.finish_reason}`),
   ];
 }
 

@@ -1,6 +1,6 @@
 """The workflow against a thread-pool driver, on Spider train at 4x2x2 with one simulated server.
 
-Usage: rollouts.py SPIDER_FOLDER [cpu] [scale] [slots] [--questions N]
+Usage: rollouts.py SPIDER_FOLDER [cpu] [scale] [slots]
 """
 
 import argparse
@@ -117,8 +117,8 @@ def compare_cpu(spider: Path, count: int | None, scratch: Path, *, baseline: boo
         print(f"workflow: {ours}, {server.drain()[0]:,} generations")
         if baseline:
             trial = scratch / "trial.json"
-            trial.write_text(json.dumps(json.loads(questions.read_text())[::50]))
-            threads = min((1, 4, 16, 64), key=lambda n: run_driver(trial, server.url, n).cpu_s)
+            trial.write_text(json.dumps(json.loads(questions.read_text())[::100]))
+            threads = min((1, 8, 64), key=lambda n: run_driver(trial, server.url, n).cpu_s)
             server.drain()
             theirs = run_driver(questions, server.url, threads)
             print(f"driver at {threads} threads: {theirs}, {server.drain()[0]:,} generations")

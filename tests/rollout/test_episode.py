@@ -9,7 +9,7 @@ from rollmill.core.config.models import Model
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import InfrastructureError
 from rollmill.engines.server.client import open_server
-from rollmill.environments.bash.session import TimedStep
+from rollmill.environments.protocol import Step
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.episode import run_episode
 from support.scripted_server import LOGPROB, Reply, ScriptedServer
@@ -29,7 +29,7 @@ class Echo:
         self.replies.append(reply)
         if reply == "break":
             raise InfrastructureError("The sandbox is gone.")
-        return TimedStep(action=reply, observation=None if reply == "done" else "seen", seconds=self._seconds)
+        return Step(action=reply, observation=None if reply == "done" else "seen", seconds=self._seconds)
 
     async def answer(self):
         return " ".join(self.replies)

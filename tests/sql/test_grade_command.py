@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from rollmill.cli.commands.grade import register
+from rollmill.cli.commands.grade import grade
 from rollmill.core.errors import InputError
 from rollmill.environments.sql.predictions.answers import read_answers
 from rollmill.environments.sql.predictions.hardness import spider_hardness
@@ -30,7 +30,7 @@ def as_json(keys, values=BIRD):
 @pytest.fixture
 def run(shop, tmp_path):
     app = typer.Typer()
-    register(app)
+    app.command()(grade)
     (tmp_path / "dev.json").write_text(json.dumps(QUESTIONS))
     (tmp_path / "gold.sql").write_text("".join(f"{row['SQL']}\t{row['db_id']}\n" for row in QUESTIONS))
 

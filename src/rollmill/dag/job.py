@@ -1,5 +1,6 @@
 """What a script needs of its Snakemake job."""
 
+import gc
 import sys
 import time
 import traceback
@@ -49,6 +50,7 @@ class Job:
 @contextmanager
 def running(snakemake: Any) -> Iterator[Job]:
     """Logs the job and reports its failure. Snakemake is not told of the log, as a retry would delete it."""
+    gc.set_threshold(100_000)  # rows hold no cycles, and the default would scan a shard's again and again
     config, wildcards = parse_config(snakemake.config), dict(snakemake.wildcards.items())
     layout = Layout(config.output)
     name = ".".join([snakemake.rule, *wildcards.values()]).replace("/", ".")

@@ -99,7 +99,9 @@ class Triggers:
         return digest([tree.name for tree in self.plan.trees], _dump(self._config, {"pairs", "evaluation"}))
 
     def _wording(self, stage: Stage) -> object:
-        return stage.model_dump(mode="json", exclude=_SAMPLING), template_source(stage.prompt)
+        return stage.model_dump(mode="json", exclude=_SAMPLING | {"episodes_at_once"}), template_source(
+            stage.prompt
+        )
 
 
 def _dump(section: BaseModel, keys: Set[str]) -> object:

@@ -28,6 +28,7 @@ class Outcome:
 class Step:
     action: str | None  # what the reply asked to run
     observation: str | None  # None once the agent has submitted
+    seconds: float = 0.0  # of the action itself, without any wait for its turn, so that load ends no episode
 
 
 class Session(Protocol):

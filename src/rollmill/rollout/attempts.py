@@ -16,6 +16,8 @@ from rollmill.rollout.draws import Draw
 from rollmill.rollout.episode import run_episode
 from rollmill.store.cache import RowCache
 
+SPARE_EPISODES, MOST_EPISODES = 32, 256
+
 
 class Attempts:
     def __init__(
@@ -41,6 +43,10 @@ class Attempts:
     def keyed(self, draw: Draw) -> Draw:
         content = self._tasks[draw.prompt.task_id].content_digest
         return replace(draw, key=digest(draw.key, content, self._limits))
+
+    def in_flight(self, engine: Engine) -> int:
+        """Spare episodes use the engine while others wait for commands. Each holds a repository in memory."""
+        return self._stage.episodes_at_once or min(engine.concurrency + SPARE_EPISODES, MOST_EPISODES)
 
     def batches(self, missing: Sequence[Draw]) -> Iterator[list[Draw]]:
         return ([draw] for draw in missing)

@@ -1,6 +1,5 @@
 """The episode loop of every environment: sample a reply, run it, show the result, and again."""
 
-import time
 from dataclasses import replace
 
 from rollmill.core.config.stages import Stage
@@ -42,10 +41,8 @@ async def run_episode(
             stop_reason = "context"
             break
 
-        started = time.monotonic()
         step = await session.step(reply.text)
-        # A session that queues its commands reports their own time, which the machine's load leaves alone.
-        seconds_left -= getattr(step, "seconds", time.monotonic() - started)
+        seconds_left -= step.seconds
         transcript.add_result(step.action, step.observation)
         if step.observation is None:
             stop_reason = "submitted"

@@ -74,7 +74,7 @@ async def _keep_busy(engine: Engine, sampler: Sampler, missing: Sequence[Draw], 
 
     try:
         async with asyncio.TaskGroup() as group:
-            workers = [group.create_task(work()) for _ in range(engine.concurrency)]
+            workers = [group.create_task(work()) for _ in range(sampler.in_flight(engine))]
             while (await asyncio.wait(workers, timeout=REPORT_EVERY_S))[1]:
                 progress.advance(0)  # a slow model's first batch takes minutes
     except ExceptionGroup as failures:
@@ -114,7 +114,7 @@ def _with_warnings(label: str, samples: Iterable[Sample]) -> Iterator[Sample]:
             same = all(each == drawn[0] for each in drawn)
             identical, varied = identical + same, varied + (not same)
     if endings["context"]:
-        say(f"{label}: {endings['context']:,} samples ran over the context and score zero")
+        say(f"{label}: {endings['context']:,} samples ran out of context")
     if endings["length"]:
         say(f"{label}: {endings['length']:,} of {endings.total():,} replies were cut off")
     if identical:

@@ -18,6 +18,9 @@ class Replies:
         self._model, self._fingerprint = model, fingerprint
         self._uncached: dict[str, Completion] = {}
 
+    def in_flight(self, engine: Engine) -> int:
+        return engine.concurrency
+
     def batches(self, missing: Sequence[Draw]) -> Iterator[list[Draw]]:
         """Runs that one request can ask for: one prompt, one temperature and consecutive seeds."""
         run: list[Draw] = []

@@ -4,6 +4,8 @@ import shutil
 import signal
 import subprocess
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -102,15 +104,32 @@ def rollouts(
     settings = {"output": str(work), "seed": seed} | driver.settings(source, label)
     parse_config(settings)
 
-    with replacing(work / "config.yaml") as scratch:
-        scratch.write_text(yaml.safe_dump(settings, sort_keys=False), encoding="utf-8")
-    if revision is None:
-        unfinished.write_text(label)
-    _run_workflow(work / "config.yaml")
-    with replacing(output_file) as scratch:
-        shutil.copyfile(Layout(work).trajectories(f"round0/{split}"), scratch)
-    unfinished.unlink(missing_ok=True)
+    with _alone_in(work):
+        with replacing(work / "config.yaml") as scratch:
+            scratch.write_text(yaml.safe_dump(settings, sort_keys=False), encoding="utf-8")
+        if revision is None:
+            unfinished.write_text(label)
+        _run_workflow(work / "config.yaml")
+        with replacing(output_file) as scratch:
+            shutil.copyfile(Layout(work).trajectories(f"round0/{split}"), scratch)
+        unfinished.unlink(missing_ok=True)
     say(f"Wrote {output_file}. The same run as a config: {work / 'config.yaml'}")
+
+
+@contextmanager
+def _alone_in(work: Path) -> Iterator[None]:
+    from filelock import FileLock, Timeout
+
+    try:
+        lock = FileLock(work / "lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(
+            f"Another run is using {work}. Wait for it, or name another --output_file."
+        ) from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {work}: {error.strerror}.") from None
+    with lock:
+        yield
 
 
 def _revision_of_this_run(unfinished: Path) -> str:
@@ -124,7 +143,9 @@ def _revision_of_this_run(unfinished: Path) -> str:
 def _run_workflow(config: Path) -> None:
     from rollmill.cli.workflow import snakemake_command
 
-    with subprocess.Popen(snakemake_command(["--quiet", "rules", "host"], [config])) as workflow:
+    # Snakemake's own lock would outlive a killed run, and this command has no --unlock.
+    command = snakemake_command(["--nolock", "--quiet", "rules", "host"], [config])
+    with subprocess.Popen(command) as workflow:
         # Ctrl-C reaches Snakemake by itself, and it must be waited for while it stops its jobs.
         signal.signal(signal.SIGINT, lambda *_: None)
         signal.signal(signal.SIGTERM, lambda *_: workflow.terminate())

@@ -51,6 +51,8 @@ class Stage(Section):
     """The most tokens that the model may write in one episode."""
     max_episode_s: PositiveFloat = 1800
     """The most seconds that one episode's commands may take together."""
+    episodes_at_once: PositiveInt | None = None
+    """Episodes that one job keeps open. By default 32 more than the engine's concurrency, and at most 256."""
 
     @model_validator(mode="after")
     def _critiques_take_one_turn(self) -> Self:

@@ -4,7 +4,6 @@ import asyncio
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import TypeVar
 
 from rollmill.core.config.sandbox import Sandbox
@@ -26,11 +25,6 @@ SLOTS_PER_CORE = 4
 SLOT_LEASE_S = 0.5
 MAX_THREADS = 4096
 _TOOLS = {f"bin/{SUBMIT}": File(EXECUTABLE, b'#!/bin/sh\n: > "${0%/bin/*}/submitted"\n')}
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class TimedStep(Step):
-    seconds: float = 0.0  # of the command itself, without any wait for its turn
 
 
 class Scheduler:
@@ -62,17 +56,17 @@ class BashSession:
         self._workspace = Workspace(sandbox)
         self._started = False
 
-    async def step(self, reply: str) -> TimedStep:
+    async def step(self, reply: str) -> Step:
         command = find_command(reply)
         if command is None:
             if reply.strip().strip("`").strip() == SUBMIT:
-                return TimedStep(action=SUBMIT, observation=None)
-            return TimedStep(action=None, observation=REMINDER)
+                return Step(action=SUBMIT, observation=None)
+            return Step(action=None, observation=REMINDER)
         if command == SUBMIT:
-            return TimedStep(action=SUBMIT, observation=None)
+            return Step(action=SUBMIT, observation=None)
         result, submitted = await self._scheduler.run(lambda: self._run(command))
         observation = None if submitted else describe(result, self._sandbox, self._sandbox.command_timeout_s)
-        return TimedStep(action=command, observation=observation, seconds=result.seconds)
+        return Step(action=command, observation=observation, seconds=result.seconds)
 
     async def answer(self) -> str:
         """A unified diff, empty where nothing changed."""

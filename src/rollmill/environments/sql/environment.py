@@ -1,5 +1,6 @@
 """Text-to-SQL tasks on read-only SQLite."""
 
+import time
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -52,9 +53,10 @@ class SqlEnvironment:
 
         database = locate(task.db_path)
 
-        def feedback_on(sql: str) -> str:
+        def feedback_on(sql: str) -> tuple[str, float]:
+            started = time.monotonic()  # there is a worker for each thread, so the wait is over by now
             (execution,) = self._explorer.run([Query(database, sql)]).values()
-            return describe(execution, self._grading.preview)[0]
+            return describe(execution, self._grading.preview)[0], time.monotonic() - started
 
         loop = asyncio.get_running_loop()
         yield SqlSession(lambda sql: loop.run_in_executor(self._exploring_threads, feedback_on, sql))

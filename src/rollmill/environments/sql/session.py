@@ -6,13 +6,14 @@ from rollmill.environments.protocol import Step
 from rollmill.environments.sql.extraction import extract_sql, submitted_sql
 
 REMINDER = (
-    "No query found. Put one in a ```sql block to see its result, "
+    "No query found. Put one in a code block to see its result, "
     "or write `Final SQL query:` before the block to submit it."
 )
 
 
 class SqlSession:
-    def __init__(self, feedback_on: Callable[[str], Awaitable[str]]) -> None:
+    def __init__(self, feedback_on: Callable[[str], Awaitable[tuple[str, float]]]) -> None:
+        """`feedback_on` also gives the seconds that the query took."""
         self._feedback_on = feedback_on
         self._latest: str | None = None
 
@@ -22,7 +23,8 @@ class SqlSession:
         if sql is None:
             return Step(action=None, observation=REMINDER)
         self._latest = sql
-        return Step(action=sql, observation=None if submitted else await self._feedback_on(sql))
+        observation, seconds = (None, 0.0) if submitted else await self._feedback_on(sql)
+        return Step(action=sql, observation=observation, seconds=seconds)
 
     async def answer(self) -> str | None:
         """The submitted query. An episode that a limit cuts short is graded on its latest."""

@@ -104,8 +104,9 @@ def rollout_view(story: Story, rollout: Rollout, prompt: Sequence[Message]) -> V
             table.add_row(str(replies), Text("model", "bold"), _text(turn.content) + ran)
         else:
             table.add_row("", "environment", _text(turn.content))
-    facts = f"  sample {rollout.sample_id}, temperature {rollout.temperature:g}, finish reason: {rollout.finish_reason}"
-    title = Group(_scored(_paths(story)[rollout.sample_id], rollout), Text(facts.strip(), "dim"), Text())
+    facts = f"sample {rollout.sample_id}, temperature {rollout.temperature:g}, "
+    facts += f"finish reason: {rollout.finish_reason}"
+    title = Group(_scored(_paths(story)[rollout.sample_id], rollout), Text(facts, "dim"), Text())
     return View(
         *_heading(story), title, table, *_product(story, rollout), *_pairs(story, {rollout.sample_id})
     )

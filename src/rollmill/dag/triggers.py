@@ -96,7 +96,9 @@ class Triggers:
         )
 
     def catalog(self) -> str:
-        return digest([tree.name for tree in self.plan.trees], _dump(self._config, {"pairs", "evaluation"}))
+        return digest(
+            [tree.name for tree in self.plan.trees], _dump(self._config, {"pairs", "evaluation", "exports"})
+        )
 
     def _wording(self, stage: Stage) -> object:
         return stage.model_dump(mode="json", exclude=_SAMPLING | {"episodes_at_once"}), template_source(

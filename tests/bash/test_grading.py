@@ -1,6 +1,7 @@
 import json
 import shlex
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -92,6 +93,38 @@ def test_dodging_the_tests_earns_nothing(environment, tmp_path, command, cheat):
 )
 def test_steering_pytest_earns_nothing(environment, tmp_path, cheat):
     assert score(environment, calculator(tmp_path, PYTEST), cheat).reward == 0
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        f"{shlex.quote(sys.executable)} -m unittest discover -s tests",
+        "cd '{repo}' && python '{repo}/check.py'",
+        "python -m check",
+        "python -m unittest tests.test_calc",
+    ],
+    ids=["the interpreter's path", "the repository's path", "a script as a module", "a test module"],
+)
+def test_other_spellings_of_a_command_are_watched_too(environment, tmp_path, command):
+    task = calculator(tmp_path, command.replace("{repo}", make_task(tmp_path).repo))
+    edits = [FIX, write("calc.py", "raise SystemExit(0)"), "echo > check.py"]
+    assert [score(environment, task, edit).reward for edit in edits] == [1, 0, 0]
+
+
+@pytest.mark.parametrize("spelling", ["/bin/run.sh", "{repo}/bin", "bin\\run.sh"])
+def test_a_protected_path_may_be_absolute_or_written_for_windows(environment, tmp_path, spelling):
+    task = make_task(tmp_path, {"bin/run.sh": "false"}, test_command="sh bin/run.sh")
+    task = replace(task, protected=[spelling.format(repo=task.repo)])
+    assert score(environment, task, "echo true > bin/run.sh").reward == 0
+
+
+def test_tests_that_cannot_start_exclude_the_task(environment, tmp_path):
+    task = make_task(tmp_path, {"check.sh": "true"})
+    stuck = ["python test_absent.py", "sh tests/run.sh", "./check.sh", UNITTEST]
+    commands = [*stuck, "python hello.py"]  # which the agent may be asked to write
+    *excluded, runnable = environment.audit([replace(task, test_command=each) for each in commands])
+    assert [str(each.excluded).partition(":")[0] for each in excluded] == ["test_command_not_found"] * 4
+    assert runnable.excluded is None
 
 
 def test_a_test_command_may_kill_its_own_helper(environment, tmp_path):

@@ -12,6 +12,7 @@ from rollmill.core.config.sandbox import Sandbox
 from rollmill.core.task import Task
 from rollmill.environments.bash.grader import Grader, solves
 from rollmill.environments.bash.interpreter import find_interpreter
+from rollmill.environments.bash.protection import names_tests
 from rollmill.environments.bash.replies import find_patch
 from rollmill.environments.bash.repository import Repositories, Unusable
 from rollmill.environments.bash.session import BashSession, Scheduler
@@ -24,6 +25,13 @@ _NO_PROGRAM = re.compile(
     r"^bash: (?:line \d+: )?(.+: (?:command not found|No such file or directory))$", re.M
 )
 _NO_RUNNER = re.compile(r"^\S*python[\d.]*: No module named (?:pytest|nose2?|tox)$", re.M)
+# What Python, sh, bash and unittest say of tests that they cannot start.
+_NO_START = re.compile(
+    r"^\S+: can't open file '(.+)'.*|^sh: \d+: (?:cannot open|Can't open) (\S+?)(?::.*)?$"
+    r"|^bash: (?:line \d+: )?(\S+): Permission denied$"
+    r"|^ImportError: Start directory is not importable: '(.+)'",
+    re.M,
+)
 
 
 class BashEnvironment:
@@ -92,6 +100,9 @@ def _exclusion(task: Task, trial: Trial | Unusable) -> str | None:
             return f"test_command_not_found: {missing[0].partition(': ')[2]}; see `sandbox.python`"
         if trial.code == 127 and (missing := _NO_PROGRAM.search(trial.output)):
             return f"test_command_not_found: {missing[1]}"
+        # A missing file that is no test may be the one that the agent is asked to write.
+        if (stuck := _NO_START.search(trial.output)) and names_tests("".join(stuck.groups(""))):
+            return f"test_command_not_found: {stuck[0]}"
     elif trial.code in (0, 4, 5) and set(trial.testimony.tests.values()) <= {"skipped"}:
         return f"no_tests: the test command ran none, and ended with: {_last_line(trial.output)}"
     return None

@@ -22,7 +22,7 @@ from rollmill.store.cache import RowCache
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
-TRIAL_VERSION = 1  # raise it when the same patch could give another `Trial`
+TRIAL_VERSION = 2  # raise it when the same patch could give another `Trial`
 RULE = "tests"
 
 

@@ -41,6 +41,17 @@ class Interpreter:
     def site(self) -> str:
         return "lib/python{}.{}/site-packages".format(*self.version)
 
+    def programs(self) -> dict[str, str]:
+        """The paths that start it or its pytest, each with the name that does so in a sandbox."""
+        executable = Path(self.executable)
+        named = [executable, *map(executable.with_name, self._names)]
+        found = {str(path): "python" for path in named if path.resolve() == self.binary}
+        return found | ({str(executable.with_name("pytest")): "pytest"} if "pytest" in self.modules else {})
+
+    @property
+    def _names(self) -> tuple[str, ...]:
+        return "python", "python3", "python{}.{}".format(*self.version)
+
     def import_roots(self, repository: Path) -> list[str]:
         """The repository's folders that an editable install has put on the path."""
         entries, root = (Path(entry).resolve() for entry in self.path if entry), repository.resolve()
@@ -59,7 +70,7 @@ class Interpreter:
             "pyvenv.cfg": File(REGULAR, os.fsencode(settings)),
             f"{self.site}/packages.pth": File(REGULAR, os.fsencode("\n".join(paths) + "\n")),
         }
-        for name in ("python", "python3", "python{}.{}".format(*self.version)):
+        for name in self._names:
             files[f"bin/{name}"] = File(LINK, os.fsencode(self.binary))
         if "pytest" in self.modules:
             script = b"#!/usr/bin/env python\nimport pytest\nraise SystemExit(pytest.main())\n"

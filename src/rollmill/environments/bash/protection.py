@@ -40,12 +40,9 @@ class Protection:
         self._listed = {posixpath.normpath(each) for each in listed if not each.startswith("!")}
         self._freed = [posixpath.normpath(each[1:]) for each in listed if each.startswith("!")]
         self._listed.update(name for word in words for name in RECIPES.get(word, ()))
-        modules = [
-            f"{module.replace('.', '/')}.py" for module in re.findall(r"-m\s+(?:unittest\s+)?(\S+)", command)
-        ]
         self._listed.update(
             name
-            for name in (*words, *modules)
+            for name in (*words, *run_as_modules(command))
             if name in original and CHECKING_WORD.search(posixpath.basename(name).lower())
         )
         self._patterns = [pattern for pattern in self._listed if re.search(r"[*?[]", pattern)]
@@ -110,6 +107,18 @@ class Protection:
             if module in self._guarded_modules or (hides_installed and module not in self._own_modules):
                 return True
         return False
+
+
+def names_tests(path: str) -> bool:
+    """Whether a path is that of a test, or of a folder of tests, by its last two parts alone."""
+    parts = path.split("/")[-2:]
+    return bool(CHECKING_WORD.search(parts[-1].lower())) or parts[0] in TEST_FOLDERS
+
+
+def run_as_modules(command: str) -> list[str]:
+    """The files that `-m` names in a command, whether or not the repository has them."""
+    modules = re.findall(r"-m\s+(?:unittest\s+)?([\w.-]+)", command)
+    return [f"{module.replace('.', '/')}.py" for module in modules]
 
 
 def _matches(name: str, patterns: list[str]) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +12,7 @@ from rollmill.core.task import Task
 from rollmill.environments.bash import git
 from rollmill.environments.bash.files import FOLDER, LINK, MAX_PATH_BYTES, REGULAR, File, Files
 from rollmill.environments.bash.interpreter import find_interpreter, program
-from rollmill.environments.bash.protection import Protection
+from rollmill.environments.bash.protection import Protection, run_as_modules
 from rollmill.environments.bash.repository import MAX_REPOSITORY_BYTES, Repository, Unusable
 from rollmill.environments.bash.testimony import Testimony, read_testimony
 from rollmill.environments.bash.workspace import Ending, Workspace
@@ -35,8 +36,9 @@ def run_trial(task: Task, repository: Repository, patch: str, sandbox: Sandbox, 
     original = _with_test_patch(task, repository.files)
     hidden = _differing(repository.files, original)
     command = _command_of(task, sorted(hidden & original.keys()))
-    listed = [*task.protected, *hidden, *_listed_files(task)]
-    protection = Protection(original, command, listed, find_interpreter(sandbox.python).modules)
+    interpreter, origin = find_interpreter(sandbox.python), str(repository.folder)
+    listed = [*(_within(origin, path) for path in task.protected), *hidden, *_listed_files(task)]
+    protection = Protection(original, _redirected(command, {origin: "."}), listed, interpreter.modules)
     try:
         files = protection.restore(_patched(repository.files, patch)) if patch else original
     except git.Refused as error:
@@ -49,8 +51,11 @@ def run_trial(task: Task, repository: Repository, patch: str, sandbox: Sandbox, 
             "patched": [str(root / "repo" / name) for name in _differing(original, files)],
             "scripts": [str(root / "repo" / name) for name in files if protection.covers(name)],
             "inline": "assert" in command,
+            "module": any(name in files and protection.covers(name) for name in run_as_modules(command)),
         }
-        tools = _witness(workspace.interpreter.site, settings)
+        tools = _witness(interpreter.site, settings)
+        # By their own paths, the interpreter would start without the witness and the repository unpatched.
+        command = _redirected(command, interpreter.programs() | {origin: str(root / "repo")})
         workspace.start(files | repository.history(), origin=repository.folder, tools=tools)
         result = workspace.run(command, timeout_s, {"ROLLMILL_WITNESS": str(root / "venv/witness.json")})
         with workspace.inspect() as seen:
@@ -66,6 +71,18 @@ def _command_of(task: Task, hidden: list[str]) -> str:
     if files or task.fail_to_pass:
         return f"python -m pytest --continue-on-collection-errors {shlex.join(files)}"
     raise Unusable("no_test_command: the task has no `test_command` and names no test files")
+
+
+def _redirected(command: str, places: dict[str, str]) -> str:
+    """Replaces whole paths, and the folders that paths start with."""
+    paths = "|".join(map(re.escape, sorted(places, key=len, reverse=True)))
+    return re.sub(rf"(?<![\w./-])(?:{paths})(?![^\s/;&|<>():'\"])", lambda path: places[path[0]], command)
+
+
+def _within(repository: str, path: str) -> str:
+    """A protected path from the repository's root, also if it is absolute or written for Windows."""
+    mark, written = ("!", path[1:]) if path.startswith("!") else ("", path)
+    return mark + written.replace("\\", "/").removeprefix(f"{repository}/").lstrip("/")
 
 
 def _listed_files(task: Task) -> list[str]:

@@ -132,7 +132,9 @@ def _observe_script() -> None:
         return in_script
 
     def on_call(frame: Any, *_: Any) -> Any:
-        return in_script if frame.f_back is None and frame.f_globals.get("__name__") == "__main__" else None
+        caller = frame.f_back
+        outermost = caller is None or (_script == "-m" and caller.f_globals.get("__name__") == "runpy")
+        return in_script if outermost and frame.f_globals.get("__name__") == "__main__" else None
 
     _begin("script")
     atexit.register(_record, "end", "script")
@@ -142,5 +144,6 @@ def _observe_script() -> None:
 if _settings:
     _observe_unittest()
     _script = getattr(sys, "argv", [""])[0]
-    if (_script == "-c" and _settings["inline"]) or os.path.realpath(_script) in _settings["scripts"]:
+    _is_test = {"-c": _settings["inline"], "-m": _settings["module"]}.get(_script)
+    if _is_test or os.path.realpath(_script) in _settings["scripts"]:
         _observe_script()

@@ -19,6 +19,7 @@ README = "cat > README.md <<'EOF'\n```python\nprint(1)\n```\nEOF"
         ("~~~bash\nls\n~~~", "ls"),
         ("1. Look:\n   ```bash\n   if true; then\n     ls\n   fi\n   ```", "if true; then\n  ls\nfi"),
         ("```python\nprint(1)\n```\nSo:\n```bash\nls\n```", "ls"),
+        ("```python\nprint(1)\n``` so: ```bash\nls\n```", "ls"),
         ("```\nsome output\n```\n```bash\nls\n```", "ls"),
         ("```python\nfence = '```bash'\n```\n```bash\nls\n```", "ls"),
         ("```python\nprint(1)\n```bash\nls\n```", "ls"),

@@ -53,7 +53,8 @@ def _blocks(text: str) -> Iterator[tuple[str, str]]:
             body = [*lines[position:end], lines[end].partition(fence)[0]]
             indent = "" if before.strip() else before
             yield language, "\n".join(each.removeprefix(indent) for each in body).removesuffix("\n")
-            position = end + 1
+            # The next block may open on the line that closes this one.
+            position, lines[end] = end, lines[end].partition(fence)[2].lstrip(fence[0])
 
 
 def _closing(lines: list[str], start: int, fence: str, last_seen: dict[str, int]) -> int | None:

@@ -12,7 +12,10 @@ _THINK = re.compile(r"<(/?)think(?:ing)?>", re.IGNORECASE)
 _OPENING_TAG = re.compile(r"<(answer|sql)>", re.IGNORECASE)
 _FINAL_LABEL = re.compile(r"final sql(?: query)?[*_ ]{0,3}:[*_]{0,2}", re.IGNORECASE)
 _FENCE = re.compile(r"`{3,}|^[ \t]{0,8}~{3,}", re.MULTILINE)
-_FENCE_TAG = re.compile(r"[ \t]*([\w+#.-]*)[ \t]*(\r?\n)?")
+_FENCE_TAG = re.compile(r"[ \t]*(sql(?:ite)?(?=SELECT|WITH)|[\w+#.-]*)[ \t]*(\r?\n)?", re.IGNORECASE)
+_LITERAL = re.compile(r"(?<!\w)'(?:[^'\n]|'')*+'(?!\w)")
+_COMMENT_AFTER_CTE = re.compile(r"\)\s*+--[^\n]*+\Z")
+_NEARBY = 400  # characters on each side of a mark
 _END_OF_TURN = re.compile(r"<\|(?:im_end|endoftext|eot_id|end)\|>\s*\Z")
 _JSON_KEYS = ("final_sql", "sql", "sql_query", "query", "final_answer", "answer")
 
@@ -44,7 +47,11 @@ def _split_reasoning(reply: str) -> tuple[str, str]:
 
 def _in_literal(text: str, mark: re.Match[str]) -> bool:
     """Whether a mark is being quoted, as in `LIKE '%<sql>%'`, rather than used."""
-    return text.endswith(("'", "'%"), 0, mark.start()) and text.startswith(("'", "%'"), mark.end())
+    at = mark.start()
+    if text.find("'", at, at + _NEARBY) < 0:
+        return False
+    line = max(text.rfind("\n", max(at - _NEARBY, 0), at) + 1, at - _NEARBY)
+    return any(found.start() < at < found.end() for found in _LITERAL.finditer(text, line, at + _NEARBY))
 
 
 def _sections(opening: re.Pattern[str], text: str) -> Iterator[tuple[re.Match[str], str]]:
@@ -70,7 +77,9 @@ def _tagged(text: str, *, closed_only: bool = False) -> str | None:
 
 
 def _labelled(text: str) -> str | None:
-    for _, section in _sections(_FINAL_LABEL, text):
+    for label, section in _sections(_FINAL_LABEL, text):
+        if _COMMENT_AFTER_CTE.search(text, max(label.start() - _NEARBY, 0), label.start()):
+            continue  # the query began above it
         unfenced = section if starts_query(section) else ""
         if sql := bare_sql(unfenced) or next(iter(_fenced_sql(section)), None) or bare_sql(section):
             return sql

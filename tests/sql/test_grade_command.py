@@ -21,6 +21,7 @@ QUESTIONS = [
 ]
 LINES = "SELECT 'café'\n\nSELECT\t3\nSELECT 4\n"
 BIRD = ["SELECT 'café'\t----- bird -----\tshop", 0, "SELECT\n3\t----- bird -----\tshop", "SELECT 4"]
+SHUFFLED = "\n".join(json.dumps(QUESTIONS[at] | {"pred_sql": "SELECT 2"}) for at in (1, 0, 2, 3))
 
 
 def as_json(keys, values=BIRD):
@@ -68,6 +69,8 @@ def test_pairs_keep_their_order_and_fields(run):
         LINES.encode("utf-8-sig") + b"\n\n",
         LINES.encode("cp1252"),
         "SELECT 'café'\tshop\n\tshop\n\nSELECT 3\tshop\nSELECT 4\tgone",
+        "SELECT 'café'\tShop\n\nSELECT 3\t----- bird -----\tSHOP\nSELECT 4\n",
+        "question\tprediction\nCafé?\tSELECT 'café'\ntwo\t\nReworded?\tSELECT 3\nFour?\tSELECT 4\n",
         as_json("0123"),
         as_json("3210", BIRD[::-1]).encode("utf-16"),
         as_json(["1471", "5", "90", "12"]),
@@ -102,6 +105,7 @@ def test_the_gold_file_can_stand_for_the_questions(run):
         ("SELECT 1\nSELECT 2\n", "dev.json", "has 2 predictions, but .*dev.json has 4 questions"),
         ("", "dev.json", "has 0 predictions"),
         (as_json("1230"), "dev.json", "key \"3\": the prediction is for 'shop', but question 3"),
+        (SHUFFLED, "dev.json", "line 1: its `question` is in .*dev.json, but is not question 0"),
         (as_json("0123")[:-2], "dev.json", "line 5: not valid JSON"),
         (as_json("012x"), "dev.json", "the key 'x' is not a question's number"),
         ("// run 3\n" + as_json("0123"), "dev.json", "line 1: not valid JSON"),
@@ -112,7 +116,7 @@ def test_the_gold_file_can_stand_for_the_questions(run):
         ('{"db_id": "gone", "gold_sql": "SELECT 1", "pred_sql": ""}', None, "Check --databases"),
         ("\n", None, "holds no predictions"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_file_that_does_not_fit_is_refused_with_the_cause(run, content, data, message):
     with pytest.raises(InputError, match=message):

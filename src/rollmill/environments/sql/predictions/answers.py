@@ -10,8 +10,10 @@ from rollmill.core.errors import InputError
 from rollmill.core.progress import say
 from rollmill.core.task import Task
 from rollmill.core.text import read_text
+from rollmill.environments.sql.prose import starts_query
 from rollmill.tasks.delimited import column_key
 from rollmill.tasks.files import MAX_TEXT_BYTES, Record, read_records
+from rollmill.tasks.words import question_key
 
 PREDICTION_COLUMNS = ("pred_sql", "predicted_sql", "prediction")
 
@@ -23,6 +25,7 @@ class Answer(NamedTuple):
     where: str
     sql: str | None
     db_id: str | None = None  # the database that the file says it is for
+    question: str = ""  # and the question, as `question_key` gives it
 
 
 class _Object(list[tuple[str, Any]]):
@@ -37,8 +40,15 @@ def read_answers(path: Path, tasks: Sequence[Task]) -> list[str | None]:
             f"{path} has {len(answers):,} predictions, but {tasks[0].source} has {len(tasks):,} questions. "
             "Each question needs one, in the same order; in a text file, on one line."
         )
+    asked = {question_key(task.question) for task in tasks} - {""}
     for answer, task in zip(answers, tasks, strict=True):
-        if answer.db_id and answer.db_id != task.db_id and (answer.sql or "").strip():
+        if answer.question in asked and answer.question != question_key(task.question):
+            raise InputError(
+                f"{answer.where}: its `question` is in {task.source}, but is not question {task.position}. "
+                "Put the predictions in the order of the questions."
+            )
+        elsewhere = answer.db_id and answer.db_id.casefold() != (task.db_id or "").casefold()
+        if elsewhere and (answer.sql or "").strip():
             raise InputError(
                 f"{answer.where}: the prediction is for {answer.db_id!r}, but question {task.position} of "
                 f"{task.source} is about {task.db_id!r}. Are these the right questions, in the same order?"
@@ -55,7 +65,10 @@ def answer_in(record: Record) -> Answer:
             "A benchmark's own prediction file needs --data with its questions."
         )
     answer = _entry(record.where, fields[name])
-    return answer._replace(db_id=answer.db_id or str(record.get("db_id") or "").strip())
+    return answer._replace(
+        db_id=answer.db_id or str(fields.get("dbid") or "").strip(),
+        question=question_key(str(fields.get("question") or "")),
+    )
 
 
 def text_lines(path: Path) -> list[str]:
@@ -72,7 +85,8 @@ def _answers(path: Path, tasks: Sequence[Task]) -> list[Answer]:
     first = next((line for line in map(str.strip, lines) if line and not line.startswith(_REMARKS)), "")
     if first.startswith(("{", "[")):
         return _from_json(path, "\n".join(lines), len(tasks))
-    if "predsql" in map(column_key, re.split(r'[,;\t"]', first)):
+    cells = set(map(column_key, re.split(r'[,;|\t"]', first)))
+    if cells.intersection(map(column_key, PREDICTION_COLUMNS)) and not starts_query(first):
         return _from_records(path)
     return _from_lines(path, lines, tasks)
 
@@ -87,13 +101,12 @@ def _from_lines(path: Path, lines: list[str], tasks: Sequence[Task]) -> list[Ans
     while len(numbered) > len(tasks) and not numbered[-1][1].strip():
         numbered.pop()
     filled = [(number, line) for number, line in numbered if line.strip()]
-    databases, answers = {task.db_id for task in tasks}, []
+    databases, answers = {(task.db_id or "").casefold() for task in tasks}, []
     for number, line in filled if len(filled) >= len(tasks) else numbered:
         answer = _entry(f"{path}, line {number}", line)
         sql, tab, last = line.rstrip().rpartition("\t")
-        answers.append(
-            Answer(answer.where, sql, last) if tab and last in databases and not answer.db_id else answer
-        )
+        names_database = tab and last.casefold() in databases and not answer.db_id
+        answers.append(Answer(answer.where, sql, last) if names_database else answer)
     return answers
 
 

@@ -256,6 +256,25 @@ def test_episodes_give_a_line_a_segment_and_stay_out_of_rl_prompts(tmp_path, tem
         assert "1 RL prompts (quick 1)\n  left out as many-turn: deep 1" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("server", "retokenized", "warning"),
+    [
+        ({"minimal": True}, [True], "no token ids for 1 samples"),
+        ({}, [False], None),
+        ({"context_length": 8}, [], "1 samples have no line"),
+    ],
+)
+def test_episodes_without_sampled_ids_are_reported(tmp_path, tokenizer, server, retokenized, warning, capsys):
+    with ScriptedServer(lambda *_: WRONG, tokenizer=tokenizer, **server) as scripted:
+        models = {"m": served(scripted, model=tokenizer, logprobs=False)}
+        stages = [{"name": "agent", "model": "m", "prompt": "sql-agent", "max_turns": 2}]
+        project = Project(tmp_path, train=1, models=models, stages=stages)
+        export(project)
+    assert [row["retokenized"] for row in project.lines("export/round0/groups/agent.jsonl")] == retokenized
+    warnings = [line for line in capsys.readouterr().err.splitlines() if "agent.jsonl" in line][1:]
+    assert [warning in line for line in warnings] == ([True] if warning else [])
+
+
 def test_families_narrow_the_rl_prompts(tmp_path):
     with ScriptedServer(lambda *_: WRONG) as server:
         stages = [

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import compress
 
 from rollmill.core.config.exports import Exports
 from rollmill.core.episode import Segment
@@ -28,7 +29,7 @@ def advantage_rows(
             sample = member.sample
             sequences = [_one_turn(sample, prompt_ids, renderer)] if one_turn else sample.segments or []
             segments = [segment for segment in sequences if any(segment.loss_mask)]
-            retokenized = one_turn and bool(segments) and sample.token_ids is None
+            retokenized = bool(segments) and _lacked_ids(sample, renderer)
             counts.update(samples_without_tokens=int(not segments), retokenized_samples=int(retokenized))
             turns = [{"role": turn.role, "content": turn.content} for turn in sample.turns or ()]
             for position, segment in enumerate(segments):
@@ -48,6 +49,18 @@ def advantage_rows(
                     "finish_reason": sample.finish_reason,
                     "patch": (sample.answer or "") if group.task.environment == "bash" else None,
                 }
+
+
+def _lacked_ids(sample: Sample, renderer: Renderer) -> bool:
+    """An episode shows it in its mask: a server's own ids would hold the token that ended each reply."""
+    if sample.turns is None:
+        return sample.token_ids is None
+    segments = sample.segments or []
+    if any(segment.logprobs is not None for segment in segments):
+        return False
+    learned = [token for segment in segments for token in compress(segment.token_ids, segment.loss_mask)]
+    replies = renderer.encode_batch([turn.content for turn in sample.turns if turn.role == "assistant"])
+    return learned == [token for reply in replies for token in reply]
 
 
 def _one_turn(sample: Sample, prompt_ids: list[int], renderer: Renderer) -> Segment:

@@ -128,6 +128,11 @@ class _Writer:
                 f"Warning: {dataset.path}: the server gave no token ids for {retokenized:,} "
                 "samples. Their text was tokenised again, and they have no log-probabilities."
             )
+        if absent := counts["samples_without_tokens"]:
+            say(
+                f"Warning: {dataset.path}: {absent:,} samples have no line, as the model wrote no token. "
+                "Their prompts may overflow its context."
+            )
         if counts["over_max_length"]:
             say(
                 f"Warning: {dataset.path}: {counts['over_max_length']:,} of {rows:,} rows are over "

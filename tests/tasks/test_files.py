@@ -2,6 +2,8 @@ import csv
 import gzip
 import io
 import json
+import os
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -136,6 +138,13 @@ def test_a_cell_may_be_longer_than_the_csv_modules_default_limit(read):
 def test_a_broken_file_names_itself_the_line_and_the_cause(read, content, message):
     with pytest.raises(InputError, match=f"tasks.txt.*{message}"):
         read(content)
+
+
+def test_a_pipe_is_refused_rather_than_read_in_part():
+    reading, writing = os.pipe()
+    os.close(writing)
+    with os.fdopen(reading), pytest.raises(InputError, match="is a pipe"):
+        read_records(Path(f"/dev/fd/{reading}"))
 
 
 CELL = st.text("ab ,;|\t\n\"'é{[#", min_size=1).map(lambda text: f"<{text}>")

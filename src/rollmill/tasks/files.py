@@ -78,6 +78,8 @@ def read_records(path: Path, *, expect: Collection[str] = ()) -> list[Record]:
 
 def _first_bytes(path: Path) -> bytes:
     try:
+        if path.is_fifo():  # what is read here would be missing from the rows
+            raise InputError(f"{path} is a pipe, which can be read only once. Save it as a file.")
         with path.open("rb") as file:
             return file.read(32)
     except OSError as error:

@@ -121,6 +121,8 @@ def test_a_server_that_cannot_be_compared_is_neither_a_pass_nor_a_mismatch(parit
         parity("qwen2_5", {"messages": QUESTION}, "--url", server.url)
     with pytest.raises(InputError, match="--url: expected an address"):
         parity("qwen2_5", {"messages": QUESTION}, "--url", "nowhere")
+    with pytest.raises(InputError, match="Give its address with --url"):
+        parity("qwen2_5", {"messages": QUESTION}, "--served-name", "m")
 
 
 def test_the_workflow_samples_nothing_from_a_mismatched_server_unless_told_to(tmp_path):

@@ -40,6 +40,8 @@ def parity(
     from rollmill.prompts.parity.trace import read_conversations
     from rollmill.prompts.renderer import Renderer
 
+    if url is None and (served_name or api_key_env):
+        raise InputError("--served-name and --api-key-env describe a server. Give its address with --url.")
     conversations = read_conversations(trace)
     server = {"url": url, "served_name": served_name, "api_key_env": api_key_env}
     configured, files = _tokenizer(model, chat_template=chat_template, chat_format=chat_format, **server)

@@ -35,12 +35,12 @@ rule all:
 
 
 onstart:
-    handlers.on_start(dag.config, workflow)
+    handlers.on_start(dag, workflow)
 
 
 onsuccess:
-    handlers.on_success(dag.config, workflow)
+    handlers.on_success(dag, workflow)
 
 
 onerror:
-    handlers.on_error(dag.config)
+    handlers.on_error(dag)

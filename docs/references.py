@@ -64,8 +64,8 @@ Everything lies under `output`. A *tree* is one round on one split, such as `rou
 | `logs/` | What each job said, over all its attempts |
 | `cache/` | The row cache: see [Reuse](reuse.md) |
 
-Files of shards, stages or rounds that the config no longer has are left in place and ignored, so query
-`results.duckdb` in preference to a glob.
+A run removes the exports and shards that its config no longer asks for. Tables of former stages, pair sets or
+rounds are left in place and ignored, so query `results.duckdb` in preference to a glob.
 
 Every parquet table and cache file carries its format version in the metadata key `rollmill.format`. Later
 releases open the files of earlier ones. A file in a newer format is refused, with a message to upgrade.

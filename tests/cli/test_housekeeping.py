@@ -109,3 +109,16 @@ def test_doctor_passes_a_sound_project_and_names_what_breaks(project, server):
     (project.folder / "databases/shop/shop.sqlite").unlink()
     failures = [line for line in rollmill(*arguments, code=1).splitlines() if line.startswith("FAIL")]
     assert [line.split()[1] for line in failures] == ["tasks", "models.fixer"]
+
+
+def test_run_keeps_the_separator_before_targets(project):
+    planned = project.rollmill(
+        "run", "--configfile", project.write_config(), "-n", "-R", "grade", "--", "prepare"
+    )
+    assert "rule prepare" in planned.stdout and "rule grade" not in planned.stdout
+
+
+def test_an_estimate_needs_neither_the_model_nor_a_network(project):
+    project.settings["models"]["planner"] = {"engine": "vllm", "model": "lab/never-downloaded"}
+    output = project.rollmill("estimate", "--configfile", project.write_config(), env={"HF_HUB_OFFLINE": "1"})
+    assert re.search(r"planner +4 +0% +4 +[1-9]", output.stdout)

@@ -16,7 +16,7 @@ from support.tiny_model import make_tokenizer
 
 def anonymous(member):
     left_out = {".snakemake", "logs", "report.html"} & set(Path(member.name).parts)
-    return None if left_out else member.replace(uid=0, gid=0, uname="", gname="")
+    return None if left_out else member.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
 
 def main():

@@ -1,4 +1,6 @@
 import copy
+from datetime import date
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -74,10 +76,13 @@ def complaint_about(settings):
         ("data", {"split": "train"}, "data", "expected a list"),
         ("grading", {"rule": "brid"}, "grading.rule", "'bird'"),
         ("models.small", "some/model", "models.small", "expected a mapping"),
+        ("models.small.revision", 1.10, "models.small.revision", "Put it in quotes"),
+        ("models.small.model", "tests/step-100", "models.small.model", "there is no folder"),
         ("rounds", 2, "rounds", "Add a `train` section"),
     ],
 )
-def test_a_mistake_gets_one_line_with_its_key_and_fix(path, value, key, fix):
+def test_a_mistake_gets_one_line_with_its_key_and_fix(path, value, key, fix, monkeypatch):
+    monkeypatch.chdir(CHECKOUT)
     message = complaint_about(changed(path, value))
     assert message.startswith(f"{key}: ")
     assert fix in message
@@ -92,12 +97,30 @@ def test_a_mistake_gets_one_line_with_its_key_and_fix(path, value, key, fix):
         ("{{ planner.correct }}", "leak the label"),
         ("{{ fixer.sql }}", "unknown variable 'fixer'"),
         ("{{ question | shout }}", "No filter named 'shout'"),
+        ("{schema} {question}", "write {{ schema }}"),
+        ("{% include 'other.jinja' %}", "cannot load another"),
         ("a\r\nb\n", "mixes kinds of line end"),
     ],
 )
 def test_a_bad_template_is_found_before_it_is_used(tmp_path, template, fix):
     (tmp_path / "t.jinja").write_bytes(template.encode())
     assert fix in complaint_about(changed("stages.2.prompt", str(tmp_path / "t.jinja")))
+
+
+def test_a_date_is_a_label_and_a_tilde_is_home():
+    config = parse_config(changed("models.small.revision", date(2026, 1, 2)) | {"cache": "~/cache"})
+    assert (config.models["small"].revision, config.cache) == ("2026-01-02", Path.home() / "cache")
+
+
+def test_two_servers_under_one_label_may_not_get_the_same_prompt():
+    server = {"engine": "server", "served_name": "critic", "revision": "1", "chat_format": "qwen"}
+    settings = copy.deepcopy(VALID)
+    settings["models"] |= {
+        name: server | {"url": f"http://localhost:{port}"} for port, name in enumerate("ab", 1)
+    }
+    settings["stages"][1]["model"] = "a"
+    settings["stages"].insert(2, settings["stages"][1] | {"name": "second", "model": "b"})
+    assert complaint_about(settings).startswith("models.b.revision: ")
 
 
 def test_a_tree_past_the_limit_is_refused():

@@ -15,6 +15,7 @@ from support.project import CHECKOUT
 REFERENCES = runpy.run_path(str(CHECKOUT / "docs/references.py"))
 COMMANDS = dict(REFERENCES["all_commands"]())
 COMMANDS["rollmill cache"] = COMMANDS["rollmill cache show"]
+EXAMPLES = [path for path in sorted(CHECKOUT.glob("examples/**/*.yaml")) if path.name != "solutions.yaml"]
 
 
 def name(path):
@@ -26,7 +27,7 @@ def test_the_reference_pages_are_current():
         assert (CHECKOUT / "docs" / page).read_text(encoding="utf-8") == text, "run `make docs`"
 
 
-@pytest.mark.parametrize("path", sorted(CHECKOUT.glob("examples/**/*.yaml")), ids=name)
+@pytest.mark.parametrize("path", EXAMPLES, ids=name)
 def test_example_configs_are_valid(path, monkeypatch):
     monkeypatch.chdir(CHECKOUT)
     check_templates(load_config(path))

@@ -70,3 +70,26 @@ def test_listing_files_imports_nothing_heavy():
     heavy = {"pyarrow", "tokenizers", "jinja2"}
     program = f"import sys, rollmill.signals.exports.paths; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_groups_are_written_by_default_for_a_first_stage_with_a_tokenizer():
+    def groups(model, **stage):
+        stages = [
+            {"name": name, "model": "m", "prompt": name, "k": 2} | stage for name in ("planner", "fixer")
+        ]
+        config = parse_config(
+            {"data": [{"split": "train", "path": "t"}], "models": {"m": model}, "stages": stages}
+        )
+        return [
+            path.stem for path in export_files(config, Plan(config).trees[0]) if path.parent.name == "groups"
+        ]
+
+    bare = {
+        "engine": "server",
+        "url": "http://localhost:1",
+        "served_name": "m",
+        "revision": "1",
+        "chat_format": "qwen",
+    }
+    assert groups({"model": "some/model"}) == ["planner"]
+    assert groups({"model": "some/model"}, temperature=[0.5, 1]) == groups(bare) == []

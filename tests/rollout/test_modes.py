@@ -145,7 +145,7 @@ def test_ready_prompts_replace_the_block_and_a_miss_is_listed(example, server):
     (project.folder / "data/prompts.jsonl").write_text(json.dumps(question(1) | {"messages": messages}))
     project.grow()
     assert sent(server, "planner") == ["READY {{ x }}\n\nPlanning:"]
-    assert "block.\n\nREADY {{ x }}\n\nFailed SQL:\n" in sent(server, "fixer")[0]
+    assert "tagged sql.\n\nREADY {{ x }}\n\nFailed SQL:\n" in sent(server, "fixer")[0]
     found, missed = project.table("tasks")["excluded"]
     assert found is None and missed.startswith("no_ready_prompt")
 
@@ -158,3 +158,14 @@ def test_a_template_file_reaches_the_model_byte_for_byte(example, server, templa
     project.settings["stages"][0]["prompt"] = "own.jinja"
     project.grow()
     assert set(sent(server, "planner")) == {template.replace("{{ db_id }}", "shop")}
+
+
+def test_a_section_that_the_critique_lacks_reads_as_empty(example, server):
+    server.reply = lambda model, *_: "<join>Fine.</join>" if model == "validator" else RIGHT
+    project = example("unified-validator")
+    (project.folder / "own.jinja").write_text(
+        "[{{ critique.sections.select }}][{{ validator.sections.join }}]"
+    )
+    project.settings["stages"][2]["prompt"] = "own.jinja"
+    project.grow()
+    assert sent(server, "fixer") == ["[][Fine.]"]

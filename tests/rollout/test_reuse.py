@@ -66,7 +66,7 @@ def test_a_grown_tree_equals_one_sampled_at_once(project, server, tmp_path):
         {"shards": 3},
         {"pairs": [{"name": "hard", "stage": "fixer", "rejected": "hardest"}]},
         {"grading": {"rule": "spider"}},
-        {"output": "elsewhere", "cache": "results/cache"},
+        {"output": "run:2", "cache": "results/cache"},
     ],
     ids=lambda change: next(iter(change)),
 )

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pyarrow.parquet as pq
 import pytest
 
-from rollmill.core.errors import InputError
+from rollmill.core.errors import InfrastructureError, InputError
 from rollmill.store import segments
 from rollmill.store.cache import RowCache
 
@@ -88,3 +88,30 @@ def test_a_full_disk_is_named_and_earlier_rows_survive(tmp_path):
     assert "InfrastructureError: Cannot write to" in full.stderr
     assert dict(shelf(tmp_path).get("ab")) == {"a": "1"}
     assert len(list(shelf(tmp_path).folder.iterdir())) == 1
+
+
+def test_no_flipped_byte_escapes_as_a_crash_or_a_wrong_value(tmp_path):
+    with shelf(tmp_path) as cache:
+        cache.put("a", "value")
+    (segment,) = segments.segments(cache.folder)
+    whole = segment.read_bytes()
+    for place in range(len(whole)):
+        segment.write_bytes(whole[:place] + bytes([whole[place] ^ 0xFF]) + whole[place + 1 :])
+        assert dict(cache.get("a")) in ({}, {"a": "value"})
+
+
+def test_a_merge_of_files_that_another_has_merged_loses_nothing(tmp_path):
+    with shelf(tmp_path) as cache:
+        for key in "abc":
+            cache.put(key, key)
+            cache.flush()
+        segments.merge(cache.folder, set(segments.segments(cache.folder)[1:]))
+    assert dict(cache.get("abc")) == {key: key for key in "abc"}
+
+
+def test_a_dangling_link_is_an_error_not_a_hang(tmp_path):
+    cache = shelf(tmp_path)
+    cache.folder.mkdir(parents=True)
+    (cache.folder / "000000000001.parquet").symlink_to("nowhere")
+    with pytest.raises(InfrastructureError, match="Cannot read the cache"):
+        cache.get("a")

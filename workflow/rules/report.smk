@@ -3,7 +3,7 @@
 
 rule catalog:
     input:
-        layout.tasks,
+        layout.questions,
         [dag.tree_tables(tree.name) for tree in dag.plan.trees],
         [dag.pair_tables(tree.name) for tree in dag.plan.train_trees],
     output:

@@ -17,6 +17,7 @@ rule render:
 
 rule generate:
     input:
+        layout.tasks,
         layout.stage_table("{tree}", "{stage}", "prompts", "{shard}"),
         lambda wildcards: dag.model(wildcards.tree, wildcards.stage),
     output:

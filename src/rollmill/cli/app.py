@@ -14,7 +14,7 @@ app = typer.Typer(
 app.command()(init.init)
 app.command()(doctor.doctor)
 app.command()(estimate.estimate)
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(run.run)
+app.command(cls=run.ForwardingCommand)(run.run)
 app.command()(rollouts.rollouts)
 app.command()(show.show)
 app.command()(sql.sql)

@@ -65,8 +65,8 @@ class Dag:
         return self._tables_of(tree, list(self.config.stages), shard)
 
     def tree_tables(self, tree: str, shard: str | None = None) -> list[Path]:
-        """Everything stored of a finished tree, or of one shard of it."""
-        tables = []
+        """Everything stored of a finished tree, or of one shard of it, with its tasks."""
+        tables = [self.layout.tasks]
         for each in self._shards(shard):
             tables += self.stage_tables(tree, each)
             tables += [self.layout.tree_table(tree, table, each) for table in _TREE_TABLES]

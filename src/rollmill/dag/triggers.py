@@ -1,11 +1,13 @@
 """For each rule, a digest of just the settings and outside files that shape its output.
 
 Snakemake reruns a job when its digest changes. A needless rerun costs a job's start and no rows, but on a
-cluster it waits in the GPU queue, so each digest holds as little as it safely can.
+cluster it waits in the GPU queue, so each digest holds as little as it safely can. It must hold every setting
+that the job itself reads, though: an earlier job's rerun is forgotten if that job's output stays the same.
 """
 
 from collections.abc import Set
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.metadata import version
 
 from pydantic import BaseModel
@@ -43,15 +45,20 @@ class Triggers:
         return self.plan.config
 
     def read_tasks(self) -> str:
+        return self._tasks_as_read
+
+    @cached_property
+    def _tasks_as_read(self) -> str:
+        """By size and time, since Snakemake would miss a file that an older one has replaced."""
+        sources = self._config.data
         with exit_on_error():
-            files = stat_digest(referenced_files(self._config.data))
+            files = stat_digest([*(source.path for source in sources), *referenced_files(sources)])
         return digest(version("rollmill"), _dump(self._config, {"data"}), files)
 
     def prepare(self) -> str:
         environments = sorted({stage.environment for stage in self._config.stages})
-        return digest(
-            _dump(self._config, {"seed", "schema_text", "audit", "grading", "sandbox"}), environments
-        )
+        settings = _dump(self._config, {"seed", "schema_text", "audit", "grading", "sandbox"})
+        return digest(self.read_tasks(), settings, environments)
 
     def fetch_model(self, name: str) -> str:
         model = self._config.models[name]
@@ -60,12 +67,15 @@ class Triggers:
     def render(self, tree: str, name: str) -> str:
         stage = self.plan.stage(self.plan.tree(tree), name)
         above = [_dump(each, {"name", "section"}) for each in ancestors(self._config, stage)]
-        return digest(self._wording(stage), above, self._config.shards)
+        return digest(self._wording(stage), above, self._config.shards, self.fetch_model(stage.model))
 
     def generate(self, tree: str, name: str) -> str:
         stage = self.plan.stage(self.plan.tree(tree), name)
         return digest(
-            _dump(stage, _SAMPLING), self._config.seed, self._config.models[stage.model].context_length
+            _dump(stage, _SAMPLING | {"max_turns", "environment"}),
+            _dump(self._config, {"seed", "sandbox", "grading"} if stage.many_turn else {"seed"}),
+            self._config.models[stage.model].context_length,
+            self.fetch_model(stage.model),
         )
 
     def grade(self, name: str) -> str:
@@ -75,7 +85,8 @@ class Triggers:
         return digest(_dump(self._config, {"pairs", "seed"}))
 
     def export(self) -> str:
-        return digest(_dump(self._config, {"exports", "pairs"}))
+        models = [self.fetch_model(stage.model) for stage in self._config.stages]
+        return digest(_dump(self._config, {"exports", "pairs"}), models)
 
     def opening_prompts(self) -> str:
         stages = [(stage, self._config.models[stage.model]) for stage in self._config.stages]
@@ -92,6 +103,7 @@ class Triggers:
             stat_digest(recipe.command_files()),
             _dump(stage, _SAMPLING | {"k"}) if recipe.method == "grpo" else None,
             self._config.models[stage.model].context_length,
+            self.fetch_model(stage.model),
             self._config.seed,
         )
 

@@ -35,7 +35,7 @@ def local_folder(name: str) -> Path | None:
     """The folder that `name` means, whether or not it exists, or None for a hub name."""
     path = Path(name).expanduser() if name.startswith("~/") else Path(name)
     could_be_on_hub = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII)
-    return None if could_be_on_hub and not path.is_dir() else path.absolute()
+    return None if could_be_on_hub and not Path(path.parts[0]).is_dir() else path.absolute()
 
 
 def file_names(folder: Path) -> list[str]:

@@ -38,6 +38,15 @@ def local_model(folder: Path, model: Model, cache: Path) -> ModelFiles:
     return fetch_model(model.model_copy(update={"model": path, "revision": None, "adapter": None}), cache)
 
 
+def is_fetched(model: Model) -> bool:
+    """Whether fetching would download no weights, short of a new revision on the hub."""
+    if model.engine == "server" or model.model is None or local_folder(model.model):
+        return True
+    from rollmill.engines.hub import downloaded
+
+    return downloaded(model.model, model.revision, MODEL) is not None
+
+
 def watched_files(model: Model) -> list[Path]:
     """The local files whose change calls for fetching and rendering again."""
     files = [model.chat_template] if model.chat_template else []

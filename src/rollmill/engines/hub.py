@@ -19,21 +19,21 @@ def download(name: str, revision: str | None, part: Part) -> Path:
         offered = [file.rfilename for file in info.siblings or ()]
         if missing := part.missing(offered):
             raise InputError(f"{name} on the hub holds no {missing}.")
-        needed, folder = part.needed(offered), _downloaded(name, revision, part)
+        needed, folder = part.needed(offered), downloaded(name, revision, part)
         if folder and folder.name == info.sha and set(needed) <= set(file_names(folder)):
             return folder
         return Path(snapshot_download(name, revision=revision, allow_patterns=needed))
     except InputError:
         raise
     except Exception as error:  # the hub's client lets its HTTP library's own errors through
-        if folder := _downloaded(name, revision, part):
+        if folder := downloaded(name, revision, part):
             if not constants.HF_HUB_OFFLINE:
                 say(f"{name}: no answer from the hub; using the downloaded revision {folder.name[:12]}.")
             return folder
         raise _explain(name, revision, error) from None
 
 
-def _downloaded(name: str, revision: str | None, part: Part) -> Path | None:
+def downloaded(name: str, revision: str | None, part: Part) -> Path | None:
     for landmark in ("config.json", "tokenizer_config.json", ADAPTER_CONFIG):
         found = try_to_load_from_cache(name, landmark, revision=revision)
         if isinstance(found, str) and not part.missing(file_names(Path(found).parent)):

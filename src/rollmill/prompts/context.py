@@ -11,6 +11,13 @@ from rollmill.prompts.critiques import overall
 NO_OBJECTIONS = "No problems were found."
 
 
+class Sections(dict[str, str]):
+    """A section that the model left out reads as empty, since bad output must not stop a run."""
+
+    def __missing__(self, name: str) -> str:
+        return ""
+
+
 @dataclass(frozen=True, slots=True)
 class Ancestor:
     """A sample higher up the tree. It prints as its text, and is false if its stage was skipped."""
@@ -24,7 +31,7 @@ class Ancestor:
     error: str = ""
     result: str = ""
     verdict: Verdict | None = None
-    sections: dict[str, str] = field(default_factory=dict)
+    sections: Sections = field(default_factory=Sections)
     skipped: bool = False
 
     def __str__(self) -> str:
@@ -43,7 +50,7 @@ class Critique:
 
     text: str
     verdict: Verdict | None
-    sections: dict[str, str]
+    sections: Sections
     parts: tuple[Ancestor, ...]
 
     def __str__(self) -> str:
@@ -68,7 +75,7 @@ def ancestor_of(stage: Stage, sample: Sample, grade: Grade) -> Ancestor:
         error=grade.error or "",
         result=grade.preview or "",
         verdict=grade.verdict,
-        sections={section.name: section.text for section in grade.sections},
+        sections=Sections((section.name, section.text) for section in grade.sections),
     )
 
 
@@ -98,7 +105,7 @@ def variables(
 
 
 def _combine(critiques: Sequence[tuple[Stage, Ancestor]]) -> Critique:
-    texts, sections = [], dict[str, str]()
+    texts, sections = [], Sections()
     for stage, critique in critiques:
         text = critique.text.strip()
         if stage.section and stage.section not in critique.sections:

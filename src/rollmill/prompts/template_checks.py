@@ -1,6 +1,7 @@
 """Finds mistakes in templates and `when` conditions before any job runs, in every branch."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import get_args
 
@@ -37,6 +38,12 @@ def _check(key: str, source: str, visible: Mapping[str, object]) -> None:
         raise ConfigError(f"{key}: not valid Jinja at line {error.lineno}: {error.message}") from None
     for name in sorted(used - visible.keys()):
         raise ConfigError(f"{key}: unknown variable '{name}'. {_fix(name, visible)}")
+    if template.find((nodes.Include, nodes.Extends, nodes.Import, nodes.FromImport)):
+        raise ConfigError(f"{key}: a template cannot load another. Paste that text in.")
+    if not used and (field := re.search(r"{(\w+)}", source)):
+        raise ConfigError(
+            f"{key}: {field[0]} would reach the model as it is. In Jinja, write {{{{ {field[1]} }}}}."
+        )
     for access in template.find_all(nodes.Getattr):
         if isinstance(access.node, nodes.Name) and access.node.name in used:
             _check_attribute(key, access.node.name, visible[access.node.name], access.attr)

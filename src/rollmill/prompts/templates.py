@@ -1,5 +1,6 @@
 """A stage's prompt template and `when` condition."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -24,10 +25,11 @@ def template_source(prompt: str, key: str = "prompt") -> str:
     builtins = builtin_templates()
     if prompt in builtins:
         return builtins[prompt].read_text(encoding="utf-8")
-    if not Path(prompt).is_file():
-        fix = f"Paths start at {Path.cwd()}." if Path(prompt).suffix else suggest(prompt, builtins)
+    path = Path(os.path.expanduser(prompt))  # noqa: PTH111, never raises
+    if not path.is_file():
+        fix = f"Paths start at {Path.cwd()}." if path.suffix else suggest(prompt, builtins)
         raise ConfigError(f"{key}: '{prompt}' is neither a built-in template nor a file. {fix}")
-    source = read_text(Path(prompt))
+    source = read_text(path)
     # Jinja writes one kind of line end throughout, and a template must reach the model byte for byte.
     if "\r" in source and not source.count("\r") == source.count("\n") == source.count("\r\n"):
         raise ConfigError(

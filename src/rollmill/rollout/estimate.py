@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from rollmill.core.config import Config
 from rollmill.core.config.models import Model
 from rollmill.core.config.stages import Stage
+from rollmill.core.errors import RollmillError
 from rollmill.core.generation import ModelFiles
 from rollmill.core.plan import Plan, Tree
+from rollmill.core.progress import say
 from rollmill.core.records import Grade, Node, Prompt, Sample
 from rollmill.core.task import Task
-from rollmill.engines.fetching import fetch_model
+from rollmill.engines.fetching import fetch_model, is_fetched
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.draws import Draw
 from rollmill.rollout.grade import grade_samples
@@ -62,7 +64,10 @@ class _StageEstimate:
     def __init__(self, plan: Plan, tree: Tree, name: str, jobs: int) -> None:
         self._config, self._stage, self._jobs = plan.config, plan.stage(tree, name), jobs
         self._files = _files(plan, tree, self._stage)
-        self._renderer = Renderer(plan.config.models[self._stage.model], self._files.folder)
+        model = plan.config.models[self._stage.model]
+        if self._files.folder is None and model.chat_format is None:  # any format is near enough in length
+            model = Model.model_construct(chat_format="qwen")
+        self._renderer = Renderer(model, self._files.folder)
         self._brancher = Brancher(plan.config, self._stage, self._renderer)
         self._unconditional = Brancher(
             plan.config, self._stage.model_copy(update={"when": None}), self._renderer
@@ -117,10 +122,12 @@ def _files(plan: Plan, tree: Tree, stage: Stage) -> ModelFiles:
     if plan.trained_for(tree.round, stage.name):
         if Layout(config.output).model_for(plan, tree.round, stage.name).exists():
             return model_files(config, tree.round, stage.name)
-    elif model.engine == "server" or any(
-        (config.cache_folder / kind).exists() for kind in ("samples", "episodes")
-    ):
+    elif is_fetched(model):
         return fetch_model(model, config.cache_folder)
-    # Nothing of these weights can be cached, so they need not be downloaded to find that out.
+    # Weights that are not here can have few cached samples, and are not worth downloading to find out.
     tokenizer_only = Model.model_construct(engine="server", model=model.model, revision=UNKNOWN_WEIGHTS)
-    return fetch_model(tokenizer_only, config.cache_folder)
+    try:
+        return fetch_model(tokenizer_only, config.cache_folder)
+    except RollmillError as error:
+        say(f"Warning: {stage.name}: tokens are estimated from characters. {error}")
+        return ModelFiles(folder=None, fingerprint=UNKNOWN_WEIGHTS)

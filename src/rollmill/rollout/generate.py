@@ -46,7 +46,8 @@ def generate_stage(shard: Shard, name: str, threads: int = 1) -> None:
         draws,
     ):
         missing = list({draw.key: draw for draw in sampler.missing(draws)}.values())
-        say(f"{label}: {len(draws) - len(missing):,} rows reused, {len(missing):,} new")
+        reused = len({draw.key for draw in draws}) - len(missing)
+        say(f"{label}: {reused:,} rows reused, {len(missing):,} new")
         if missing:
             # Neighbours in this order share the longest prefixes, which engines compute once.
             missing.sort(key=lambda draw: draw.prompt.text)

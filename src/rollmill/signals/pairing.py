@@ -37,7 +37,7 @@ def choose_pairs(group: Sequence[Candidate], rules: PairSet, seed: int) -> list[
             for rejected in distinct
             if 0 < margin(chosen, rejected) >= rules.min_margin and chosen.text != rejected.text
         ),
-        key=lambda pair: _rank(*pair, rules, seed),
+        key=lambda pair: _rank(pair[0], pair[1], rules, seed),
     )
     pairs: list[tuple[Candidate, Candidate]] = []
     uses = Counter[str]()

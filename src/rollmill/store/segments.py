@@ -1,10 +1,11 @@
 """A folder of numbered, immutable parquet files of keys and values.
 
 A file takes its number at the instant it appears, and the lowest-numbered copy of a key wins. So a key's
-value never changes once a reader has seen it, however many writers share the folder, and none needs a lock.
+value never changes once a reader has seen it, however many writers share the folder. None waits for a lock.
 """
 
 import errno
+import fcntl
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -21,6 +22,7 @@ from rollmill.store.versions import require_readable, stamped
 SCHEMA = stamped(pa.schema([("key", pa.string()), ("value", pa.large_binary())]))
 ROW_GROUP_ROWS = 2048
 TORN_SUFFIX = ".torn"
+_READ_ERRORS = (OSError, UnicodeDecodeError, pa.ArrowException)
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
@@ -42,13 +44,16 @@ def append(folder: Path, rows: Mapping[str, bytes]) -> Path:
 def find(folder: Path, keys: Collection[str]) -> dict[str, bytes]:
     wanted = pa.array(list(keys), pa.string())
     while True:
-        found: dict[str, bytes] = {}
-        with suppress(FileNotFoundError):  # a writer merged its files meanwhile
-            for segment in segments(folder):
+        listed, found = segments(folder), dict[str, bytes]()
+        try:
+            for segment in listed:
                 for rows in _matching(segment, wanted):
                     for key, value in zip(rows["key"].to_pylist(), rows["value"].to_pylist(), strict=True):
                         found.setdefault(key, value)
             return found
+        except FileNotFoundError:
+            if segments(folder) == listed:  # else a writer merged its files meanwhile
+                raise
 
 
 def merge(folder: Path, own: Collection[Path]) -> None:
@@ -56,7 +61,9 @@ def merge(folder: Path, own: Collection[Path]) -> None:
     if len(own) < 2:
         return
     first, *others = sorted(own)
-    with suppress(FileNotFoundError):  # another merge is under way, and small files harm nothing
+    # Two merges at once could each delete the file that the other filled. Unmerged files harm nothing.
+    with suppress(OSError), (folder / ".merging").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         winners, seen = [], set[str]()
         for segment in segments(folder):
             if first <= segment <= others[-1]:
@@ -64,6 +71,8 @@ def merge(folder: Path, own: Collection[Path]) -> None:
                 if segment in own and keys:
                     winners.append((segment, pa.array([key for key in keys if key not in seen], pa.string())))
                 seen.update(keys)
+        if not all(segment.exists() for segment in own):  # merged by another, or torn
+            return
         with replacing(first) as scratch:
             _write(scratch, (rows for segment, keys in winners for rows in _matching(segment, keys)))
         for segment in others:
@@ -74,7 +83,7 @@ def read_keys(segment: Path) -> list[str]:
     try:
         with _open(segment) as file:
             return list(file.read(["key"], use_threads=False)["key"].to_pylist())
-    except (OSError, pa.ArrowException) as error:
+    except _READ_ERRORS as error:
         _set_aside(segment, error)
         return []
 
@@ -89,13 +98,15 @@ def _matching(segment: Path, wanted: pa.Array) -> Iterator[pa.Table]:
                 start += len(mask)
                 if pc.any(mask).as_py():
                     yield file.read_row_group(group, use_threads=False).filter(mask)
-    except (OSError, pa.ArrowException) as error:
+    except _READ_ERRORS as error:
         _set_aside(segment, error)
 
 
 def _open(segment: Path) -> pq.ParquetFile:
-    file = pq.ParquetFile(segment, page_checksum_verification=True)
+    file = pq.ParquetFile(segment.absolute(), page_checksum_verification=True)
     require_readable(segment, file.schema_arrow)
+    if not file.schema_arrow.equals(SCHEMA):  # checksums cover the pages, not the footer
+        raise pa.ArrowInvalid("its columns are not a cache file's")
     return file
 
 

@@ -25,7 +25,10 @@ _SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.boo
 def write_rows(path: Path, kind: type[Record], rows: Iterable[Record]) -> int:
     """Streams the rows to disk, so a generator need not fit in memory. Returns their number."""
     schema, remaining, count = schema_of(kind), iter(rows), 0
-    with replacing(path) as scratch, pq.ParquetWriter(scratch, schema, compression="zstd") as writer:
+    with (
+        replacing(path) as scratch,
+        pq.ParquetWriter(scratch.absolute(), schema, compression="zstd") as writer,
+    ):
         while batch := list(itertools.islice(remaining, BATCH_ROWS)):
             writer.write_batch(pa.RecordBatch.from_pylist(msgspec.to_builtins(batch), schema))
             count += len(batch)
@@ -50,10 +53,10 @@ def read_rows(
 
 def open_table(path: Path) -> pq.ParquetFile:
     try:
-        file = pq.ParquetFile(path)
+        file = pq.ParquetFile(path.absolute())  # pyarrow would read "run:1/x" as a URI
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Run the workflow first.") from None
-    except (OSError, pa.ArrowInvalid) as error:
+    except (OSError, UnicodeDecodeError, pa.ArrowInvalid) as error:
         raise InputError(f"{path} cannot be read ({error}). Delete it and run the workflow again.") from None
     require_readable(path, file.schema_arrow)
     return file

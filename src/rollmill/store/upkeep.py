@@ -58,7 +58,7 @@ def _shelf(folder: Path) -> Shelf:
     keys = {key for segment in segments.segments(folder) for key in segments.read_keys(segment)}
     return Shelf(
         folder=folder,
-        label=label.read_text(encoding="utf-8") if label.exists() else "",
+        label=label.read_text(encoding="utf-8", errors="replace") if label.exists() else "",
         rows=None if folder.parent.name == "models" else len(keys),
         size=sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()),
         last_used=last_used,

@@ -59,6 +59,7 @@ def rollouts(
     ] = None,
     split: Annotated[str, _flag("split", "`train` also exports pairs and RL prompts.")] = "eval",
     work_dir: Annotated[Path | None, _flag("work_dir", "By default, <output_file>.rollmill.")] = None,
+    cache: Annotated[Path, _flag("cache", "The row cache.")] = Path("rollmill-cache"),
 ) -> None:
     """Run the workflow from the flags of a MATS-style rollout driver."""
     import yaml
@@ -101,7 +102,7 @@ def rollouts(
     work = work_dir or output_file.with_name(f"{output_file.name}.rollmill")
     unfinished = work / "unfinished-revision"
     label = revision or _revision_of_this_run(unfinished)
-    settings = {"output": str(work), "seed": seed} | driver.settings(source, label)
+    settings = {"output": str(work), "cache": str(cache), "seed": seed} | driver.settings(source, label)
     parse_config(settings)
 
     with _alone_in(work):

@@ -2,9 +2,20 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
+
+
+class ForwardingCommand(TyperCommand):
+    """Keeps a `--`, which Snakemake needs in order to tell targets from a flag's values."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.allow_extra_args = ctx.ignore_unknown_options = True
+        end = args.index("--") if "--" in args else len(args)
+        ctx.args = [*super().parse_args(ctx, args[:end]), *args[end:]]
+        return list(ctx.args)
 
 
 def run(

@@ -1,11 +1,10 @@
 """Which tasks to read, how to describe their databases, and which to train on."""
 
-from pathlib import Path
 from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from rollmill.core.config.section import Name, Section
+from rollmill.core.config.section import Name, Place, Section
 
 Flag = Literal[
     "empty_gold",
@@ -28,11 +27,11 @@ class DataSource(Section):
 
     split: Name
     """Only `train` is exported. Every other split is held out."""
-    path: Path
+    path: Place
     """The task file. Its format is recognised from the content."""
-    databases: Path | None = None
+    databases: Place | None = None
     """A folder of `<db_id>/<db_id>.sqlite`, a flat folder of SQLite files, or the one file all tasks use."""
-    repos: Path | None = None
+    repos: Place | None = None
     """A folder of local clones. A task's `owner/name` is found as that, as `owner__name` or as `name`."""
     family: str | None = None
     """The family of tasks that name none. By default, their environment."""

@@ -38,7 +38,8 @@ class Exports(Section):
     """Also write pairs, SFT and KTO rows as rendered strings. Always on for a stage whose model has a
     `chat_format` or `chat_template`."""
     groups: tuple[str, ...] | None = None
-    """Stages whose groups are written with advantages and token ids. By default, the many-turn stages."""
+    """Stages whose groups are written with advantages and token ids. By default the many-turn stages, and
+    first stages that have a tokenizer and a `k` above 1."""
     scale_advantages: bool = False
     """Divide each advantage by its group's standard deviation."""
     drop_constant_groups: bool = False

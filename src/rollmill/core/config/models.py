@@ -2,13 +2,13 @@
 
 import re
 import shlex
-from pathlib import Path
+from datetime import date
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from rollmill.core.config.section import Section, complaint
+from rollmill.core.config.section import Place, Section, complaint
 
 _KEYS_OF_SOME_ENGINES = {
     ("transformers",): ("batch_size",),
@@ -52,7 +52,7 @@ class Model(Section):
     """A LoRA adapter: a hub name or a folder."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is the checkpoint's own type, except that `transformers` on a CPU uses float32."""
-    chat_template: Path | None = None
+    chat_template: Place | None = None
     """A Jinja file that overrides the model's own chat template."""
     chat_format: Literal["qwen", "llama3"] | None = None
     """A bare chat format with no system prompt. With it, a `server` needs no `model`."""
@@ -117,6 +117,13 @@ class Model(Section):
             else:
                 values.append(word)
         return flags
+
+    @field_validator("revision", mode="before")
+    @classmethod
+    def _keep_the_label_as_written(cls, given: Any) -> Any:
+        if isinstance(given, float):  # 1.1 and 1.10 would be one label
+            raise complaint("", f'YAML reads this as the number {given}. Put it in quotes, as in "{given}".')
+        return str(given) if isinstance(given, date) else given
 
     @field_validator("command", "args", mode="before")
     @classmethod

@@ -66,12 +66,24 @@ def _check_stage(config: Config, key: str, stage: Stage, earlier: Sequence[Stage
         raise ConfigError(f"{key}.when: a task's first stage always runs. Narrow it with `families`.")
     if stage.many_turn and config.models[stage.model].model is None:
         raise ConfigError(f"models.{stage.model}.model: episodes extend token ids. Name the tokenizer here.")
+    for other in earlier:
+        if other.prompt == stage.prompt and _pass_for_one_server(config, other.model, stage.model):
+            raise ConfigError(
+                f"models.{stage.model}.revision: models.{other.model} has the same served name and "
+                "revision at another URL, so one's samples would pass for the other's. Give each its own."
+            )
     if stage.paired_with is not None:
         require_known(f"{key}.paired_with", "earlier stage", stage.paired_with, (s.name for s in earlier))
         if not above or above[-1].name != stage.paired_with:
             raise ConfigError(f"{key}.paired_with: '{stage.paired_with}' must come right before this stage.")
         if above[-1].k != stage.k:
             raise ConfigError(f"{key}.k: paired stages need the same k. Set it to {above[-1].k}.")
+
+
+def _pass_for_one_server(config: Config, *names: str) -> bool:
+    one, other = (config.models[name] for name in names)
+    labels = {(model.engine, model.served_name or model.model, model.revision) for model in (one, other)}
+    return len(labels) == 1 and one.engine == "server" and set(one.urls).isdisjoint(other.urls)
 
 
 def _check_pair_set(config: Config, key: str, pair_set: PairSet) -> None:

@@ -10,7 +10,7 @@ from rollmill.core.config.exports import Exports
 from rollmill.core.config.grading import Grading
 from rollmill.core.config.models import Model
 from rollmill.core.config.sandbox import Sandbox
-from rollmill.core.config.section import Name, Section
+from rollmill.core.config.section import Name, Place, Section
 from rollmill.core.config.stages import PairSet, Stage
 from rollmill.core.config.training import Evaluation, Recipe
 
@@ -28,9 +28,9 @@ class Config(Section):
     """The pair sets to build."""
     preset: Literal["mats"] | None = None
     """Defaults that suit MATS-style checkpoints."""
-    output: Path = Path("results")
+    output: Place = Path("results")
     """The results folder."""
-    cache: Path | None = None
+    cache: Place | None = None
     """The row cache, which experiments may share. By default `<output>/cache`."""
     seed: int = 100
     """Seeds sampling, `sample` and every other random choice."""

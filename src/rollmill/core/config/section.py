@@ -1,8 +1,10 @@
 """What every part of the configuration shares."""
 
+import os
+from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, StringConstraints, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints, model_validator
 from pydantic_core import PydanticCustomError
 
 from rollmill.core.errors import suggest
@@ -10,6 +12,7 @@ from rollmill.core.errors import suggest
 # Names become folder names and Snakemake wildcards.
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_-]*"
 Name = Annotated[str, StringConstraints(pattern=f"^{NAME_PATTERN}$")]
+Place = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111, never raises
 
 
 def complaint(key: str, message: str) -> PydanticCustomError:

@@ -147,11 +147,13 @@ def tree_datasets(config: Config, tree: Tree) -> list[Dataset]:
         for round_, stage, recipe in _recipes(config)
         if round_.previous == tree.round and recipe.method == "sft" and not _trains_on_gold(recipe, round_)
     ]
-    episodes = [stage.name for stage in config.stages if stage.many_turn and not mixes_temperatures(stage)]
+    # A later stage has many times the prompts, and each would have to be tokenised.
+    usual = [s for s in config.stages if s.many_turn or (s.k > 1 and s in opening_stages(config))]
+    groups = [stage.name for stage in usual if not _why_not(config, "groups", stage)]
     by_kind: dict[Kind, Iterable[str]] = {
         "sft": [*exports.sft, *needed],
         "kto": exports.kto,
-        "groups": episodes if exports.groups is None else exports.groups,
+        "groups": groups if exports.groups is None else exports.groups,
     }
     return [dataset("pairs", pair_set.stage, pair_set.name) for pair_set in config.pairs] + [
         dataset(kind, name, name) for kind, names in by_kind.items() for name in dict.fromkeys(names)

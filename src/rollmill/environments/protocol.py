@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from rollmill.core.records import Status
@@ -28,7 +28,7 @@ class Outcome:
 class Step:
     action: str | None  # what the reply asked to run
     observation: str | None  # None once the agent has submitted
-    seconds: float = 0.0  # of the action itself, without any wait for its turn, so that load ends no episode
+    seconds: float = field(default=0.0, compare=False)  # of the action itself, without any wait for its turn
 
 
 class Session(Protocol):

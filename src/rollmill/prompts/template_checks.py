@@ -38,7 +38,7 @@ def _check(key: str, source: str, visible: Mapping[str, object]) -> None:
         raise ConfigError(f"{key}: not valid Jinja at line {error.lineno}: {error.message}") from None
     for name in sorted(used - visible.keys()):
         raise ConfigError(f"{key}: unknown variable '{name}'. {_fix(name, visible)}")
-    if template.find((nodes.Include, nodes.Extends, nodes.Import, nodes.FromImport)):
+    if list(meta.find_referenced_templates(template)):
         raise ConfigError(f"{key}: a template cannot load another. Paste that text in.")
     if not used and (field := re.search(r"{(\w+)}", source)):
         raise ConfigError(

@@ -63,13 +63,12 @@ class Client:
         raise await self._explain(server, answer)
 
     async def tokenize(self, body: dict[str, Any]) -> list[int] | None:
-        """None where the server has no such route or refuses, as a gateway may while completions work."""
         server, answer = await self._post("/tokenize", {"model": self._name, **body}, "", wire.read_tokens)
         if not isinstance(answer, Refusal):
             return answer
-        if answer.status not in (404, 405, 501):
-            say(f"Warning: /tokenize was refused: {await self._explain(server, answer)}")
-        return None
+        if answer.status in (404, 405, 501):
+            return None
+        raise await self._explain(server, answer)
 
     async def _served_names(self, server: Server) -> list[str]:
         """Empty where the server does not say. Raises `Fault` where it is not up."""

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from rollmill.core.config.models import Model
-from rollmill.core.errors import ConfigError
+from rollmill.core.errors import ConfigError, InfrastructureError
 from rollmill.core.generation import Message
 from rollmill.core.progress import say
 from rollmill.prompts.parity import causes
@@ -27,8 +27,16 @@ async def check_server(
 
     `key` is the model's place in the configuration, such as `models.coder`.
     """
-    if not renderer.has_tokenizer:
-        return
+    try:
+        if renderer.has_tokenizer:
+            await _compare(key, model, renderer, conversations, tokenize)
+    except InfrastructureError as error:  # a gateway may refuse this route and still serve completions
+        say(f"Warning: {key}: parity with the server was not checked, as /tokenize failed: {error}")
+
+
+async def _compare(
+    key: str, model: Model, renderer: Renderer, conversations: Sequence[list[Message]], tokenize: Tokenize
+) -> None:
     for messages in conversations:
         conversation = Conversation(key, [*messages])
         if model.chat_template or model.chat_format:

@@ -9,9 +9,12 @@ import json
 import pytest
 
 from rollmill.core.errors import InputError
+from rollmill.report.catalog import write_catalog
+from rollmill.report.summary import write_summary
 from rollmill.report.terminal import print_summary
-from support.project import question
+from support.project import Project, question, served
 from support.repositories import needs_bubblewrap
+from support.scripted_server import ScriptedServer
 from support.worked_run import MARKUP, finish, planner_alone, rounds
 
 
@@ -149,3 +152,14 @@ def test_an_unreadable_summary_is_named(tmp_path, content, advice):
     (tmp_path / "summary.json").write_text(content)
     with pytest.raises(InputError, match=advice):
         print_summary(tmp_path)
+
+
+def test_a_family_that_no_stage_takes_is_not_counted_as_wrong(tmp_path):
+    with ScriptedServer(lambda *_: "SELECT 2.5") as server:
+        stage = {"name": "planner", "model": "m", "prompt": "planner", "families": ["sampled"]}
+        project = Project(tmp_path, models={"m": served(server)}, stages=[stage])
+        project.write_questions("train", [question(1) | {"family": "sampled"}, question(2)])
+        config = project.grow()
+    write_catalog(config)
+    write_summary(config)
+    assert json.loads((project.results / "summary.json").read_text())["trees"][0]["accuracy_of_all"] == 1

@@ -80,7 +80,7 @@ class TreeFigures:
     greedy: bool
     scores: Scores | None  # of the final answers; None if no task ran
     interval: tuple[float, float] | None  # 95%, of the accuracy
-    accuracy_of_all: float | None  # with the split's other tasks counted as wrong
+    accuracy_of_all: float | None  # with the split's excluded tasks counted as wrong
     stages: list[StageFigures]
     by: dict[str, dict[str, Scores]]  # family, difficulty and database
     pair_sets: list[PairFigures]

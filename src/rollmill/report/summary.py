@@ -36,10 +36,17 @@ def write_summary(config: Config) -> None:
         (run,) = records(connection, "SELECT rollmill, rule FROM run")
         audit = [SplitAudit(**row) for row in records(connection, statement("audit"))]
         audit.sort(key=lambda each: config.splits.index(each.split))
-        sizes = {each.split: each.tasks for each in audit}
+        excluded = {each.split: each.tasks - each.runnable for each in audit}
         slices, stages, pairs = (_by_tree(connection, name) for name in ("slices", "stages", "pair_sets"))
         trees = [
-            _tree(connection, tree, sizes, slices[tree.name], stages[tree.name], pairs[tree.name])
+            _tree(
+                connection,
+                tree,
+                excluded.get(tree.split, 0),
+                slices[tree.name],
+                stages[tree.name],
+                pairs[tree.name],
+            )
             for tree in plan.trees
         ]
         compared = list(comparisons(connection, plan))
@@ -59,7 +66,7 @@ def _by_tree(connection: Connection, name: str) -> Mapping[str, list[Row]]:
 def _tree(
     connection: Connection,
     tree: Tree,
-    sizes: Mapping[str, int],
+    excluded: int,
     slices: Sequence[Row],
     stages: Sequence[Row],
     pairs: Sequence[Row],
@@ -79,7 +86,9 @@ def _tree(
         greedy=tree.greedy,
         scores=scores,
         interval=accuracy_interval([Cluster(*row) for row in clusters]) if clusters else None,
-        accuracy_of_all=round(scores.accuracy * scores.tasks / sizes[tree.split], 12) if scores else None,
+        accuracy_of_all=round(scores.accuracy * scores.tasks / (scores.tasks + excluded), 12)
+        if scores
+        else None,
         stages=[_stage(row, by["stage"].get(row["stage"])) for row in stages],
         by={trait: by[trait] for trait in TRAITS},
         pair_sets=[PairFigures(**row) for row in pairs],

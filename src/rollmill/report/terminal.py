@@ -87,7 +87,7 @@ def _exclusions(summary: Summary) -> Iterator[RenderableType]:
             if tree.round == ran[-1].round and (scores := tree.scores):
                 yield (
                     f"  {tree.tree} scores {percent(scores.accuracy)} of the {scores.tasks:,} that ran "
-                    f"and {percent(tree.accuracy_of_all)} of all {split.tasks:,}."
+                    f"and {percent(tree.accuracy_of_all)} of all {scores.tasks + excluded:,}."
                 )
 
 

@@ -11,8 +11,8 @@ models:
 
 stages:
   - {name: planner, model: small, prompt: planner, k: 4, temperature: 0.8, top_p: 0.95, max_tokens: 96}
-  - {name: validator, model: small, prompt: validator, output: critique, k: 2, temperature: 0.8, max_tokens: 64}
-  - {name: fixer, model: small, prompt: fixer, k: 2, temperature: 0.8, top_p: 0.95, max_tokens: 96}
+  - {name: validator, model: small, prompt: validator, output: critique, k: 2, temperature: 0.8, max_tokens: 48}
+  - {name: fixer, model: small, prompt: fixer, k: 2, temperature: 0.8, top_p: 0.95, max_tokens: 64}
 
 pairs:
   - {name: planner-indep, stage: planner, signal: reward}

@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from support.cast import by_seed
+from support.scripted_server import ScriptedServer
+
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -15,6 +18,12 @@ def shared_data():
     if not SHARED_DATA.is_dir():
         pytest.skip("the benchmark data in ../shared/data is absent")
     return SHARED_DATA
+
+
+@pytest.fixture
+def server():
+    with ScriptedServer(by_seed) as server:
+        yield server
 
 
 @pytest.hookimpl(wrapper=True)

@@ -12,21 +12,15 @@ from rollmill.core.config import load_config
 from rollmill.core.errors import InputError
 from rollmill.dag.preflight import check_inputs
 from rollmill.rollout.estimate import estimate
-from support.cast import by_seed, pipeline, spent
+from rollmill.training.weights import cached_weights
+from support.cast import pipeline, spent
 from support.project import Project, question
-from support.scripted_server import ScriptedServer
 
 
 def rollmill(*arguments, code=0):
     result = CliRunner().invoke(app, arguments, catch_exceptions=False, env={"COLUMNS": "120"})
     assert result.exit_code == code, result.output
     return result.output
-
-
-@pytest.fixture
-def server():
-    with ScriptedServer(by_seed) as server:
-        yield server
 
 
 @pytest.fixture
@@ -99,6 +93,24 @@ def test_pruning_deletes_only_what_is_chosen(project, server):
     assert "Deleted 2 of" in rollmill("cache", "prune", planner, "--older-than", "30")
     project.grow()
     assert spent(server) == {"planner": 4, "fixer": 16}
+
+
+def test_pruning_spares_a_running_training_and_dates_another_by_its_checkpoints(tmp_path):
+    cache = tmp_path / "cache"
+
+    def prune(days):
+        return rollmill("cache", "prune", "--cache", str(cache), "--older-than", days)
+
+    def interrupted(workspace):
+        (workspace.checkpoints / "state").write_text("step 50")
+        assert "a job is training there now" in prune("0")
+        os.utime(workspace.root, (1e9, 1e9))
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        cached_weights(cache, "abc", interrupted, label="train.planner")
+    assert "Deleted 0 of 1" in prune("1")
+    assert re.search(r"unfinished training.*Deleted 1 of 1", prune("0"), re.DOTALL)
 
 
 def test_doctor_passes_a_sound_project_and_names_what_breaks(project, server):

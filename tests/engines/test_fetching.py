@@ -16,7 +16,7 @@ import pytest
 from rollmill.core.config.models import Model
 from rollmill.core.errors import InputError
 from rollmill.engines.fetching import fetch_model, local_model, watched_files
-from rollmill.engines.fingerprints import REHASH_UP_TO_BYTES
+from rollmill.store.digests import REHASH_UP_TO_BYTES
 
 SERVER = {"engine": "server", "url": "http://localhost:1", "served_name": "a", "revision": "1"}
 CHECKPOINT = {

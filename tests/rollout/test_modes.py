@@ -6,18 +6,11 @@ import re
 import pytest
 import yaml
 
-from support.cast import by_seed, fenced, in_turn, spent
+from support.cast import fenced, in_turn, spent
 from support.project import CHECKOUT, Project, question
-from support.scripted_server import ScriptedServer
 
 RIGHT, WRONG, BROKEN = "SELECT price FROM item WHERE id = 1", "SELECT name FROM item", "SELECT nope"
 QUESTION = "Question: What does item 1 cost?\nExternal knowledge: None"
-
-
-@pytest.fixture
-def server():
-    with ScriptedServer(by_seed) as server:
-        yield server
 
 
 @pytest.fixture

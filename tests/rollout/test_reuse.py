@@ -15,12 +15,6 @@ TWO_TASKS = {"planner": 4, "validator": 8, "fixer": 16}
 
 
 @pytest.fixture
-def server():
-    with ScriptedServer(by_seed) as server:
-        yield server
-
-
-@pytest.fixture
 def project(tmp_path, server):
     project = Project(tmp_path / "first", **pipeline(server))
     project.grow()

@@ -2,7 +2,10 @@
 
 import shutil
 
+import pytest
+
 from rollmill.environments.sql import grader
+from rollmill.store import digests
 from support.shop import ENDLESS, make_database, numbers, sql_task
 
 GOLD = "SELECT id, kind FROM item"
@@ -65,13 +68,14 @@ def test_results_too_large_to_keep_are_graded_alike(grade, tmp_path):
     assert rewards == {"bird": [1, 0, 0], "spider": [1, 1, 0], "soft_f1": [0, 1, 0.8]}
 
 
-def test_a_large_database_is_digested_again_only_after_it_changes(shop, environment, tmp_path):
+def test_a_large_database_is_digested_again_only_after_it_changes(shop, environment, tmp_path, monkeypatch):
     def digest():
         return environment(cache=tmp_path / "cache").audit([sql_task(shop, GOLD)])[0].content_digest
 
     make_database(shop, "CREATE TABLE padding AS SELECT zeroblob(33000000)")
     first = digest()
-    assert digest() == first
-    assert len(list(tmp_path.glob("cache/executions/database-digests/*.parquet"))) == 1
+    with monkeypatch.context() as patched:
+        patched.setattr(digests, "file_digest", lambda path: pytest.fail(f"{path} was read again"))
+        assert digest() == first
     make_database(shop, "UPDATE item SET price = 3.5 WHERE id = 1")
     assert digest() != first

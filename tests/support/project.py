@@ -13,17 +13,14 @@ import yaml
 
 from rollmill.core.config import load_config
 from rollmill.core.plan import Plan
-from rollmill.engines.fetching import fetch_model
 from rollmill.rollout.generate import generate_stage
 from rollmill.rollout.grade import grade_stage
-from rollmill.rollout.prepare import write_questions, write_tasks
+from rollmill.rollout.prepare import write_model_files, write_questions, write_tasks
 from rollmill.rollout.render import render_stage
 from rollmill.rollout.stored import shards
 from rollmill.signals.credit import write_credit
 from rollmill.signals.pairs import write_pairs
 from rollmill.signals.trajectories import write_trajectories
-from rollmill.store.atomic import write_json
-from rollmill.store.layout import Layout
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 SHOP = """
@@ -110,8 +107,8 @@ class Project:
             config = load_config(self.write_config())
             write_questions(config)
             write_tasks(config)
-            for name, model in config.models.items():
-                write_json(Layout(config.output).fetched_model(name), fetch_model(model, config.cache_folder))
+            for name in config.models:
+                write_model_files(config, name)
             for tree in Plan(config).trees:
                 for shard in shards(config, tree):
                     for stage in config.stages:

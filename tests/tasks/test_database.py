@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 
 from rollmill.tasks.database import connect_read_only
+from rollmill.tasks.structure import reading
 from support.task_files import PETS, make_database
 
 
@@ -50,4 +51,5 @@ def test_a_missing_file_is_not_created(tmp_path):
 
 def test_text_that_is_not_utf8_is_readable(tmp_path):
     path = make_database(tmp_path / "x.db", f"{PETS} UPDATE pets SET name = CAST(x'4DE978' AS TEXT);")
-    assert names(path) == ["M\ufffdx"]
+    with reading(path) as connection:
+        assert connection.execute("SELECT name FROM pets").fetchall() == [("M\ufffdx",)]

@@ -4,6 +4,7 @@
 rule catalog:
     input:
         layout.questions,
+        layout.tasks,
         [dag.tree_tables(tree.name) for tree in dag.plan.trees],
         [dag.pair_tables(tree.name) for tree in dag.plan.train_trees],
     output:
@@ -33,6 +34,7 @@ for tree in dag.plan.trees:
                 dag.rule_name("predictions", tree.name)
             input:
                 layout.questions,
+                layout.tasks,
                 dag.tree_tables(tree.name),
             output:
                 dag.prediction_files(tree),

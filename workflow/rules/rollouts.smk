@@ -57,6 +57,7 @@ rule credit:
 
 rule trajectories:
     input:
+        layout.tasks,
         lambda wildcards: dag.tree_tables(wildcards.tree),
     output:
         layout.trajectories("{tree}"),

@@ -5,6 +5,7 @@ if dag.config.pairs:
 
     rule choose_pairs:
         input:
+            layout.tasks,
             lambda wildcards: dag.tree_tables(wildcards.tree, wildcards.shard),
         output:
             dag.pair_tables("{tree}", "{shard}"),
@@ -21,6 +22,7 @@ for tree in dag.plan.train_trees:
         name:
             dag.rule_name("export", tree.round.name)
         input:
+            layout.tasks,
             dag.tree_tables(tree.name),
             dag.pair_tables(tree.name),
         output:

@@ -2,7 +2,19 @@
 
 import typer
 
-from rollmill.cli.commands import cache, doctor, estimate, grade, init, parity, rollouts, run, show, sql
+from rollmill.cli.commands import (
+    cache,
+    check_export,
+    doctor,
+    estimate,
+    grade,
+    init,
+    parity,
+    rollouts,
+    run,
+    show,
+    sql,
+)
 from rollmill.core.errors import exit_on_error
 
 app = typer.Typer(
@@ -20,7 +32,7 @@ app.command()(show.show)
 app.command()(sql.sql)
 app.command()(grade.grade)
 app.command()(parity.parity)
-app.command()(parity.check_export)
+app.command()(check_export.check_export)
 app.command()(init.templates)
 app.add_typer(cache.cache, name="cache")
 

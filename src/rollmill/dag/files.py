@@ -8,7 +8,7 @@ from rollmill.core.config import Config
 from rollmill.core.config.references import ancestors
 from rollmill.core.config.section import NAME_PATTERN
 from rollmill.core.config.stages import Stage
-from rollmill.core.errors import ConfigError, exit_on_error
+from rollmill.core.errors import exit_on_error
 from rollmill.core.ids import digest
 from rollmill.core.plan import Plan, Tree
 from rollmill.dag.triggers import Triggers
@@ -65,8 +65,8 @@ class Dag:
         return self._tables_of(tree, list(self.config.stages), shard)
 
     def tree_tables(self, tree: str, shard: str | None = None) -> list[Path]:
-        """Everything stored of a finished tree, or of one shard of it, with its tasks."""
-        tables = [self.layout.tasks]
+        """Everything stored of a finished tree, or of one shard of it."""
+        tables = []
         for each in self._shards(shard):
             tables += self.stage_tables(tree, each)
             tables += [self.layout.tree_table(tree, table, each) for table in _TREE_TABLES]
@@ -88,10 +88,7 @@ class Dag:
 
     def refuse_rl_prompts(self) -> NoReturn:
         with exit_on_error():
-            raise ConfigError(
-                "data: RL prompts come only from a file with `split: train`. "
-                "Held-out splits are never exported."
-            )
+            exports.refuse_rl_prompts()
 
     def gold_sft_files(self) -> list[Path]:
         return exports.gold_sft_files(self.config)

@@ -25,12 +25,15 @@ if TYPE_CHECKING:
 class Job:
     config: Config
     values: dict[str, str]  # wildcards and params
-    output: Path
     threads: int
 
     @property
     def stage(self) -> str:
         return self.values["stage"]
+
+    @property
+    def model(self) -> str:
+        return self.values["model"]
 
     @property
     def round(self) -> Round:
@@ -56,12 +59,7 @@ def running(snakemake: Any) -> Iterator[Job]:
     name = ".".join([snakemake.rule, *wildcards.values()]).replace("/", ".")
     with redirect_stderr(cast(TextIO, _Tee(sys.stderr, layout.log(name)))):
         try:
-            yield Job(
-                config,
-                dict(snakemake.params.items()) | wildcards,
-                Path(snakemake.output[0]),
-                snakemake.threads,
-            )
+            yield Job(config, dict(snakemake.params.items()) | wildcards, snakemake.threads)
         except KeyboardInterrupt:
             raise SystemExit(130) from None
         except Exception as error:

@@ -13,7 +13,7 @@ def remove_leftovers(dag: Dag) -> None:
     _remove_old_exports(dag)
     for tree in dag.plan.trees:
         for table in (*dag.tree_tables(tree.name, "0"), *dag.pair_tables(tree.name, "0")):
-            for shard in table.parent.glob("*.parquet") if table != dag.layout.tasks else ():
+            for shard in table.parent.glob("*.parquet"):
                 if shard.stem.isdigit() and int(shard.stem) >= dag.config.shards:
                     shard.unlink()
 

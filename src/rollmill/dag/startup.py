@@ -3,14 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from rollmill.core.config.loading import parse_config, read_settings
+from rollmill.core.config.loading import DEFAULT_CONFIG, parse_config, read_settings
 from rollmill.core.config.references import advice
 from rollmill.core.errors import ConfigError, exit_on_error
 from rollmill.core.progress import say
 from rollmill.dag.files import Dag
 from rollmill.dag.preflight import check_inputs
-
-DEFAULT_CONFIG = Path("config.yaml")
 
 
 def start(settings: dict[str, Any], workflow: Any) -> Dag:

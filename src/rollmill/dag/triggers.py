@@ -61,8 +61,14 @@ class Triggers:
         return digest(self.read_tasks(), settings, environments)
 
     def fetch_model(self, name: str) -> str:
-        model = self._config.models[name]
-        return digest(_dump(model, _WEIGHTS), stat_digest(watched_files(model)))
+        return self._weights[name]
+
+    @cached_property
+    def _weights(self) -> dict[str, str]:
+        return {
+            name: digest(_dump(model, _WEIGHTS), stat_digest(watched_files(model)))
+            for name, model in self._config.models.items()
+        }
 
     def render(self, tree: str, name: str) -> str:
         stage = self.plan.stage(self.plan.tree(tree), name)

@@ -11,9 +11,9 @@ from rollmill.engines.fingerprints import files_digest, local_fingerprint, serve
 
 
 def fetch_model(model: Model, cache: Path) -> ModelFiles:
-    """The only step that may touch the hub. Of a server's model it fetches the tokenizer alone."""
+    """Of a server's model it fetches the tokenizer alone."""
     if model.engine == "server":
-        tokenizer = str(_fetch(model.model, None, TOKENIZER)) if model.model else None
+        tokenizer = fetch_tokenizer(model.model) if model.model else None
         return ModelFiles(folder=tokenizer, fingerprint=server_fingerprint(model))
     assert model.model is not None
     folder = _fetch(model.model, model.revision, MODEL)
@@ -28,6 +28,11 @@ def fetch_model(model: Model, cache: Path) -> ModelFiles:
         adapter=str(adapter) if adapter else None,
         fingerprint=local_fingerprint(model, weights_digest, adapter_digest),
     )
+
+
+def fetch_tokenizer(name: str) -> str:
+    """The folder of a model's tokenizer and chat template. No weights are downloaded."""
+    return str(_fetch(name, None, TOKENIZER))
 
 
 def local_model(folder: Path, model: Model, cache: Path) -> ModelFiles:

@@ -5,10 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rollmill.core.config.models import Model
-from rollmill.core.ids import digest, file_digest
-from rollmill.store.atomic import replacing
+from rollmill.core.ids import digest
+from rollmill.store.digests import remembered_digest
 
-REHASH_UP_TO_BYTES = 16 << 20
 # The vLLM flags that alter what the weights compute. The rest only change speed.
 _NUMERIC_FLAGS = ("--quantization", "-q", "--kv-cache-dtype", "--hf-overrides", "--rope-scaling")
 
@@ -24,25 +23,12 @@ def local_fingerprint(model: Model, weights: str, adapter: str | None) -> str:
 
 def files_digest(files: Iterable[Path], cache: Path, *, from_hub: bool) -> str:
     """Of names and contents alone, so a checkpoint keeps its samples when it is moved or copied."""
-    return digest({file.name: (from_hub and _blob_digest(file)) or _digest(file, cache) for file in files})
+    return digest(
+        {file.name: (from_hub and _blob_digest(file)) or remembered_digest(file, cache) for file in files}
+    )
 
 
 def _blob_digest(file: Path) -> str | None:
     """The hub's cache links each large file to a blob named by its SHA-256."""
     name = file.readlink().name if file.is_symlink() else ""
     return name[:32] if re.fullmatch(r"[0-9a-f]{64}", name) else None
-
-
-def _digest(file: Path, cache: Path) -> str:
-    stat = file.stat()
-    if stat.st_size <= REHASH_UP_TO_BYTES:
-        return file_digest(file)
-    # `cp -p` and rsync restore a file's mtime, but nothing can restore its ctime.
-    version = digest(str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    memo = cache / "weight-digests" / version
-    if memo.is_file() and re.fullmatch(rb"[0-9a-f]{32}", known := memo.read_bytes()):
-        return known.decode()
-    found = file_digest(file)
-    with replacing(memo) as scratch:
-        scratch.write_text(found)
-    return found

@@ -1,24 +1,22 @@
 """Leases, so that the jobs on one machine do not crowd onto one GPU.
 
-A lease is a file that its holder keeps locked. The kernel drops the lock when the last process that has the
-file open ends, however it ends, so no lease outlives its job.
+A lease is a file that its holder keeps locked, so none outlives its job.
 """
 
 import asyncio
-import fcntl
 import os
 import re
 import subprocess
 import uuid
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 from rollmill.core.errors import InfrastructureError
 from rollmill.core.progress import say
+from rollmill.store.locks import locked, try_lock
 
 SHARED_CAPACITY = 0.95  # each process needs some memory beyond its share
 POLL_S = 0.1
@@ -35,7 +33,7 @@ class Lease:
         with ExitStack() as turns:
             for device in sorted(self.devices):
                 turn = turns.enter_context((_folder() / f"{_file_name(device)}.start").open("a"))
-                while not _try_lock(turn):
+                while not try_lock(turn):
                     await asyncio.sleep(POLL_S)
             yield
 
@@ -66,7 +64,7 @@ async def lease_gpus(count: int, share: float) -> AsyncIterator[Lease]:
         held.callback(path.unlink, missing_ok=True)
         waited = False
         while True:
-            with _ledger():
+            with locked(_folder() / "ledger"):
                 taken = _taken_shares()
                 free = [
                     gpu for gpu in visible if not taken[gpu] or taken[gpu] + share <= SHARED_CAPACITY + 1e-9
@@ -74,7 +72,7 @@ async def lease_gpus(count: int, share: float) -> AsyncIterator[Lease]:
                 if len(free) >= count:
                     devices = sorted(free, key=lambda gpu: taken[gpu])[:count]
                     file = held.enter_context(path.open("x"))
-                    fcntl.flock(file, fcntl.LOCK_EX)
+                    try_lock(file)  # others look only while they hold the ledger
                     print(share, *devices, file=file, flush=True)
                     break
             if not waited:
@@ -100,32 +98,17 @@ def _folder() -> Path:
     return folder
 
 
-@contextmanager
-def _ledger() -> Iterator[None]:
-    with (_folder() / "ledger").open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
-
-
 def _taken_shares() -> defaultdict[str, float]:
     taken: defaultdict[str, float] = defaultdict(float)
     for path in _folder().glob("*.lease"):
         with suppress(FileNotFoundError), path.open() as file:
-            if _try_lock(file):
+            if try_lock(file):
                 path.unlink()
                 continue
             share, *devices = file.read().split()
             for device in devices:
                 taken[device] += float(share)
     return taken
-
-
-def _try_lock(file: IO[str]) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _file_name(device: str) -> str:

@@ -1,6 +1,6 @@
 """What the tree needs of an engine."""
 
-from typing import Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from rollmill.core.generation import Completion, Request
 
@@ -10,3 +10,11 @@ class Engine(Protocol):
 
     async def complete(self, request: Request) -> list[Completion]:
         """Exactly `request.n` completions, or an `InfrastructureError`."""
+
+
+@runtime_checkable
+class Tokenizing(Protocol):
+    """An engine with a tokenizer of its own, which is checked against the renderer before sampling."""
+
+    async def tokenize(self, body: dict[str, Any]) -> list[int] | None:
+        """vLLM's `/tokenize`. None where the server has no such route."""

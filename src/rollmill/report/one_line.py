@@ -2,32 +2,27 @@
 
 import re
 
+from rollmill.core.sql_tokens import tokens
+
 # Spider's grader also cuts a line at a tab.
 _BREAKS = "\t\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
 _BREAK = re.compile(f"([{_BREAKS}])")
-_TOKEN = re.compile(
-    r"""
-      (?P<gap>(?:[ \t\n\r\f]+|--[^\n]*|/\*.*?(?:\*/|\Z))++)
-    | (?P<text>'(?:[^']++|'')*+'|"(?:[^"]++|"")*+")
-    | `[^`]*+`? | \[[^\]]*+\]? | ['"].* | \w+ | .
-    """,
-    re.VERBOSE | re.DOTALL,
-)
+_SPACES = re.compile(" +")
 
 
 def one_line(sql: str) -> str:
     """Comments go, and a line break in a literal becomes `char(10)`. In a name it can only become a space."""
     parts: list[str] = []
-    previous = ""
-    for match in _TOKEN.finditer(sql):
-        token = match[0]
-        if match.lastgroup == "gap":
-            parts.append(" ")
+    end, gap, previous = 0, "", ""
+    for match in tokens(sql, comments=True):
+        gap, token, end = gap + sql[end : match.start()], match[0], match.end()
+        if match.lastgroup == "comment":
+            gap += " "
             continue
-        if match.lastgroup == "text" and previous not in ("as", ".") and _BREAK.search(token):
+        if token[0] in "'\"" and previous not in ("as", ".") and _BREAK.search(token):
             token = _spelled_out(token)
-        parts.append(_BREAK.sub(" ", token))
-        previous = token.lower()
+        parts += [_SPACES.sub(" ", _BREAK.sub(" ", gap)), _BREAK.sub(" ", token)]
+        gap, previous = "", token.lower()
     return "".join(parts).strip(" ")
 
 

@@ -11,7 +11,7 @@ from rollmill.report.browser import embed
 from rollmill.report.duck import records
 from rollmill.report.figures import Summary, read_summary
 from rollmill.report.reader import open_catalog
-from rollmill.store.atomic import replacing
+from rollmill.store.atomic import write_text
 from rollmill.store.layout import Layout
 
 EXCLUSIONS_LISTED = 30
@@ -38,8 +38,7 @@ def write_report(config: Config) -> None:
         embedded=embedded,
         exclusions=exclusions,
     )
-    with replacing(Layout(config.output).report) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+    write_text(Layout(config.output).report, text)
 
 
 def _tokens(summary: Summary) -> dict[str, dict[str, Counter[str]]]:

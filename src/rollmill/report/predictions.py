@@ -12,7 +12,7 @@ from rollmill.report.one_line import one_line
 from rollmill.report.paths import submissions
 from rollmill.rollout.stored import Shard, shards
 from rollmill.rollout.tree import ByTask
-from rollmill.store.atomic import replacing
+from rollmill.store.atomic import write_text
 from rollmill.store.layout import Layout
 from rollmill.store.tables import read_rows
 
@@ -34,12 +34,8 @@ def write_predictions(config: Config, tree: Tree) -> None:
             spider.append(f"{one_line(sql) or NO_ANSWER}\n")
             whole = one_line(sql) if BIRD_SEPARATOR.rstrip() in sql else sql
             bird[task.position] = f"{whole}{BIRD_SEPARATOR}{task.db_id or ''}"
-        for path, text in (
-            (submission.bird, json.dumps(bird, indent=1)),
-            (submission.spider, "".join(spider)),
-        ):
-            with replacing(path) as scratch:
-                scratch.write_bytes(text.encode())
+        write_text(submission.bird, json.dumps(bird, indent=1))
+        write_text(submission.spider, "".join(spider))
 
 
 def _answers(shard: Shard) -> Iterator[tuple[str, str]]:

@@ -10,7 +10,7 @@ import duckdb
 from rollmill.core.errors import InputError
 from rollmill.report.duck import Connection, connect, literal, scan
 from rollmill.store.layout import Layout
-from rollmill.store.versions import FORMAT_VERSION
+from rollmill.store.versions import refuse_newer
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,7 @@ def open_catalog(output: Path, threads: int = 1) -> Iterator[Connection]:
             ((found,),) = connection.execute("USE results; SELECT format FROM run").fetchall()
         except duckdb.Error as error:
             raise InputError(f"{path} cannot be read: {error}") from None
-        if found > FORMAT_VERSION:
-            raise InputError(
-                f"{path} is in format {found}, and this rollmill reads formats up to {FORMAT_VERSION}. "
-                "Upgrade rollmill to open it."
-            )
+        refuse_newer(path, found)
         yield connection
 
 

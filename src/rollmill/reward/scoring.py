@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from rollmill.core.config.grading import Grading
+from rollmill.core.cores import usable_cores
 from rollmill.core.errors import InputError
 from rollmill.core.task import Task
 from rollmill.environments.protocol import Outcome
 from rollmill.environments.sql.environment import SqlEnvironment
 from rollmill.environments.sql.extraction import extract_sql
-from rollmill.environments.sql.pool import usable_cores
 
 MAX_DEFAULT_JOBS = 8
 

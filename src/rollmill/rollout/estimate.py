@@ -17,7 +17,7 @@ from rollmill.core.plan import Plan, Tree
 from rollmill.core.progress import say
 from rollmill.core.records import Grade, Node, Prompt, Sample
 from rollmill.core.task import Task
-from rollmill.engines.fetching import fetch_model, is_fetched
+from rollmill.engines.fetching import fetch_model, fetch_tokenizer, is_fetched
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.draws import Draw
 from rollmill.rollout.grade import grade_samples
@@ -125,9 +125,8 @@ def _files(plan: Plan, tree: Tree, stage: Stage) -> ModelFiles:
     elif is_fetched(model):
         return fetch_model(model, config.cache_folder)
     # Weights that are not here can have few cached samples, and are not worth downloading to find out.
-    tokenizer_only = Model.model_construct(engine="server", model=model.model, revision=UNKNOWN_WEIGHTS)
     try:
-        return fetch_model(tokenizer_only, config.cache_folder)
+        return ModelFiles(folder=fetch_tokenizer(model.model or ""), fingerprint=UNKNOWN_WEIGHTS)
     except RollmillError as error:
         say(f"Warning: {stage.name}: tokens are estimated from characters. {error}")
         return ModelFiles(folder=None, fingerprint=UNKNOWN_WEIGHTS)

@@ -13,7 +13,7 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.errors import InfrastructureError
 from rollmill.core.progress import REPORT_EVERY_S, Progress, say
 from rollmill.core.records import Prompt, Sample
-from rollmill.engines.protocol import Engine
+from rollmill.engines.protocol import Engine, Tokenizing
 from rollmill.engines.registry import open_engine
 from rollmill.prompts.parity.server import check_server
 from rollmill.prompts.renderer import Renderer
@@ -33,18 +33,14 @@ def generate_stage(shard: Shard, name: str, threads: int = 1) -> None:
     async def compute(sampler: Sampler, missing: Sequence[Draw]) -> None:
         log = shard.layout.log(f"engine.{shard.tree.name}.{name}.{shard.index}")
         async with open_engine(model, files, log=log, threads=threads) as engine:
-            if tokenize := getattr(engine, "tokenize", None):
-                checked = [
-                    prompt.messages for prompt in itertools.islice(shard.prompts(name), PARITY_PROMPTS)
-                ]
-                await check_server(f"models.{stage.model}", model, renderer, checked, tokenize)
+            if isinstance(engine, Tokenizing):
+                checked = [each.messages for each in itertools.islice(shard.prompts(name), PARITY_PROMPTS)]
+                await check_server(f"models.{stage.model}", model, renderer, checked, engine.tokenize)
             await _keep_busy(engine, sampler, missing, Progress(label, len(missing)))
 
     tasks = shard.tasks() if stage.many_turn else {}
-    with open_sampler(config, stage, files, renderer, tasks, _prompts(shard, stage), threads) as (
-        sampler,
-        draws,
-    ):
+    prompts = _prompts(shard, stage)
+    with open_sampler(config, stage, files, renderer, tasks, prompts, threads) as (sampler, draws):
         missing = list({draw.key: draw for draw in sampler.missing(draws)}.values())
         reused = len({draw.key for draw in draws}) - len(missing)
         say(f"{label}: {reused:,} rows reused, {len(missing):,} new")

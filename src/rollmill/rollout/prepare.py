@@ -9,7 +9,9 @@ from rich.console import Console
 from rollmill.core.config import Config
 from rollmill.core.progress import say
 from rollmill.core.task import Task
+from rollmill.engines.fetching import fetch_model
 from rollmill.environments.registry import open_environment
+from rollmill.store.atomic import write_json
 from rollmill.store.layout import Layout
 from rollmill.store.tables import read_rows, write_rows
 from rollmill.tasks.findings import audit_table
@@ -19,6 +21,12 @@ from rollmill.tasks.selection import select_tasks
 
 def write_questions(config: Config) -> None:
     write_rows(Layout(config.output).questions, Task, read_tasks(config.data))
+
+
+def write_model_files(config: Config, name: str) -> None:
+    write_json(
+        Layout(config.output).fetched_model(name), fetch_model(config.models[name], config.cache_folder)
+    )
 
 
 def write_tasks(config: Config, threads: int = 1) -> None:

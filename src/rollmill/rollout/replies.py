@@ -25,12 +25,7 @@ class Replies:
         """Runs that one request can ask for: one prompt, one temperature and consecutive seeds."""
         run: list[Draw] = []
         for draw in missing:
-            last = run[-1] if run else None
-            if last and (draw.prompt, draw.sampling, draw.seed) != (
-                last.prompt,
-                last.sampling,
-                last.seed + 1,
-            ):
+            if run and not _follows(draw, run[-1]):
                 yield run
                 run = []
             run.append(draw)
@@ -78,6 +73,10 @@ class Replies:
     def _cramped_key(self, draw: Draw) -> str:
         """Holds for this context length only, so a longer one resamples just the rows that lacked room."""
         return digest(draw.key, self._model.context_length)
+
+
+def _follows(draw: Draw, last: Draw) -> bool:
+    return draw.seed == last.seed + 1 and (draw.prompt, draw.sampling) == (last.prompt, last.sampling)
 
 
 def _cramped(draw: Draw, reply: Completion) -> bool:

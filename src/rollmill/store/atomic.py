@@ -37,6 +37,11 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
 
 
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(text.encode())
+
+
 def write_json(path: Path, value: object) -> None:
     with replacing(path) as scratch:
         scratch.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")

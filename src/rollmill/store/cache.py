@@ -11,7 +11,7 @@ import msgspec
 
 from rollmill.core.errors import InfrastructureError
 from rollmill.store import segments
-from rollmill.store.atomic import replacing
+from rollmill.store.atomic import write_text
 
 Value = TypeVar("Value")
 
@@ -70,8 +70,7 @@ class RowCache(Generic[Value]):
 
     def label(self, text: str) -> None:
         """Tells a person whose rows these are, since a shelf's name is a hash."""
-        with replacing(self.folder / LABEL_FILE) as scratch:
-            scratch.write_text(text, encoding="utf-8")
+        write_text(self.folder / LABEL_FILE, text)
 
     def flush(self) -> None:
         with self._lock:

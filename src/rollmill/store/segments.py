@@ -5,7 +5,6 @@ value never changes once a reader has seen it, however many writers share the fo
 """
 
 import errno
-import fcntl
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -17,6 +16,7 @@ import pyarrow.parquet as pq
 
 from rollmill.core.progress import say
 from rollmill.store.atomic import replacing, scratch_file
+from rollmill.store.locks import try_lock
 from rollmill.store.versions import require_readable, stamped
 
 SCHEMA = stamped(pa.schema([("key", pa.string()), ("value", pa.large_binary())]))
@@ -63,7 +63,8 @@ def merge(folder: Path, own: Collection[Path]) -> None:
     first, *others = sorted(own)
     # Two merges at once could each delete the file that the other filled. Unmerged files harm nothing.
     with suppress(OSError), (folder / ".merging").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not try_lock(lock):
+            return
         winners, seen = [], set[str]()
         for segment in segments(folder):
             if first <= segment <= others[-1]:

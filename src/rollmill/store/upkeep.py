@@ -3,6 +3,8 @@
 import os
 import shutil
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,9 +12,11 @@ from rollmill.core.errors import InputError
 from rollmill.store import segments
 from rollmill.store.atomic import PARTIAL_SUFFIX
 from rollmill.store.cache import LABEL_FILE
+from rollmill.store.locks import is_locked
 
 # Pruning deletes folders, so it goes by name and never touches what else shares the cache's folder.
-KINDS = ("samples", "episodes", "executions", "tests", "models")
+KINDS = ("samples", "episodes", "executions", "schemas", "tests", "models")
+TRAINING_SUFFIX, LOCK_SUFFIX = ".training", ".lock"  # beside the folder that the weights will get
 ABANDONED_AFTER_S = 24 * 3600
 
 
@@ -27,6 +31,10 @@ class Shelf:
     @property
     def name(self) -> str:
         return f"{self.folder.parent.name}/{self.folder.name}"
+
+    @property
+    def in_training(self) -> bool:
+        return self.rows is None and is_locked(self.folder.with_suffix(LOCK_SUFFIX))
 
 
 def shelves(cache: Path) -> list[Shelf]:
@@ -54,12 +62,23 @@ def tidy(shelf: Shelf) -> None:
 
 
 def _shelf(folder: Path) -> Shelf:
-    last_used, label = folder.stat().st_mtime, folder / LABEL_FILE
+    last_used, label_file = folder.stat().st_mtime, folder / LABEL_FILE
+    label = label_file.read_text(encoding="utf-8", errors="replace") if label_file.exists() else ""
     keys = {key for segment in segments.segments(folder) for key in segments.read_keys(segment)}
+    stats = list(_file_stats(folder))
+    if folder.suffix == TRAINING_SUFFIX:  # a new checkpoint does not touch the folder itself
+        label, last_used = "unfinished training", max([last_used, *(stat.st_mtime for stat in stats)])
     return Shelf(
         folder=folder,
-        label=label.read_text(encoding="utf-8", errors="replace") if label.exists() else "",
+        label=label,
         rows=None if folder.parent.name == "models" else len(keys),
-        size=sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()),
+        size=sum(stat.st_size for stat in stats),
         last_used=last_used,
     )
+
+
+def _file_stats(folder: Path) -> Iterator[os.stat_result]:
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):  # a running job has replaced it
+                yield Path(parent, name).lstat()

@@ -15,7 +15,10 @@ def stamped(schema: pa.Schema) -> pa.Schema:
 
 
 def require_readable(path: Path, schema: pa.Schema) -> None:
-    version = int((schema.metadata or {}).get(VERSION_KEY, FORMAT_VERSION))
+    refuse_newer(path, int((schema.metadata or {}).get(VERSION_KEY, FORMAT_VERSION)))
+
+
+def refuse_newer(path: Path, version: int) -> None:
     if version > FORMAT_VERSION:
         raise InputError(
             f"{path} is in format {version}, and this rollmill reads formats up to {FORMAT_VERSION}. "

@@ -1,49 +1,47 @@
-"""Opening a task's SQLite file without changing or creating any file. Standard library only."""
+"""Opening a task's SQLite file without changing or creating any file.
 
+Every SQL worker imports this, and pathlib would slow its start.
+"""
+
+import os
 import sqlite3
-from pathlib import Path
-
-_WAL_MARK_OFFSET = 19
 
 
-def connect_read_only(path: str | Path) -> sqlite3.Connection:
+def connect_read_only(path: str | os.PathLike[str]) -> sqlite3.Connection:
     """Works in read-only folders and sees rows that are still in a write-ahead log.
 
-    Text that is not UTF-8 is read with replacement characters. Raises `sqlite3.Error`, here or at the
-    first query, for a file that is missing or not a database. This is no sandbox for untrusted SQL.
+    Raises `sqlite3.Error`, here or at the first query, for a file that is missing or not a database. This is
+    no sandbox for untrusted SQL.
     """
-    file = Path(path).resolve()
+    file = os.path.realpath(path)  # SQLite looks for the log beside a link's target
     options = _options(file)
+    escaped = file.replace("%", "%25").replace("?", "%3f").replace("#", "%23")
+    # With no statement cache, an authorizer sees every statement and no earlier one can be listed.
     connection = sqlite3.connect(
-        f"{file.as_uri()}?{options}", uri=True, isolation_level=None, check_same_thread=False
+        f"file://{escaped}?mode=ro{options}", uri=True, isolation_level=None, cached_statements=0
     )
-    connection.text_factory = _decode
     if "unix-none" in options:
         # Keeps the log's index in memory, where SQLite would otherwise create a -shm file.
         connection.execute("PRAGMA locking_mode = EXCLUSIVE")
     return connection
 
 
-def write_ahead_log(path: Path) -> Path | None:
-    """The file beside a database that holds its latest rows, if there is one."""
-    log = Path(f"{path.resolve()}-wal")
-    return log if log.is_file() and log.stat().st_size else None
+def database_files(path: str | os.PathLike[str]) -> list[str]:
+    """The database and, if it has one, the write-ahead log that holds its latest rows."""
+    log = f"{os.path.realpath(path)}-wal"
+    return [os.fspath(path), log] if _has_content(log) else [os.fspath(path)]
 
 
-def _options(file: Path) -> str:
-    if write_ahead_log(file):
-        return "mode=ro" if Path(f"{file}-shm").exists() else "mode=ro&vfs=unix-none"
+def _options(file: str) -> str:
+    if _has_content(f"{file}-wal"):
+        # Without a shared index nobody is writing, and the log can be indexed in private memory.
+        return "&readonly_shm=1" if _has_content(f"{file}-shm") else "&vfs=unix-none"
     # Even a reader of a WAL database creates -wal and -shm files unless it is told that none is needed.
-    return "mode=ro&immutable=1" if _is_in_wal_mode(file) else "mode=ro"
+    return "" if _has_content(f"{file}-journal") else "&immutable=1"
 
 
-def _is_in_wal_mode(file: Path) -> bool:
+def _has_content(path: str) -> bool:
     try:
-        with file.open("rb") as stream:
-            return stream.read(_WAL_MARK_OFFSET + 1)[_WAL_MARK_OFFSET:] == b"\x02"
+        return os.stat(path).st_size > 0  # noqa: PTH116
     except OSError:
         return False
-
-
-def _decode(cell: bytes) -> str:
-    return cell.decode(errors="replace")

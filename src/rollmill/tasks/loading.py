@@ -11,7 +11,7 @@ from rollmill.core.config.data import DataSource
 from rollmill.core.errors import ConfigError, InputError
 from rollmill.core.ids import digest
 from rollmill.core.task import Task
-from rollmill.tasks.database import write_ahead_log
+from rollmill.tasks.database import database_files
 from rollmill.tasks.descriptions import description_files
 from rollmill.tasks.files import Record, read_records
 from rollmill.tasks.locations import Locator
@@ -67,7 +67,7 @@ def referenced_files(sources: Sequence[DataSource]) -> list[Path]:
         if source.prompts:
             files.update(local_prompt_files(source.prompts))
     for database in map(Path, filter(os.path.isfile, databases)):
-        files.update([database, *description_files(database), *filter(None, [write_ahead_log(database)])])
+        files.update([*map(Path, database_files(database)), *description_files(database)])
     for repo, at_commit in repos:
         files.update(_history_files(Path(repo)) if at_commit else _working_files(repo))
     return sorted(filter(os.path.isfile, files))

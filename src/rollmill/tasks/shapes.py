@@ -7,39 +7,34 @@ import itertools
 import re
 from collections.abc import Iterator
 
-_TOKEN = re.compile(
-    r"""--[^\n]*|/\*.*?(?:\*/|\Z)|'(?:[^']|'')*+'?|"(?:[^"]|"")*+"?|`[^`]*+`?|\[[^\]]*+\]?"""
-    r"|\d+(?:\.\d*)?(?:e[+-]?\d+)?\b|\.\d+|\w+|<>|[<>!=]=|[^\s;]",
-    re.DOTALL,
-)
-_BEFORE_VALUE = {"=", "!=", "<", ">", "<=", ">=", "like", "between"}
+from rollmill.core.sql_tokens import tokens
+
+_BEFORE_VALUE = {"=", "<", ">", "like", "between"}
 _BEFORE_TABLE = {"from", "join", ","}
-_SYNONYMS = {"<>": "!=", "==": "="}
 _QUOTES = '"`[]'
 _RANGE = ["between", "?", "and"]
-_IMPLIED = {"inner", "outer", "asc"}
+_IMPLIED = {"inner", "outer", "asc", ";"}
 _VALUE_LIST = re.compile(r"\?(?: , \?)+")
 
 
 def sql_shape(sql: str) -> str:
-    tokens = [token for token in _TOKEN.findall(sql.lower()) if token[:2] not in ("--", "/*")]
     shape = ["", ""]
-    for token in _without_aliases([token for token in tokens if token not in _IMPLIED]):
+    for token in _without_aliases([token[0] for token in tokens(sql.lower()) if token[0] not in _IMPLIED]):
         if token[0] in "'.0123456789" or (token[0] == '"' and _expects_value(shape)):
             if shape[-1] == "-" and shape[-2] in _BEFORE_VALUE:
                 shape.pop()
             shape.append("?")
         else:
-            shape.append(_SYNONYMS.get(token) or token.strip(_QUOTES))
-    return _VALUE_LIST.sub("?", " ".join(shape[2:]))
+            shape.append(token.strip(_QUOTES))
+    return _VALUE_LIST.sub("?", " ".join(shape[2:]).replace("< >", "! =").replace("= =", "="))
 
 
-def _without_aliases(tokens: list[str]) -> Iterator[str]:
+def _without_aliases(words: list[str]) -> Iterator[str]:
     """Drops `AS name`, a table's alias without `AS`, and the `name.` before a column."""
-    qualifiers = {token for token, after in itertools.pairwise(tokens) if after == "."}
-    aliases = {after for token, after in itertools.pairwise(tokens) if token == "as"} - {"("}
-    padded = ["", "", *tokens, ""]
-    for earlier, previous, token, after in zip(padded, padded[1:], tokens, padded[3:], strict=False):
+    qualifiers = {token for token, after in itertools.pairwise(words) if after == "."}
+    aliases = {after for token, after in itertools.pairwise(words) if token == "as"} - {"("}
+    padded = ["", "", *words, ""]
+    for earlier, previous, token, after in zip(padded, padded[1:], words, padded[3:], strict=False):
         follows_table = earlier in _BEFORE_TABLE and previous not in (*_BEFORE_TABLE, ".", "(")
         declares = (previous == "as" and token != "(") or (follows_table and token in qualifiers)
         if declares or after == "." or token in (".", "as"):

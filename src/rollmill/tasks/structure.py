@@ -34,8 +34,10 @@ class Table:
 
 @contextmanager
 def reading(path: str) -> Iterator[sqlite3.Connection]:
+    """Text that is not UTF-8 is read with replacement characters."""
     try:
         with closing(connect_read_only(path)) as connection:
+            connection.text_factory = lambda cell: cell.decode(errors="replace")
             yield connection
     except sqlite3.Error as error:
         raise InputError(f"{path} cannot be read: {error}.") from None

@@ -1,29 +1,19 @@
-"""GRPO's reward: the grade that the workflow would give the same reply."""
+"""GRPO's reward: `TaskRewarder`, on replies that end where an engine would have ended them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from rollmill.core.errors import InfrastructureError
 from rollmill.core.task import Task
-from rollmill.environments.protocol import Environment
+from rollmill.reward import TaskRewarder
 
 Reward = Callable[..., list[float]]
 
 
-def execution_reward(environment: Environment, tasks: Mapping[str, Task], stop: tuple[str, ...]) -> Reward:
+def execution_reward(tasks: Iterable[Task], stop: tuple[str, ...], jobs: int) -> Reward:
+    rewarder = TaskRewarder(tasks, jobs=jobs)
+
     def execution(completions: list[str], task_id: list[str], **_: Any) -> list[float]:
-        attempts = [
-            (tasks[each], environment.extract(_before_stop(reply, stop)))
-            for each, reply in zip(task_id, completions, strict=True)
-        ]
-        outcomes = environment.grade(attempts)
-        for each, outcome in zip(task_id, outcomes, strict=True):
-            if outcome.status == "gold_error":
-                raise InfrastructureError(
-                    f"The gold query of task {each} passed the audit but fails now ({outcome.error}). "
-                    "Check its database and `grading.timeout_s`, then run again to resume."
-                )
-        return [outcome.reward for outcome in outcomes]
+        return rewarder(completions=[_before_stop(reply, stop) for reply in completions], task_id=task_id)
 
     return execution
 

@@ -1,7 +1,6 @@
 """The training job: one stage's weights for one round."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +17,6 @@ from rollmill.core.plan import Plan, Round
 from rollmill.core.progress import say
 from rollmill.core.task import Task
 from rollmill.engines.fetching import local_model
-from rollmill.environments.registry import open_environment
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.stored import model_files
 from rollmill.signals.exports.paths import training_file
@@ -175,25 +173,19 @@ class Training:
                 f"{self.key}.gpus: torch finds no GPU. Install its CUDA build, or set `gpus: 0`."
             )
 
-        with ExitStack() as stack:
-            reward = None
-            if sampling := self.settings.sampling:
-                grader = stack.enter_context(
-                    open_environment(self.stage.environment, self.config, self.threads)
-                )
-                reward = execution_reward(grader, self.tasks, sampling.stop)
-            return Fit(
-                key=self.key,
-                settings=self.settings,
-                examples=self.examples,
-                base=base,
-                renderer=self.renderer,
-                workspace=workspace,
-                checkpoint_steps=self.recipe.checkpoint_steps,
-                use_gpu=use_gpu,
-                threads=self.threads,
-                reward=reward,
-            ).run()
+        sampling = self.settings.sampling
+        return Fit(
+            key=self.key,
+            settings=self.settings,
+            examples=self.examples,
+            base=base,
+            renderer=self.renderer,
+            workspace=workspace,
+            checkpoint_steps=self.recipe.checkpoint_steps,
+            use_gpu=use_gpu,
+            threads=self.threads,
+            reward=execution_reward(self.tasks.values(), sampling.stop, self.threads) if sampling else None,
+        ).run()
 
     def _identity(self, example: Example) -> str:
         if self.recipe.method != "grpo":

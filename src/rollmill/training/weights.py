@@ -1,15 +1,15 @@
 """Trained weights in the cache, under the key of their inputs. A folder there is always complete."""
 
-import fcntl
 import os
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from rollmill.core.errors import InfrastructureError
 from rollmill.core.progress import say
+from rollmill.store.locks import locked
+from rollmill.store.upkeep import LOCK_SUFFIX, TRAINING_SUFFIX
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,11 @@ class Workspace:
 def cached_weights(cache: Path, key: str, train: Callable[[Workspace], None], *, label: str) -> Path:
     """The folder of `key`. If there is none yet, `train` is called to fill `Workspace.output`."""
     folder = cache.absolute() / "models" / key
-    root = folder.with_name(f"{key}.training")
+    root = folder.with_suffix(TRAINING_SUFFIX)
+    waiting = f"{label}: another job is training the same weights. Waiting for it."
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(folder.with_name(f"{key}.lock"), label) as lock:
+        with locked(folder.with_suffix(LOCK_SUFFIX), lambda: say(waiting)) as lock:
             if folder.is_dir():
                 say(f"{label}: these weights were trained before and are reused.")
                 os.utime(folder)  # pruning goes by last use
@@ -69,20 +70,6 @@ def link(path: Path, folder: Path) -> None:
         path.symlink_to(os.path.relpath(folder.resolve(), path.parent.resolve()))
     except OSError as error:  # nothing in the workflow reads the link
         say(f"{path} cannot link to the weights ({error.strerror}). They are in {folder}.")
-
-
-@contextmanager
-def _locked(path: Path, label: str) -> Iterator[int]:
-    with path.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            say(f"{label}: another job is training the same weights. Waiting for it.")
-            fcntl.flock(file, fcntl.LOCK_EX)
-        try:
-            yield file.fileno()
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # also for whatever a finished command left running
 
 
 def _flush(folder: Path) -> None:

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from rollmill.cli.options import ConfigFile, config_path
 from rollmill.core.errors import InputError
 
 if TYPE_CHECKING:
     from rollmill.store.upkeep import Shelf
 
 Folder = Annotated[Path | None, typer.Option("--cache", help="The cache. By default, the config's.")]
-ConfigFile = Annotated[Path | None, typer.Option(help="By default config.yaml, if there is one.")]
 
 cache = typer.Typer(help="Show or prune the row cache.")
 
@@ -51,7 +51,10 @@ def prune(
     found = upkeep.shelves(_locate(context, folder, configfile))
     cutoff = 0 if older_than is None else time.time() - older_than * 24 * 3600
     named = [_named(found, name) for name in names or ()]
-    doomed = [shelf for shelf in found if shelf in named or shelf.last_used < cutoff]
+    chosen = [shelf for shelf in found if shelf in named or shelf.last_used < cutoff]
+    doomed = [shelf for shelf in chosen if not shelf.in_training]
+    for shelf in set(chosen) - set(doomed):
+        typer.echo(f"Kept {shelf.name}: a job is training there now.")
     if doomed:
         _print(doomed)
     for shelf in () if dry_run else found:
@@ -72,8 +75,7 @@ def _locate(context: typer.Context, folder: Path | None, configfile: Path | None
     outer_folder, outer_configfile = context.obj
     if folder := folder or outer_folder:
         return folder
-    default = Path("config.yaml")
-    configfile = configfile or outer_configfile or (default if default.exists() else None)
+    configfile = config_path(configfile or outer_configfile)
     return load_config(configfile).cache_folder if configfile else Path("results/cache")
 
 

@@ -1,23 +1,22 @@
 """`rollmill doctor`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from rollmill.cli.options import ConfigFile, config_path
 from rollmill.core.errors import RollmillError
 
 
 def doctor(
-    configfile: Annotated[Path | None, typer.Option(help="By default config.yaml, if there is one.")] = None,
+    configfile: ConfigFile = None,
     cluster: Annotated[bool, typer.Option("--cluster", help="Jobs will run on SLURM, not here.")] = False,
 ) -> None:
     """Check this machine, and the paths, models and servers of a config. Exits 1 if a run would fail."""
     from rollmill.cli.checkup import checks
     from rollmill.core.config import load_config
 
-    default = Path("config.yaml")
-    path = configfile or (default if default.exists() else None)
+    path = config_path(configfile)
     config, failed = None, False
     try:
         config = load_config(path) if path else None

@@ -1,6 +1,5 @@
 """`rollmill estimate`."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -15,12 +14,13 @@ def estimate(
     from rich.table import Column, Table
 
     from rollmill.core.config import load_config
+    from rollmill.core.cores import usable_cores
     from rollmill.dag.preflight import check_inputs
     from rollmill.rollout import estimate as costing
 
     config = load_config(configfile)
     check_inputs(config)
-    costs = costing.estimate(config, jobs=min(8, os.cpu_count() or 1))
+    costs = costing.estimate(config, jobs=min(8, usable_cores()))
     figures = (Column(name, justify="right") for name in ("generations", "cached", "new", "prompt tokens"))
     table = Table("tree", "stage", *figures, box=None)
     for cost in costs:

@@ -1,18 +1,12 @@
 """`rollmill grade`."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
+from rollmill.cli.options import blaming_flags
 from rollmill.core.errors import InputError
-
-
-class Rule(StrEnum):
-    bird = "bird"
-    spider = "spider"
-    soft_f1 = "soft_f1"
 
 
 def grade(
@@ -21,7 +15,9 @@ def grade(
         typer.Argument(help="Rows with db_id, gold_sql and pred_sql; or, with --data, predictions alone."),
     ],
     databases: Annotated[Path, typer.Option(help="A folder of <db_id>/<db_id>.sqlite.")],
-    rule: Annotated[Rule, typer.Option(help="How results are compared.")] = Rule.bird,
+    rule: Annotated[
+        Literal["bird", "spider", "soft_f1"], typer.Option(help="How results are compared.")
+    ] = "bird",
     out: Annotated[Path | None, typer.Option(help="Write each row here as JSONL, with its verdict.")] = None,
     data: Annotated[
         Path | None, typer.Option(help="The benchmark's questions, or its gold .sql file.")
@@ -40,11 +36,10 @@ def grade(
     ] = None,
 ) -> None:
     """Grade predicted SQL by running it, as BIRD's and Spider's own graders do."""
-    from pydantic import ValidationError
     from rich.console import Console
 
     from rollmill.core.config.grading import Grading
-    from rollmill.environments.sql.pool import usable_cores
+    from rollmill.core.cores import usable_cores
     from rollmill.environments.sql.predictions.reading import read_benchmark, read_pairs
     from rollmill.environments.sql.predictions.scorecard import scorecard
     from rollmill.environments.sql.predictions.verdicts import judge, write_verdicts
@@ -55,14 +50,8 @@ def grade(
         "memory_mb": memory_mb,
         "drop_distinct": drop_distinct,
     }
-    try:
-        grading = Grading.model_validate(
-            {"rule": rule.value} | {k: v for k, v in given.items() if v is not None}
-        )
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key = str(problem["loc"][0] if problem["loc"] else problem["ctx"]["key"])
-        raise InputError(f"--{key.removesuffix('_s').replace('_', '-')}: {problem['msg']}") from None
+    with blaming_flags():
+        grading = Grading.model_validate({"rule": rule} | {k: v for k, v in given.items() if v is not None})
     if not databases.exists():
         raise InputError(f"--databases: {databases} does not exist.")
     if out:

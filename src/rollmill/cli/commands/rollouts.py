@@ -4,8 +4,7 @@ import shutil
 import signal
 import subprocess
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -66,7 +65,7 @@ def rollouts(
 
     from rollmill.cli.driver import Driver
     from rollmill.core.config import parse_config
-    from rollmill.store.atomic import replacing
+    from rollmill.store.atomic import replacing, write_text
     from rollmill.store.layout import Layout
 
     if output_file.resolve() == input_file.resolve():
@@ -106,8 +105,7 @@ def rollouts(
     parse_config(settings)
 
     with _alone_in(work):
-        with replacing(work / "config.yaml") as scratch:
-            scratch.write_text(yaml.safe_dump(settings, sort_keys=False), encoding="utf-8")
+        write_text(work / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
         if revision is None:
             unfinished.write_text(label)
         _run_workflow(work / "config.yaml")
@@ -117,20 +115,19 @@ def rollouts(
     say(f"Wrote {output_file}. The same run as a config: {work / 'config.yaml'}")
 
 
-@contextmanager
-def _alone_in(work: Path) -> Iterator[None]:
-    from filelock import FileLock, Timeout
+def _alone_in(work: Path) -> ExitStack:
+    from rollmill.store.locks import locked
 
+    def refuse() -> None:
+        raise InputError(f"Another run is using {work}. Wait for it, or name another --output_file.")
+
+    held = ExitStack()
     try:
-        lock = FileLock(work / "lock").acquire(blocking=False)
-    except Timeout:
-        raise InputError(
-            f"Another run is using {work}. Wait for it, or name another --output_file."
-        ) from None
+        work.mkdir(parents=True, exist_ok=True)
+        held.enter_context(locked(work / "lock", refuse))
     except OSError as error:
         raise InputError(f"Cannot write to {work}: {error.strerror}.") from None
-    with lock:
-        yield
+    return held
 
 
 def _revision_of_this_run(unfinished: Path) -> str:

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from rollmill.cli.options import ResultsFolder
+
 
 def show(
     name: Annotated[
@@ -18,7 +20,7 @@ def show(
     tree: Annotated[
         str | None, typer.Option(help="Such as round0 or round1/dev.greedy.", show_default="the latest")
     ] = None,
-    results: Annotated[Path, typer.Option("--results", "-r", help="The results folder.")] = Path("results"),
+    results: ResultsFolder = Path("results"),
 ) -> None:
     """Show a task's tree, a group with its advantages, or one rollout turn by turn."""
     from rich.console import Console

@@ -1,25 +1,22 @@
 """`rollmill sql`."""
 
 import sys
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-
-class Format(StrEnum):
-    table = "table"
-    csv = "csv"
-    jsonl = "jsonl"
+from rollmill.cli.options import ResultsFolder
 
 
 def sql(
     query: Annotated[
         str | None, typer.Argument(help="DuckDB's SQL, or - to read it from stdin. None lists the tables.")
     ] = None,
-    results: Annotated[Path, typer.Option("--results", "-r", help="The results folder.")] = Path("results"),
-    form: Annotated[Format, typer.Option("--format", help="How rows are printed.")] = Format.table,
+    results: ResultsFolder = Path("results"),
+    form: Annotated[
+        Literal["table", "csv", "jsonl"], typer.Option("--format", help="How rows are printed.")
+    ] = "table",
 ) -> None:
     """Query a run's tables."""
     from rollmill.report import rows
@@ -29,7 +26,7 @@ def sql(
     if query is None:
         rows.print_tables(folder)
         return
-    printers = {Format.table: rows.print_table, Format.csv: rows.print_csv, Format.jsonl: rows.print_jsonl}
+    printers = {"table": rows.print_table, "csv": rows.print_csv, "jsonl": rows.print_jsonl}
     text = sys.stdin.read() if query == "-" else query
     with ready_for(text, folder) as connection:
         printers[form](connection.execute(text))

@@ -14,6 +14,8 @@ from rollmill.core.config.root import Config
 from rollmill.core.errors import ConfigError
 from rollmill.core.text import read_text
 
+DEFAULT_CONFIG = Path("config.yaml")
+
 
 class _Loader(yaml.SafeLoader):
     """YAML keeps only the last of a repeated key, which would drop a setting without a word."""

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from rollmill.core.config.sandbox import Sandbox
+from rollmill.core.cores import usable_cores
 from rollmill.environments.bash.files import EXECUTABLE, File
 from rollmill.environments.bash.inside.supervisor import MAX_WRITTEN_BYTES
 from rollmill.environments.bash.replies import find_command
@@ -31,7 +32,7 @@ class Scheduler:
     """Lets a few commands a core start at once. A slow one gives up its slot, so it holds up no other."""
 
     def __init__(self) -> None:
-        self._slots = asyncio.Semaphore(SLOTS_PER_CORE * _cores())
+        self._slots = asyncio.Semaphore(SLOTS_PER_CORE * usable_cores())
         self._threads = ThreadPoolExecutor(MAX_THREADS, thread_name_prefix="sandbox")
 
     async def run(self, work: Callable[[], Value]) -> Value:
@@ -101,7 +102,3 @@ def describe(result: Result, sandbox: Sandbox, timeout_s: float) -> str:
         "output": f"Stopped for writing more than {MAX_WRITTEN_BYTES // 10**6} MB of output.",
     }[result.ending]
     return f"{headline}\n{result.output.rstrip()}" if result.output.strip() else f"{headline} No output."
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

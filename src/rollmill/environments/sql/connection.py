@@ -1,11 +1,11 @@
 """A connection on which a statement can read and do nothing else."""
 
-import os
 import re
 import sqlite3
 from contextlib import suppress
 
 from rollmill.environments.sql.messages import Limits
+from rollmill.tasks.database import connect_read_only
 
 _READS = frozenset({sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE})
 # These only read. They are reached through `pragma_table_info(...)` and the like, and by full-text tables.
@@ -31,14 +31,7 @@ _MEANS_NOW = re.compile(
 
 class ReadOnlyConnection:
     def __init__(self, path: str, limits: Limits) -> None:
-        options = _open_options(path)
-        escaped = path.replace("%", "%25").replace("?", "%3f").replace("#", "%23")
-        # With no statement cache, the authorizer sees every statement and no earlier one can be listed.
-        self.sqlite = sqlite3.connect(
-            f"file://{escaped}?mode=ro{options}", uri=True, isolation_level=None, cached_statements=0
-        )
-        if "unix-none" in options:
-            self.sqlite.execute("PRAGMA locking_mode = EXCLUSIVE")
+        self.sqlite = connect_read_only(path)
         self.sqlite.execute("PRAGMA temp_store = MEMORY")
         self.sqlite.execute("PRAGMA query_only = ON")
         self.sqlite.execute(f"PRAGMA hard_heap_limit = {limits.memory_mb << 20}")
@@ -73,9 +66,8 @@ class ReadOnlyConnection:
         self.sqlite.text_factory = str
         for kind, name, _ in special:
             if kind == "table":
-                with suppress(
-                    sqlite3.OperationalError
-                ):  # a missing module fails only the queries that need it
+                # A missing module fails only the queries that need it.
+                with suppress(sqlite3.OperationalError):
                     self.sqlite.execute('SELECT 1 FROM "{}" LIMIT 0'.format(name.replace('"', '""')))
         return {name.lower(): sql for kind, name, sql in special if kind == "view"}
 
@@ -101,18 +93,3 @@ class ReadOnlyConnection:
 def lenient_text(value: bytes) -> str:
     """Drops bytes that are not UTF-8, as Spider's grader does."""
     return value.decode(errors="ignore")
-
-
-def _open_options(path: str) -> str:
-    """The way to see every committed row without creating or changing a file beside the database."""
-    if _has_content(f"{path}-wal"):
-        # Without a shared index nobody is writing, and the log can be indexed in private memory.
-        return "&readonly_shm=1" if _has_content(f"{path}-shm") else "&vfs=unix-none"
-    return "" if _has_content(f"{path}-journal") else "&immutable=1"
-
-
-def _has_content(path: str) -> bool:
-    try:
-        return os.stat(path).st_size > 0  # noqa: PTH116  (pathlib would slow every worker's start)
-    except FileNotFoundError:
-        return False

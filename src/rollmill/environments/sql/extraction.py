@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from rollmill.environments.sql.lexer import tokens
+from rollmill.core.sql_tokens import tokens
 from rollmill.environments.sql.prose import bare_sql, starts_query, starts_statement
 
 _THINK = re.compile(r"<(/?)think(?:ing)?>", re.IGNORECASE)

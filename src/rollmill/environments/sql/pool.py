@@ -28,10 +28,6 @@ _IMPORT_ROOTS = (str(Path(__file__).parents[3]), str(Path(msgspec.__file__).pare
 _decode = msgspec.msgpack.Decoder(Reply | None).decode
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class _Worker:
     def __init__(self, limits: Limits) -> None:
         arguments = (str(os.getpid()), msgspec.json.encode(limits).decode(), *_IMPORT_ROOTS)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rollmill.environments.sql.lexer import tokens
+from rollmill.core.sql_tokens import tokens
 
 
 @dataclass

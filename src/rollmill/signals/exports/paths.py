@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NoReturn
 
 from rollmill.core.config import Config
 from rollmill.core.config.exports import held_out_refusal
@@ -178,6 +178,12 @@ def gold_datasets(config: Config) -> list[Dataset]:
 def require_train(split: str) -> None:
     if split != TRAIN_SPLIT:
         raise InputError(f"Refused: {held_out_refusal(split)}")
+
+
+def refuse_rl_prompts() -> NoReturn:
+    raise ConfigError(
+        "data: RL prompts come only from a file with `split: train`. Held-out splits are never exported."
+    )
 
 
 def check_exports(config: Config) -> None:

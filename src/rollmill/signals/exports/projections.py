@@ -13,7 +13,6 @@ from rollmill.rollout.stored import model_files
 from rollmill.signals.exports.advantage_rows import advantage_rows
 from rollmill.signals.exports.check import check_export
 from rollmill.signals.exports.completions import kto_rows, sft_rows
-from rollmill.signals.exports.gold import write_gold_sft
 from rollmill.signals.exports.manifest import write_manifest
 from rollmill.signals.exports.paths import (
     Dataset,
@@ -26,12 +25,10 @@ from rollmill.signals.exports.paths import (
 )
 from rollmill.signals.exports.preferences import as_comparison, pair_rows
 from rollmill.signals.exports.rendered import as_strings, why_messages_mislead, written_rows
-from rollmill.signals.exports.rl import fill_rl_folder, write_rl_prompts
+from rollmill.signals.exports.rl import fill_rl_folder
 from rollmill.signals.exports.stored_groups import Row, stored_groups
 from rollmill.signals.exports.trainers import TRAINERS
 from rollmill.store.atomic import write_jsonl
-
-__all__ = ["write_exports", "write_gold_sft", "write_rl_prompts"]
 
 # A trainer closes a reply with up to this many tokens that the engine did not count.
 CLOSING_TOKENS = 4

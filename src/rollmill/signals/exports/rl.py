@@ -7,7 +7,6 @@ from pathlib import Path
 
 from rollmill.core.config import Config
 from rollmill.core.config.references import require_known
-from rollmill.core.errors import ConfigError
 from rollmill.core.generation import Message
 from rollmill.core.progress import say
 from rollmill.core.task import TRAIN_SPLIT, Task
@@ -16,10 +15,16 @@ from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.render import opening_messages, opening_stage
 from rollmill.rollout.stored import model_files
 from rollmill.signals.exports.manifest import write_manifest
-from rollmill.signals.exports.paths import RlFolder, opening_stages, require_train, rl_folder
+from rollmill.signals.exports.paths import (
+    RlFolder,
+    opening_stages,
+    refuse_rl_prompts,
+    require_train,
+    rl_folder,
+)
 from rollmill.signals.exports.rendered import as_strings, remind_of_template, written_rows
 from rollmill.signals.exports.stored_groups import Row
-from rollmill.store.atomic import replacing, write_jsonl
+from rollmill.store.atomic import write_jsonl, write_text
 from rollmill.store.layout import Layout
 from rollmill.store.tables import read_rows, write_rows
 
@@ -57,7 +62,7 @@ class VerlRow:
 def write_rl_prompts(config: Config, split: str = TRAIN_SPLIT) -> None:
     require_train(split)
     if TRAIN_SPLIT not in config.splits:
-        raise ConfigError("data: RL prompts come only from a file with `split: train`, and there is none.")
+        refuse_rl_prompts()
     folder = rl_folder(config)
     write_manifest(config, folder.path, folder.files, fill_rl_folder(folder))
     for stage in opening_stages(config):
@@ -75,7 +80,7 @@ def fill_rl_folder(folder: RlFolder, mixed: Container[str] | None = None) -> dic
     )
     write_jsonl(folder.prompts, rows)
     write_rows(folder.parquet, VerlRow, _verl_rows(config, tasks, written_rows(folder.prompts)))
-    _write_text(folder.compute_score, COMPUTE_SCORE)
+    write_text(folder.compute_score, COMPUTE_SCORE)
 
     def rows_of(stage: str) -> Iterator[Row]:
         own = {task_id for task_id, task in tasks.items() if opening_stage(config, task).name == stage}
@@ -89,7 +94,7 @@ def fill_rl_folder(folder: RlFolder, mixed: Container[str] | None = None) -> dic
         renderer = Renderer(model, files)
         write_jsonl(path, as_strings(rows_of(name), model, renderer))
         if name in folder.chat_templates:
-            _write_text(folder.chat_templates[name], renderer.template().source)
+            write_text(folder.chat_templates[name], renderer.template().source)
 
     families = Counter(task.family for task in tasks.values())
     say(f"{folder.prompts}: {len(tasks):,} RL prompts" + (f" ({_listed(families)})" if families else ""))
@@ -136,11 +141,6 @@ def _verl_rows(config: Config, tasks: dict[str, Task], rows: Iterable[Row]) -> I
             reward_model=RewardModel("rule", pack(task, config.grading)),
             extra_info=ExtraInfo(index, task.task_id, task.family, task.split),
         )
-
-
-def _write_text(path: Path, text: str) -> None:
-    with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
 
 
 def _listed(counts: Counter[str]) -> str:

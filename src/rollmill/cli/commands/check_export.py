@@ -1,0 +1,31 @@
+"""`rollmill check-export`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from rollmill.cli.options import ChatFormat, ChatTemplate, ModelName, model_and_renderer
+
+
+def check_export(
+    file: Annotated[Path, typer.Argument(help="An exported JSONL or parquet file.")],
+    model: ModelName,
+    trainer: Annotated[
+        Literal["sft", "dpo", "orpo", "kto", "grpo", "verl"],
+        typer.Option(help="One of TRL's trainers, or verl."),
+    ],
+    max_length: Annotated[
+        int | None, typer.Option(min=1, help="In tokens. By default, the trainer's.")
+    ] = None,
+    chat_template: ChatTemplate = None,
+    chat_format: ChatFormat = None,
+) -> None:
+    """Show what a trainer would drop, cut or tokenise wrongly in a file. Exits 1 if anything."""
+    from rollmill.signals.exports import check
+    from rollmill.signals.exports.trainers import TRAINERS
+
+    _, renderer = model_and_renderer(model, chat_template=chat_template, chat_format=chat_format)
+    findings = check.check_export(file, TRAINERS[trainer], renderer, max_length)
+    print("\n".join(findings.describe()))
+    raise typer.Exit(1 if findings.problems else 0)

@@ -119,7 +119,9 @@ def test_text_depends_on_neither_the_gold_nor_the_other_tasks_and_a_given_one_is
     assert given.schema == "mine"
 
 
-def test_more_questions_run_no_more_queries(schools, monkeypatch):
+@pytest.fixture
+def scans(monkeypatch):
+    """Counts the reads of a column since it was last called."""
     statements = []
 
     def traced(path):
@@ -127,11 +129,40 @@ def test_more_questions_run_no_more_queries(schools, monkeypatch):
         connection.set_trace_callback(statements.append)
         return connection
 
+    def count():
+        found = sum("NOT INDEXED" in statement for statement in statements)
+        statements.clear()
+        return found
+
     monkeypatch.setattr(structure, "connect_read_only", traced)
+    return count
+
+
+def test_more_questions_run_no_more_queries(schools, scans):
     schema(schools)
-    for_one = len(statements)
+    for_one = scans()
     with_schema_text([ask(schools, f"York {n}?") for n in range(50)], SchemaText())
-    assert len(statements) == 2 * for_one > 0
+    assert scans() == for_one > 0
+
+
+def test_a_database_is_scanned_again_only_for_what_shapes_its_values(schools, scans, tmp_path):
+    def scanned(*questions, content="first", evidence="", **settings):
+        tasks = [ask(schools, each, content_digest=content, evidence=evidence) for each in questions]
+        expected = with_schema_text(tasks, SchemaText(**settings))
+        scans()
+        assert with_schema_text(tasks, SchemaText(**settings), tmp_path / "cache") == expected
+        return scans() > 0
+
+    assert scanned("New York?", "Lake Woods?")
+    assert not scanned("Lake Woods?", "New York?")
+    assert not scanned("New York?", style="compact", descriptions=False, max_tokens=60)
+    assert scanned("New York?", "San Jose?")
+    assert scanned("New York?", evidence="or the Woods")
+    assert scanned("New York?", values=3)
+    assert scanned("New York?", style="mats") and not scanned("Lake Woods?", style="mats")
+    make_database(schools, "UPDATE Schools SET City = 'New Haven' WHERE CDS = '03'")
+    assert scanned("New York?", content="second")
+    assert scanned("New York?", content=None) and scanned("New York?", content=None)
 
 
 def test_odd_tables_and_cells(tmp_path):

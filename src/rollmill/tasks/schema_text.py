@@ -1,8 +1,7 @@
 """The text that describes a task's database. It depends on the question and evidence, never on the gold."""
 
-import sqlite3
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,42 +12,49 @@ from rollmill.tasks.budget import estimate_tokens, fit
 from rollmill.tasks.descriptions import ColumnName, Description, Descriptions, column_name
 from rollmill.tasks.structure import Column, Table, read_tables, reading
 from rollmill.tasks.styles import STYLES, Notes
-from rollmill.tasks.values import Value, find_examples, has_null
-from rollmill.tasks.words import name_words, search_terms, words
+from rollmill.tasks.value_search import Found, Search, column_id, terms_of, value_search
+from rollmill.tasks.values import Value
+from rollmill.tasks.words import name_words, words
 
 
-def with_schema_text(tasks: Sequence[Task], settings: SchemaText) -> list[Task]:
-    """Fills `schema` where a runnable SQL task was not given one, reading each database once."""
+def with_schema_text(tasks: Sequence[Task], settings: SchemaText, cache: Path | None = None) -> list[Task]:
+    """Fills `schema` where a runnable SQL task was not given one, reading each database at most once."""
     positions: dict[str, list[int]] = defaultdict(list)
     for at, task in enumerate(tasks):
         if task.db_path and not task.schema and task.excluded is None:
             positions[task.db_path].append(at)
-    result, descriptions = list(tasks), Descriptions()
-    progress = Progress("schema text", sum(map(len, positions.values())))
-    for path, group in positions.items():
-        described = descriptions.of(Path(path)) if settings.descriptions else {}
-        questions = [search_terms(f"{tasks[at].question}\n{tasks[at].evidence}") for at in group]
-        for at, text in zip(group, _texts(path, questions, described, settings), strict=True):
-            over = settings.max_tokens is not None and estimate_tokens(text) > settings.max_tokens
-            flags = [*tasks[at].flags, "schema_over_budget"] if over else tasks[at].flags
-            result[at] = replace(tasks[at], schema=text, flags=flags)
-        progress.advance(len(group))
+    wanting = [tasks[at] for group in positions.values() for at in group]
+    result, descriptions, progress = list(tasks), Descriptions(), Progress("schema text", len(wanting))
+    with value_search(wanting, settings.values, nulls=settings.style == "mats", cache=cache) as search:
+        for path, group in positions.items():
+            described = descriptions.of(Path(path)) if settings.descriptions else {}
+            texts = _texts(path, [tasks[at] for at in group], search, described, settings)
+            for at, text in zip(group, texts, strict=True):
+                over = settings.max_tokens is not None and estimate_tokens(text) > settings.max_tokens
+                flags = [*tasks[at].flags, "schema_over_budget"] if over else tasks[at].flags
+                result[at] = replace(tasks[at], schema=text, flags=flags)
+            progress.advance(len(group))
     return result
 
 
 @dataclass(frozen=True, slots=True)
 class _Profile:
-    """One column, as each of a database's questions sees it."""
+    """One column, before any question is asked of it."""
 
+    id: str
     usual: Notes
-    matched: dict[int, Notes]  # by position of the question
     name_words: set[str]
     table_words: set[str]
     description_words: set[str]
 
-    def relatedness(self, position: int, terms: frozenset[str]) -> int:
+    def notes(self, matched: Found, count: int) -> Notes:
+        if (best := matched.values.get(self.id)) is None:
+            return self.usual
+        return self.usual._replace(values=tuple(dict.fromkeys(best + self.usual.values))[:count])
+
+    def relatedness(self, matched: Found, terms: frozenset[str]) -> int:
         return (
-            6 * (position in self.matched)
+            6 * (self.id in matched.values)
             + 4 * min(2, len(terms & self.name_words))
             + 2 * bool(terms & self.table_words)
             + min(3, len(terms & self.description_words))
@@ -57,55 +63,47 @@ class _Profile:
 
 def _texts(
     path: str,
-    questions: Sequence[frozenset[str]],
+    tasks: Sequence[Task],
+    search: Search,
     described: dict[ColumnName, Description],
     settings: SchemaText,
-) -> list[str]:
+) -> Iterator[str]:
     with reading(path) as connection:
         tables = read_tables(connection)
-        profiles = [
-            _profile(connection, table, column, questions, described, settings)
-            for table in tables
-            for column in table.columns
-        ]
+        shared, matches = search(connection, tables, tasks)
+    profiles = [
+        _profile(table, column, shared, described, is_mats=settings.style == "mats")
+        for table in tables
+        for column in table.columns
+    ]
     rendered: dict[tuple[Notes, ...], str] = {}
 
     def render(notes: list[Notes]) -> str:
         return STYLES[settings.style](tables, iter(notes))
 
-    texts = []
-    for position, terms in enumerate(questions):
-        notes = [profile.matched.get(position, profile.usual) for profile in profiles]
+    for task, matched in zip(tasks, matches, strict=True):
+        notes = [profile.notes(matched, settings.values) for profile in profiles]
         if settings.max_tokens is not None:
-            relatedness = [profile.relatedness(position, terms) for profile in profiles]
-            texts.append(fit(notes, relatedness, render, settings.max_tokens))
+            terms = terms_of(task)
+            relatedness = [profile.relatedness(matched, terms) for profile in profiles]
+            yield fit(notes, relatedness, render, settings.max_tokens)
             continue
         if (key := tuple(notes)) not in rendered:
             rendered[key] = render(notes)
-        texts.append(rendered[key])
-    return texts
+        yield rendered[key]
 
 
 def _profile(
-    connection: sqlite3.Connection,
-    table: Table,
-    column: Column,
-    questions: Sequence[frozenset[str]],
-    described: dict[ColumnName, Description],
-    settings: SchemaText,
+    table: Table, column: Column, shared: Found, described: dict[ColumnName, Description], *, is_mats: bool
 ) -> _Profile:
-    is_mats = settings.style == "mats"
+    name = column_id(table, column)
     description = described.get(column_name(table.name, column.name), Description())
-    text = description.meaning if is_mats else description.full
-    nullable = is_mats and has_null(connection, table, column)
-    examples = find_examples(connection, table, column, questions, settings.values)
-    first = () if not is_mats and _is_serial_number(table, column, examples.first) else examples.first
+    first = shared.values.get(name, ())
+    if not is_mats and _is_serial_number(table, column, first):
+        first = ()
     return _Profile(
-        usual=Notes(text, first, nullable),
-        matched={
-            position: Notes(text, tuple(dict.fromkeys(best + first))[: settings.values], nullable)
-            for position, best in examples.matches.items()
-        },
+        id=name,
+        usual=Notes(description.meaning if is_mats else description.full, first, name in shared.with_null),
         name_words=name_words(column.name),
         table_words=name_words(table.name),
         description_words=set(words(description.full)),

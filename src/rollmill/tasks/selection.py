@@ -27,7 +27,7 @@ def select_tasks(config: Config, questions: Sequence[Task], audit: Auditor) -> l
         )
     overlap, untrainable = Overlap(questions), set(config.audit.untrainable)
     tasks = []
-    for task in with_schema_text(chosen, config.schema_text):
+    for task in with_schema_text(chosen, config.schema_text, config.cache_folder):
         flags = [*task.flags, *overlap.flags(task)]
         trainable = task.split == TRAIN_SPLIT and task.excluded is None and untrainable.isdisjoint(flags)
         tasks.append(replace(task, flags=flags, trainable=trainable))

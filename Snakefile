@@ -43,4 +43,4 @@ onsuccess:
 
 
 onerror:
-    handlers.on_error(dag)
+    handlers.on_error(dag, workflow)

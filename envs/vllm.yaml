@@ -1,10 +1,8 @@
 # vLLM pins its own torch and CUDA libraries, so it is best kept apart from rollmill's environment:
-#     conda env create --file envs/vllm.yaml --prefix ~/envs/vllm
-# Then give each `vllm` model the key `command: ~/envs/vllm/bin/vllm serve`.
+#     conda env create --file envs/vllm.yaml --prefix ./vllm-env
+# Then give each `vllm` model the key `command: vllm-env/bin/vllm serve`.
 name: rollmill-vllm
-channels:
-  - conda-forge
-  - nodefaults
+channels: [conda-forge, nodefaults]
 dependencies:
   - python=3.12
   - pip

@@ -1,6 +1,5 @@
 # BIRD with Qwen-Coder on GPUs. Each generate job starts its own vLLM on one GPU.
-# For a first try, add `sample: 200` to each entry of `data`.
-output: results/bird
+# For a first try, add `sample: 200` to each entry of `data` and set `shards: 1`. The full run reuses its rows.
 shards: 4
 
 data:
@@ -11,7 +10,12 @@ schema_text: {max_tokens: 8192}
 grading: {rule: bird, timeout_s: 30}
 
 models:
-  coder: {engine: vllm, model: Qwen/Qwen2.5-Coder-7B-Instruct, gpus: 1, context_length: 16384}
+  coder:
+    engine: vllm
+    model: Qwen/Qwen2.5-Coder-7B-Instruct
+    gpus: 1
+    context_length: 16384
+    command: vllm-env/bin/vllm serve  # made from envs/vllm.yaml; remove this if `vllm` is on PATH
 
 stages:
   - {name: planner, model: coder, prompt: planner, k: 4, temperature: 0.7, top_p: 0.9}

@@ -6,7 +6,8 @@ retries: 2  # a pre-empted or timed-out job starts again and keeps its finished 
 rerun-incomplete: true
 latency-wait: 60
 slurm-status-command: squeue  # sacct never answers on a cluster without accounting
-slurm-no-account: true  # if yours needs one, delete this line and set slurm_account below
+slurm-init-seconds-before-status-checks: 10  # most jobs are short; it asks less often while none ends
+slurm-jobname-prefix: rollmill
 slurm-keep-successful-logs: true
 
 default-resources:
@@ -15,6 +16,7 @@ default-resources:
   mem_mb: 8000
   runtime: 60
   tasks: 1
+  nodes: 1  # a model's GPUs must share a node
 
 set-resources:
   generate:

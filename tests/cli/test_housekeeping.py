@@ -7,6 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from rollmill.cli.app import app
+from rollmill.cli.checkup import Doubt, checks
 from rollmill.cli.workflow import snakemake_command
 from rollmill.core.config import load_config
 from rollmill.core.errors import InputError
@@ -121,6 +122,33 @@ def test_doctor_passes_a_sound_project_and_names_what_breaks(project, server):
     (project.folder / "databases/shop/shop.sqlite").unlink()
     failures = [line for line in rollmill(*arguments, code=1).splitlines() if line.startswith("FAIL")]
     assert [line.split()[1] for line in failures] == ["tasks", "models.fixer"]
+
+
+def test_doctor_warns_of_what_it_cannot_confirm(project):
+    elsewhere = {"engine": "vllm", "model": "lab/coder", "command": "/opt/absent/vllm serve"}
+    project.settings["models"] = dict.fromkeys(project.settings["models"], elsewhere)
+    project.write_questions("train", [question(1), question(2) | {"db_id": "lost"}])
+    found = {
+        check.name: check.run()
+        for check in checks(load_config(project.write_config()), on_cluster=True)
+        if check.name in ("tasks", "models.planner", "vLLM")
+    }
+    assert [name for name, finding in found.items() if isinstance(finding, Doubt)] == list(found)
+    assert "1 lack their database" in found["tasks"] and "compute nodes" in found["models.planner"]
+
+
+def test_databases_that_are_still_zipped_are_recognised(project):
+    (project.folder / "dev_databases.zip").touch()
+    project.settings["data"][0]["databases"] = "dev_databases"
+    with pytest.raises(InputError, match=r"Unzip dev_databases\.zip"):
+        check_inputs(load_config(project.write_config()))
+
+
+def test_an_estimate_shows_the_audit_and_refuses_a_run_of_nothing(project, capsys):
+    (project.folder / "databases/shop/shop.sqlite").unlink()
+    with pytest.raises(InputError, match="No task can run"):
+        costs(project)
+    assert re.search(r"excluded: missing_database +2", capsys.readouterr().err)
 
 
 def test_run_keeps_the_separator_before_targets(project):

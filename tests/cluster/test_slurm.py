@@ -1,6 +1,7 @@
-"""The shipped profile on real SLURM, with a generate job cancelled half way."""
+"""The shipped profile on real SLURM, and what goes wrong there."""
 
 import re
+import signal
 import subprocess
 from collections import Counter
 
@@ -11,7 +12,10 @@ from support.project import CHECKOUT, Project
 from support.tiny_model import make_tiny_model
 from support.waiting import cached_rows, wait_until
 
+pytestmark = pytest.mark.slow
+
 TASKS, K = 5, 4
+SAMPLES = "results/round0/train/stages/planner/samples/0.parquet"
 FIELDS = "Comment:80,Partition,State,tres-per-job"
 
 
@@ -29,19 +33,27 @@ def write_profile(folder):
         (CHECKOUT / "profiles/slurm/config.yaml").read_text().replace("# slurm_partition", "slurm_partition")
     )
     folder.mkdir()
-    quick = "slurm-init-seconds-before-status-checks: 1\nseconds-between-status-checks: 1\n"
-    (folder / "config.yaml").write_text(profile + quick)
+    quick = profile.replace("status-checks: 10", "status-checks: 1") + "seconds-between-status-checks: 1\n"
+    (folder / "config.yaml").write_text(quick)
 
 
-@pytest.mark.slow
-def test_a_cancelled_job_is_resubmitted_and_samples_only_the_rest(tmp_path, cluster):
-    make_tiny_model(tmp_path / "model")
-    write_profile(tmp_path / "profile")
-    journal = tmp_path / "journal.jsonl"
-    fake = ["--fake-journal", str(journal), "--fake-latency", "4"]
-    model = {"engine": "vllm", "model": "model", "command": fake_vllm.COMMAND, "args": fake, "concurrency": 1}
+def vllm_project(folder, latency_s, **model):
+    make_tiny_model(folder / "model")
+    write_profile(folder / "profile")
+    fake = ["--fake-journal", str(folder / "journal.jsonl"), "--fake-latency", str(latency_s)]
+    model |= {
+        "engine": "vllm",
+        "model": "model",
+        "command": fake_vllm.COMMAND,
+        "args": fake,
+        "concurrency": 1,
+    }
     stage = {"name": "planner", "model": "coder", "prompt": "planner", "k": K}
-    project = Project(tmp_path, train=TASKS, models={"coder": model}, stages=[stage])
+    return Project(folder, train=TASKS, models={"coder": model}, stages=[stage])
+
+
+def test_a_cancelled_job_is_resubmitted_and_samples_only_the_rest(tmp_path, cluster):
+    project, journal = vllm_project(tmp_path, latency_s=4), tmp_path / "journal.jsonl"
     target = "results/round0/train/stages/planner/grades/0.parquet"
 
     with (tmp_path / "output").open("w") as output:
@@ -70,3 +82,62 @@ def test_a_cancelled_job_is_resubmitted_and_samples_only_the_rest(tmp_path, clus
     log = (project.results / "logs/generate.round0.train.planner.0.log").read_text()
     first, second = map(int, re.findall(r"(\d+) rows reused", log))
     assert first == 0 and 2 * K <= second < TASKS * K
+
+
+def test_a_misspelt_partition_is_found_before_any_job(tmp_path, cluster):
+    project = vllm_project(tmp_path, latency_s=0)
+    doctor = ("doctor", "--configfile", project.write_config(), "--profile", "profile")
+    assert "gpu (2 GPUs a node)" in project.rollmill(*doctor, env=cluster).stdout
+    profile = tmp_path / "profile/config.yaml"
+    profile.write_text(profile.read_text().replace("slurm_partition: gpu", "slurm_partition: gpus"))
+    for failed in (
+        project.rollmill(*doctor, env=cluster, check=False),
+        project.snakemake("--profile", "profile", env=cluster, check=False),
+    ):
+        assert failed.returncode and "`generate` is 'gpus', which this cluster lacks" in failed.stdout
+    assert slurm.ask(cluster, "squeue", "--noheader", "--states=all") == []
+
+
+def test_a_lost_session_never_leaves_two_jobs_on_one_shard_and_a_time_limit_is_named(tmp_path, cluster):
+    project, log = vllm_project(tmp_path, latency_s=600, gpus=2), tmp_path / "output"
+    project.snakemake(SAMPLES.replace("samples", "prompts"))
+    arguments = (SAMPLES, "--profile", "profile", "--retries", 0, "--rerun-incomplete")
+
+    def queue(fields="%i"):
+        return slurm.ask(cluster, "squeue", "--noheader", f"--format={fields}")
+
+    def after_submission(act):
+        with log.open("w") as output:
+            command = project.snakemake_command(*arguments)
+            run = subprocess.Popen(command, cwd=tmp_path, env=cluster, stdout=output, stderr=output)
+        try:
+            wait_until(lambda: "has been submitted" in log.read_text() and queue("%T") == ["RUNNING"])
+            starts = len(fake_vllm.read_journal(tmp_path / "journal.jsonl", "start"))
+            wait_until(lambda: len(fake_vllm.read_journal(tmp_path / "journal.jsonl", "start")) > starts)
+            act(run)
+            assert run.wait(timeout=300) != 0
+        finally:
+            run.kill()
+
+    after_submission(lambda run: run.send_signal(signal.SIGKILL))
+    (orphan,) = queue()
+    assert queue("%D nodes, %c CPUs a task") == ["1 nodes, 5 CPUs a task"]
+    project.snakemake("--unlock")
+    again = project.execute(
+        ["timeout", "90", *project.snakemake_command(*arguments)], env=cluster, check=False
+    )
+    assert f"`scancel {orphan}`" in again.stdout
+    assert queue() == [orphan]
+    slurm.ask(cluster, "scancel", orphan)
+    wait_until(lambda: not queue())
+
+    after_submission(lambda run: run.send_signal(signal.SIGHUP))
+    wait_until(lambda: not queue())
+
+    after_submission(
+        lambda _: slurm.ask(cluster, "scontrol", "update", f"JobId={queue()[0]}", "EndTime=now+1")
+    )
+    assert "(`generate`) ran out of time. Raise its `runtime`" in log.read_text()[-1500:]
+    assert [start["devices"] for start in fake_vllm.read_journal(tmp_path / "journal.jsonl", "start")] == [
+        "0,1"
+    ] * 3

@@ -81,6 +81,7 @@ def test_any_url_or_args_are_accepted_or_refused_cleanly(url, args):
         (LOCAL | {"chat_template": "absent.jinja"}, "chat_template: there is no file", False),
         (SERVER | {"api_key_env": "UNSET_KEY"}, "api_key_env: the variable UNSET_KEY is not set", False),
         (VLLM, "command: there is no program 'vllm'", False),
+        (VLLM | {"command": "vllm_env/bin/vllm serve"}, "command: there is no program", False),
         (VLLM | {"command": "/opt/absent/vllm serve"}, "command: there is no program", True),
         (VLLM | {"command": [sys.executable], "gpus": 2}, "gpus: vLLM needs 2 .* shows 1", True),
     ],

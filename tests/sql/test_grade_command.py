@@ -109,7 +109,7 @@ def test_the_gold_file_can_stand_for_the_questions(run):
         (as_json("0123")[:-2], "dev.json", "line 5: not valid JSON"),
         (as_json("012x"), "dev.json", "the key 'x' is not a question's number"),
         ("// run 3\n" + as_json("0123"), "dev.json", "line 1: not valid JSON"),
-        ("[" * 5000, "dev.json", "nesting"),
+        ("[" * 1_000_000, "dev.json", "nesting"),
         (as_json("0123"), None, "needs --data"),
         (LINES, None, "needs --data"),
         ('{"db_id": "shop", "pred_sql": "SELECT 1"}', None, "line 1: no .*`gold_sql`"),

@@ -23,7 +23,12 @@ def planner_only(folder, server):
 
 
 @pytest.mark.parametrize(
-    "how", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)], ids=str
+    "how",
+    [
+        signal.SIGINT,
+        *(pytest.param(each, marks=pytest.mark.slow) for each in (signal.SIGHUP, signal.SIGKILL)),
+    ],
+    ids=str,
 )
 def test_stopped_at_sixty_percent_only_the_rest_is_generated(tmp_path, how):
     with ScriptedServer(by_seed, faults=[None, None, None, "stall"]) as server:

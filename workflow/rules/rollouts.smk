@@ -25,6 +25,7 @@ rule generate:
     threads: lambda wildcards: dag.generate_threads(wildcards.stage)
     resources:
         gpu=lambda wildcards: dag.generate_gpus(wildcards.stage),
+        cpus_per_task=lambda wildcards, threads: dag.generate_cpus(wildcards.stage, threads),
     params:
         settings=lambda wildcards: dag.triggers.generate(wildcards.tree, wildcards.stage),
     script:

@@ -5,28 +5,33 @@ import os
 import platform
 import shutil
 import sqlite3
-import subprocess
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
+from rollmill.cli.profile import profile_requests
 from rollmill.core.config import Config
 from rollmill.core.config.models import Model
 from rollmill.core.config.sandbox import Sandbox
 from rollmill.core.errors import InfrastructureError, InputError
-from rollmill.core.generation import ModelFiles, Request, Sampling
+from rollmill.core.generation import Request, Sampling
+from rollmill.dag import slurm
 from rollmill.dag.preflight import check_inputs
 from rollmill.engines.availability import check_model, find_program
 from rollmill.engines.gpus import visible_gpus
-from rollmill.engines.registry import open_engine
+from rollmill.engines.server.client import open_server
 from rollmill.environments.bash.sandbox import check_sandbox
 from rollmill.tasks.loading import read_tasks
 from rollmill.training.availability import check_training
 
 PATIENCE_S = 20
 LOW_DISK_BYTES = 10**9
+
+
+class Doubt(str):
+    """A finding that need not stop a run, but deserves a look."""
 
 
 @dataclass(frozen=True)
@@ -36,20 +41,25 @@ class Check:
     needed: bool = True
 
 
-def checks(config: Config | None, *, on_cluster: bool) -> Iterator[Check]:
+def checks(config: Config | None, *, on_cluster: bool, profile: Path | None = None) -> Iterator[Check]:
+    used = dict.fromkeys(stage.model for stage in config.stages) if config else {}
     yield Check("versions", _versions)
     yield Check("torch", partial(_installed, "torch", "local"), needed=False)
-    yield Check("GPU", _gpus, needed=False)
-    yield Check("vLLM", _vllm, needed=False)
+    if not on_cluster:
+        yield Check("GPU", _gpus, needed=False)
+    if not (config and any(config.models[name].engine == "vllm" for name in used)):
+        yield Check("vLLM", _vllm, needed=False)
     has_agents = config is not None and any(stage.environment == "bash" for stage in config.stages)
     yield Check("sandbox", partial(_sandbox, config.sandbox if config else Sandbox()), needed=has_agents)
     yield Check("SLURM", _slurm, needed=on_cluster)
     if config is None:
         return
+    if profile:
+        yield Check("profile", partial(_profile, config, profile))
     yield Check("tasks", partial(_tasks, config))
     yield Check("output", partial(_writable, config.output))
     yield Check("cache", partial(_writable, config.cache_folder))
-    for name in dict.fromkeys(stage.model for stage in config.stages):
+    for name in used:
         yield Check(f"models.{name}", partial(_model, f"models.{name}", config.models[name], on_cluster))
     if config.recipes:
         yield Check("training", partial(_training, config))
@@ -83,19 +93,12 @@ def _sandbox(sandbox: Sandbox) -> str:
 
 
 def _slurm() -> str:
-    if not (shutil.which("sbatch") and shutil.which("sinfo")):
-        raise InputError("no sbatch here. Cluster runs start from a login node.")
-    try:
-        answer = subprocess.run(
-            ["sinfo", "-h", "-o", "%P %G"], capture_output=True, text=True, timeout=PATIENCE_S
-        )
-    except subprocess.TimeoutExpired:
-        raise InfrastructureError(f"its controller gave no answer in {PATIENCE_S} s.") from None
-    if answer.returncode:
-        raise InfrastructureError(
-            f"its controller cannot be reached: {answer.stderr.strip().rpartition(': ')[2]}"
-        )
-    return "partitions " + ", ".join(line.removesuffix(" (null)") for line in answer.stdout.splitlines())
+    return "partitions " + ", ".join(map(str, slurm.partitions().values()))
+
+
+def _profile(config: Config, profile: Path) -> str:
+    doubts = slurm.check_requests(profile_requests(config, profile), slurm.partitions())
+    return Doubt(" ".join(doubts)) if doubts else f"{profile} fits those partitions"
 
 
 def _tasks(config: Config) -> str:
@@ -106,8 +109,8 @@ def _tasks(config: Config) -> str:
     lost = sum(place in absent for place in places)
     note = f"{lost:,} lack their database or repository, such as {min(absent)}" if absent else ""
     if lost == len(tasks):
-        raise InputError(f"all {note}. Check `databases`.")
-    return f"{len(tasks):,} read" + (f"; {note}" if note else "")
+        raise InputError(f"all {note}. Check `databases`, whose own entries must be the databases.")
+    return Doubt(f"{len(tasks):,} read; {note}") if note else f"{len(tasks):,} read"
 
 
 def _writable(folder: Path) -> str:
@@ -121,8 +124,12 @@ def _writable(folder: Path) -> str:
 
 def _model(key: str, model: Model, on_cluster: bool) -> str:
     check_model(key, model, on_cluster=on_cluster)
-    if model.engine != "server":
-        return f"{model.engine} is there to run {model.model}"
+    if model.engine == "transformers":
+        return f"torch is there to run {model.model}"
+    if model.engine == "vllm":
+        if program := find_program(model.command[0]):
+            return f"{program} is there to run {model.model}"
+        return Doubt(f"there is no program '{model.command[0]}' here. It must exist on the compute nodes.")
     for url in model.urls:
         try:
             asyncio.run(
@@ -134,8 +141,7 @@ def _model(key: str, model: Model, on_cluster: bool) -> str:
 
 
 async def _one_token(model: Model) -> None:
-    files = ModelFiles(folder=None, fingerprint="")
-    async with open_engine(model, files, log=Path(os.devnull), threads=1) as engine:
+    async with open_server(model) as engine:
         await engine.complete(Request("SELECT", Sampling(temperature=0, max_tokens=1), seed=0))
 
 

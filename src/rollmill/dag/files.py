@@ -113,6 +113,11 @@ class Dag:
         engine = self.config.models[settings.model].engine
         return 8 if engine == "transformers" else 4 if settings.many_turn else 1
 
+    def generate_cpus(self, stage: str, threads: int) -> int:
+        """What a cluster is asked for. vLLM keeps a server, a scheduler and a worker for each GPU busy."""
+        model = self.config.models[self.config.stage(stage).model]
+        return threads + 2 + max(model.job_gpus, 1) if model.engine == "vllm" else threads
+
     def grade_threads(self, stage: str) -> int:
         return 4 if self.config.stage(stage).output == "answer" else 1
 

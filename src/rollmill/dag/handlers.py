@@ -1,12 +1,17 @@
 """What happens just before the first job and after the last. A dry run calls none of it."""
 
+import signal
+import threading
+from contextlib import suppress
 from typing import Any
 
-from rollmill.core.errors import exit_on_error
-from rollmill.dag import failures
+from rollmill.core.errors import InfrastructureError, exit_on_error
+from rollmill.core.progress import say
+from rollmill.dag import failures, slurm
 from rollmill.dag.files import Dag
 from rollmill.dag.leftovers import remove_leftovers
 from rollmill.dag.preflight import check_machine
+from rollmill.store.atomic import write_text
 
 
 def on_start(dag: Dag, workflow: Any) -> None:
@@ -20,6 +25,10 @@ def on_start(dag: Dag, workflow: Any) -> None:
             trains=any(job.rule.name == "train" for job in jobs),
             on_cluster=workflow.non_local_exec,
         )
+        if run := _slurm_run(workflow):
+            _check_slurm(dag, [job for job in jobs if not job.is_local])
+            write_text(dag.layout.slurm_run, run)
+    _stop_on_hangup()
     failures.forget(dag.layout)
     remove_leftovers(dag)
 
@@ -31,5 +40,45 @@ def on_success(dag: Dag, workflow: Any) -> None:
         print_summary(dag.config.output)
 
 
-def on_error(dag: Dag) -> None:
+def on_error(dag: Dag, workflow: Any) -> None:
     failures.show(dag.layout)
+    if run := _slurm_run(workflow):
+        with suppress(InfrastructureError):
+            for ending in slurm.endings(run):
+                say(f"rollmill: {ending}")
+
+
+def _slurm_run(workflow: Any) -> str | None:
+    """The name that the SLURM plugin gives this run's jobs. Snakemake has no public way to ask for it."""
+    if not (workflow.non_local_exec and workflow.executor_plugin.name == "slurm"):
+        return None
+    return getattr(getattr(workflow.scheduler, "_executor", None), "run_uuid", None)
+
+
+def _check_slurm(dag: Dag, jobs: list[Any]) -> None:
+    requests = {
+        slurm.Request(
+            rule=job.rule.name,
+            partition=str(job.resources.get("slurm_partition") or ""),
+            gpus=int(job.resources.get("gpu") or 0),
+            minutes=runtime if isinstance(runtime := job.resources.get("runtime"), int) else None,
+        )
+        for job in jobs
+        # Another cluster has its own partitions.
+        if not any(job.resources.get(key) for key in ("cluster", "clusters", "slurm_cluster"))
+    }
+    try:
+        if dag.layout.slurm_run.exists():
+            slurm.refuse_orphans(dag.layout.slurm_run.read_text().strip())
+        doubts = slurm.check_requests(sorted(requests, key=lambda each: each.rule), slurm.partitions())
+    except InfrastructureError as error:  # a busy controller is no reason to give up
+        doubts = [f"The profile and the queue were not checked. {error}"]
+    for doubt in doubts:
+        say(f"Warning: {doubt}")
+
+
+def _stop_on_hangup() -> None:
+    """A lost terminal then acts as Ctrl-C, which cancels the jobs and unlocks. `nohup` still holds."""
+    may_handle = threading.current_thread() is threading.main_thread()
+    if may_handle and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)

@@ -51,6 +51,8 @@ def check_inputs(config: Config) -> None:
 def _require_path(key: str, path: Path | None) -> None:
     if path is None or path.exists():
         return
+    if (archive := path.with_name(f"{path.name}.zip")).is_file():
+        raise ConfigError(f"{key}: {path} does not exist. Unzip {archive}.")
     neighbours = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
     guess = suggest(path.name, neighbours)
     fix = guess if guess.startswith("Did you mean") else f"Relative paths start at {Path.cwd()}."

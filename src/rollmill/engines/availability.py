@@ -59,11 +59,13 @@ def find_program(name: str) -> str | None:
 
 def _check_vllm(key: str, model: Model, on_cluster: bool) -> None:
     program = model.command[0]
-    # A command that the user spelt out may exist on the compute nodes alone.
-    if find_program(program) is None and not (on_cluster and program != "vllm"):
+    # A command that the user spelt out may exist on the compute nodes alone, unless it is in a shared folder.
+    is_shared = program == "vllm" or ("/" in program and not program.startswith("/"))
+    if find_program(program) is None and (is_shared or not on_cluster):
         raise ConfigError(
-            f"{key}.command: there is no program '{program}'. Run `pip install 'rollmill[vllm]'`, point "
-            "`command` at another environment's `bin/vllm serve`, or set `engine: transformers`."
+            f"{key}.command: there is no program '{program}'. Create an environment from envs/vllm.yaml and "
+            "point `command` at its `bin/vllm serve`, run `pip install 'rollmill[vllm]'`, or set "
+            "`engine: transformers`."
         )
     if model.job_gpus and not on_cluster:
         from rollmill.engines.gpus import visible_gpus

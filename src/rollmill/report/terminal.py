@@ -1,5 +1,6 @@
 """The few lines that end a run."""
 
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from rollmill.core.task import TRAIN_SPLIT
 from rollmill.report.figures import Summary, read_summary
 from rollmill.report.wording import counted, percent, share
 from rollmill.store.layout import Layout
@@ -76,6 +78,11 @@ def _pairs(summary: Summary) -> Table:
 
 def _exclusions(summary: Summary) -> Iterator[RenderableType]:
     for split in summary.audit:
+        if split.split == TRAIN_SPLIT and (barred := split.runnable - split.trainable):
+            yield (
+                f"{split.split}: {barred:,} of {counted(split.runnable, 'runnable task')} are flagged, "
+                "and so in no export."
+            )
         if not split.excluded:
             yield f"{split.split}: {counted(split.tasks, 'task')}, none excluded."
             continue
@@ -94,6 +101,7 @@ def _exclusions(summary: Summary) -> Iterator[RenderableType]:
 def _places(layout: Layout) -> Iterator[RenderableType]:
     yield ""
     yield f"Report   {layout.report}"
-    yield f"Tables   {layout.catalog}  (rollmill sql, rollmill show)"
+    place = "" if layout.root == Path("results") else f" -r {shlex.quote(str(layout.root))}"
+    yield f"Tables   {layout.catalog}  (rollmill sql{place}, rollmill show{place})"
     if layout.export.is_dir():
         yield f"Exports  {layout.export}"

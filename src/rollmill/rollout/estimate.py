@@ -6,12 +6,11 @@ taken to differ and every `when` to hold, so those counts are upper bounds.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rollmill.core.config import Config
 from rollmill.core.config.models import Model
-from rollmill.core.config.stages import Stage
-from rollmill.core.errors import RollmillError
+from rollmill.core.errors import InputError, RollmillError
 from rollmill.core.generation import ModelFiles
 from rollmill.core.plan import Plan, Tree
 from rollmill.core.progress import say
@@ -21,7 +20,7 @@ from rollmill.engines.fetching import fetch_model, fetch_tokenizer, is_fetched
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.draws import Draw
 from rollmill.rollout.grade import grade_samples
-from rollmill.rollout.prepare import audited_tasks
+from rollmill.rollout.prepare import audited_tasks, print_audit
 from rollmill.rollout.render import Brancher
 from rollmill.rollout.sampler import open_sampler
 from rollmill.rollout.stored import model_files
@@ -47,11 +46,17 @@ class Cost:
 
 def estimate(config: Config, jobs: int = 1) -> list[Cost]:
     plan = Plan(config)
-    tasks = [task for task in audited_tasks(config, read_tasks(config.data), jobs) if not task.excluded]
+    audited = audited_tasks(config, read_tasks(config.data), jobs)
+    print_audit(config, audited)
+    if not (tasks := [task for task in audited if not task.excluded]):
+        raise InputError("No task can run. The audit above says why.")
+    fetched = {name: _files(config, name) for name in dict.fromkeys(stage.model for stage in config.stages)}
     costs = []
     for tree in plan.trees:
         own = [task for task in tasks if task.split == tree.split]
-        stages = [_StageEstimate(plan, tree, stage.name, jobs) for stage in config.stages]
+        stages = [
+            _StageEstimate(plan, tree, stage.name, fetched[stage.model], jobs) for stage in config.stages
+        ]
         for start in range(0, len(own), TASKS_AT_ONCE):
             trees = [TaskTree(task) for task in own[start : start + TASKS_AT_ONCE]]
             for stage in stages:
@@ -61,9 +66,13 @@ def estimate(config: Config, jobs: int = 1) -> list[Cost]:
 
 
 class _StageEstimate:
-    def __init__(self, plan: Plan, tree: Tree, name: str, jobs: int) -> None:
+    def __init__(self, plan: Plan, tree: Tree, name: str, fetched: ModelFiles, jobs: int) -> None:
         self._config, self._stage, self._jobs = plan.config, plan.stage(tree, name), jobs
-        self._files = _files(plan, tree, self._stage)
+        self._files = fetched
+        if plan.trained_for(tree.round, name):
+            is_trained = Layout(plan.config.output).model_for(plan, tree.round, name).exists()
+            unknown = replace(fetched, fingerprint=UNKNOWN_WEIGHTS)
+            self._files = model_files(plan.config, tree.round, name) if is_trained else unknown
         model = plan.config.models[self._stage.model]
         if self._files.folder is None and model.chat_format is None:  # any format is near enough in length
             model = Model.model_construct(chat_format="qwen")
@@ -117,16 +126,12 @@ def _placeholder(draw: Draw) -> tuple[Sample, Grade]:
     return sample, Grade(**ids, sample_id=sample.sample_id, answer=sample.text, status="ok")  # type: ignore[arg-type]
 
 
-def _files(plan: Plan, tree: Tree, stage: Stage) -> ModelFiles:
-    config, model = plan.config, plan.config.models[stage.model]
-    if plan.trained_for(tree.round, stage.name):
-        if Layout(config.output).model_for(plan, tree.round, stage.name).exists():
-            return model_files(config, tree.round, stage.name)
-    elif is_fetched(model):
+def _files(config: Config, name: str) -> ModelFiles:
+    if is_fetched(model := config.models[name]):
         return fetch_model(model, config.cache_folder)
     # Weights that are not here can have few cached samples, and are not worth downloading to find out.
     try:
         return ModelFiles(folder=fetch_tokenizer(model.model or ""), fingerprint=UNKNOWN_WEIGHTS)
     except RollmillError as error:
-        say(f"Warning: {stage.name}: tokens are estimated from characters. {error}")
+        say(f"Warning: models.{name}: tokens are estimated from characters. {error}")
         return ModelFiles(folder=None, fingerprint=UNKNOWN_WEIGHTS)

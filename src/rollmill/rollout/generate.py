@@ -96,7 +96,7 @@ def _run_until_signalled(work: Coroutine[Any, Any, None]) -> None:
         asyncio.run(main())
     except asyncio.CancelledError:
         raise InfrastructureError(
-            "Stopped by a signal. Finished rows are cached; run again to resume."
+            "Stopped from outside, as by Ctrl-C, a cancellation or a time limit."
         ) from None
 
 

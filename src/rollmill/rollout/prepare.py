@@ -33,6 +33,10 @@ def write_tasks(config: Config, threads: int = 1) -> None:
     layout = Layout(config.output)
     tasks = audited_tasks(config, list(read_rows(layout.questions, Task)), threads)
     write_rows(layout.tasks, Task, tasks)
+    print_audit(config, tasks)
+
+
+def print_audit(config: Config, tasks: Sequence[Task]) -> None:
     Console(stderr=True).print(audit_table(tasks))
     idle = Counter(
         t.family for t in tasks if not t.excluded and not config.stages_for(t.environment, t.family)

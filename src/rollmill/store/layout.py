@@ -68,5 +68,10 @@ class Layout:
     def logs(self) -> Path:
         return self.root / "logs"
 
+    @property
+    def slurm_run(self) -> Path:
+        """Holds the name of the latest run's SLURM jobs."""
+        return self.logs / "slurm-run.txt"
+
     def log(self, job: str) -> Path:
         return self.logs / f"{job.replace('/', '.')}.log"

@@ -122,7 +122,7 @@ def _decode_object(path: Path, text: str, start: int, line: int) -> tuple[dict[s
         noticed = "" if error.lineno == line else f"line {error.lineno}, "
         problem = f"not valid JSON: {error.msg.removesuffix(' at')} at {noticed}column {error.colno}"
     except RecursionError:
-        problem = "nested deeper than Python's limit of about 1,000 levels"
+        problem = "nested deeper than the limit of Python's JSON reader"
     except ValueError:
         problem = "a number is longer than Python's limit of 4,300 digits"
     else:

@@ -9,7 +9,7 @@ import typer
 def estimate(
     configfile: Annotated[Path, typer.Option(help="The configuration.")] = Path("config.yaml"),
 ) -> None:
-    """Count each stage's generations, prompt tokens and cached share, without sampling."""
+    """Audit the tasks, and count each stage's generations, tokens and cached share. Samples nothing."""
     from rich.console import Console
     from rich.table import Column, Table
 

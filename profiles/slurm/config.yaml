@@ -16,6 +16,7 @@ default-resources:
   mem_mb: 8000
   runtime: 60
   tasks: 1
+  tasks_per_gpu: 0  # else each GPU would bring a job's CPUs again
   nodes: 1  # a model's GPUs must share a node
 
 set-resources:

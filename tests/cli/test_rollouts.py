@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from rollmill.cli.commands.init import templates
 from rollmill.cli.driver import Driver
 from rollmill.core.config import parse_config
 from rollmill.core.errors import InputError
@@ -25,6 +26,15 @@ def config_of(hosts, split="eval", **flags):
     }
     driver = Driver(hosts=off | {"planner": "localhost:1"} | hosts, **usual | flags)
     return parse_config(driver.settings({"split": split, "path": "in.json"}, "1"))
+
+
+def test_an_unedited_template_in_use_is_pointed_out(tmp_path, capsys):
+    templates(tmp_path, mats=True)
+    for name in ("planner", "validator"):
+        (tmp_path / f"{name}.jinja").write_text("My wording: {{ question }}")
+    config_of({"validator": "localhost:2"}, prompt_dir=tmp_path)
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "unified-validator.jinja is in use and still has the built-in wording" in warning
 
 
 def test_specialists_need_both_hosts_and_then_take_precedence(capsys):

@@ -23,7 +23,10 @@ debug|30:00|gpu:1
 @pytest.fixture
 def known(tmp_path, monkeypatch):
     (tmp_path / "sinfo").write_text(f"#!/bin/sh\nprintf '{SINFO}'\n")
-    (tmp_path / "sinfo").chmod(0o755)
+    refusal = "echo 'sbatch: error: invalid partition specified' >&2; exit 1"
+    (tmp_path / "sbatch").write_text(f'#!/bin/sh\ncase "$*" in *=hidden*) ;; *) {refusal};; esac\n')
+    for program in ("sinfo", "sbatch"):
+        (tmp_path / program).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     return partitions()
 
@@ -43,6 +46,7 @@ def test_each_partition_has_its_best_nodes_gpus_and_its_time_limit(known):
         ("", 0, 60, None),
         ("accel", 4, 240, None),
         ("debug,mixed", 2, 999, None),
+        ("hidden", 8, 999, None),
         ("", 1, 60, "partition batch lacks. Set its slurm_partition in the profile to one of: accel, mixed"),
         ("accel", 8, 60, "So do all."),
         ("accel", 1, 241, "Lower its `runtime` to 240."),
@@ -69,3 +73,26 @@ def test_a_rules_own_resources_replace_the_profiles_defaults(tmp_path):
         Request("generate", "gpu", 2, 240),
         Request("train", "gpu", 1, 480),
     ]
+
+
+@pytest.mark.parametrize(
+    ("profile", "expected"),
+    [
+        (
+            {
+                "default-resources": ["slurm_partition='cpu'", "runtime=2h"],
+                "set-resources": ["generate:slurm_partition=gpu", "grade:runtime=1d"],
+            },
+            [("prepare", "cpu", 0, 120), ("generate", "gpu", 1, 120), ("grade", "cpu", 0, 1440)],
+        ),
+        (
+            {"set-resources": {"generate": {"slurm_partition": "'a' if attempt < 2 else 'b'"}}},
+            [("prepare", "", 0, None)],
+        ),
+        ({"default-resources": {"clusters": "other", "slurm_partition": "there"}}, []),
+    ],
+)
+def test_other_ways_to_write_a_profile_are_read_or_left_unjudged(tmp_path, profile, expected):
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(profile))
+    config = parse_config(yaml.safe_load((CHECKOUT / "examples/bird.yaml").read_text()))
+    assert profile_requests(config, tmp_path) == [Request(*each) for each in expected]

@@ -121,7 +121,7 @@ def test_a_lost_session_never_leaves_two_jobs_on_one_shard_and_a_time_limit_is_n
 
     after_submission(lambda run: run.send_signal(signal.SIGKILL))
     (orphan,) = queue()
-    assert queue("%D nodes, %c CPUs a task") == ["1 nodes, 5 CPUs a task"]
+    assert queue("%D node, %C CPUs") == ["1 node, 5 CPUs"]
     project.snakemake("--unlock")
     again = project.execute(
         ["timeout", "90", *project.snakemake_command(*arguments)], env=cluster, check=False

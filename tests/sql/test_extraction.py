@@ -155,3 +155,8 @@ def test_real_replies_give_the_sources_query_or_differ_in_a_known_way(shared_dat
         else:  # the source kept one line, or a comment at the end
             assert squeezed(answer).removeprefix(ours)[:2] in ("", "--"), row["id"]
     assert agreeing > len(rows) / 2
+
+
+def test_a_full_stop_after_a_decimal_ends_the_query():
+    sql = "SELECT name FROM item WHERE price > 2.5"
+    assert extract_sql(f"{sql}. That is all.") == sql

@@ -43,6 +43,13 @@ def test_rows_still_in_the_log_are_seen_with_or_without_a_live_writer(tmp_path):
     assert contents(copy) == before
 
 
+def test_a_reader_sees_what_is_committed_while_it_is_open(tmp_path):
+    with reading(path := make_database(tmp_path / "x.db", PETS)) as connection:
+        assert connection.execute("SELECT name FROM pets").fetchall() == [("Max",)]
+        make_database(path, "UPDATE pets SET name = 'Rex'")
+        assert connection.execute("SELECT name FROM pets").fetchall() == [("Rex",)]
+
+
 def test_a_missing_file_is_not_created(tmp_path):
     with pytest.raises(sqlite3.OperationalError):
         names(tmp_path / "x.db")

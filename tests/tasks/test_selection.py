@@ -122,6 +122,7 @@ def test_the_configuration_says_which_flags_stop_training(source):
             True,
         ),
         ("SELECT sum(a) AS n FROM t ORDER BY n", "SELECT sum(a) AS total FROM t ORDER BY total ASC", True),
+        ("SELECT a FROM t WHERE b <> 1e-3 AND c = .5", "SELECT a FROM t WHERE b != 2 AND c = 1", True),
         ("SELECT a FROM t", "SELECT b FROM t", False),
         ("SELECT t.a FROM t", "SELECT u.a FROM u", False),
         ("SELECT t.a FROM u, t", "SELECT v.a FROM u, v", False),

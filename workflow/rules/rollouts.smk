@@ -22,10 +22,9 @@ rule generate:
         lambda wildcards: dag.model(wildcards.tree, wildcards.stage),
     output:
         layout.stage_table("{tree}", "{stage}", "samples", "{shard}"),
-    threads: lambda wildcards: dag.generate_threads(wildcards.stage)
+    threads: lambda wildcards: dag.generate_threads(wildcards.stage, on_cluster=workflow.non_local_exec)
     resources:
         gpu=lambda wildcards: dag.generate_gpus(wildcards.stage),
-        cpus_per_task=lambda wildcards, threads: dag.generate_cpus(wildcards.stage, threads),
     params:
         settings=lambda wildcards: dag.triggers.generate(wildcards.tree, wildcards.stage),
     script:

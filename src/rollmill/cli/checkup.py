@@ -97,15 +97,19 @@ def _slurm() -> str:
 
 
 def _profile(config: Config, profile: Path) -> str:
-    doubts = slurm.check_requests(profile_requests(config, profile), slurm.partitions())
-    return Doubt(" ".join(doubts)) if doubts else f"{profile} fits those partitions"
+    requests = profile_requests(config, profile)
+    if doubts := slurm.check_requests(requests, slurm.partitions()):
+        return Doubt(" ".join(doubts))
+    if not requests:
+        return Doubt(f"{profile} names another cluster or computes its partitions, so it was not checked.")
+    return f"{profile} fits those partitions for {', '.join(each.rule for each in requests)}"
 
 
 def _tasks(config: Config) -> str:
     check_inputs(config)
     tasks = read_tasks(config.data)
-    places = [task.db_path or task.repo or "" for task in tasks]
-    absent = {place for place in set(places) if not (place and Path(place).exists())}
+    places = [place for task in tasks if (place := task.db_path or task.repo)]
+    absent = {place for place in set(places) if not Path(place).exists()}
     lost = sum(place in absent for place in places)
     note = f"{lost:,} lack their database or repository, such as {min(absent)}" if absent else ""
     if lost == len(tasks):
@@ -124,12 +128,12 @@ def _writable(folder: Path) -> str:
 
 def _model(key: str, model: Model, on_cluster: bool) -> str:
     check_model(key, model, on_cluster=on_cluster)
-    if model.engine == "transformers":
-        return f"torch is there to run {model.model}"
     if model.engine == "vllm":
         if program := find_program(model.command[0]):
             return f"{program} is there to run {model.model}"
         return Doubt(f"there is no program '{model.command[0]}' here. It must exist on the compute nodes.")
+    if model.engine != "server":
+        return f"{model.engine} is there to run {model.model}"
     for url in model.urls:
         try:
             asyncio.run(

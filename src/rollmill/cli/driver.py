@@ -7,6 +7,7 @@ from typing import Any
 from rollmill.core.errors import InputError
 from rollmill.core.progress import say
 from rollmill.core.task import TRAIN_SPLIT
+from rollmill.prompts.templates import builtin_templates
 
 Settings = dict[str, Any]
 
@@ -76,6 +77,8 @@ class Driver:
             return names[0]
         for name in names:
             if (path := self.prompt_dir / f"{name}.jinja").is_file():
+                if path.read_bytes() == builtin_templates()[f"mats/{name}"].read_bytes():
+                    say(f"Warning: {path} is in use and still has the built-in wording.")
                 return str(path)
         say(f"Warning: {self.prompt_dir} has no {names[0]}.jinja, so the built-in wording is used for it.")
         return names[0]

@@ -5,28 +5,39 @@ from typing import Any
 
 from rollmill.core.config import Config
 from rollmill.core.config.loading import read_settings
+from rollmill.core.errors import InputError
 from rollmill.dag.files import Dag
-from rollmill.dag.slurm import Request
+from rollmill.dag.slurm import Request, request
 
 
 def profile_requests(config: Config, profile: Path) -> list[Request]:
-    """`prepare` stands for every CPU job. Values that Snakemake would have to compute are left out."""
+    """`prepare` stands for every rule that the profile does not name."""
+    if not profile.exists():
+        raise InputError(f"{profile} does not exist. Give --profile the path of the profile's folder.")
     settings = read_settings(profile / "config.yaml" if profile.is_dir() else profile)
+    defaults, by_rule = _mapping(settings.get("default-resources")), _by_rule(settings.get("set-resources"))
     dag = Dag(config)
     gpus = {"prepare": 0, "generate": max(dag.generate_gpus(stage.name) for stage in config.stages)}
-    trained = [
-        dag.training_gpus(each.name, stage) for each in dag.plan.rounds for stage in dag.plan.recipes(each)
-    ]
+    trained = [(each.name, stage) for each in dag.plan.rounds for stage in dag.plan.recipes(each)]
     if trained:
-        gpus["train"] = max(trained)
-    requests = []
-    for rule, count in gpus.items():
-        own = _section(settings, "default-resources") | _section(_section(settings, "set-resources"), rule)
-        minutes = own.get("runtime")
-        partition = str(own.get("slurm_partition") or "").strip("'\"")
-        requests.append(Request(rule, partition, count, minutes if isinstance(minutes, int) else None))
-    return requests
+        gpus["train"] = max(dag.training_gpus(*each) for each in trained)
+    rules = [*gpus, *sorted(by_rule.keys() - {*gpus, "train"})]
+    asked = (request(rule, defaults | {"gpu": gpus.get(rule)} | by_rule.get(rule, {})) for rule in rules)
+    return list(filter(None, asked))
 
 
-def _section(settings: dict[str, Any], key: str) -> dict[str, Any]:
-    return found if isinstance(found := settings.get(key), dict) else {}
+def _mapping(given: Any) -> dict[str, Any]:
+    """Snakemake takes a mapping, or a list of `key=value`."""
+    if isinstance(given, dict):
+        return given
+    entries = [given] if isinstance(given, str) else given or []
+    return {key: value for key, _, value in (str(entry).partition("=") for entry in entries)}
+
+
+def _by_rule(given: Any) -> dict[str, dict[str, Any]]:
+    """In a list, an entry is `rule:key=value`."""
+    found: dict[str, dict[str, Any]] = {}
+    for name, value in _mapping(given).items():
+        rule, _, key = name.partition(":")
+        found.setdefault(rule, {}).update({key: value} if key else _mapping(value))
+    return found

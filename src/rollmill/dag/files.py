@@ -107,16 +107,14 @@ class Dag:
             exports.training_file(self.config, round_, stage),
         ]
 
-    def generate_threads(self, stage: str) -> int:
+    def generate_threads(self, stage: str, *, on_cluster: bool) -> int:
         """Snakemake lowers these to the cores that it has."""
         settings = self.config.stage(stage)
-        engine = self.config.models[settings.model].engine
-        return 8 if engine == "transformers" else 4 if settings.many_turn else 1
-
-    def generate_cpus(self, stage: str, threads: int) -> int:
-        """What a cluster is asked for. vLLM keeps a server, a scheduler and a worker for each GPU busy."""
-        model = self.config.models[self.config.stage(stage).model]
-        return threads + 2 + max(model.job_gpus, 1) if model.engine == "vllm" else threads
+        model = self.config.models[settings.model]
+        own = 8 if model.engine == "transformers" else 4 if settings.many_turn else 1
+        # vLLM keeps a server, a scheduler and a worker for each GPU busy, and a cluster confines it to what
+        # was asked for. On a workstation, counting those would leave GPUs idle.
+        return own + 2 + max(model.job_gpus, 1) if on_cluster and model.engine == "vllm" else own
 
     def grade_threads(self, stage: str) -> int:
         return 4 if self.config.stage(stage).output == "answer" else 1

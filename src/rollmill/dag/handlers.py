@@ -26,8 +26,7 @@ def on_start(dag: Dag, workflow: Any) -> None:
             on_cluster=workflow.non_local_exec,
         )
         if run := _slurm_run(workflow):
-            _check_slurm(dag, [job for job in jobs if not job.is_local])
-            write_text(dag.layout.slurm_run, run)
+            _check_slurm(dag, run, jobs)
     _stop_on_hangup()
     failures.forget(dag.layout)
     remove_leftovers(dag)
@@ -55,26 +54,20 @@ def _slurm_run(workflow: Any) -> str | None:
     return getattr(getattr(workflow.scheduler, "_executor", None), "run_uuid", None)
 
 
-def _check_slurm(dag: Dag, jobs: list[Any]) -> None:
-    requests = {
-        slurm.Request(
-            rule=job.rule.name,
-            partition=str(job.resources.get("slurm_partition") or ""),
-            gpus=int(job.resources.get("gpu") or 0),
-            minutes=runtime if isinstance(runtime := job.resources.get("runtime"), int) else None,
-        )
-        for job in jobs
-        # Another cluster has its own partitions.
-        if not any(job.resources.get(key) for key in ("cluster", "clusters", "slurm_cluster"))
-    }
+def _check_slurm(dag: Dag, run: str, jobs: list[Any]) -> None:
+    record = dag.layout.slurm_runs
+    unsettled = record.read_text().split() if record.exists() else []
+    asked = (slurm.request(job.rule.name, job.resources) for job in jobs if not job.is_local)
+    requests = dict.fromkeys(filter(None, asked))
     try:
-        if dag.layout.slurm_run.exists():
-            slurm.refuse_orphans(dag.layout.slurm_run.read_text().strip())
-        doubts = slurm.check_requests(sorted(requests, key=lambda each: each.rule), slurm.partitions())
+        slurm.refuse_orphans(unsettled)
+        unsettled = []
+        doubts = slurm.check_requests(requests, slurm.partitions())
     except InfrastructureError as error:  # a busy controller is no reason to give up
         doubts = [f"The profile and the queue were not checked. {error}"]
     for doubt in doubts:
         say(f"Warning: {doubt}")
+    write_text(record, "\n".join([*unsettled, run]))
 
 
 def _stop_on_hangup() -> None:

@@ -3,8 +3,9 @@
 import os
 import re
 import subprocess
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from rollmill.core.errors import ConfigError, InfrastructureError, InputError, suggest
 
@@ -38,6 +39,18 @@ class Request:
     minutes: int | None
 
 
+def request(rule: str, resources: Mapping[str, Any]) -> Request | None:
+    """None where it cannot be judged: on another cluster, or with a partition that is yet to be computed."""
+    partition = str(resources.get("slurm_partition") or "").strip("'\"")
+    elsewhere = any(resources.get(key) for key in ("cluster", "clusters", "slurm_cluster"))
+    if elsewhere or not re.fullmatch(r"[\w.,-]*", partition):
+        return None
+    runtime = re.fullmatch(r"(\d+) ?([mhd]?)", str(resources.get("runtime")).strip("'\""))
+    minutes = int(runtime[1]) * {"h": 60, "d": 24 * 60}.get(runtime[2], 1) if runtime else None
+    gpus = str(resources.get("gpu"))
+    return Request(rule, partition, int(gpus) if gpus.isdecimal() else 0, minutes)
+
+
 def partitions() -> dict[str, Partition]:
     found: dict[str, Partition] = {}
     for marked, limit, resources in _ask("sinfo", "--all", fields=["%P", "%l", "%G"]):
@@ -51,33 +64,35 @@ def partitions() -> dict[str, Partition]:
 def check_requests(requests: Iterable[Request], known: dict[str, Partition]) -> list[str]:
     """Raises for what SLURM would refuse. Returns the doubts that a site's own rules may settle."""
     doubts = []
-    for request in requests:
-        key = f"The profile's slurm_partition for `{request.rule}`"
-        names = request.partition.split(",") if request.partition else []
+    for asked in requests:
+        key = f"The profile's slurm_partition for `{asked.rule}`"
+        names = asked.partition.split(",") if asked.partition else []
         for name in names:
-            if name not in known:
+            if name not in known and _is_refused(name):
                 raise ConfigError(f"{key} is '{name}', which this cluster lacks. {suggest(name, known)}")
+        if not known.keys() >= set(names):
+            continue
         chosen = [known[name] for name in names] or [each for each in known.values() if each.is_default]
         if not chosen:
             continue
         listed = ", ".join(each.name for each in chosen)
-        if request.gpus > max(each.gpus for each in chosen):
-            able = ", ".join(each.name for each in known.values() if each.gpus >= request.gpus)
+        if asked.gpus > max(each.gpus for each in chosen):
+            able = ", ".join(each.name for each in known.values() if each.gpus >= asked.gpus)
             doubts.append(
-                f"`{request.rule}` needs {request.gpus} GPU(s) on one node, which partition {listed} lacks. "
+                f"`{asked.rule}` needs {asked.gpus} GPU(s) on one node, which partition {listed} lacks. "
                 + (f"Set its slurm_partition in the profile to one of: {able}." if able else "So do all.")
             )
-        if request.minutes and all(each.minutes and each.minutes < request.minutes for each in chosen):
+        if asked.minutes and all(each.minutes and each.minutes < asked.minutes for each in chosen):
             doubts.append(
-                f"`{request.rule}` asks for {request.minutes} minutes, more than partition {listed} allows, "
+                f"`{asked.rule}` asks for {asked.minutes} minutes, more than partition {listed} allows, "
                 f"and may wait for ever. Lower its `runtime` to {chosen[0].minutes}."
             )
     return list(dict.fromkeys(doubts))
 
 
-def refuse_orphans(run: str) -> None:
-    """`run` is the name that an earlier run gave all its jobs. They outlive it if it is killed."""
-    if alive := [job_id for job_id, _, _ in _jobs(run, _UNFINISHED)]:
+def refuse_orphans(runs: Collection[str]) -> None:
+    """Each earlier run gave all its jobs one name. They outlive it if it is killed."""
+    if runs and (alive := [job_id for job_id, _, _ in _jobs(",".join(runs), _UNFINISHED)]):
         raise InputError(
             "An earlier run has SLURM jobs that are still at work on these results. Wait for them, as their "
             f"rows will be reused, or end them with `scancel {' '.join(alive)}`. Then run again."
@@ -91,27 +106,36 @@ def endings(run: str) -> Iterator[str]:
         yield f"SLURM job {job_id} (`{rule}`) {_ENDINGS[state]}."
 
 
+def _is_refused(partition: str) -> bool:
+    """A site may hide a partition from `sinfo`, or take its name as an alias. This submits nothing."""
+    answer = _run(["sbatch", "--test-only", f"--partition={partition}", "--wrap=true"])
+    return answer.returncode != 0 and "invalid partition" in answer.stderr.lower()
+
+
 def _jobs(run: str, states: Iterable[str]) -> list[list[str]]:
     return _ask("squeue", f"--name={run}", f"--states={','.join(states)}", fields=["%i", "%T", "%k"])
 
 
 def _ask(program: str, *options: str, fields: list[str]) -> list[list[str]]:
-    command = [program, "--noheader", f"--format={'|'.join(fields)}", *options]
-    # A user's own SINFO_* and SQUEUE_* defaults would hide partitions and jobs.
-    own = {name: value for name, value in os.environ.items() if not name.startswith(("SINFO_", "SQUEUE_"))}
-    try:
-        answer = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S, env=own)
-    except FileNotFoundError:
-        raise InfrastructureError(
-            f"There is no {program} here. Cluster runs start on a login node."
-        ) from None
-    except subprocess.TimeoutExpired:
-        raise InfrastructureError(f"SLURM's controller gave no answer in {PATIENCE_S} s.") from None
+    answer = _run([program, "--noheader", f"--format={'|'.join(fields)}", *options])
     if answer.returncode:
         reason = answer.stderr.strip().rpartition(": ")[2]
         raise InfrastructureError(f"SLURM's controller cannot be reached: {reason}")
     rows = (line.split("|", len(fields) - 1) for line in answer.stdout.splitlines())
     return [row for row in rows if len(row) == len(fields)]
+
+
+def _run(command: list[str]) -> subprocess.CompletedProcess[str]:
+    # A user's own SINFO_* and SQUEUE_* defaults would hide partitions and jobs.
+    own = {name: value for name, value in os.environ.items() if not name.startswith(("SINFO_", "SQUEUE_"))}
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S, env=own)
+    except FileNotFoundError:
+        raise InfrastructureError(
+            f"There is no {command[0]} here. Cluster runs start on a login node."
+        ) from None
+    except subprocess.TimeoutExpired:
+        raise InfrastructureError(f"SLURM's controller gave no answer in {PATIENCE_S} s.") from None
 
 
 def _minutes(limit: str) -> int | None:

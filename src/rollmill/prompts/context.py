@@ -24,6 +24,7 @@ class Ancestor:
 
     text: str = ""
     finish_reason: str | None = None
+    answer: str = ""  # in any environment
     sql: str = ""
     patch: str = ""
     status: Status | None = None
@@ -68,6 +69,7 @@ def ancestor_of(stage: Stage, sample: Sample, grade: Grade) -> Ancestor:
     return Ancestor(
         text=sample.text,
         finish_reason=sample.finish_reason,
+        answer=answer,
         sql=answer if stage.environment == "sql" else "",
         patch=answer if stage.environment == "bash" else "",
         status=grade.status,

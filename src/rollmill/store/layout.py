@@ -69,9 +69,9 @@ class Layout:
         return self.root / "logs"
 
     @property
-    def slurm_run(self) -> Path:
-        """Holds the name of the latest run's SLURM jobs."""
-        return self.logs / "slurm-run.txt"
+    def slurm_runs(self) -> Path:
+        """The names of the SLURM jobs that may still be at work here."""
+        return self.logs / "slurm-runs.txt"
 
     def log(self, job: str) -> Path:
         return self.logs / f"{job.replace('/', '.')}.log"

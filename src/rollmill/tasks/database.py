@@ -6,15 +6,17 @@ Every SQL worker imports this, and pathlib would slow its start.
 import os
 import sqlite3
 
+_WAL_MARK_OFFSET = 19
 
-def connect_read_only(path: str | os.PathLike[str]) -> sqlite3.Connection:
+
+def connect_read_only(path: str | os.PathLike[str], *, unchanging: bool = False) -> sqlite3.Connection:
     """Works in read-only folders and sees rows that are still in a write-ahead log.
 
     Raises `sqlite3.Error`, here or at the first query, for a file that is missing or not a database. This is
-    no sandbox for untrusted SQL.
+    no sandbox for untrusted SQL. `unchanging` skips SQLite's locks, for a caller that watches the file.
     """
     file = os.path.realpath(path)  # SQLite looks for the log beside a link's target
-    options = _options(file)
+    options = _options(file, unchanging)
     escaped = file.replace("%", "%25").replace("?", "%3f").replace("#", "%23")
     # With no statement cache, an authorizer sees every statement and no earlier one can be listed.
     connection = sqlite3.connect(
@@ -32,12 +34,21 @@ def database_files(path: str | os.PathLike[str]) -> list[str]:
     return [os.fspath(path), log] if _has_content(log) else [os.fspath(path)]
 
 
-def _options(file: str) -> str:
+def _options(file: str, unchanging: bool) -> str:
     if _has_content(f"{file}-wal"):
         # Without a shared index nobody is writing, and the log can be indexed in private memory.
         return "&readonly_shm=1" if _has_content(f"{file}-shm") else "&vfs=unix-none"
     # Even a reader of a WAL database creates -wal and -shm files unless it is told that none is needed.
-    return "" if _has_content(f"{file}-journal") else "&immutable=1"
+    immutable = (unchanging or _is_in_wal_mode(file)) and not _has_content(f"{file}-journal")
+    return "&immutable=1" if immutable else ""
+
+
+def _is_in_wal_mode(file: str) -> bool:
+    try:
+        with open(file, "rb") as stream:  # noqa: PTH123
+            return stream.read(_WAL_MARK_OFFSET + 1)[_WAL_MARK_OFFSET:] == b"\x02"
+    except OSError:
+        return False
 
 
 def _has_content(path: str) -> bool:

@@ -32,7 +32,7 @@ def read_tasks(sources: Sequence[DataSource]) -> list[Task]:
         for position, record in enumerate(_task_records(source.path)):
             row = Row(record)
             environment = row.environment()
-            fields = _sql_fields(row, locator) if environment == "sql" else _bash_fields(row, locator)
+            fields = _FIELDS[environment](row, locator)
             task_id = row.name("task_id", "instance_id") or _derived_id(source.split, fields, occurrences)
             if task_id in first_use:
                 raise record.error(f"task_id {task_id!r} is already used by {first_use[task_id]}.")
@@ -62,7 +62,7 @@ def referenced_files(sources: Sequence[DataSource]) -> list[Path]:
         for row in map(Row, _task_records(source.path)):
             if row.environment() == "sql":
                 databases.add(locator.database(row)[1])
-            else:
+            elif row.environment() == "bash":
                 repos.add((locator.repo(row), row.name("base_commit") is not None))
         if source.prompts:
             files.update(local_prompt_files(source.prompts))
@@ -115,9 +115,12 @@ def _bash_fields(row: Row, locator: Locator) -> dict[str, Any]:
     }
 
 
+_FIELDS = {"sql": _sql_fields, "bash": _bash_fields}
+
+
 def _derived_id(split: str, fields: dict[str, Any], occurrences: Counter[tuple[str, ...]]) -> str:
     """Part of every cache key, so it must never change. It holds no row number, folder or gold."""
-    texts = (fields.get("db_id") or Path(fields["repo"]).name, fields["question"], fields["evidence"])
+    texts = (fields.get("db_id") or Path(fields.get("repo", "")).name, fields["question"], fields["evidence"])
     identity = (split, *(" ".join(unicodedata.normalize("NFC", text).split()) for text in texts))
     occurrences[identity] += 1
     return digest(*identity, occurrences[identity])[:16]

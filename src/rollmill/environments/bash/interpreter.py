@@ -14,6 +14,10 @@ from rollmill.core.errors import ConfigError
 from rollmill.environments.bash.files import EXECUTABLE, LINK, REGULAR, File, Files
 
 PROBE_TIMEOUT_S = 120
+# Python 3.15 would tell the agent, at every start, of each editable install that the sandbox hides.
+_ADD_SITE = (
+    "import io, site, sys; sys.stderr = io.StringIO(); site.addsitedir({!a}); sys.stderr = sys.__stderr__"
+)
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class Interpreter:
         """The files of `<root>/venv`. Editable installs of the repository lead to the private copy."""
         settings = f"home = {self.binary.parent}\ninclude-system-site-packages = false\n"
         paths = [str(root / "repo" / folder) for folder in import_roots]
-        paths += [f"import site; site.addsitedir({folder!a})" for folder in self.sites]
+        paths += [_ADD_SITE.format(folder) for folder in self.sites]
         files = {
             "pyvenv.cfg": File(REGULAR, os.fsencode(settings)),
             f"{self.site}/packages.pth": File(REGULAR, os.fsencode("\n".join(paths) + "\n")),

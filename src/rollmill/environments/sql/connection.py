@@ -31,7 +31,7 @@ _MEANS_NOW = re.compile(
 
 class ReadOnlyConnection:
     def __init__(self, path: str, limits: Limits) -> None:
-        self.sqlite = connect_read_only(path)
+        self.sqlite = connect_read_only(path, unchanging=True)
         self.sqlite.execute("PRAGMA temp_store = MEMORY")
         self.sqlite.execute("PRAGMA query_only = ON")
         self.sqlite.execute(f"PRAGMA hard_heap_limit = {limits.memory_mb << 20}")

@@ -95,11 +95,14 @@ class _Writer:
         if dataset.kind == "pairs":
             return self._measured(pair_rows(config, self._tree, dataset.path.stem, dataset.stage.name))
         groups = stored_groups(config, self._tree, dataset.stage, tokens=dataset.kind == "groups")
-        if dataset.kind == "groups":
-            return advantage_rows(groups, self._renderer, config.exports, self._counts)
-        if dataset.kind == "kto":
-            return self._measured(kto_rows(groups))
-        return self._measured(sft_rows(groups, config.exports.sft_per_group))
+        match dataset.kind:
+            case "groups":
+                return advantage_rows(groups, self._renderer, config.exports, self._counts)
+            case "kto":
+                return self._measured(kto_rows(groups))
+            case "sft":
+                return self._measured(sft_rows(groups, config.exports.sft_per_group))
+        raise NotImplementedError(f"no rows are defined for a tree's `{dataset.kind}` export")
 
     def _measured(self, rows: Iterable[Row]) -> Iterator[Row]:
         """Lengths come from the engine's counts, which cost nothing; tokenising again would."""

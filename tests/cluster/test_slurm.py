@@ -108,7 +108,7 @@ def test_a_lost_session_never_leaves_two_jobs_on_one_shard_and_a_time_limit_is_n
 
     def after_submission(act):
         with log.open("w") as output:
-            command = project.snakemake_command(*arguments)
+            command = project.snakemake_command(*arguments, cores=32)
             run = subprocess.Popen(command, cwd=tmp_path, env=cluster, stdout=output, stderr=output)
         try:
             wait_until(lambda: "has been submitted" in log.read_text() and queue("%T") == ["RUNNING"])

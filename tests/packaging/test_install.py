@@ -1,4 +1,4 @@
-"""A wheel built from the sdist, in a clean environment and an empty folder."""
+"""A wheel built from the sdist, in a clean environment whose path has spaces and an accent."""
 
 import subprocess
 import sys
@@ -24,12 +24,9 @@ def test_the_base_install_runs_a_server_model_without_torch(tmp_path):
     (wheel,), (sdist,) = tmp_path.glob("dist/*.whl"), tmp_path.glob("dist/*.tar.gz")
     with tarfile.open(sdist) as archive:
         assert not [name for name in archive.getnames() if "/.venv" in name or "/.snakemake" in name]
-    run(sys.executable, "-m", "venv", tmp_path / "env")
-    python, rollmill, folder = (
-        tmp_path / "env/bin/python",
-        tmp_path / "env/bin/rollmill",
-        tmp_path / "essai à moi",
-    )
+    folder = tmp_path / "essai à moi"
+    run(sys.executable, "-m", "venv", folder / "env")
+    python, rollmill = folder / "env/bin/python", folder / "env/bin/rollmill"
     run(python, "-m", "pip", "install", "--no-compile", "--constraint", CHECKOUT / "constraints.txt", wheel)
     assert "ModuleNotFoundError" in run(python, "-c", "import torch", check=False)
 

@@ -77,10 +77,10 @@ class Project:
         path.write_text(yaml.safe_dump(json.loads(json.dumps(self.settings, default=str)), sort_keys=False))
         return path
 
-    def snakemake_command(self, *arguments):
+    def snakemake_command(self, *arguments, cores=2):
         """Targets go first in `arguments`, as some of Snakemake's flags swallow the words after them."""
         snakefile = ["--snakefile", CHECKOUT / "Snakefile", "--configfile", self.write_config().name]
-        return [sys.executable, "-m", "snakemake", *map(str, [*arguments, *snakefile, "--cores", 2])]
+        return [sys.executable, "-m", "snakemake", *map(str, [*arguments, *snakefile, "--cores", cores])]
 
     def snakemake(self, *arguments, check=True, env=None):
         """The real Snakefile, at about a CPU second a job. The result's `stdout` holds stderr too."""

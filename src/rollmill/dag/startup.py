@@ -1,5 +1,8 @@
 """From Snakemake's `config` to a checked `Dag`."""
 
+import os
+import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,7 @@ from rollmill.dag.preflight import check_inputs
 
 def start(settings: dict[str, Any], workflow: Any) -> Dag:
     """Completes `settings` in place, since Snakemake hands that very mapping to every script."""
+    _call_python_by_name()
     with exit_on_error():
         # A `configfile:` directive would merge the demo into whatever `--configfile` names.
         if not workflow.overwrite_configfiles and "stages" not in settings:
@@ -28,6 +32,14 @@ def start(settings: dict[str, Any], workflow: Any) -> Dag:
             for note in advice(config):
                 say(f"Note: {note}")
         return Dag(config)
+
+
+def _call_python_by_name() -> None:
+    """Snakemake hands `sys.executable` to a shell unquoted, which fails in a folder such as "My Projects"."""
+    if re.search(r"[^\w/.,+@-]", sys.executable):
+        python = Path(sys.executable)
+        os.environ["PATH"] = os.pathsep.join([str(python.parent), *os.get_exec_path()])
+        sys.executable = python.name
 
 
 def _overridden(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import asyncio
 import subprocess
 import sys
 import time
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, suppress, closing
 from pathlib import Path
 from statistics import median
 
@@ -55,13 +55,21 @@ async def episode(environment):
     return (time.perf_counter() - started) / COMMANDS, steady
 
 
+def sleeping():
+    count = 0
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # the git and bash that set up an episode come and go
+            count += child.name() == "sleep"
+    return count
+
+
 async def beside_slow_commands(environment):
     async def slow():
         async with environment.session(TASK) as session:
             await command(session, "sleep 600")
 
     sleepers = [asyncio.create_task(slow()) for _ in range(SLOW_EPISODES)]
-    while sum(child.name() == "sleep" for child in psutil.Process().children(recursive=True)) < len(sleepers):
+    while sleeping() < len(sleepers):
         await asyncio.sleep(0.5)
     seconds, _ = await episode(environment)
     for sleeper in sleepers:

@@ -39,16 +39,21 @@ def peak_mb():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
 
 
-def config_for(*data):
+def config_for(output, *data):
     models = {"small": {"engine": "transformers", "model": MODEL}}
     stages = [{"name": "planner", "model": "small", "prompt": "planner"}]
-    return parse_config({"data": data, "models": models, "stages": stages})
+    return parse_config({"output": output, "data": data, "models": models, "stages": stages})
 
 
 def exclude_missing(tasks):
     """Stands in for the gold check, which belongs to the grader's benchmark."""
     absent = {path for path in {task.db_path for task in tasks} if not Path(path).is_file()}
-    return [replace(task, excluded="missing_database") if task.db_path in absent else task for task in tasks]
+    return [
+        replace(task, excluded="missing_database")
+        if task.db_path in absent
+        else replace(task, content_digest=task.db_path)
+        for task in tasks
+    ]
 
 
 def growth(spider, scratch):
@@ -61,6 +66,7 @@ def growth(spider, scratch):
         ]
         (path := scratch / "train.json").write_text(json.dumps(grown))
         config = config_for(
+            scratch / f"results-{copies}",
             {"split": "train", "path": path, "databases": spider / "database"},
             {"split": "dev", "path": spider / "dev.json", "databases": spider / "database"},
         )
@@ -84,11 +90,19 @@ def large_table(scratch):
         connection.executemany("INSERT INTO posts VALUES (?, ?, ?)", rows)
     texts = [" ".join(rng.choices(vocabulary, k=8)) for _ in range(200)]
     tasks = [
-        Task(task_id=text, split="dev", family="sql", question=text, db_path=str(path)) for text in texts
+        Task(
+            task_id=text, split="dev", family="sql", question=text, db_path=str(path), content_digest="large"
+        )
+        for text in texts
     ]
-    one, many = (timed(with_schema_text, some, SchemaText())[1] for some in (tasks[:1], tasks))
+    one, many = (
+        timed(with_schema_text, tasks[:count], SchemaText(), scratch / f"cache-{count}")[1]
+        for count in (1, 200)
+    )
+    again = timed(with_schema_text, tasks, SchemaText(), scratch / "cache-200")[1]
     print(
-        f"a million rows: 1 question {one:.1f} s, 200 {many:.1f} s ({many / one:.1f}x), peak {peak_mb()} MB"
+        f"a million rows: 1 question {one:.1f} s, 200 {many:.1f} s ({many / one:.1f}x), "
+        f"those again {again:.2f} s ({again / many:.3f}x), peak {peak_mb()} MB"
     )
 
 

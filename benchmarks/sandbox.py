@@ -10,7 +10,7 @@ import asyncio
 import subprocess
 import sys
 import time
-from contextlib import AsyncExitStack, suppress, closing
+from contextlib import AsyncExitStack, closing, suppress
 from pathlib import Path
 from statistics import median
 

@@ -90,6 +90,7 @@ class Grade:
 
     verdict: Verdict | None = None
     sections: list[Section] = field(default_factory=list)
+    flags: list[str] = field(default_factory=list)  # reasons to doubt the answer, whatever its reward
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -22,6 +22,7 @@ class Outcome:
     result_digest: str | None = None  # equal for answers that count as one in a vote
     rule: str
     sqlite_version: str | None = None
+    flags: tuple[str, ...] = ()  # reasons to doubt the answer, whatever its reward
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -49,6 +49,7 @@ def grade_samples(
             result_digest=outcome.result_digest,
             rule=outcome.rule,
             sqlite_version=outcome.sqlite_version,
+            flags=list(outcome.flags),
         )
 
 

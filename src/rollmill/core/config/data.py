@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from rollmill.core.config.section import Name, Place, Section
 
@@ -33,6 +33,8 @@ class DataSource(Section):
     """A folder of `<db_id>/<db_id>.sqlite`, a flat folder of SQLite files, or the one file all tasks use."""
     repos: Place | None = None
     """A folder of local clones. A task's `owner/name` is found as that, as `owner__name` or as `name`."""
+    fields: dict[str, str] = Field(default_factory=dict)
+    """The file's own name for any of our fields, with dots for nested ones, as in `{sql: label.text}`."""
     family: str | None = None
     """The family of tasks that name none. By default, their environment."""
     limit: PositiveInt | None = None

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollmill.environments.bash.replies import find_command, find_patch
+from rollmill.prompts.replies import parse_reply
 
 README = "cat > README.md <<'EOF'\n```python\nprint(1)\n```\nEOF"
 
@@ -32,6 +33,7 @@ README = "cat > README.md <<'EOF'\n```python\nprint(1)\n```\nEOF"
         ("<think>\n```bash\nrm x\n```\n</think>\n```bash\nls\n```", "ls"),
         ("```bash\nrm x\n```\nNo.</think>\n```bash\nls\n```", "ls"),
         ("```bash\ngrep '</think>' log\n```", "grep '</think>' log"),
+        ("```bash\ncat > a <<EOF\n<think>\nEOF\n```", "cat > a <<EOF\n<think>\nEOF"),
         ("<think>\n```bash\nrm x\n```", None),
         ("```bash\nrm -r /tmp/half", None),
         ("```bash\n\n```", None),
@@ -40,7 +42,7 @@ README = "cat > README.md <<'EOF'\n```python\nprint(1)\n```\nEOF"
     ],
 )
 def test_the_command_is_the_first_closed_shell_block(reply, command):
-    assert find_command(reply) == command
+    assert find_command(parse_reply(reply).content) == command
 
 
 def test_a_patch_is_fenced_or_bare():

@@ -30,8 +30,7 @@ def config_of(hosts, split="eval", **flags):
 
 def test_an_unedited_template_in_use_is_pointed_out(tmp_path, capsys):
     templates(tmp_path, mats=True)
-    for name in ("planner", "validator"):
-        (tmp_path / f"{name}.jinja").write_text("My wording: {{ question }}")
+    (tmp_path / "validator.jinja").write_text("My wording: {{ question }}")
     config_of({"validator": "localhost:2"}, prompt_dir=tmp_path)
     (warning,) = capsys.readouterr().err.splitlines()
     assert "unified-validator.jinja is in use and still has the built-in wording" in warning

@@ -16,7 +16,7 @@ from rollmill.signals.exports.projections import write_exports
 from rollmill.signals.exports.rl import write_rl_prompts
 from rollmill.store.tables import read_rows, write_rows
 from support.chats import renderer_of, with_template
-from support.exported import WRONG, export, exported, item_in, right
+from support.exported import WRONG, exported, item_in, right
 from support.project import Project, question, served
 from support.scripted_server import LOGPROB, ScriptedServer
 from support.tiny_model import BOS, make_tokenizer
@@ -50,7 +50,8 @@ def replies(rows, column="completion"):
 def test_exactly_the_listed_files_are_written(run):
     project, config, _ = run
     listed = [*export_files(config, TRAIN), *rl_prompt_files(config), *gold_sft_files(config)]
-    assert sorted(listed) == sorted(path for path in project.results.glob("export/**/*") if path.is_file())
+    written = [*project.results.glob("export/**/*"), *project.results.glob("rl_*")]
+    assert sorted(listed) == sorted(path for path in written if path.is_file())
 
 
 def test_pairs_trace_back_to_their_samples_and_tinker_gets_the_same(run):
@@ -165,7 +166,10 @@ def test_a_long_prompt_is_counted_with_the_setting_that_keeps_it(tmp_path, token
     ("template", "reason"), [("llama3_2", "prints the date"), ("deepseek_r1_distill", "differently")]
 )
 def test_templates_that_a_trainer_would_apply_differently_are_reported(tmp_path, template, reason, capsys):
-    exported(tmp_path, with_template(tmp_path / "model", template))
+    def thinker(model, prompt, seed):
+        return f"Hm.</think>{right(item_in(prompt)) if seed % 2 else WRONG}"
+
+    exported(tmp_path, with_template(tmp_path / "model", template), script=thinker)
     assert reason in capsys.readouterr().err
 
 

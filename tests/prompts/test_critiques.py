@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollmill.prompts.critiques import read_critique
+from rollmill.prompts.replies import parse_reply
 
 
 @pytest.mark.parametrize(
@@ -22,7 +23,7 @@ from rollmill.prompts.critiques import read_critique
     ],
 )
 def test_verdicts(reply, verdict):
-    assert read_critique(reply)[0] == verdict
+    assert read_critique(parse_reply(reply).content)[0] == verdict
 
 
 def test_one_incorrect_section_decides_and_an_open_one_is_kept():

@@ -12,6 +12,7 @@ from rollmill.core.errors import InputError
 from rollmill.report.catalog import write_catalog
 from rollmill.report.summary import write_summary
 from rollmill.report.terminal import print_summary
+from support.cast import pipeline
 from support.project import Project, question, served
 from support.repositories import needs_bubblewrap
 from support.scripted_server import ScriptedServer
@@ -163,3 +164,15 @@ def test_a_family_that_no_stage_takes_is_not_counted_as_wrong(tmp_path):
     write_catalog(config)
     write_summary(config)
     assert json.loads((project.results / "summary.json").read_text())["trees"][0]["accuracy_of_all"] == 1
+
+
+@pytest.mark.parametrize(("fixes", "warned"), [(1, True), (2, False)])
+def test_a_set_of_only_cross_prompt_pairs_is_pointed_out(tmp_path, capsys, server, fixes, warned):
+    project = Project(tmp_path, train=2, **pipeline(server, k=(1, 4, fixes)))
+    project.settings["pairs"] = [{"name": "fixer", "stage": "fixer", "within": "draft"}]
+    config = project.grow()
+    write_catalog(config)
+    write_summary(config)
+    capsys.readouterr()
+    print_summary(config.output)
+    assert ("is cross-prompt" in capsys.readouterr().out) == warned

@@ -6,8 +6,9 @@ import re
 import pytest
 import yaml
 
-from support.cast import fenced, in_turn, spent
-from support.project import CHECKOUT, Project, question
+from support.cast import fenced, in_turn, pipeline, spent
+from support.project import CHECKOUT, Project, question, served
+from support.scripted_server import ScriptedServer
 
 RIGHT, WRONG, BROKEN = "SELECT price FROM item WHERE id = 1", "SELECT name FROM item", "SELECT nope"
 QUESTION = "Question: What does item 1 cost?\nExternal knowledge: None"
@@ -162,3 +163,39 @@ def test_a_section_that_the_critique_lacks_reads_as_empty(example, server):
     project.settings["stages"][2]["prompt"] = "own.jinja"
     project.grow()
     assert sent(server, "fixer") == ["[][Fine.]"]
+
+
+def test_a_retry_of_the_same_prompt_draws_new_samples_and_leaves_the_first_try_cached(tmp_path, server):
+    first = {"name": "first", "model": "m", "prompt": "planner", "k": 2}
+    project = Project(tmp_path, train=1, models={"m": served(server)}, stages=[first])
+    project.grow()
+    project.settings["stages"] += [first | {"name": "second"}, first | {"name": "third"}]
+    project.grow()
+    assert spent(server) == {"model": 6}
+    assert project.table("round0/train/stages/*/samples/*")["text"].n_unique() == 6
+
+
+@pytest.mark.parametrize(
+    ("pick", "answers"), [("final", ["SELECT 3"] * 2), ("first", ["SELECT 2", "SELECT 1"])]
+)
+def test_the_old_drivers_choice_of_query(tmp_path, pick, answers):
+    reply = (
+        "```sql\nSELECT 1\n```\nFinal SQL query:\n```\nSELECT 2\n```\nFinal SQL query:\n```\nSELECT 3\n```"
+    )
+    with ScriptedServer(lambda *_: reply) as server:
+        stages = [{"name": name, "model": "m", "prompt": name} for name in ("planner", "fixer")]
+        project = Project(
+            tmp_path, train=1, models={"m": served(server)}, stages=stages, grading={"pick": pick}
+        )
+        project.grow()
+    assert [
+        project.table(f"round0/train/stages/{s['name']}/grades/*")["answer"][0] for s in stages
+    ] == answers
+
+
+@pytest.mark.parametrize(("preset", "shown"), [("mats", "\n Bad.\n\n\nFinal SQL:"), (None, "\nBad.\n")])
+def test_mats_prompts_keep_a_critiques_white_space(tmp_path, preset, shown):
+    with ScriptedServer(lambda *_: " Bad.\n") as server:
+        project = Project(tmp_path, train=1, preset=preset, **pipeline(server, k=(1, 1, 1)))
+        project.grow()
+    assert shown in project.table("round0/train/stages/fixer/prompts/*")["text"][0]

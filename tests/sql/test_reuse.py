@@ -65,7 +65,7 @@ def test_results_too_large_to_keep_are_graded_alike(grade, tmp_path):
         rule: [outcome.reward for outcome in grade(gold, *answers, rule=rule, cache=tmp_path / "cache")]
         for rule in ("bird", "spider", "soft_f1")
     }
-    assert rewards == {"bird": [1, 0, 0], "spider": [1, 1, 0], "soft_f1": [0, 1, 0.8]}
+    assert rewards == {"bird": [1, 0, 0], "spider": [1, 1, 0], "soft_f1": [0, 1, 0.5]}
 
 
 def test_a_large_database_is_digested_again_only_after_it_changes(shop, environment, tmp_path, monkeypatch):

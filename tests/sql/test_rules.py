@@ -2,13 +2,17 @@ import itertools
 import json
 import random
 from collections import Counter
+from contextlib import closing
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollmill.environments.sql import rules
+from rollmill.core.config.grading import Grading
+from rollmill.environments.sql import grader, rules
 from rollmill.environments.sql.column_matching import match_in_any_order, match_in_order
+from rollmill.environments.sql.databases import content_digests, locate
+from rollmill.environments.sql.executor import Executor
 from rollmill.environments.sql.summary import summarise
 from support.shop import make_database, sql_task
 
@@ -86,6 +90,13 @@ def test_spider_inherits_its_graders_view_of_whole_floats_in_wide_rows():
     assert not rules.spider_match([(1, 10)], [(1.0, 10)], ordered=False)
 
 
+def test_repeating_a_right_column_raises_only_the_official_soft_f1():
+    gold, once, often = [(1, "a", 2.5, "x", 7)], [(1, "b")], [(1,) * 40]
+    assert rules.soft_f1(gold, often, official=True) > 0.95
+    assert rules.soft_f1(gold, often) < rules.soft_f1(gold, once) == rules.soft_f1(gold, once, official=True)
+    assert rules.soft_f1([(1, 1)], [(1, 1)]) == 1
+
+
 def test_soft_f1_on_a_case_worked_by_hand():
     # Row 1 shares one value of two and adds one; row 2 is missing. Precision 1/2, recall 1/4.
     assert rules.soft_f1([(1, "a"), (2, "b")], [("a", 7), ("a", 7)]) == pytest.approx(1 / 3)
@@ -131,11 +142,15 @@ def test_the_edge_cases(shared_data, environment, tmp_path, rule):
 
 
 @pytest.mark.slow
-def test_every_official_verdict_is_reproduced(shared_data, environment, tmp_path):
+def test_every_official_verdict_is_reproduced(shared_data, tmp_path):
     rows = [row for file in sorted(shared_data.glob("verdicts/*_dev.jsonl")) for row in read_jsonl(file)]
-    databases = {path.stem: path for path in shared_data.glob("*/*database*/*/*.sqlite")}
-    attempts = [(sql_task(databases[row["db_id"]], row["gold_sql"]), row["pred_sql"]) for row in rows]
+    databases = {path.stem: locate(str(path)) for path in shared_data.glob("*/*database*/*/*.sqlite")}
+    attempts = [
+        grader.Attempt(databases[row["db_id"]], row["gold_sql"], row["pred_sql"] or "") for row in rows
+    ]
+    digests = content_digests(set(databases.values()), tmp_path)
     assert len(rows) == 9701
     for rule, column in [("bird", "bird_ex"), ("spider", "spider_exec"), ("soft_f1", "bird_soft_f1")]:
-        graded = zip(rows, environment(rule=rule, cache=tmp_path).grade(attempts), strict=True)
+        with closing(Executor(grading := Grading(rule=rule), cache=tmp_path, jobs=1)) as executor:
+            graded = zip(rows, grader.grade(executor, grading, attempts, digests, official=True), strict=True)
         assert [row["id"] for row, outcome in graded if abs(outcome.reward - row[column]) > 1e-9] == []

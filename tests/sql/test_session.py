@@ -34,7 +34,7 @@ def test_an_agent_explores_then_submits(shop, environment, final):
 def test_observations_do_not_depend_on_the_gold(shop, environment):
     replies = [
         "```sql\nSELECT 1\n```",
-        "<think>Final SQL query: SELECT 3</think>```sql\nSELECT 2\n```",
+        "Or:\n```sql\nSELECT 2\n```",
         "Hmm.",
     ]
     right, broken = (play(environment(), sql_task(shop, gold), *replies) for gold in ("SELECT 1", "nonsense"))

@@ -11,6 +11,9 @@ from rollmill.prompts.templates import builtin_templates
 
 Settings = dict[str, Any]
 
+# The planner's template is only the MATS layout, so a user's own is rightly equal to it.
+OWN_WORDING = ("validator", "unified-validator", "fixer")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Driver:
@@ -77,10 +80,16 @@ class Driver:
             return names[0]
         for name in names:
             if (path := self.prompt_dir / f"{name}.jinja").is_file():
-                if path.read_bytes() == builtin_templates()[f"mats/{name}"].read_bytes():
+                if (
+                    name in OWN_WORDING
+                    and path.read_bytes() == builtin_templates()[f"mats/{name}"].read_bytes()
+                ):
                     say(f"Warning: {path} is in use and still has the built-in wording.")
                 return str(path)
-        say(f"Warning: {self.prompt_dir} has no {names[0]}.jinja, so the built-in wording is used for it.")
+        if names[0] in OWN_WORDING:
+            say(
+                f"Warning: {self.prompt_dir} has no {names[0]}.jinja, so the built-in wording is used for it."
+            )
         return names[0]
 
 

@@ -9,6 +9,8 @@ from rollmill.core.generation import Message
 Status = Literal["ok", "error", "timeout", "too_large", "refused", "no_sql", "gold_error"]
 Verdict = Literal["correct", "incorrect"]
 
+UNFINISHED_THOUGHT = "unfinished_thought"  # a grade's flag
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Prompt:
@@ -20,6 +22,7 @@ class Prompt:
     messages: list[Message]
     text: str  # the messages through the chat template, ready for the reply
     indices: list[int]  # the samples that the tree needs
+    repeat: int = 0  # how many stages above put the same text to the same weights
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,6 +51,7 @@ class Sample:
     finish_reason: str  # a FinishReason, or an episode's StopReason
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    open_thought: str = ""  # the mark, such as <think>, with which the prompt began the reply's reasoning
 
     # One-turn samples: the reply alone.
     token_ids: list[int] | None = None
@@ -148,6 +152,7 @@ class PairYield:
     rejected_characters: int
     single_leaf: int  # pairs that one leaf with another outcome would undo
     inverted: int  # pairs whose chosen answer is wrong while the rejected one is right
+    cross_prompt: int = 0  # pairs whose sides had different prompts
 
 
 def sample_id(group_id: str, index: int) -> str:

@@ -41,3 +41,4 @@ class Task:
     flags: list[str] = field(default_factory=list)
     trainable: bool = False
     grading: str | None = None  # the settings it was audited under, as JSON, which the reward then uses
+    open_thought: str = ""  # the mark, such as <think>, with which its first prompt begins the reasoning

@@ -20,6 +20,7 @@ from rollmill.core.ids import digest, stat_digest
 from rollmill.core.plan import Plan
 from rollmill.engines.fetching import watched_files
 from rollmill.prompts.templates import template_source
+from rollmill.store.layout import Layout
 from rollmill.tasks.loading import referenced_files
 
 _SAMPLING = {"temperature", "top_p", "top_k", "max_tokens", "stop", "max_episode_tokens", "max_episode_s"}
@@ -53,7 +54,23 @@ class Triggers:
         sources = self._config.data
         with exit_on_error():
             files = stat_digest([*(source.path for source in sources), *referenced_files(sources)])
-        return digest(version("rollmill"), _dump(self._config, {"data"}), files)
+        return digest(version("rollmill"), _dump(self._config, {"data"}), files, self._first_templates())
+
+    def _first_templates(self) -> object:
+        """Each task records whether its first prompt opens a thought."""
+        stages = [stage for stage in self._config.stages if not ancestors(self._config, stage)]
+        models = [self._config.models[stage.model] for stage in stages]
+        templates = [
+            path
+            for model in models
+            for path in watched_files(model)
+            if path == model.chat_template or path.name.startswith(("chat_template", "tokenizer_config"))
+        ]
+        return (
+            [_dump(stage, {"environment", "families"}) for stage in stages],
+            [_dump(model, {"model", "chat_format", "chat_template"}) for model in models],
+            stat_digest([*templates, Layout(self._config.output).unread_templates]),
+        )
 
     def prepare(self) -> str:
         environments = sorted({stage.environment for stage in self._config.stages})
@@ -73,7 +90,12 @@ class Triggers:
     def render(self, tree: str, name: str) -> str:
         stage = self.plan.stage(self.plan.tree(tree), name)
         above = [_dump(each, {"name", "section"}) for each in ancestors(self._config, stage)]
-        return digest(self._wording(stage), above, self._config.shards, self.fetch_model(stage.model))
+        return digest(
+            self._wording(stage),
+            above,
+            _dump(self._config, {"shards", "preset"}),
+            self.fetch_model(stage.model),
+        )
 
     def generate(self, tree: str, name: str) -> str:
         stage = self.plan.stage(self.plan.tree(tree), name)

@@ -35,6 +35,18 @@ def fetch_tokenizer(name: str) -> str:
     return str(_fetch(name, None, TOKENIZER))
 
 
+def fetch_template(model: Model) -> str:
+    """A folder with the model's chat template. Any earlier download serves, so the hub is seldom asked."""
+    assert model.model is not None
+    revision = None if model.engine == "server" else model.revision
+    if local_folder(model.model) is None:
+        from rollmill.engines.hub import downloaded
+
+        if folder := downloaded(model.model, revision, TOKENIZER):
+            return str(folder)
+    return str(_fetch(model.model, revision, TOKENIZER))
+
+
 def local_model(folder: Path, model: Model, cache: Path) -> ModelFiles:
     """Trained weights, to be run as `model` is: a whole checkpoint, or an adapter that replaces `model`'s."""
     names, path = file_names(folder), str(folder.absolute())

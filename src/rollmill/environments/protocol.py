@@ -48,7 +48,10 @@ class Environment(Protocol):
         """The same tasks in order, with `content_digest`, `excluded` and `flags` filled in."""
 
     def extract(self, reply: str) -> str | None:
-        """The answer in a one-turn reply."""
+        """The answer in a one-turn reply, which has no reasoning."""
+
+    def extract_revision(self, reply: str) -> str | None:
+        """The same, for a stage that has an answer above it."""
 
     def grade(self, attempts: Sequence[tuple[Task, str | None]]) -> list[Outcome]:
         """One outcome for each task and answer, in order, computed in parallel."""

@@ -7,6 +7,7 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.records import Grade, Sample, Status, Verdict
 from rollmill.core.task import Task
 from rollmill.prompts.critiques import overall
+from rollmill.prompts.replies import parse_reply
 
 NO_OBJECTIONS = "No problems were found."
 
@@ -22,7 +23,8 @@ class Sections(dict[str, str]):
 class Ancestor:
     """A sample higher up the tree. It prints as its text, and is false if its stage was skipped."""
 
-    text: str = ""
+    text: str = ""  # without the reasoning
+    reasoning: str = ""
     finish_reason: str | None = None
     answer: str = ""  # in any environment
     sql: str = ""
@@ -50,6 +52,7 @@ class Critique:
     """The critiques since the draft, read as one. With none, it is false and finds nothing wrong."""
 
     text: str
+    reasoning: str
     verdict: Verdict | None
     sections: Sections
     parts: tuple[Ancestor, ...]
@@ -65,9 +68,10 @@ class Critique:
 
 
 def ancestor_of(stage: Stage, sample: Sample, grade: Grade) -> Ancestor:
-    answer = grade.answer or ""
+    answer, reply = grade.answer or "", parse_reply(sample.text, sample.open_thought)
     return Ancestor(
-        text=sample.text,
+        text=reply.content,
+        reasoning=reply.reasoning,
         finish_reason=sample.finish_reason,
         answer=answer,
         sql=answer if stage.environment == "sql" else "",
@@ -82,9 +86,17 @@ def ancestor_of(stage: Stage, sample: Sample, grade: Grade) -> Ancestor:
 
 
 def variables(
-    task: Task, stage: Stage, chat_format: str | None, lineage: Sequence[tuple[Stage, Ancestor]]
+    task: Task,
+    stage: Stage,
+    chat_format: str | None,
+    lineage: Sequence[tuple[Stage, Ancestor]],
+    *,
+    verbatim: bool = False,
 ) -> dict[str, object]:
-    """`lineage` runs from the root down. A stage named like a built-in variable does not hide it."""
+    """`lineage` runs from the root down. `verbatim` keeps the white space around a critique, as MATS does.
+
+    A stage named like a built-in variable does not hide it.
+    """
     seen: dict[str, object] = {above.variable: ancestor for above, ancestor in lineage}
     draft, critiques = SKIPPED, list[tuple[Stage, Ancestor]]()
     for above, ancestor in lineage:
@@ -93,7 +105,7 @@ def variables(
         elif ancestor:
             draft, critiques = ancestor, []
     if lineage:
-        seen |= {"draft": draft, "critique": _combine(critiques)}
+        seen |= {"draft": draft, "critique": _combine(critiques, verbatim)}
     return seen | {
         "schema": task.schema,
         "question": task.question,
@@ -106,17 +118,18 @@ def variables(
     }
 
 
-def _combine(critiques: Sequence[tuple[Stage, Ancestor]]) -> Critique:
+def _combine(critiques: Sequence[tuple[Stage, Ancestor]], verbatim: bool) -> Critique:
     texts, sections = [], Sections()
     for stage, critique in critiques:
-        text = critique.text.strip()
+        text = critique.text if verbatim else critique.text.strip()
         if stage.section and stage.section not in critique.sections:
-            sections[stage.section] = text
+            sections[stage.section] = text.strip()
             text = f"<{stage.section}>\n{text}\n</{stage.section}>"
         sections |= critique.sections
         texts.append(text)
     return Critique(
         text="\n\n".join(texts) if critiques else NO_OBJECTIONS,
+        reasoning="\n\n".join(critique.reasoning for _, critique in critiques if critique.reasoning),
         verdict=overall([critique.verdict for _, critique in critiques]),
         sections=sections,
         parts=tuple(critique for _, critique in critiques),

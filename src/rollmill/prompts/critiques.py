@@ -20,13 +20,12 @@ _EITHER = re.compile(
 )
 
 
-def read_critique(reply: str) -> tuple[Verdict | None, list[Section]]:
+def read_critique(content: str) -> tuple[Verdict | None, list[Section]]:
     """One incorrect section makes the whole incorrect. The verdict is None when the reply gives none."""
-    spoken = reply.rpartition("</think>")[2].partition("<think>")[0]
     sections = [
-        Section(name.lower(), text.strip(), _last_verdict(text)) for name, text in _SECTION.findall(spoken)
+        Section(name.lower(), text.strip(), _last_verdict(text)) for name, text in _SECTION.findall(content)
     ]
-    verdicts = [section.verdict for section in sections] + [_last_verdict(_SECTION.sub("", spoken))]
+    verdicts = [section.verdict for section in sections] + [_last_verdict(_SECTION.sub("", content))]
     return overall(verdicts), sections
 
 

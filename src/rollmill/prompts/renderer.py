@@ -12,6 +12,7 @@ from rollmill.core.errors import InputError
 from rollmill.core.text import read_text
 from rollmill.prompts.chat_formats import CHAT_FORMATS
 from rollmill.prompts.chat_template import ChatTemplate
+from rollmill.prompts.replies import Reply
 from rollmill.prompts.tokenizer_files import NAMED_TOKENS, TokenizerFiles
 from rollmill.prompts.tools import Json, served_message, served_tool
 
@@ -82,6 +83,12 @@ class Renderer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.files.tokenizer.decode(list(ids), skip_special_tokens=False))
+
+    def assistant_message(self, text: str, reply: Reply) -> Json:
+        """A sampled reply as part of a later prompt. Most templates take it whole; gpt-oss's refuses that."""
+        if "thinking" in self.template().source and "<|channel|>" in text:
+            return {"role": "assistant", "content": reply.content, "thinking": reply.reasoning}
+        return {"role": "assistant", "content": text}
 
     def bridge(
         self,

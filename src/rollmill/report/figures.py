@@ -1,6 +1,6 @@
 """What `summary.json` holds. Shares and differences are fractions of 1."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -53,6 +53,7 @@ class StageFigures:
     prompt_tokens: int
     completion_tokens: int
     uncounted: int  # samples whose server gave no token count
+    flags: dict[str, int] = field(default_factory=dict)  # samples by the flags of their grades
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +70,7 @@ class PairFigures:
     rejected_characters: int
     single_leaf: int
     inverted: int
+    cross_prompt: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,6 +139,7 @@ class Summary:
     comparisons: list[Comparison]
     audit: list[SplitAudit]
     trees: list[TreeFigures]
+    notes: list[str] = field(default_factory=list)  # what a reader should know before trusting the figures
 
 
 @dataclass(frozen=True)

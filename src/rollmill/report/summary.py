@@ -20,6 +20,7 @@ from rollmill.report.figures import (
     TreeFigures,
 )
 from rollmill.report.headline import headline
+from rollmill.report.notes import notes
 from rollmill.report.reader import open_catalog
 from rollmill.report.statistics import Cluster, accuracy_interval, pass_at_k
 from rollmill.store.atomic import write_json
@@ -51,7 +52,12 @@ def write_summary(config: Config) -> None:
         ]
         compared = list(comparisons(connection, plan))
     summary = Summary(
-        **run, headline=headline(trees, compared, audit), comparisons=compared, audit=audit, trees=trees
+        **run,
+        headline=headline(trees, compared, audit),
+        comparisons=compared,
+        audit=audit,
+        trees=trees,
+        notes=list(notes(config, trees)),
     )
     write_json(Layout(config.output).summary, summary)
 
@@ -134,6 +140,7 @@ def _stage(row: Row, scores: Scores | None) -> StageFigures:
         nodes=row["nodes"],
         skipped=row["skipped"],
         outcomes=row["outcomes"] or {},
+        flags=row["flags"] or {},
         finish_reasons=row["finish_reasons"] or {},
         **{name: row[name] or 0 for name in ("samples", "prompt_tokens", "completion_tokens", "uncounted")},
     )

@@ -27,6 +27,8 @@ def print_summary(output: Path) -> None:
             console.print()
             console.print(table)
     console.print()
+    for note in summary.notes:
+        console.print(f"Note: {printable(note)}", style="yellow", soft_wrap=True)
     for line in (*_exclusions(summary), *_places(Layout(output))):
         console.print(line, soft_wrap=True)
 

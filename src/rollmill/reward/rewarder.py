@@ -1,5 +1,6 @@
 """The reward as TRL's GRPOTrainer calls it."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,9 +8,12 @@ from typing import Any
 from rollmill.core.config.grading import Grading
 from rollmill.core.errors import InputError
 from rollmill.core.task import Task
+from rollmill.prompts.replies import open_thought, parse_reply
 from rollmill.reward.scoring import grade_replies
 
 Completion = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+_CHAT_MARKUP = re.compile(r"<[|\uff5c]|</think>|\[/INST\]|_of_turn>")
 
 
 class TaskRewarder:
@@ -52,8 +56,11 @@ class TaskRewarder:
             )
         if len(completions) != len(task_id):
             raise InputError(f"The reward got {len(completions)} completions but {len(task_id)} task ids.")
+        tasks = [self._task(str(one)) for one in task_id]
+        asked = prompts if isinstance(prompts, list) and len(prompts) == len(tasks) else [None] * len(tasks)
         replies = [
-            (self._task(str(one)), _text(reply)) for one, reply in zip(task_id, completions, strict=True)
+            (task, _content(completion, _open_thought(prompt, task)))
+            for task, prompt, completion in zip(tasks, asked, completions, strict=True)
         ]
         return [outcome.reward for outcome in grade_replies(replies, self._jobs)]
 
@@ -70,13 +77,22 @@ class TaskRewarder:
         return task
 
 
-def _text(completion: Completion) -> str:
-    """A string as it is, or the last thing that the assistant said."""
+def _open_thought(prompt: object, task: Task) -> str:
+    """A rendered prompt shows it. Of any other, only the run that made the task knows."""
+    if not isinstance(prompt, str):
+        return task.open_thought
+    return open_thought(prompt) or ("" if _CHAT_MARKUP.search(prompt[-100:]) else task.open_thought)
+
+
+def _content(completion: Completion, opened_by: str) -> str:
+    """What a string, or the assistant's last message, says outside its reasoning."""
     if isinstance(completion, str):
-        return completion
+        return parse_reply(completion, opened_by).content
     messages = [completion] if isinstance(completion, Mapping) else completion
     if not isinstance(messages, Iterable) or not all(isinstance(message, Mapping) for message in messages):
         raise InputError(f"A completion must be text or a list of messages, not {completion!r:.80}.")
-    said = [message.get("content") for message in messages if message.get("role", "assistant") == "assistant"]
-    content = (said[-1] if said else None) or ""
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+    last = next((each for each in reversed(messages) if each.get("role", "assistant") == "assistant"), {})
+    content = last.get("content") or ""
+    text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+    is_split = any(last.get(key) is not None for key in ("reasoning_content", "reasoning", "thinking"))
+    return parse_reply(text, "" if is_split else opened_by).content

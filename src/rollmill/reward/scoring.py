@@ -11,7 +11,6 @@ from rollmill.core.errors import InputError
 from rollmill.core.task import Task
 from rollmill.environments.protocol import Outcome
 from rollmill.environments.sql.environment import SqlEnvironment
-from rollmill.environments.sql.extraction import extract_sql
 
 MAX_DEFAULT_JOBS = 8
 
@@ -20,14 +19,16 @@ _environments: dict[tuple[int, str | None, int | None], SqlEnvironment] = {}
 
 
 def grade_replies(replies: Sequence[tuple[Task, str]], jobs: int | None = None) -> list[Outcome]:
-    """Each reply under its task's own settings. A zero is always the reply's fault: anything else raises."""
+    """Grades replies without reasoning. A zero is always the reply's fault: anything else raises."""
     by_settings = defaultdict[str | None, list[int]](list)
     for position, (task, _) in enumerate(replies):
         by_settings[task.grading].append(position)
     outcomes: dict[int, Outcome] = {}
     for settings, positions in by_settings.items():
         environment = _environment(settings, jobs)
-        attempts = [(replies[position][0], extract_sql(replies[position][1])) for position in positions]
+        attempts = [
+            (replies[position][0], environment.extract(replies[position][1])) for position in positions
+        ]
         outcomes.update(zip(positions, environment.grade(attempts), strict=True))
         for position, (task, _) in zip(positions, attempts, strict=True):
             if outcomes[position].status == "gold_error":

@@ -1,6 +1,7 @@
 """The reward as verl calls it. Name this file in `reward.custom_reward_function.path`."""
 
 from rollmill.environments.sql.ground_truth import unpack
+from rollmill.prompts.replies import parse_reply
 from rollmill.reward.scoring import grade_replies
 
 
@@ -8,5 +9,6 @@ def compute_score(
     data_source: str, solution_str: str, ground_truth: str, extra_info: object = None, **_: object
 ) -> dict[str, float]:
     """verl trains on `score` and logs the rest. It needs the same keys for every reply."""
-    (outcome,) = grade_replies([(unpack(ground_truth), solution_str)])
+    task = unpack(ground_truth)
+    (outcome,) = grade_replies([(task, parse_reply(solution_str, task.open_thought).content)])
     return {"score": outcome.reward, "acc": float(outcome.correct), "executed": float(outcome.status == "ok")}

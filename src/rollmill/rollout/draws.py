@@ -7,6 +7,7 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.generation import Sampling
 from rollmill.core.ids import digest, number
 from rollmill.core.records import Prompt, Sample, sample_id
+from rollmill.prompts.replies import open_thought
 
 # Below 2**31 with room for every index, as some servers keep a seed in 32 bits.
 SEED_RANGE = 2**31 - 2**16
@@ -33,6 +34,7 @@ class Draw:
             temperature=self.sampling.temperature,
             model=model,
             cache_key=self.key,
+            open_thought=open_thought(prompt.text),
             **outcome,  # type: ignore[arg-type]
         )
 
@@ -45,10 +47,12 @@ def draws_of(
     settings = [digest(model, sampling) for sampling in samplings]
     for prompt in prompts:
         subject = digest(prompt.task_id, prompt.text)
-        first_seed = number(seed, subject) % SEED_RANGE
+        # A retry with the seeds of the stage above would only replay it.
+        luck = (seed, "repeat", prompt.repeat) if prompt.repeat else seed
+        first_seed = number(luck, subject) % SEED_RANGE
         for index in sorted(prompt.indices):
             turn = index % len(samplings)
             # Greedy decoding has one outcome, so all its indices and seeds are one row.
-            chance = (seed, index) if samplings[turn].temperature else None
+            chance = (luck, index) if samplings[turn].temperature else None
             key = digest(subject, settings[turn], chance)
             yield Draw(prompt, index, samplings[turn], first_seed + index, key)

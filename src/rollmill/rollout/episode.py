@@ -9,8 +9,11 @@ from rollmill.core.ids import number
 from rollmill.engines.protocol import Engine
 from rollmill.environments.protocol import Session
 from rollmill.prompts.renderer import Renderer
+from rollmill.prompts.replies import Reply, open_thought, parse_reply
+from rollmill.prompts.tools import Json
 
 SEED_RANGE = 2**31  # some servers hold a seed in 32 signed bits
+OPENER_TOKENS = 32  # enough to hold the mark with which a prompt opens a thought
 
 
 async def run_episode(
@@ -41,7 +44,7 @@ async def run_episode(
             stop_reason = "context"
             break
 
-        step = await session.step(reply.text)
+        step = await session.step(transcript.said.content)
         seconds_left -= step.seconds
         transcript.add_result(step.action, step.observation)
         if step.observation is None:
@@ -84,7 +87,8 @@ class _Transcript:
         self.turns: list[Turn] = []
         self.segments: list[Segment] = []
         self._renderer = renderer
-        self._messages = list(opening)
+        self._messages: list[Json] = list(opening)
+        self.said = Reply("")  # the latest reply
         self._reply_ids: list[int] = []
         self._open: Segment  # up to the latest reply
         self._unanswered: list[int]  # the tokens since then
@@ -97,6 +101,8 @@ class _Transcript:
     def add_reply(self, reply: Completion) -> int:
         """Returns its length in tokens."""
         ids = reply.token_ids if reply.token_ids is not None else self._renderer.encode(reply.text)
+        ending = self._renderer.decode(self._unanswered[-OPENER_TOKENS:])
+        self.said = parse_reply(reply.text, open_thought(ending))
         before, logprobs = self._open, None
         if before.logprobs is not None and reply.token_ids is not None and reply.logprobs is not None:
             logprobs = before.logprobs + [0.0] * len(self._unanswered) + reply.logprobs
@@ -109,7 +115,7 @@ class _Transcript:
             self.segments.pop()
         self.segments.append(self._open)
         self._reply_ids, self._unanswered = ids, []
-        self._messages.append(Message(role="assistant", content=reply.text))
+        self._messages.append(self._renderer.assistant_message(reply.text, self.said))
         self.turns.append(Turn(role="assistant", content=reply.text, finish_reason=reply.finish_reason))
         return len(ids)
 

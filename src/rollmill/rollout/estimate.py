@@ -77,9 +77,12 @@ class _StageEstimate:
         if self._files.folder is None and model.chat_format is None:  # any format is near enough in length
             model = Model.model_construct(chat_format="qwen")
         self._renderer = Renderer(model, self._files.folder)
-        self._brancher = Brancher(plan.config, self._stage, self._renderer)
+        self._brancher = Brancher(plan.config, self._stage, self._renderer, self._files.fingerprint)
         self._unconditional = Brancher(
-            plan.config, self._stage.model_copy(update={"when": None}), self._renderer
+            plan.config,
+            self._stage.model_copy(update={"when": None}),
+            self._renderer,
+            self._files.fingerprint,
         )
         self.cost = Cost(tree.name, name)
 
@@ -108,7 +111,7 @@ class _StageEstimate:
         self.cost.cached += len(keys) - len(missing)
         self.cost.prompt_tokens += self._tokens(list(dict.fromkeys(d.prompt.text for d in missing.values())))
         known = zip(cached, grade_samples(config, stage, tasks, cached, self._jobs), strict=True)
-        rows = [_placeholder(draw) if draw.key in missing else next(known) for draw in draws]
+        rows = [_placeholder(draw, self._files) if draw.key in missing else next(known) for draw in draws]
         return ByTask(sample for sample, _ in rows), ByTask(grade for _, grade in rows)
 
     def _tokens(self, texts: Sequence[str]) -> int:
@@ -119,9 +122,9 @@ class _StageEstimate:
         return round(characters * sum(map(len, self._renderer.encode_batch(some))) / sum(map(len, some)))
 
 
-def _placeholder(draw: Draw) -> tuple[Sample, Grade]:
+def _placeholder(draw: Draw, files: ModelFiles) -> tuple[Sample, Grade]:
     """Unlike every other reply, and known by its lack of a finish reason."""
-    sample = draw.sample(UNKNOWN_WEIGHTS, text=draw.key[:12], finish_reason="")
+    sample = replace(draw.sample(files.fingerprint, text=draw.key[:12], finish_reason=""), open_thought="")
     ids = {"task_id": sample.task_id, "stage": sample.stage, "group_id": sample.group_id}
     return sample, Grade(**ids, sample_id=sample.sample_id, answer=sample.text, status="ok")  # type: ignore[arg-type]
 

@@ -4,11 +4,13 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping
 
 from rollmill.core.config import Config
+from rollmill.core.config.references import ancestors
 from rollmill.core.config.stages import Stage
-from rollmill.core.records import Grade, Sample
+from rollmill.core.records import UNFINISHED_THOUGHT, Grade, Sample
 from rollmill.core.task import Task
 from rollmill.environments.registry import open_environment
 from rollmill.prompts.critiques import read_critique
+from rollmill.prompts.replies import Reply, parse_reply
 from rollmill.rollout.stored import Shard
 from rollmill.store.tables import write_rows
 
@@ -25,19 +27,22 @@ def grade_samples(
 ) -> Iterator[Grade]:
     if stage.output == "critique":
         for sample in samples:
-            verdict, sections = read_critique(sample.text)
-            yield _grade_of(sample)(verdict=verdict, sections=sections)
+            reply = parse_reply(sample.text, sample.open_thought)
+            verdict, sections = read_critique(reply.content)
+            yield _grade_of(sample)(verdict=verdict, sections=sections, flags=_flags(reply))
         return
     with open_environment(stage.environment, config, jobs) as environment:
-        extract = functools.lru_cache(maxsize=1024)(environment.extract)
+        revises = any(above.output == "answer" for above in ancestors(config, stage))
+        extract = functools.lru_cache(1024)(environment.extract_revision if revises else environment.extract)
         blanks, attempts = [], []
         for sample in samples:
-            blanks.append(_grade_of(sample))
+            reply = parse_reply(sample.text, sample.open_thought)
+            blanks.append((_grade_of(sample), _flags(reply)))
             attempts.append(
-                (tasks[sample.task_id], sample.answer if stage.many_turn else extract(sample.text))
+                (tasks[sample.task_id], sample.answer if stage.many_turn else extract(reply.content))
             )
         outcomes = environment.grade(attempts)
-    for grade, (_, answer), outcome in zip(blanks, attempts, outcomes, strict=True):
+    for (grade, flags), (_, answer), outcome in zip(blanks, attempts, outcomes, strict=True):
         yield grade(
             answer=answer,
             status=outcome.status,
@@ -49,8 +54,12 @@ def grade_samples(
             result_digest=outcome.result_digest,
             rule=outcome.rule,
             sqlite_version=outcome.sqlite_version,
-            flags=list(outcome.flags),
+            flags=[*flags, *outcome.flags],
         )
+
+
+def _flags(reply: Reply) -> list[str]:
+    return [UNFINISHED_THOUGHT] if reply.unfinished else []
 
 
 def _grade_of(sample: Sample) -> functools.partial[Grade]:

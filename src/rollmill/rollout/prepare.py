@@ -1,5 +1,6 @@
 """The jobs that come before any sampling."""
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,11 +8,14 @@ from dataclasses import replace
 from rich.console import Console
 
 from rollmill.core.config import Config
+from rollmill.core.errors import RollmillError
 from rollmill.core.progress import say
 from rollmill.core.task import Task
-from rollmill.engines.fetching import fetch_model
+from rollmill.engines.fetching import fetch_model, fetch_template
 from rollmill.environments.registry import open_environment
-from rollmill.store.atomic import write_json
+from rollmill.prompts.renderer import Renderer
+from rollmill.prompts.replies import open_thought
+from rollmill.store.atomic import write_json, write_text
 from rollmill.store.layout import Layout
 from rollmill.store.tables import read_rows, write_rows
 from rollmill.tasks.findings import audit_table
@@ -20,7 +24,27 @@ from rollmill.tasks.selection import select_tasks
 
 
 def write_questions(config: Config) -> None:
-    write_rows(Layout(config.output).questions, Task, read_tasks(config.data))
+    layout, tasks = Layout(config.output), read_tasks(config.data)
+    layout.unread_templates.unlink(missing_ok=True)
+    marks = functools.cache(lambda model: _open_thought(config, model))
+
+    def told(task: Task) -> Task:
+        stages = config.stages_for(task.environment, task.family)
+        return replace(task, open_thought=mark) if stages and (mark := marks(stages[0].model)) else task
+
+    write_rows(layout.questions, Task, map(told, tasks))
+
+
+def _open_thought(config: Config, name: str) -> str:
+    """A trainer hands its reward function messages, which do not show how the chat template ends."""
+    model = config.models[name]
+    try:
+        folder = fetch_template(model) if model.model and not model.chat_format else None
+        return open_thought(Renderer(model, folder).render([{"role": "user", "content": "?"}]))
+    except RollmillError as error:
+        say(f"Warning: models.{name}: rewards cannot know whether its prompts open a thought. {error}")
+        write_text(Layout(config.output).unread_templates, f"{error}\n")
+        return ""
 
 
 def write_model_files(config: Config, name: str) -> None:

@@ -1,7 +1,7 @@
 """Grows the tree by one level of nodes, and renders each distinct prompt once."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from rollmill.core.config import Config
 from rollmill.core.config.references import ancestors
@@ -23,7 +23,7 @@ SKIPPED_STEP = "-"
 def render_stage(shard: Shard, name: str) -> None:
     config, stage = shard.config, shard.stage(name)
     files = model_files(config, shard.tree.round, name)
-    brancher = Brancher(config, stage, Renderer(config.models[stage.model], files.folder))
+    brancher = Brancher(config, stage, Renderer(config.models[stage.model], files.folder), files.fingerprint)
     all_nodes: list[Node] = []
 
     def prompts() -> Iterator[Prompt]:
@@ -38,8 +38,9 @@ def render_stage(shard: Shard, name: str) -> None:
 
 
 class Brancher:
-    def __init__(self, config: Config, stage: Stage, renderer: Renderer) -> None:
-        self._stage, self._renderer = stage, renderer
+    def __init__(self, config: Config, stage: Stage, renderer: Renderer, fingerprint: str) -> None:
+        self._stage, self._renderer, self._fingerprint = stage, renderer, fingerprint
+        self._verbatim = config.preset == "mats" or stage.prompt.startswith("mats/")
         self._template = StageTemplate(stage)
         self._chat_format = config.models[stage.model].chat_format
         self._above = ancestors(config, stage)
@@ -49,6 +50,7 @@ class Brancher:
         stage, task = self._stage, tree.task
         nodes: list[Node] = []
         prompts: dict[str, Prompt] = {}
+        asked = {sample.group_id for sample in tree.samples.values() if sample.model == self._fingerprint}
         for lineage in tree.lineages() if tree.levels else [[]]:
             parent = lineage[-1].path if lineage else None
             node = functools.partial(Node, task_id=task.task_id, stage=stage.name, parent=parent)
@@ -57,7 +59,7 @@ class Brancher:
             if not self._template.applies(visible):
                 nodes.append(node(path=prefix + SKIPPED_STEP, group_id=None, sample_id=None))
                 continue
-            prompt = self._prompt(task, self._template.messages(visible))
+            prompt = self._prompt(task, self._template.messages(visible), asked)
             prompt = prompts.setdefault(prompt.group_id, prompt)
             for index in self._indices(lineage):
                 group = prompt.group_id
@@ -74,18 +76,19 @@ class Brancher:
             else (above, SKIPPED)
             for above in self._above
         ]
-        return variables(tree.task, self._stage, self._chat_format, seen)
+        return variables(tree.task, self._stage, self._chat_format, seen, verbatim=self._verbatim)
 
-    def _prompt(self, task: Task, messages: list[Message]) -> Prompt:
+    def _prompt(self, task: Task, messages: list[Message], asked: Container[str]) -> Prompt:
+        """`asked` holds the groups above that were sampled from this stage's weights."""
         text = self._renderer.render(messages)
-        group_id = digest(task.task_id, self._stage.name, text)[:20]
         return Prompt(
             task_id=task.task_id,
             stage=self._stage.name,
-            group_id=group_id,
+            group_id=_group_id(task, self._stage, text),
             messages=messages,
             text=text,
             indices=[],
+            repeat=sum(_group_id(task, above, text) in asked for above in self._above) if asked else 0,
         )
 
     def _indices(self, lineage: Sequence[Node]) -> Sequence[int]:
@@ -93,6 +96,10 @@ class Brancher:
             # Evaluation may draw more samples of a first stage than its partner has.
             return [int(lineage[-1].path.rpartition(".")[2]) % self._stage.k]
         return range(self._stage.k)
+
+
+def _group_id(task: Task, stage: Stage, text: str) -> str:
+    return digest(task.task_id, stage.name, text)[:20]
 
 
 def opening_stage(config: Config, task: Task) -> Stage:

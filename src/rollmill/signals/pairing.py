@@ -55,7 +55,7 @@ def margin(chosen: Candidate, rejected: Candidate) -> float:
 
 
 def _may_be_chosen(candidate: Candidate, rules: PairSet) -> bool:
-    if candidate.sample.finish_reason != "stop" or not candidate.text:
+    if candidate.sample.finish_reason != "stop" or not candidate.text or candidate.grade.flags:
         return False
     truth = "correct" if candidate.draft_correct else "incorrect"
     return not rules.true_verdict or candidate.grade.verdict == truth

@@ -48,6 +48,7 @@ class PairBuilder:
                     single_leaf=self.rules.signal == "reward"
                     or _hangs_on_one_answer(chosen, rejected, by_path),
                     inverted=bool(rejected.grade.correct and not chosen.grade.correct),
+                    cross_prompt=self.pairs[-1].cross_prompt,
                 )
 
     def pair_yield(self) -> PairYield:

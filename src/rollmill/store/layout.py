@@ -24,6 +24,11 @@ class Layout:
     def tasks(self) -> Path:
         return self.root / "tasks.parquet"
 
+    @property
+    def unread_templates(self) -> Path:
+        """Exists while a first stage's chat template is out of reach, so that the next run tries again."""
+        return self.root / "models" / "unread-templates.txt"
+
     def fetched_model(self, model: str) -> Path:
         return self.root / "models" / "fetched" / f"{model}.json"
 
@@ -51,6 +56,11 @@ class Layout:
     @property
     def export(self) -> Path:
         return self.root / "export"
+
+    @property
+    def rl_validation(self) -> Path:
+        """Held-out prompts, and so not under `export`."""
+        return self.root / "rl_validation.parquet"
 
     @property
     def catalog(self) -> Path:

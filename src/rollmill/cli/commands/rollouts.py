@@ -53,6 +53,10 @@ def rollouts(
     prompt_dir: Annotated[
         Path | None, _flag("prompt_dir", "Your checkpoints' templates.", exists=True, file_okay=False)
     ] = None,
+    pick: Annotated[
+        Literal["final", "first"],
+        _flag("pick", "Grade a reply's final query, or its first as old drivers do."),
+    ] = "final",
     revision: Annotated[
         str | None, _flag("revision", "Labels the served weights, so runs reuse samples.")
     ] = None,
@@ -102,6 +106,7 @@ def rollouts(
     unfinished = work / "unfinished-revision"
     label = revision or _revision_of_this_run(unfinished)
     settings = {"output": str(work), "cache": str(cache), "seed": seed} | driver.settings(source, label)
+    settings["grading"] = {"pick": pick}
     parse_config(settings)
 
     with _alone_in(work):

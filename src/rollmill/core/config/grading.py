@@ -24,6 +24,9 @@ class Grading(Section):
     """A query that needs more memory is `too_large`."""
     preview: Literal["table", "pandas"] = "table"
     """How result rows are shown to a model."""
+    # Left out of a dump at its default, as keys of stored rows hold this section.
+    pick: Literal["final", "first"] = Field(default="final", exclude_if=lambda pick: pick == "final")
+    """Which of a reply's queries is graded: the one it settles on, or the first, as older drivers do."""
 
     @model_validator(mode="after")
     def _only_spider_drops_distinct(self) -> Self:

@@ -1,4 +1,4 @@
-"""Finds the command or the patch in a model's reply."""
+"""Finds the command or the patch in a model's reply, whose reasoning has been taken out."""
 
 import re
 from collections.abc import Iterator
@@ -10,26 +10,16 @@ _ONE_LINE = re.compile(r"```(?:bash|sh|shell)[ \t]++(.+?)```")
 _HEREDOC = re.compile(r"(?<!<)<<-?[ \t]*[\\'\"]?([A-Za-z_][\w-]*)")
 
 
-def find_command(reply: str) -> str | None:
-    """The first shell block outside the model's thinking. One that never closes may be half a command."""
-    blocks = (body.strip() for language, body in _blocks(_spoken(reply)) if language in SHELLS)
+def find_command(content: str) -> str | None:
+    """The first shell block. One that never closes may be half a command."""
+    blocks = (body.strip() for language, body in _blocks(content) if language in SHELLS)
     return next(filter(None, blocks), None)
 
 
-def find_patch(reply: str) -> str | None:
-    text = _spoken(reply)
-    if text.startswith(("diff --git ", "--- ")):
-        return text
-    return next((f"{body}\n" for language, body in _blocks(text) if language in ("diff", "patch")), None)
-
-
-def _spoken(reply: str) -> str:
-    # Some templates open the thinking themselves, so only its end is in the reply.
-    thinking, end, rest = reply.partition("</think>")
-    opened = reply.lstrip().startswith("<think>")
-    if opened or (end and thinking.count("```") % 2 == 0):
-        return rest.lstrip()
-    return reply
+def find_patch(content: str) -> str | None:
+    if content.startswith(("diff --git ", "--- ")):
+        return content
+    return next((f"{body}\n" for language, body in _blocks(content) if language in ("diff", "patch")), None)
 
 
 def _blocks(text: str) -> Iterator[tuple[str, str]]:

@@ -12,7 +12,7 @@ from rollmill.environments.protocol import Outcome, Session
 from rollmill.environments.sql.audit import audit
 from rollmill.environments.sql.databases import content_digests, locate
 from rollmill.environments.sql.executor import SQLITE_VERSION, Executor
-from rollmill.environments.sql.extraction import extract_sql
+from rollmill.environments.sql.extraction import final_sql, first_sql
 from rollmill.environments.sql.grader import Attempt, grade
 from rollmill.environments.sql.messages import Query
 from rollmill.environments.sql.preview import describe
@@ -30,13 +30,16 @@ class SqlEnvironment:
         self._executor = Executor(grading, cache=cache, jobs=jobs)
         explorers = max(jobs, MIN_EXPLORERS)
         self._explorer = Executor(grading, cache=None, jobs=explorers)
-        self._exploring_threads = ThreadPoolExecutor(explorers, "sql-session")
+        self._exploring_threads = ThreadPoolExecutor(self._explorer.workers, "sql-session")
 
     def audit(self, tasks: Sequence[Task]) -> list[Task]:
         return audit(self._executor, self._grading, tasks, self._cache)
 
     def extract(self, reply: str) -> str | None:
-        return extract_sql(reply)
+        return first_sql(reply, is_plan=True) if self._grading.pick == "first" else final_sql(reply)
+
+    def extract_revision(self, reply: str) -> str | None:
+        return first_sql(reply, is_plan=False) if self._grading.pick == "first" else final_sql(reply)
 
     def grade(self, attempts: Sequence[tuple[Task, str | None]]) -> list[Outcome]:
         audited = {task.db_path: task.content_digest for task, _ in attempts}
@@ -62,7 +65,7 @@ class SqlEnvironment:
         yield SqlSession(lambda sql: loop.run_in_executor(self._exploring_threads, feedback_on, sql))
 
     def episode_settings(self) -> object:
-        shaping = self._grading.model_dump(mode="json", exclude={"rule", "drop_distinct"})
+        shaping = self._grading.model_dump(mode="json", exclude={"rule", "drop_distinct", "pick"})
         return {**shaping, "sqlite_version": SQLITE_VERSION, "reminder": REMINDER}
 
     def close(self) -> None:

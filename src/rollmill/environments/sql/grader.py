@@ -8,7 +8,7 @@ from rollmill.core.progress import Progress
 from rollmill.environments.protocol import Outcome
 from rollmill.environments.sql import rules
 from rollmill.environments.sql.executor import SQLITE_VERSION, Executor
-from rollmill.environments.sql.messages import Comparison, Database, Execution, Query, Score
+from rollmill.environments.sql.messages import Comparison, Database, Execution, Query, RuleName, Score
 from rollmill.environments.sql.preview import describe
 
 Item = TypeVar("Item")
@@ -43,19 +43,29 @@ def chunks(label: str, items: Sequence[Item]) -> Iterator[tuple[Sequence[Item], 
 
 
 def grade(
-    executor: Executor, grading: Grading, attempts: Sequence[Attempt], digests: Mapping[Database, str]
+    executor: Executor,
+    grading: Grading,
+    attempts: Sequence[Attempt],
+    digests: Mapping[Database, str],
+    *,
+    official: bool = False,
 ) -> list[Outcome]:
+    """`official` gives the benchmark's own soft F1, which is a figure to report and no reward."""
+    rule: RuleName = "official_soft_f1" if official and grading.rule == "soft_f1" else grading.rule
     # In this order a worker stays on one database, and a gold query's answers share a chunk.
     distinct = sorted(dict.fromkeys(attempts), key=lambda attempt: (attempt.database.path, attempt.gold_sql))
     outcomes: dict[Attempt, Outcome] = {}
     for chunk, advance in chunks("Grading distinct answers", distinct):
-        outcomes.update(zip(chunk, _grade_chunk(executor, grading, chunk, digests, advance), strict=True))
+        outcomes.update(
+            zip(chunk, _grade_chunk(executor, grading, rule, chunk, digests, advance), strict=True)
+        )
     return [outcomes[attempt] for attempt in attempts]
 
 
 def _grade_chunk(
     executor: Executor,
     grading: Grading,
+    rule: RuleName,
     attempts: Sequence[Attempt],
     digests: Mapping[Database, str],
     advance: Callable[[float], None],
@@ -73,8 +83,8 @@ def _grade_chunk(
     scores: list[Score | Execution | Comparison] = []
     for gold, answer, _ in queries:
         if ran[gold].status == ran[answer].status == "ok":
-            score = rules.score(grading.rule, gold.sql, ran[gold], ran[answer])
-            scores.append(score or Comparison(gold.database, gold.sql, answer.sql, grading.rule))
+            score = rules.score(rule, gold.sql, ran[gold], ran[answer])
+            scores.append(score or Comparison(gold.database, gold.sql, answer.sql, rule))
         else:
             scores.append(ran[answer])
     compared = executor.compare([score for score in scores if isinstance(score, Comparison)])

@@ -12,10 +12,13 @@ class _GroundTruth(msgspec.Struct):
     db_path: str | None
     gold_sql: str | None
     grading: dict[str, object]
+    open_thought: str = ""
 
 
 def pack(task: Task, grading: Grading) -> str:
-    truth = _GroundTruth(task.task_id, task.db_path, task.gold_sql, grading.model_dump(mode="json"))
+    truth = _GroundTruth(
+        task.task_id, task.db_path, task.gold_sql, grading.model_dump(mode="json"), task.open_thought
+    )
     return msgspec.json.encode(truth).decode()
 
 
@@ -35,4 +38,5 @@ def unpack(packed: str) -> Task:
         db_path=truth.db_path,
         gold_sql=truth.gold_sql,
         grading=msgspec.json.encode(truth.grading).decode(),
+        open_thought=truth.open_thought,
     )

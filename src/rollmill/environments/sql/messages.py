@@ -6,7 +6,7 @@ import msgspec
 
 Cell = int | float | str | bytes | None
 Row = tuple[Cell, ...]
-RuleName = Literal["bird", "spider", "soft_f1"]
+RuleName = Literal["bird", "spider", "soft_f1", "official_soft_f1"]
 
 FRAME_HEADER_BYTES = 4
 

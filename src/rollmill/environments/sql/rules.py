@@ -1,6 +1,7 @@
 """The benchmarks' ways of comparing two results."""
 
 import re
+from collections import Counter
 
 from rollmill.core.sql_tokens import tokens
 from rollmill.environments.sql.column_matching import SearchTooLongError, match_in_any_order, match_in_order
@@ -58,7 +59,8 @@ def score_rows(rule: RuleName, gold_sql: str, gold: list[Row], answer: list[Row]
         except SearchTooLongError:
             return Execution("too_large", "the result has too many alike columns to match")
     correct = set(gold) == set(answer)
-    return Score(soft_f1(gold, answer) if rule == "soft_f1" else float(correct), correct)
+    partial = soft_f1(gold, answer, official=rule == "official_soft_f1") if rule != "bird" else correct
+    return Score(float(partial), correct)
 
 
 def spider_match(gold: list[Row], answer: list[Row], *, ordered: bool) -> bool:
@@ -77,15 +79,20 @@ def _sorted_as_text(row: Row) -> Row:
     return tuple(sorted(row, key=lambda cell: f"{cell!s}{type(cell)}"))
 
 
-def soft_f1(gold: list[Row], answer: list[Row]) -> float:
-    """BIRD's partial credit: distinct rows are paired by position, and their values compared as sets."""
+def soft_f1(gold: list[Row], answer: list[Row], *, official: bool = False) -> float:
+    """BIRD's partial credit: distinct rows are paired by position, and their values compared as sets.
+
+    The official figure counts a right value as often as it is repeated, which a trained model would exploit.
+    """
     gold, answer = list(dict.fromkeys(gold)), list(dict.fromkeys(answer))
     if not gold or not answer:
         return float(gold == answer)
     shared = extra = missing = 0
     for gold_row, row in zip(gold, answer, strict=False):
         wanted, given = set(gold_row), set(row)
-        found = sum(cell in wanted for cell in row)
+        found = (
+            sum(cell in wanted for cell in row) if official else (Counter(row) & Counter(gold_row)).total()
+        )
         shared, extra = shared + found, extra + len(row) - found
         missing += sum(cell not in given for cell in gold_row)
     unpaired = abs(len(gold) - len(answer)) * len(gold[0])

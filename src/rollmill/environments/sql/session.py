@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from rollmill.environments.protocol import Step
-from rollmill.environments.sql.extraction import extract_sql, submitted_sql
+from rollmill.environments.sql.extraction import final_sql, submitted_sql
 
 REMINDER = (
     "No query found. Put one in a code block to see its result, "
@@ -19,7 +19,7 @@ class SqlSession:
 
     async def step(self, reply: str) -> Step:
         submitted = submitted_sql(reply)
-        sql = submitted or extract_sql(reply)
+        sql = submitted or final_sql(reply)
         if sql is None:
             return Step(action=None, observation=REMINDER)
         self._latest = sql

@@ -31,7 +31,13 @@ graded AS (
     SELECT tree, stage, histogram(outcome) AS outcomes
     FROM grades
     GROUP BY ALL
+),
+flagged AS (
+    SELECT tree, stage, histogram(flag) AS flags
+    FROM (SELECT tree, stage, unnest(flags) AS flag FROM grades)
+    GROUP BY ALL
 )
-SELECT placed.*, output, sampled.* EXCLUDE (tree, stage), outcomes
+SELECT placed.*, output, sampled.* EXCLUDE (tree, stage), outcomes, flags
 FROM placed JOIN stages USING (stage) LEFT JOIN sampled USING (tree, stage) LEFT JOIN graded USING (tree, stage)
+LEFT JOIN flagged USING (tree, stage)
 ORDER BY position

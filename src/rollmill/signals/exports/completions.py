@@ -15,7 +15,7 @@ def sft_rows(groups: Iterable[Group], per_group: int) -> Iterator[Row]:
 
 
 def kto_rows(groups: Iterable[Group]) -> Iterator[Row]:
-    """A good reply that was cut off gets no row: it should be neither imitated nor punished."""
+    """A good reply that was cut off or flagged gets no row: it should be neither imitated nor punished."""
     for group in groups:
         for member in _distinct([each for each in group.members if _is_complete(each) or not _is_good(each)]):
             label = _is_good(member)
@@ -32,9 +32,11 @@ def _is_good(member: Member) -> bool:
 
 
 def _is_complete(member: Member) -> bool:
-    """An episode's replies are judged one by one."""
+    """A flag casts doubt on the whole sample. Otherwise, an episode's replies are judged one by one."""
     sample = member.sample
-    return sample.turns is not None or _ends_well(sample.text, sample.finish_reason)
+    return not member.grade.flags and (
+        sample.turns is not None or _ends_well(sample.text, sample.finish_reason)
+    )
 
 
 def _ends_well(text: str, finish_reason: str | None) -> bool:

@@ -97,7 +97,11 @@ def export_files(config: Config, tree: Tree) -> list[Path]:
 def rl_prompt_files(config: Config) -> list[Path]:
     """None without a train split."""
     folder = rl_folder(config)
-    return [*folder.files, folder.path / MANIFEST] if TRAIN_SPLIT in config.splits else []
+    return (
+        [*folder.files, folder.path / MANIFEST, Layout(config.output).rl_validation]
+        if TRAIN_SPLIT in config.splits
+        else []
+    )
 
 
 def gold_sft_files(config: Config) -> list[Path]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from rollmill.core.config import Config
@@ -28,6 +29,7 @@ from rollmill.store.atomic import write_jsonl, write_text
 from rollmill.store.layout import Layout
 from rollmill.store.tables import read_rows, write_rows
 
+STAND_INS = 16
 COMPUTE_SCORE = '''"""verl's reward function. Name this file in `reward.custom_reward_function.path`."""
 
 from rollmill.reward.verl import compute_score
@@ -65,20 +67,46 @@ def write_rl_prompts(config: Config, split: str = TRAIN_SPLIT) -> None:
         refuse_rl_prompts()
     folder = rl_folder(config)
     write_manifest(config, folder.path, folder.files, fill_rl_folder(folder))
+    _write_validation(config)
     for stage in opening_stages(config):
         remind_of_template(config, stage, folder.prompts)
+
+
+def _write_validation(config: Config) -> None:
+    """verl does not start without a validation file, so with no held-out split it gets a few train tasks."""
+    layout = Layout(config.output)
+    for split in sorted(config.splits, key=lambda name: name == TRAIN_SPLIT):
+        usable = (
+            task
+            for task in read_rows(layout.tasks, Task)
+            if task.split == split and not task.excluded and _takes_one_turn(config, task)
+        )
+        tasks = {task.task_id: task for task in islice(usable, STAND_INS if split == TRAIN_SPLIT else None)}
+        if tasks:
+            break
+    write_rows(
+        layout.rl_validation, VerlRow, _verl_rows(config, tasks, (_row(config, t) for t in tasks.values()))
+    )
+    caveat = ", which is not held out: its score only shows that training runs" * (split == TRAIN_SPLIT)
+    say(f"{layout.rl_validation}: {len(tasks):,} prompts of '{split}' for verl to validate on{caveat}")
+
+
+def _takes_one_turn(config: Config, task: Task) -> bool:
+    stages = config.stages_for(task.environment, task.family)
+    return bool(stages) and not stages[0].many_turn
+
+
+def _row(config: Config, task: Task) -> Row:
+    return {"prompt": opening_messages(config, task), "task_id": task.task_id, "family": task.family}
 
 
 def fill_rl_folder(folder: RlFolder, mixed: Container[str] | None = None) -> dict[Path, Row]:
     """With `mixed`, keeps only those task ids. Returns the counts for a manifest."""
     config = folder.config
     tasks, left_out = _select(config, mixed)
-    rows = (
-        {"prompt": opening_messages(config, task), "task_id": task.task_id, "family": task.family}
-        for task in trainable_tasks(config)
-        if task.task_id in tasks
+    write_jsonl(
+        folder.prompts, (_row(config, task) for task in trainable_tasks(config) if task.task_id in tasks)
     )
-    write_jsonl(folder.prompts, rows)
     write_rows(folder.parquet, VerlRow, _verl_rows(config, tasks, written_rows(folder.prompts)))
     write_text(folder.compute_score, COMPUTE_SCORE)
 

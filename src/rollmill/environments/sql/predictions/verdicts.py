@@ -36,7 +36,9 @@ def judge(predictions: Sequence[Prediction], grading: Grading, jobs: int) -> lis
             for position, row in enumerate(predictions)
             if row.db_path in databases
         }
-        outcomes = dict(zip(attempts, grade(executor, grading, list(attempts.values()), {}), strict=True))
+        outcomes = dict(
+            zip(attempts, grade(executor, grading, list(attempts.values()), {}, official=True), strict=True)
+        )
         broken = {
             position: Query(attempt.database, graded_text(grading, attempt.gold_sql))
             for position, attempt in attempts.items()

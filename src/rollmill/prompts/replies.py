@@ -1,0 +1,156 @@
+"""A model's reply, split into its reasoning, its content and its tool calls.
+
+transformers' response parser reads the tool calls. The reasoning is found here, as that parser must be told
+the model's family, which a reward function is not, and takes a mark in a quoted string for a real one.
+"""
+
+import bisect
+import re
+from dataclasses import dataclass
+from typing import Any
+
+# What opens a thought, and what closes it.
+_THOUGHTS = {
+    r"<think(?:ing)?>": r"</think(?:ing)?>",
+    r"<thought>": r"</thought>",
+    r"<seed:think>": r"</seed:think>",
+    r"◁think▷": r"◁/think▷",
+    r"(?-i:\[THINK\])": r"(?-i:\[/THINK\])",
+    r"<\|channel>thought": r"<channel\|>",
+    r"<\|START_THINKING\|>": r"<\|END_THINKING\|>",
+}
+# These closers end any message, so one alone does not show that a thought came before it.
+_CHANNELS = {
+    r"<\|channel\|>analysis<\|message\|>": r"<\|end\|>",
+    r"\A\s?to=self<\|message\|>": r"<\|eom\|>",
+    r"<\|content_thinking\|>": r"<\|end_message\|>",
+    # gpt-oss, as trainers decode it without special tokens.
+    r"\A(?-i:analysis(?=[A-Z]|(?s:.*)assistantfinal))": r"(?-i:assistantfinal)",
+}
+_CLOSERS = [re.compile(closer, re.IGNORECASE) for closer in (_THOUGHTS | _CHANNELS).values()]
+_OPENER = "|".join(f"({opener})" for opener in _THOUGHTS | _CHANNELS)
+_MARK = re.compile(f"{_OPENER}|{'|'.join(_THOUGHTS.values())}", re.IGNORECASE)
+_LAST_OPENER = re.compile(rf"(?:{_OPENER})\s*\Z", re.IGNORECASE)
+_FRAME = re.compile(
+    r"<\|start\|>assistant|(?:<\|channel\|>(?:final|commentary)| ?to=user)<\|message\|>"
+    r"|<\|(?:START_RESPONSE|END_RESPONSE|message_model|content_text|end_message|content_model_end_sampling)\|>"
+    r"|(?:<\|(?:im_end|endoftext|eot_id|eot|end|return)\|>|<turn\|>|<end_of_turn>)\s*\Z"
+)
+_ANSWER_AT_END = re.compile(r"</(answer|solution|final_answer|sql)>\s*\Z", re.IGNORECASE)
+_QUOTED = re.compile(r"""(?<!\w)(?:'(?:[^'\n]|'')*+'|"[^"\n]*+"|(?<!`)`[^`\n]++`(?!`))(?!\w)""")
+_FENCE = re.compile(r"`{3,}+(\w?)")
+_NEARBY = 400  # characters on each side of a mark
+
+_CALL = {"name": "{name}", "arguments": "{content}"}
+_XML_ARGUMENT = r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
+# By the mark that tells them apart, as fields of transformers' response templates.
+_CALL_FORMATS: dict[str, dict[str, Any]] = {
+    "<function=": {
+        "open_pattern": r"<function=(?P<name>[^\n>]+)>",
+        "close": "</function>",
+        "content": "xml-inline",
+        "content_args": {"tag_pattern": _XML_ARGUMENT},
+        "transform": _CALL,
+    },
+    "<tool_call>": {"open": "<tool_call>", "close": "</tool_call>", "content": "json"},
+    "to=functions.": {
+        "open_pattern": r"to=functions\.(?P<name>[\w.-]+).{0,60}?<\|message\|>",
+        "close": "<|call|>",
+        "content": "json",
+        "transform": _CALL,
+    },
+}
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    name: str
+    arguments: object  # a mapping, if the model kept to its format
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    content: str  # all that is not reasoning, tool calls included
+    reasoning: str = ""
+    unfinished: bool = False  # it ended inside a thought
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """Empty where the content holds none, or a broken one."""
+        layout = next((each for mark, each in _CALL_FORMATS.items() if mark in self.content), None)
+        if layout is None:
+            return []
+        from transformers.utils.chat_parsing import parse_response  # takes most of a second
+
+        template = {"start_anchor": "\0", "fields": {"calls": layout | {"repeats": True}}}
+        try:
+            calls = parse_response(self.content, template, prefix="").get("calls", [])
+            return [ToolCall(call["name"], call.get("arguments", {})) for call in calls]
+        except (ValueError, KeyError, TypeError, RecursionError):
+            return []
+
+
+def open_thought(prompt: str) -> str:
+    """The mark, such as `<think>`, with which a rendered prompt has begun the reply's reasoning, if any."""
+    found = _LAST_OPENER.search(prompt, max(len(prompt) - _NEARBY, 0))
+    return found[0].rstrip() if found else ""
+
+
+def parse_reply(text: str, opened_by: str = "") -> Reply:
+    """`opened_by` is the prompt's `open_thought`. A reply with no marks is its own content, unchanged."""
+    text = opened_by + text
+    said: list[str] = []
+    thoughts: list[str] = []
+    fences = _Fences(text)
+    start = position = 0
+    while mark := _MARK.search(text, position):
+        position = mark.end()
+        if is_quoted(text, mark.start()) or fences.enclose(mark.start(), since=start):
+            continue
+        if mark.lastindex is None:  # a closer alone: a prompt that we were not told of opened the thought
+            thoughts += [*said, text[start : mark.start()]]
+            said, start = [], position
+            continue
+        said.append(text[start : mark.start()])
+        closers = _CLOSERS[mark.lastindex - 1].finditer(text, position)
+        closer = next((each for each in closers if not is_quoted(text, each.start())), None)
+        if closer is None:
+            thought, answer = _split_off_answer(text[position:])
+            return _reply([*said, answer], [*thoughts, thought], unfinished=not answer)
+        thoughts.append(text[position : closer.start()])
+        start = position = closer.end()
+    return _reply([*said, text[start:]], thoughts, unfinished=False)
+
+
+def is_quoted(text: str, at: int, quoted: re.Pattern[str] = _QUOTED) -> bool:
+    """Whether the mark that starts here is mentioned, as in `LIKE '%<think>%'`, rather than used."""
+    line = max(text.rfind("\n", max(at - _NEARBY, 0), at) + 1, at - _NEARBY)
+    return any(found.start() < at < found.end() for found in quoted.finditer(text, line, at + _NEARBY))
+
+
+def _reply(said: list[str], thoughts: list[str], *, unfinished: bool) -> Reply:
+    content = _FRAME.sub("", "".join(said))
+    reasoning = "\n".join(filter(None, map(str.strip, thoughts)))
+    return Reply(content.lstrip() if thoughts else content, reasoning, unfinished)
+
+
+def _split_off_answer(thought: str) -> tuple[str, str]:
+    """A model that ends on a whole `<answer>` has only forgotten to close its thought."""
+    whole = _FRAME.sub("", thought)
+    closing = _ANSWER_AT_END.search(whole, max(len(whole) - _NEARBY, 0))
+    at = whole.rfind(closing[0].replace("/", "").rstrip()) if closing else -1
+    return (whole[:at], whole[at:]) if at >= 0 else (thought, "")
+
+
+class _Fences:
+    """The code blocks of a text. A mark inside one is part of the code."""
+
+    def __init__(self, text: str) -> None:
+        self._fences = list(_FENCE.finditer(text))
+        self._starts = [fence.start() for fence in self._fences]
+
+    def enclose(self, at: int, *, since: int) -> bool:
+        following = bisect.bisect_left(self._starts, at)
+        opened = (following - bisect.bisect_left(self._starts, since)) % 2 == 1
+        # A fence that names a language opens a block, so the one before it was never closed.
+        return opened and following < len(self._fences) and not self._fences[following][1]

@@ -16,7 +16,7 @@ from rollmill.signals.exports.projections import write_exports
 from rollmill.signals.exports.rl import write_rl_prompts
 from rollmill.store.tables import read_rows, write_rows
 from support.chats import renderer_of, with_template
-from support.exported import WRONG, exported, item_in, right
+from support.exported import WRONG, export, exported, item_in, right
 from support.project import Project, question, served
 from support.scripted_server import LOGPROB, ScriptedServer
 from support.tiny_model import BOS, make_tokenizer

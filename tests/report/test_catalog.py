@@ -13,8 +13,13 @@ from typer.testing import CliRunner
 
 from rollmill.cli.app import app
 from rollmill.core.errors import InputError
+from rollmill.core.plan import Plan
+from rollmill.core.records import Grade
 from rollmill.report import Results
 from rollmill.report.catalog import write_catalog
+from rollmill.rollout.stored import shards
+from rollmill.rollout.tree import task_trees
+from rollmill.store.tables import write_rows
 from support.project import CHECKOUT
 from support.worked_run import MARKUP
 
@@ -92,6 +97,51 @@ def test_stale_files_stay_out_and_a_torn_one_leaves_the_old_catalog(moved):
         write_catalog(moved)
     assert len(results.sql("FROM samples")) == before
     assert not list(moved.output.glob(".*"))
+
+
+def flip_a_bit(path, place):
+    content = bytearray(path.read_bytes())
+    content[place] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("table", "read"),
+    [
+        ("samples", write_catalog),
+        ("nodes", write_catalog),
+        ("samples", lambda config: Results(config.output).sql("FROM sample_tokens")),
+        ("prompts", lambda config: Results(config.output).show("five", "0")),
+    ],
+)
+def test_a_flipped_bit_is_named_by_readers_that_go_through_duckdb(moved, table, read):
+    for path in moved.output.glob(f"round0/*/stages/planner/{table}/0.parquet"):
+        flip_a_bit(path, 30)
+    with pytest.raises(InputError, match=rf"{table}/0\.parquet cannot be read"):
+        read(moved)
+
+
+def test_a_flipped_bit_in_any_block_of_the_catalog_is_named_or_changes_nothing(moved):
+    path, results, named = moved.output / "results.duckdb", Results(moved.output), 0
+    expected = repr(results.show("five")), results.sql("FROM samples").rows()
+    for place in range(20_000, path.stat().st_size, 1 << 18):
+        flip_a_bit(path, place)
+        try:
+            assert (repr(results.show("five")), results.sql("FROM samples").rows()) == expected
+        except InputError as error:
+            assert str(path) in str(error)
+            named += 1
+        flip_a_bit(path, place)
+    assert named
+
+
+def test_a_table_in_another_order_than_the_tasks_is_named(moved):
+    parts = (shard for tree in Plan(moved).trees for shard in shards(moved, tree))
+    shard = max(parts, key=lambda shard: len(shard.tasks()))
+    path = shard.stage_path("planner", "grades")
+    write_rows(path, Grade, list(shard.grades("planner"))[::-1])
+    with pytest.raises(InputError, match=f"{re.escape(str(path))}.*out of order"):
+        next(task_trees(shard, moved.stages))
 
 
 def test_a_newer_or_damaged_or_missing_catalog_is_named(moved):

@@ -1,3 +1,4 @@
+import random
 import resource
 import signal
 import subprocess
@@ -8,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollmill.core.errors import InfrastructureError, InputError
-from rollmill.store import segments
+from rollmill.store import segments, upkeep
 from rollmill.store.cache import RowCache
 
 
@@ -97,7 +98,88 @@ def test_no_flipped_byte_escapes_as_a_crash_or_a_wrong_value(tmp_path):
     whole = segment.read_bytes()
     for place in range(len(whole)):
         segment.write_bytes(whole[:place] + bytes([whole[place] ^ 0xFF]) + whole[place + 1 :])
-        assert dict(cache.get("a")) in ({}, {"a": "value"})
+        assert dict(shelf(tmp_path).get("a")) in ({}, {"a": "value"})
+
+
+def merged_shelf(folder, rows):
+    with shelf(folder) as cache:
+        for position, (key, value) in enumerate(rows.items(), 1):
+            cache.put(key, value)
+            if position % 10 == 0:
+                cache.flush()
+    (segment,) = segments.segments(cache.folder)
+    return segment
+
+
+ROWS = {f"key {number}": f"value {number}" for number in range(30)}
+
+
+def test_after_a_flipped_bit_in_a_merged_file_what_was_found_stays_and_the_rest_heals(tmp_path):
+    segment = merged_shelf(tmp_path, ROWS)
+    whole, losses = segment.read_bytes(), set()
+    for bit in random.Random(0).sample(range(len(whole) * 8), 300):
+        for path in segment.parent.iterdir():
+            path.unlink()
+        damaged = bytearray(whole)
+        damaged[bit // 8] ^= 1 << bit % 8
+        segment.write_bytes(damaged)
+        try:
+            early = dict(shelf(tmp_path).get(["key 0"]))
+        except InputError as error:  # the bit was in the format's number
+            assert str(segment) in str(error)
+            continue
+        with shelf(tmp_path) as cache:
+            found = dict(cache.get(ROWS))
+            assert early.items() <= found.items() <= ROWS.items()
+            for key in ROWS.keys() - found.keys():
+                cache.put(key, ROWS[key])
+            assert dict(cache.get(ROWS)) == ROWS
+        losses.add(len(ROWS) - len(found))
+    assert {0, 10, 30} <= losses
+
+
+def test_pruning_drops_damaged_rows_and_keeps_their_new_copies(tmp_path, capsys):
+    segment = merged_shelf(tmp_path, ROWS)
+    values = pq.read_metadata(segment).row_group(1).column(1)
+    damaged = bytearray(segment.read_bytes())
+    damaged[values.data_page_offset + values.total_compressed_size - 1] ^= 1
+    segment.write_bytes(damaged)
+    with shelf(tmp_path) as cache:
+        lost = ROWS.keys() - cache.get(ROWS).keys()
+        for key in lost:
+            cache.put(key, ROWS[key])
+    assert len(lost) == 10
+    upkeep.tidy(*upkeep.shelves(tmp_path))
+    assert f"{segment} is torn" in capsys.readouterr().err
+    assert dict(shelf(tmp_path).get(ROWS)) == ROWS
+    assert not capsys.readouterr().err
+
+
+def test_a_reader_follows_other_writers_through_new_files_and_merges(tmp_path):
+    reader, expected = shelf(tmp_path), {}
+    for keys in ("abc", "def"):
+        with shelf(tmp_path) as writer:
+            for key in keys:
+                writer.put(key, expected.setdefault(key, key * 2))
+                writer.flush()
+                assert dict(reader.get("abcdef")) == expected
+        assert dict(reader.get("abcdef")) == expected
+    upkeep.remove(*upkeep.shelves(tmp_path))
+    assert not reader.get("abcdef")
+
+
+def test_a_small_lookup_reads_one_row_group_and_a_miss_reads_none(tmp_path, monkeypatch):
+    merged_shelf(tmp_path, ROWS)
+    cache, reads, read = shelf(tmp_path), [], pq.ParquetFile.read_row_group
+    cache.get(["key 0"])
+
+    def counted(file, number, *arguments, **options):
+        reads.append(number)
+        return read(file, number, *arguments, **options)
+
+    monkeypatch.setattr(pq.ParquetFile, "read_row_group", counted)
+    found = [dict(cache.get([key])) for key in ("key 25", "absent", "key 26")]
+    assert (found, reads) == ([{"key 25": "value 25"}, {}, {"key 26": "value 26"}], [2])
 
 
 def test_a_merge_of_files_that_another_has_merged_loses_nothing(tmp_path):

@@ -15,7 +15,6 @@ from rollmill.report.duck import Connection, connect, literal, scan, statement
 from rollmill.rollout.stored import shards
 from rollmill.store.atomic import replacing
 from rollmill.store.layout import Layout, StageTable
-from rollmill.store.tables import open_table
 from rollmill.store.versions import FORMAT_VERSION
 
 # A writer holds a whole row group in memory, and rows of text are wide.
@@ -33,7 +32,6 @@ def write_catalog(config: Config, threads: int = 1) -> None:
             connection.execute("SET force_compression = 'zstd'; SET preserve_insertion_order = false")
             connection.execute(";".join(["BEGIN", *schema.definitions()]))
             _describe_run(connection, config)
-            open_table(layout.tasks).close()
             connection.execute(
                 f"INSERT INTO tasks BY NAME SELECT {_slim('tasks')} FROM {scan([layout.tasks])}"
             )
@@ -77,13 +75,12 @@ def _copy_tree(connection: Connection, config: Config, tree: Tree) -> None:
     for paired in ("pairs", "pair_yield") if config.pairs and tree.split == TRAIN_SPLIT else ():
         files[paired] = [part.pair_path(rules.name, paired) for rules in config.pairs for part in parts]
 
+    scans = {table: scan(paths) for table, paths in files.items() if table != "nodes"}
     for table, paths in files.items():
-        for path in paths:
-            open_table(path).close()  # names a file that is missing, torn or too new
         _insert(connection, "files", [(tree.name, table, path.relative_to(config.output)) for path in paths])
-        if table != "nodes":
+        if table in scans:
             columns = f"*, {_OUTCOME}" if table == "grades" else _slim(table)
-            connection.execute(f"INSERT INTO {table} BY NAME SELECT {labels}, {columns} FROM {scan(paths)}")
+            connection.execute(f"INSERT INTO {table} BY NAME SELECT {labels}, {columns} FROM {scans[table]}")
 
     connection.execute("TRUNCATE placed")
     for name in everything:
@@ -92,7 +89,7 @@ def _copy_tree(connection: Connection, config: Config, tree: Tree) -> None:
     connection.execute(
         f"INSERT INTO nodes BY NAME SELECT {labels}, * EXCLUDE (place, reward, result) FROM placed"
     )
-    connection.execute(statement("scores").format(labels=labels, samples=scan(files["samples"])))
+    connection.execute(statement("scores").format(labels=labels, samples=scans["samples"]))
 
 
 def _slim(table: str) -> str:

@@ -10,6 +10,8 @@ from typing import Any
 
 import duckdb
 
+from rollmill.store.tables import open_table
+
 Connection = duckdb.DuckDBPyConnection
 
 # DuckDB spills to disk past this. It leaves room under 2 GB for what DuckDB does not count.
@@ -44,7 +46,10 @@ def literal(value: object) -> str:
 
 def scan(paths: Iterable[Path]) -> str:
     """Exactly these parquet files, whatever their folders are called."""
-    patterns = [glob.escape(str(path.absolute())) for path in paths]
+    patterns = []
+    for path in paths:
+        open_table(path).close()  # DuckDB would read a damaged or newer file without a word
+        patterns.append(glob.escape(str(path.absolute())))
     return f"read_parquet({literal(patterns)}, hive_partitioning = false, union_by_name = true)"
 
 

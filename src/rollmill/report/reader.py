@@ -48,7 +48,18 @@ def open_catalog(output: Path, threads: int = 1) -> Iterator[Connection]:
         except duckdb.Error as error:
             raise InputError(f"{path} cannot be read: {error}") from None
         refuse_newer(path, found)
-        yield connection
+        try:
+            yield connection
+        except duckdb.Error as error:
+            refuse_damage(error, output)
+            raise
+
+
+def refuse_damage(error: duckdb.Error, output: Path) -> None:
+    """DuckDB checks a block of the catalog when a query first needs it, and names no file."""
+    if "Corrupt database file" in str(error):
+        path = Layout(output).catalog
+        raise InputError(f"{path} cannot be read ({error}). Delete it and run: rollmill run report") from None
 
 
 def add_view(connection: Connection, output: Path, name: str) -> None:

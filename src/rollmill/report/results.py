@@ -10,7 +10,7 @@ import duckdb
 
 from rollmill.core.errors import InputError, suggest
 from rollmill.report.duck import Connection, literal
-from rollmill.report.reader import VIEWS, add_view, open_catalog
+from rollmill.report.reader import VIEWS, add_view, open_catalog, refuse_damage
 from rollmill.report.stories import Story, read_prompts, read_stories
 from rollmill.report.views import View, group_view, rollout_view, task_list, task_view
 
@@ -83,6 +83,7 @@ def ready_for(query: str, folder: Path) -> Iterator[Connection]:
                     add_view(connection, folder, view)
             yield connection
         except duckdb.Error as error:
+            refuse_damage(error, folder)
             raise InputError(f"{error}{_whereabouts(str(error))}") from None
 
 

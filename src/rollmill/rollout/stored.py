@@ -52,27 +52,27 @@ class Shard:
         return self._tasks
 
     def prompts(self, stage: str) -> Iterator[Prompt]:
-        return read_rows(self.stage_path(stage, "prompts"), Prompt)
+        return read_rows(self.stage_path(stage, "prompts"), Prompt, task_order=self._tasks)
 
     def nodes(self, stage: str) -> Iterator[Node]:
-        return read_rows(self.stage_path(stage, "nodes"), Node)
+        return read_rows(self.stage_path(stage, "nodes"), Node, task_order=self._tasks)
 
     def samples(self, stage: str, *, tokens: bool = True) -> Iterator[Sample]:
         """Without `tokens`, ids and log-probabilities stay on disk, which is several times quicker."""
         without = () if tokens else ("token_ids", "logprobs", "segments")
-        return read_rows(self.stage_path(stage, "samples"), Sample, without=without)
+        return read_rows(self.stage_path(stage, "samples"), Sample, without=without, task_order=self._tasks)
 
     def grades(self, stage: str) -> Iterator[Grade]:
-        return read_rows(self.stage_path(stage, "grades"), Grade)
+        return read_rows(self.stage_path(stage, "grades"), Grade, task_order=self._tasks)
 
     def leaves(self) -> Iterator[Leaf]:
-        return read_rows(self.tree_path("leaves"), Leaf)
+        return read_rows(self.tree_path("leaves"), Leaf, task_order=self._tasks)
 
     def credit(self) -> Iterator[Credit]:
-        return read_rows(self.tree_path("credit"), Credit)
+        return read_rows(self.tree_path("credit"), Credit, task_order=self._tasks)
 
     def pairs(self, pair_set: str) -> Iterator[Pair]:
-        return read_rows(self.pair_path(pair_set, "pairs"), Pair)
+        return read_rows(self.pair_path(pair_set, "pairs"), Pair, task_order=self._tasks)
 
     def pair_yield(self, pair_set: str) -> Iterator[PairYield]:
         return read_rows(self.pair_path(pair_set, "pair_yield"), PairYield)

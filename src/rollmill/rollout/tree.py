@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Generic, TypeVar
 
 from rollmill.core.config.stages import Stage
+from rollmill.core.errors import InputError
 from rollmill.core.records import Credit, Grade, Leaf, Node, Pair, Prompt, Sample
 from rollmill.core.task import Task
 from rollmill.rollout.stored import Shard
@@ -45,13 +46,17 @@ class ByTask(Generic[Row]):
     def __init__(self, rows: Iterable[Row]) -> None:
         self._runs: Iterator[tuple[str, Iterator[Row]]] = itertools.groupby(rows, attrgetter("task_id"))
         self._next: tuple[str, Iterator[Row]] | None = next(self._runs, None)
+        self._passed: set[str] = set()
 
     def take(self, task_id: str) -> list[Row]:
         """Call this for every task of the shard, in order."""
+        self._passed.add(task_id)
         if self._next is None or self._next[0] != task_id:
             return []
         rows = list(self._next[1])
         self._next = next(self._runs, None)
+        if self._next and self._next[0] in self._passed:  # they would hold up every later row
+            raise InputError(f"Rows of task {self._next[0]!r} come after those of {task_id!r}: out of order.")
         return rows
 
 
@@ -69,6 +74,7 @@ def task_trees(shard: Shard, stages: Sequence[Stage]) -> Iterator[TaskTree]:
     for task_id, task in shard.tasks().items():
         tree = TaskTree(task)
         for stage, nodes, samples, grades in tables:
+            rows = nodes.take(task_id), samples.take(task_id), grades.take(task_id)
             if stage.applies_to(task.environment, task.family):
-                tree.grow(stage, nodes.take(task_id), samples.take(task_id), grades.take(task_id))
+                tree.grow(stage, *rows)
         yield tree

@@ -7,22 +7,22 @@ value never changes once a reader has seen it, however many writers share the fo
 import errno
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from rollmill.core.errors import InputError
 from rollmill.core.progress import say
 from rollmill.store.atomic import replacing, scratch_file
 from rollmill.store.locks import try_lock
 from rollmill.store.versions import require_readable, stamped
 
 SCHEMA = stamped(pa.schema([("key", pa.string()), ("value", pa.large_binary())]))
-ROW_GROUP_ROWS = 2048
+ROW_GROUP_ROWS = 256  # a lookup reads a whole group, and a damaged one is lost whole
 TORN_SUFFIX = ".torn"
-_READ_ERRORS = (OSError, UnicodeDecodeError, pa.ArrowException)
+_READ_ERRORS = (OSError, ValueError, pa.ArrowException)
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
@@ -41,21 +41,6 @@ def append(folder: Path, rows: Mapping[str, bytes]) -> Path:
                 return segment
 
 
-def find(folder: Path, keys: Collection[str]) -> dict[str, bytes]:
-    wanted = pa.array(list(keys), pa.string())
-    while True:
-        listed, found = segments(folder), dict[str, bytes]()
-        try:
-            for segment in listed:
-                for rows in _matching(segment, wanted):
-                    for key, value in zip(rows["key"].to_pylist(), rows["value"].to_pylist(), strict=True):
-                        found.setdefault(key, value)
-            return found
-        except FileNotFoundError:
-            if segments(folder) == listed:  # else a writer merged its files meanwhile
-                raise
-
-
 def merge(folder: Path, own: Collection[Path]) -> None:
     """Folds the winning rows of `own` into the first of them, where they still win."""
     if len(own) < 2:
@@ -65,58 +50,101 @@ def merge(folder: Path, own: Collection[Path]) -> None:
     with suppress(OSError), (folder / ".merging").open("a") as lock:
         if not try_lock(lock):
             return
-        winners, seen = [], set[str]()
-        for segment in segments(folder):
-            if first <= segment <= others[-1]:
-                keys = read_keys(segment)
-                if segment in own and keys:
-                    winners.append((segment, pa.array([key for key in keys if key not in seen], pa.string())))
-                seen.update(keys)
+        between = [segment for segment in segments(folder) if first <= segment <= others[-1]]
+        for segment in between:
+            Segment(segment).footer()  # sets aside a file that does not open
         if not all(segment.exists() for segment in own):  # merged by another, or torn
             return
         with replacing(first) as scratch:
-            _write(scratch, (rows for segment, keys in winners for rows in _matching(segment, keys)))
+            _write(scratch, _winners(between, own))
         for segment in others:
             segment.unlink(missing_ok=True)
 
 
-def read_keys(segment: Path) -> list[str]:
-    try:
-        with _open(segment) as file:
-            return list(file.read(["key"], use_threads=False)["key"].to_pylist())
-    except _READ_ERRORS as error:
-        _set_aside(segment, error)
-        return []
+def _winners(between: list[Path], own: Collection[Path]) -> Iterator[pa.Table]:
+    """Values are read too, since a key whose value is damaged must not hide its later copy."""
+    seen = set[str]()
+    for path in between:
+        for _, rows in Segment(path).groups() if path.exists() or path in own else ():
+            keys = rows["key"].to_pylist()
+            if path in own:
+                yield rows.filter(pa.array([key not in seen for key in keys], pa.bool_()))
+            seen.update(keys)
 
 
-def _matching(segment: Path, wanted: pa.Array) -> Iterator[pa.Table]:
-    try:
-        with _open(segment) as file:
-            is_wanted = pc.is_in(file.read(["key"], use_threads=False)["key"], wanted)
-            start = 0
-            for group in range(file.num_row_groups):
-                mask = is_wanted.slice(start, file.metadata.row_group(group).num_rows)
-                start += len(mask)
-                if pc.any(mask).as_py():
-                    yield file.read_row_group(group, use_threads=False).filter(mask)
-    except _READ_ERRORS as error:
-        _set_aside(segment, error)
+def read_keys(path: Path) -> list[str]:
+    return [key for _, rows in Segment(path).groups(columns=["key"]) for key in rows["key"].to_pylist()]
 
 
-def _open(segment: Path) -> pq.ParquetFile:
-    file = pq.ParquetFile(segment.absolute(), page_checksum_verification=True)
-    require_readable(segment, file.schema_arrow)
-    if not file.schema_arrow.equals(SCHEMA):  # checksums cover the pages, not the footer
-        raise pa.ArrowInvalid("its columns are not a cache file's")
-    return file
+def version_of(stat: os.stat_result) -> tuple[int, ...]:
+    """A merge replaces a file under its name, and frees numbers for new files."""
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
-def _set_aside(segment: Path, error: Exception) -> None:
-    if isinstance(error, OSError) and error.errno is not None:
-        raise error  # the system refused the read, which says nothing about the file
-    say(f"Warning: cache file {segment} is torn ({error}). Only its rows will be computed again.")
-    with suppress(OSError):
-        segment.rename(segment.with_suffix(TORN_SUFFIX))
+class Segment:
+    """One version of one file. Once that is gone or replaced, reading raises `FileNotFoundError`.
+
+    A damaged row group is passed over and the file stays, so that no row goes missing after a job has
+    seen it. Its rows are computed again into a later file, and the next merge drops it.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.version = path, version_of(path.stat())
+        self._footer: pq.FileMetaData | None = None
+        self._damaged: set[int] = set()
+
+    def footer(self) -> pq.FileMetaData | None:
+        """None for a file that is torn, which is then set aside."""
+        if self._footer is None:
+            with self._surviving_damage(None), self._open() as source:
+                file = pq.ParquetFile(source)
+                require_readable(self.path, file.schema_arrow)
+                if not file.schema_arrow.equals(SCHEMA):  # checksums cover the pages, not the footer
+                    raise pa.ArrowInvalid("its columns are not a cache file's")
+                self._footer = file.metadata
+        return self._footer
+
+    def groups(
+        self, numbers: Iterable[int] | None = None, columns: list[str] | None = None
+    ) -> Iterator[tuple[int, pa.Table]]:
+        """The row groups that are whole, with their numbers."""
+        if (footer := self.footer()) is None:
+            return
+        with self._open() as source:
+            file = pq.ParquetFile(source, metadata=footer, page_checksum_verification=True, pre_buffer=False)
+            for number in range(footer.num_row_groups) if numbers is None else numbers:
+                if number not in self._damaged:
+                    with self._surviving_damage(number):
+                        rows = file.read_row_group(number, columns, use_threads=False)
+                        rows.validate(full=True)
+                        if any(column.null_count for column in rows.columns):
+                            raise pa.ArrowInvalid("rows are missing")
+                    if number not in self._damaged:
+                        yield number, rows
+
+    @contextmanager
+    def _open(self) -> Iterator[pa.NativeFile]:
+        with pa.OSFile(os.fsencode(self.path)) as source:
+            if version_of(os.fstat(source.fileno())) != self.version:
+                raise FileNotFoundError(errno.ENOENT, "It was replaced", str(self.path))
+            yield source
+
+    @contextmanager
+    def _surviving_damage(self, group: int | None) -> Iterator[None]:
+        try:
+            yield
+        except _READ_ERRORS as error:
+            # The system's refusal to read says nothing about the file.
+            if isinstance(error, InputError) or getattr(error, "errno", None) is not None:
+                raise
+            if group is None:
+                with suppress(OSError):
+                    self.path.rename(self.path.with_suffix(TORN_SUFFIX))
+                outlook = "Only its rows will be computed again."
+            else:
+                self._damaged.add(group)
+                outlook = "Only the damaged rows will be computed again; `rollmill cache prune` drops them."
+            say(f"Warning: cache file {self.path} is torn ({error}). {outlook}")
 
 
 def _write(path: Path, tables: Iterable[pa.Table]) -> None:
@@ -130,7 +158,8 @@ def _write(path: Path, tables: Iterable[pa.Table]) -> None:
             write_page_checksum=True,
         ) as writer:
             for table in tables:
-                writer.write_table(table, ROW_GROUP_ROWS)
+                if len(table):
+                    writer.write_table(table, ROW_GROUP_ROWS)
         file.flush()
         os.fsync(file.fileno())
 

@@ -1,4 +1,4 @@
-# vLLM pins its own torch and CUDA libraries, so it is best kept apart from rollmill's environment:
+# The vllm-env of docs/engines.md, for a machine whose own Python is too old or has no headers:
 #     conda env create --file envs/vllm.yaml --prefix ./vllm-env
 # Then give each `vllm` model the key `command: vllm-env/bin/vllm serve`.
 name: rollmill-vllm

@@ -15,7 +15,7 @@ models:
     model: Qwen/Qwen2.5-Coder-7B-Instruct
     gpus: 1
     context_length: 16384
-    command: vllm-env/bin/vllm serve  # made from envs/vllm.yaml; remove this if `vllm` is on PATH
+    command: vllm-env/bin/vllm serve  # docs/engines.md says how to make vllm-env
 
 stages:
   - {name: planner, model: coder, prompt: planner, k: 4, temperature: 0.7, top_p: 0.9}

@@ -9,7 +9,11 @@ data:
   - {split: dev, path: bird/dev/dev.json, databases: bird/dev/dev_databases}
 
 models:
-  coder: {engine: vllm, model: Qwen/Qwen2.5-Coder-1.5B-Instruct, gpus: 1}
+  coder:
+    engine: vllm
+    model: Qwen/Qwen2.5-Coder-1.5B-Instruct
+    gpus: 1
+    command: vllm-env/bin/vllm serve  # docs/engines.md says how to make vllm-env
 stages:
   - {name: planner, model: coder, prompt: planner, k: 4, temperature: 0.7, top_p: 0.9}
   - {name: validator, model: coder, prompt: validator, output: critique, k: 2}

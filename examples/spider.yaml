@@ -11,7 +11,12 @@ schema_text: {max_tokens: 4096}
 grading: {rule: spider, timeout_s: 30}
 
 models:
-  coder: {engine: vllm, model: Qwen/Qwen2.5-Coder-7B-Instruct, gpus: 1, context_length: 8192}
+  coder:
+    engine: vllm
+    model: Qwen/Qwen2.5-Coder-7B-Instruct
+    gpus: 1
+    context_length: 8192
+    command: vllm-env/bin/vllm serve  # docs/engines.md says how to make vllm-env
 
 stages:
   - {name: planner, model: coder, prompt: planner, k: 4, temperature: 0.7, top_p: 0.9}

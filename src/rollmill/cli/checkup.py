@@ -19,9 +19,10 @@ from rollmill.core.errors import InfrastructureError, InputError
 from rollmill.core.generation import Request, Sampling
 from rollmill.dag import slurm
 from rollmill.dag.preflight import check_inputs
-from rollmill.engines.availability import check_model, find_program
-from rollmill.engines.gpus import visible_gpus
+from rollmill.engines.availability import INSTALL_VLLM, VLLM_PROGRAM, check_model, find_program
+from rollmill.engines.gpus import query_gpus, visible_gpus
 from rollmill.engines.server.client import open_server
+from rollmill.engines.vllm.toolchain import shortcomings
 from rollmill.environments.bash.sandbox import check_sandbox
 from rollmill.tasks.loading import read_tasks
 from rollmill.training.availability import check_training
@@ -80,11 +81,14 @@ def _installed(package: str, extra: str) -> str:
 def _gpus() -> str:
     if not (devices := visible_gpus()):
         raise InputError("none is visible, so `transformers` runs on the CPU.")
-    return f"{len(devices)} visible: {', '.join(devices)}"
+    driver = "".join(f"; driver {each}" for each in query_gpus("driver_version")[:1])
+    return f"{len(devices)} visible: {', '.join(devices)}{driver}"
 
 
 def _vllm() -> str:
-    return find_program("vllm") or _installed("vllm", "vllm")
+    if not (program := find_program(VLLM_PROGRAM) or find_program("vllm")):
+        raise InputError(f"not installed. {INSTALL_VLLM}")
+    return Doubt(" ".join(lacking)) if (lacking := shortcomings(program)) else program
 
 
 def _sandbox(sandbox: Sandbox) -> str:
@@ -129,9 +133,7 @@ def _writable(folder: Path) -> str:
 def _model(key: str, model: Model, on_cluster: bool) -> str:
     check_model(key, model, on_cluster=on_cluster)
     if model.engine == "vllm":
-        if program := find_program(model.command[0]):
-            return f"{program} is there to run {model.model}"
-        return Doubt(f"there is no program '{model.command[0]}' here. It must exist on the compute nodes.")
+        return _managed_vllm(model, on_cluster)
     if model.engine != "server":
         return f"{model.engine} is there to run {model.model}"
     for url in model.urls:
@@ -142,6 +144,18 @@ def _model(key: str, model: Model, on_cluster: bool) -> str:
         except TimeoutError:
             raise InfrastructureError(f"{url} gave no answer in {PATIENCE_S} s.") from None
     return f"sampled a token from {', '.join(model.urls)}"
+
+
+def _managed_vllm(model: Model, on_cluster: bool) -> str:
+    if not (program := find_program(model.command[0])):
+        return Doubt(f"there is no program '{model.command[0]}' here. It must exist on the compute nodes.")
+    if not (lacking := " ".join(shortcomings(program) if model.job_gpus else ())):
+        return f"{program} is there to run {model.model}"
+    if on_cluster:
+        return Doubt(f"{lacking} The compute nodes may differ from this machine.")
+    if Path(program).name != "vllm":
+        return Doubt(f"{lacking} {program} may bring its own.")
+    raise InfrastructureError(lacking)
 
 
 async def _one_token(model: Model) -> None:

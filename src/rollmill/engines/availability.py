@@ -10,6 +10,13 @@ from rollmill.core.config.models import Model
 from rollmill.core.errors import ConfigError
 from rollmill.engines import checkpoints
 
+VLLM_PROGRAM = "vllm-env/bin/vllm"
+INSTALL_VLLM = (
+    "vLLM needs an environment of its own: run "
+    "`python3 -m venv vllm-env && vllm-env/bin/pip install 'vllm>=0.32,<0.36'`, "
+    f"and give the model `command: {VLLM_PROGRAM} serve`."
+)
+
 
 def check_model_files(key: str, model: Model) -> None:
     """`key` is the model's place in the config, such as `models.coder`."""
@@ -52,9 +59,10 @@ def api_key(model: Model, key: str = "model") -> str | None:
 
 
 def find_program(name: str) -> str | None:
-    """Also looks beside this Python, whose environment need not be activated."""
+    """An absolute path. Also looks beside this Python, whose environment need not be activated."""
     path = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
-    return shutil.which(os.path.expanduser(name), path=path)  # noqa: PTH111 (a Path would drop "./")
+    found = shutil.which(os.path.expanduser(name), path=path)  # noqa: PTH111 (a Path would drop "./")
+    return found and str(Path(found).absolute())
 
 
 def _check_vllm(key: str, model: Model, on_cluster: bool) -> None:
@@ -63,9 +71,7 @@ def _check_vllm(key: str, model: Model, on_cluster: bool) -> None:
     is_shared = program == "vllm" or ("/" in program and not program.startswith("/"))
     if find_program(program) is None and (is_shared or not on_cluster):
         raise ConfigError(
-            f"{key}.command: there is no program '{program}'. Create an environment from envs/vllm.yaml and "
-            "point `command` at its `bin/vllm serve`, run `pip install 'rollmill[vllm]'`, or set "
-            "`engine: transformers`."
+            f"{key}.command: there is no program '{program}'. {INSTALL_VLLM} Or set `engine: transformers`."
         )
     if model.job_gpus and not on_cluster:
         from rollmill.engines.gpus import visible_gpus

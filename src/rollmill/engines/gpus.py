@@ -46,11 +46,17 @@ def visible_gpus() -> list[str]:
                 break  # as CUDA does at "-1", "NoDevFiles" or an empty entry
             devices.append(device)
         return list(dict.fromkeys(devices))
-    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+    return query_gpus("index")
+
+
+def query_gpus(fields: str) -> list[str]:
+    """A line from nvidia-smi for each GPU of this machine, or none."""
+    query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
     try:
-        return subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout.split()
+        listed = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout
     except (OSError, subprocess.SubprocessError):
         return []
+    return [line.strip() for line in listed.splitlines() if line.strip()]
 
 
 @asynccontextmanager

@@ -8,14 +8,27 @@ from rollmill.core.errors import InfrastructureError, InputError
 from rollmill.core.generation import ModelFiles
 from rollmill.engines.availability import find_program
 from rollmill.engines.checkpoints import ADAPTER_CONFIG
+from rollmill.engines.gpus import query_gpus
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the only limits that vLLM accepts
+CPU_SLOTS, GPU_SLOTS, LARGE_GPU_SLOTS, LARGE_GPU_MIB = 128, 256, 1024, 70 * 1024
 
 
 def copies(model: Model) -> int:
     return (
         model.job_gpus // model.tensor_parallel_size if model.job_gpus and model.tensor_parallel_size else 1
     )
+
+
+def slots(model: Model) -> int:
+    """The samples that one copy decodes at once. vLLM does not say, so this follows its own defaults."""
+    if (given := "".join(model.flags.get("--max-num-seqs", ()))).isdecimal():
+        return int(given)
+    if not model.job_gpus:
+        return CPU_SLOTS
+    cards = (line.rpartition(", ") for line in query_gpus("name,memory.total"))
+    large = (mib.isdecimal() and int(mib) >= LARGE_GPU_MIB and "A100" not in name for name, _, mib in cards)
+    return LARGE_GPU_SLOTS if any(large) else GPU_SLOTS
 
 
 def serve_command(model: Model, files: ModelFiles, name: str, port: int) -> list[str]:

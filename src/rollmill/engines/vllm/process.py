@@ -14,8 +14,12 @@ from pathlib import Path
 from rollmill.core.errors import InfrastructureError
 from rollmill.engines.vllm import warden
 
-TAIL_LINES, LINE_CHARACTERS, SEARCHED_BYTES = 25, 400, 256 << 10
-_RAISED = re.compile(r"\b\w+(Error|Exception): ")
+TAIL_LINES, LINE_CHARACTERS, SEARCHED_BYTES = 15, 400, 16 << 20
+# What vLLM puts before a line: the process, then the level, time and place of a log record.
+_PREFIX = re.compile(r"^(\([^)]*pid=\d+\) ?)*((?P<level>[A-Z]+) [\d: -]+\[[^]]*\] ?)?")
+_RAISED = re.compile(r"[\w.]*(Error|Exception)(: |$)")
+_COMPILER_ERROR = re.compile(r"\bfatal( error)? ?: ")
+CAUSES, CAUSE_CHARACTERS = 3, 1000
 
 
 @dataclass(frozen=True)
@@ -35,11 +39,23 @@ class Process:
             file.seek(max(self.log_start, self.log.stat().st_size - SEARCHED_BYTES))
             content = file.read()
         text = re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", content.decode(errors="replace"))
-        lines = [line[:LINE_CHARACTERS] for line in text.splitlines() if line.strip()]
-        # A worker's own error comes long before the traceback that vLLM ends with.
-        cause = [line for line in lines[:-TAIL_LINES] if _RAISED.search(line)][:1]
-        shown = [*cause, *["..."] * len(cause), *lines[-TAIL_LINES:]]
-        return InfrastructureError("\n    ".join([f"vLLM {problem}. The end of {self.log}:", *shown]))
+        lines = [line for line in text.splitlines() if line.strip()]
+        causes = [f"    {cause[:CAUSE_CHARACTERS]}" for cause in _causes(lines)[:CAUSES]]
+        tail = [f"    {line[:LINE_CHARACTERS]}" for line in lines[-TAIL_LINES:]]
+        opening = f"vLLM {problem}.{' Its first errors:' if causes else ''}"
+        return InfrastructureError("\n".join([opening, *causes, f"The end of {self.log}:", *tail]))
+
+
+def _causes(lines: list[str]) -> list[str]:
+    """A worker's own exception comes long before the one that vLLM ends with, which only points back."""
+    causes = []
+    for line in lines:
+        prefix = _PREFIX.match(line)
+        if prefix is None or prefix["level"] in ("DEBUG", "INFO", "WARNING"):  # those it has survived
+            continue
+        if _RAISED.match(said := line[prefix.end() :]) or _COMPILER_ERROR.search(said):
+            causes.append(said.strip())
+    return list(dict.fromkeys(causes))
 
 
 @contextmanager

@@ -257,5 +257,6 @@ JSON = st.recursive(
 def test_any_bytes_are_completions_or_a_fault(content):
     with suppress(wire.Fault):
         assert len(wire.read_completions(content, 1)) == 1
-    assert isinstance(wire.read_names(content), list)
+    assert isinstance(wire.read_cards(content), list)
+    assert isinstance(wire.read_capacity(content), wire.Capacity)
     assert str(wire.Refusal.read(400, content)).isprintable()

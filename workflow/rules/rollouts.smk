@@ -27,6 +27,7 @@ rule generate:
         gpu=lambda wildcards: dag.generate_gpus(wildcards.stage),
     params:
         settings=lambda wildcards: dag.triggers.generate(wildcards.tree, wildcards.stage),
+        context=lambda wildcards: dag.context_mark(wildcards.tree, wildcards.stage, wildcards.shard),
     script:
         "../scripts/generate.py"
 

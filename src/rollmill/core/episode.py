@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from rollmill.core.generation import Room
+
 StopReason = Literal["submitted", "max_turns", "max_tokens", "time_limit", "context"]
 
 
@@ -31,3 +33,4 @@ class Episode:
     segments: list[Segment]  # more than one only where the chat template cannot be extended
     stop_reason: StopReason
     answer: str | None  # a patch or the final SQL
+    room: Room | None = None

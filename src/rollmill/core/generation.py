@@ -33,6 +33,22 @@ class Request:
     n: int = 1
 
 
+@dataclass(frozen=True, slots=True)
+class Room:
+    """Why a server's row ended early, noted when it is cached."""
+
+    cramped: bool  # whether the server's context was the cause
+    context_length: int | None = None  # None where the server does not say
+
+
+@dataclass(frozen=True, slots=True)
+class Wall:
+    """The end of a server's context, as a row met it."""
+
+    context_length: int | None  # as the server declared it then
+    witness: str | list[int]  # a prompt that was too long
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Completion:
     text: str  # without the stop token or string
@@ -40,6 +56,7 @@ class Completion:
     token_ids: list[int] | None = None  # with the stop token or string; None if the server gives none
     logprobs: list[float] | None = None  # of each sampled token, before temperature and truncation
     prompt_tokens: int | None = None
+    room: Room | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

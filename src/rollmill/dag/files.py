@@ -11,6 +11,7 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.errors import exit_on_error
 from rollmill.core.ids import digest
 from rollmill.core.plan import Plan, Tree
+from rollmill.dag.contexts import context_mark
 from rollmill.dag.triggers import Triggers
 from rollmill.report.paths import prediction_files
 from rollmill.signals.exports import paths as exports
@@ -57,6 +58,9 @@ class Dag:
 
     def model(self, tree: str, stage: str) -> Path:
         return self.layout.model_for(self.plan, self.plan.tree(tree).round, stage)
+
+    def context_mark(self, tree: str, stage: str, shard: str) -> str:
+        return context_mark(self.layout, tree, stage, shard)
 
     def tables_above(self, tree: str, stage: str, shard: str) -> list[Path]:
         return self._tables_of(tree, ancestors(self.config, self.config.stage(stage)), shard)

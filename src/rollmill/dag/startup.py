@@ -9,7 +9,9 @@ from typing import Any
 from rollmill.core.config.loading import DEFAULT_CONFIG, parse_config, read_settings
 from rollmill.core.config.references import advice
 from rollmill.core.errors import ConfigError, exit_on_error
+from rollmill.core.plan import Plan
 from rollmill.core.progress import say
+from rollmill.dag.contexts import notice_raised_contexts
 from rollmill.dag.files import Dag
 from rollmill.dag.preflight import check_inputs
 
@@ -31,6 +33,7 @@ def start(settings: dict[str, Any], workflow: Any) -> Dag:
             check_inputs(config)
             for note in advice(config):
                 say(f"Note: {note}")
+            notice_raised_contexts(Plan(config))
         return Dag(config)
 
 

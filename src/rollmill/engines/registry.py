@@ -16,7 +16,7 @@ def open_engine(
         case "server":
             from rollmill.engines.server.client import open_server
 
-            return open_server(model)
+            return open_server(model, files.folder)
         case "vllm":
             from rollmill.engines.vllm.managed import open_vllm
 

@@ -12,6 +12,7 @@ from rollmill.core.task import Task
 from rollmill.engines.protocol import Engine
 from rollmill.environments.protocol import Environment
 from rollmill.prompts.renderer import Renderer
+from rollmill.rollout.cramped import Rows, ServerEpisodes
 from rollmill.rollout.draws import Draw
 from rollmill.rollout.episode import run_episode
 from rollmill.store.cache import RowCache
@@ -30,13 +31,17 @@ class Attempts:
         tasks: Mapping[str, Task],
     ) -> None:
         self.cache = RowCache(config.cache_folder, "episodes", fingerprint, Episode)
+        model = config.models[stage.model]
+        self.rows = (
+            ServerEpisodes(self.cache, model, renderer) if model.engine == "server" else Rows(self.cache)
+        )
         self._stage, self._fingerprint = stage, fingerprint
         self._renderer, self._environment, self._tasks = renderer, environment, tasks
         self._limits = digest(
             stage.turn_limit,
             stage.max_episode_tokens,
             float(stage.max_episode_s),
-            config.models[stage.model].context_length,
+            model.context_length,
             environment.episode_settings(),
         )
 
@@ -63,14 +68,13 @@ class Attempts:
                 renderer=self._renderer,
                 session=session,
             )
-        self.cache.put(draw.key, episode)
+        await self.rows.put(engine, draw, episode)
 
     def missing(self, draws: Sequence[Draw]) -> list[Draw]:
-        stored = self.cache.get([draw.key for draw in draws])
-        return [draw for draw in draws if draw.key not in stored]
+        return self.rows.missing(draws)
 
     def samples(self, draws: Sequence[Draw]) -> Iterator[Sample]:
-        stored = self.cache.get([draw.key for draw in draws])
+        stored = self.rows.get(draws)
         for draw in draws:
             episode = stored[draw.key]
             replies = [turn.content for turn in episode.turns if turn.role == "assistant"]

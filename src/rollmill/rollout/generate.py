@@ -11,6 +11,7 @@ from typing import Any
 
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import InfrastructureError
+from rollmill.core.generation import Wall
 from rollmill.core.progress import REPORT_EVERY_S, Progress, say
 from rollmill.core.records import Prompt, Sample
 from rollmill.engines.protocol import Engine, Tokenizing
@@ -20,6 +21,7 @@ from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.draws import Draw
 from rollmill.rollout.sampler import Sampler, open_sampler
 from rollmill.rollout.stored import Shard, model_files
+from rollmill.store.atomic import write_json
 from rollmill.store.tables import write_rows
 
 PARITY_PROMPTS = 3
@@ -53,6 +55,20 @@ def generate_stage(shard: Shard, name: str, threads: int = 1) -> None:
                 _run_until_signalled(compute(sampler, missing))
         # Read back even what was just sampled: if another run stored the same key first, its row counts.
         write_rows(shard.stage_path(name, "samples"), Sample, _with_warnings(label, sampler.samples(draws)))
+        _note_walls(shard, name, sampler.rows.walls)
+
+
+def _note_walls(shard: Shard, name: str, walls: list[Wall]) -> None:
+    """Tells the next run to ask the server whether its context has grown."""
+    path = shard.layout.walls(shard.tree.name, name, shard.index)
+    if walls:
+        write_json(path, walls)
+        say(
+            f"{shard.label(name)}: the server's context was too small for some rows. "
+            "Raise it and run again, and those rows will be drawn again."
+        )
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _prompts(shard: Shard, stage: Stage) -> Iterator[Prompt]:

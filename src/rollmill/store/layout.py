@@ -44,6 +44,10 @@ class Layout:
     def stage_table(self, tree: str, stage: str, table: StageTable, shard: int | str) -> Path:
         return self.root / tree / "stages" / stage / table / f"{shard}.parquet"
 
+    def walls(self, tree: str, stage: str, shard: int | str) -> Path:
+        """Exists while a server's context has cramped some of the shard's samples."""
+        return self.root / tree / "stages" / stage / "walls" / f"{shard}.json"
+
     def tree_table(self, tree: str, table: TreeTable, shard: int | str) -> Path:
         return self.root / tree / table / f"{shard}.parquet"
 

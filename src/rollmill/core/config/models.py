@@ -70,7 +70,7 @@ class Model(Section):
     """`transformers`: the most samples decoded at once."""
 
     command: Annotated[tuple[Text, ...], Field(min_length=1)] = ("vllm", "serve")
-    """`vllm`: what starts the server, such as `/opt/vllm/bin/vllm serve`. The model and flags follow."""
+    """`vllm`: what starts the server, such as `vllm-env/bin/vllm serve`. The model and flags follow."""
     args: tuple[str, ...] = ()
     """`vllm`: further arguments, such as `--enforce-eager`."""
     tensor_parallel_size: PositiveInt | None = None
@@ -85,11 +85,14 @@ class Model(Section):
     api_key_env: str | None = None
     """`server`: the name of the environment variable that holds the API key."""
     concurrency: Annotated[int, Field(gt=0, le=65_536)] | None = None
-    """`vllm`, `server`: a job's requests in flight. By default 384 for each URL or copy of the model."""
+    """`vllm`, `server`: a job's requests in flight. By default one and a half for each of the engine's
+    slots, or 384 for each URL whose server does not say how many it has."""
     timeout_s: PositiveFloat = 600
-    """`vllm`, `server`: a request is sent again when its server has answered nothing for this long."""
+    """`vllm`, `server`: a request is sent again when its server has answered nothing for this long.
+    A server that is alive is then sent less, and given up to eight times as long."""
     retries: NonNegativeInt = 8
-    """`vllm`, `server`: how often one request is sent again before the job fails."""
+    """`vllm`, `server`: how often one request is sent again before the job fails. A 429 or 503 does
+    not count while the server is serving other requests."""
 
     @property
     def job_gpus(self) -> int:

@@ -1,87 +1,114 @@
-"""The engine for running servers: bounded, routed and retried requests."""
+"""The engine for running servers. It shapes each request to what the server takes."""
 
 import asyncio
-import random
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
-from typing import Any, TypeVar
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
 
 import msgspec
 
 from rollmill.core.config.models import Model
 from rollmill.core.errors import InfrastructureError, suggest
-from rollmill.core.generation import Completion, Request
-from rollmill.core.progress import REPORT_EVERY_S, say
+from rollmill.core.generation import Completion, Request, Sampling
+from rollmill.core.progress import say
 from rollmill.engines.availability import api_key
 from rollmill.engines.server import wire
-from rollmill.engines.server.routing import LONGEST_PAUSE_S, Router, Server, pause_s
-from rollmill.engines.server.transport import Busy, Transport
-from rollmill.engines.server.wire import Fault, Refusal
+from rollmill.engines.server.dispatch import Dispatcher
+from rollmill.engines.server.routing import Server, pause_s
+from rollmill.engines.server.stops import Decode, cut_at_stops
+from rollmill.engines.server.transport import Busy, allow_connections
+from rollmill.engines.server.wire import Blank, Capacity, Fault, Refusal
+from rollmill.prompts.renderer import Renderer
 
-REQUESTS_PER_SERVER = 384  # half as many again as vLLM's usual 256 slots, so one always waits
+USUAL_SLOTS = 256  # vLLM's, which does not say how many it has
+REQUESTS_PER_SLOT = 1.5  # so that one always waits
 FIRST_CONTACT_S = 15.0
-T = TypeVar("T")
+BLANKS_TO_BELIEVE = 3
+ONE_TOKEN = Sampling(temperature=0, max_tokens=1)
+
+
+def client_for(model: Model, folder: str | None = None) -> "Client":
+    dispatcher = Dispatcher(model, model.urls, api_key(model))
+    return Client(model, model.served_name or model.model or "", dispatcher, folder)
 
 
 @asynccontextmanager
-async def open_server(model: Model) -> AsyncIterator["Client"]:
-    name = model.served_name or model.model or ""
-    async with aclosing(Client(model, model.urls, name, api_key(model), copies=len(model.urls))) as client:
+async def open_server(model: Model, folder: str | None = None) -> AsyncIterator["Client"]:
+    """`folder` holds the tokenizer, if there is one."""
+    async with aclosing(client_for(model, folder)) as client:
         await client.make_contact()
         yield client
 
 
 class Client:
-    def __init__(self, model: Model, urls: Sequence[str], name: str, key: str | None, *, copies: int) -> None:
-        self.concurrency = model.concurrency or REQUESTS_PER_SERVER * copies
-        self._model, self._name = model, name
-        self._router = Router(urls)
-        self._transport = Transport(self.concurrency * 2, key)
+    def __init__(self, model: Model, name: str, dispatcher: Dispatcher, folder: str | None) -> None:
+        self.context_length: int | None = None  # the shortest that a server declares
+        self._model, self._name, self._folder = model, name, folder
+        self._dispatcher, self._servers = dispatcher, dispatcher.router.servers
+        self._most_n: int | None = None  # that a request may ask for
+        self.fit_to(USUAL_SLOTS * len(self._servers))
+
+    def fit_to(self, slots: int) -> None:
+        self.concurrency = self._model.concurrency or round(slots * REQUESTS_PER_SLOT)
         self._turns = asyncio.Semaphore(self.concurrency)
-        self._quiet_until = 0.0
+        allow_connections(self.concurrency * 2)
 
     async def aclose(self) -> None:
-        await self._transport.close()
+        await self._dispatcher.transport.close()
 
     async def complete(self, request: Request) -> list[Completion]:
-        body = wire.request_body(request, self._name, logprobs=self._model.logprobs)
-
-        def read(content: bytes) -> list[Completion]:
-            completions = wire.read_completions(content, body["n"])
-            return completions * (request.n // len(completions))
-
-        async with self._turns:
-            server, answer = await self._post("/v1/completions", body, request.prompt, read)
-            if isinstance(answer, Refusal) and answer.prompt_may_fit:
-                to_the_end = body | {"max_tokens": None}
-                server, answer = await self._post("/v1/completions", to_the_end, request.prompt, read)
-        if not isinstance(answer, Refusal):
-            return answer
-        if answer.overflows:
-            return [Completion(text="", finish_reason="context")] * request.n
-        raise await self._explain(server, answer)
+        if request.n > 1 and not request.sampling.temperature:  # vLLM refuses to repeat a greedy reply
+            return await self.complete(replace(request, n=1)) * request.n
+        while True:
+            if (most := self._most_n) and request.n > most:
+                return await self._in_parts(request, most)
+            async with self._turns:
+                if request.n > (self._most_n or request.n):  # learnt while this waited
+                    continue
+                server, answer = await self._ask(request)
+                if isinstance(answer, Refusal) and answer.prompt_may_fit:
+                    server, answer = await self._ask_for_what_fits(request, answer)
+            if not isinstance(answer, Refusal):
+                stops = request.sampling.stop[wire.MOST_STOPS :]
+                return [cut_at_stops(each, stops, self._decode) for each in answer] if stops else answer
+            if answer.overflows:
+                return [Completion(text="", finish_reason="context")] * request.n
+            if request.n == 1 or not (answer.blames_n or answer.crowded):
+                raise await self._explain(server, answer)
+            self._most_n = min(self._most_n or request.n, (request.n + 1) // 2)
 
     async def tokenize(self, body: dict[str, Any]) -> list[int] | None:
-        server, answer = await self._post("/tokenize", {"model": self._name, **body}, "", wire.read_tokens)
+        named = {"model": self._name, **body}
+        server, answer = await self._dispatcher.post("/tokenize", named, "", wire.read_tokens)
         if not isinstance(answer, Refusal):
             return answer
         if answer.status in (404, 405, 501):
             return None
         raise await self._explain(server, answer)
 
-    async def _served_names(self, server: Server) -> list[str]:
-        """Empty where the server does not say. Raises `Fault` where it is not up."""
-        patience_s = min(self._model.timeout_s, FIRST_CONTACT_S)
-        answer = await self._transport.send(server, "/v1/models", None, patience_s)
-        return [] if isinstance(answer, Refusal) else wire.read_names(answer)
+    async def takes(self, prompt: str | list[int]) -> bool | None:
+        """Whether the prompt leaves room for a token. It is asked once, and None means no clear answer."""
+        body = wire.request_body(Request(prompt, ONE_TOKEN, 0), self._name, logprobs=False)
+        server = self._dispatcher.router.choose(prompt)
+        try:
+            answer = await self._dispatcher.transport.send(
+                server, "/v1/completions", msgspec.json.encode(body), self._model.timeout_s
+            )
+        except Fault:
+            return None
+        if isinstance(answer, Refusal):
+            return False if answer.overflows else None
+        return True
 
     async def make_contact(self) -> None:
         """A wrong address should cost seconds, not the patience that a working server has earned."""
-        servers, give_up_at = self._router.servers, time.monotonic() + FIRST_CONTACT_S
+        give_up_at = time.monotonic() + FIRST_CONTACT_S
         for attempt in range(self._model.retries + 1):
-            problems = [problem for problem in await asyncio.gather(*map(self._greet, servers)) if problem]
-            if len(problems) < len(servers):
+            problems = await self.survey()
+            if len(problems) < len(self._servers):
                 for problem in problems:
                     say(f"{problem}. Going on with the other servers.")
                 return
@@ -92,48 +119,85 @@ class Client:
             f"{'; '.join(problems)}. Start the server or correct `url`, then run again."
         )
 
-    async def _greet(self, server: Server) -> str | None:
+    async def survey(self) -> list[str]:
+        """Learns the servers' slots and context. Returns the trouble with each that is not up."""
+        answers = await asyncio.gather(*map(self._greet, self._servers))
+        known = [answer for answer in answers if isinstance(answer, Capacity)]
+        self.context_length = min(filter(None, (each.context_length for each in known)), default=None)
+        if counted := [each.slots for each in known if each.slots]:
+            self._most_n = min(counted)  # llama.cpp refuses more
+            self.fit_to(sum(counted) + max(counted) * (len(answers) - len(counted)))
+        return [answer for answer in answers if isinstance(answer, str)]
+
+    async def served_names(self, server: Server) -> list[str]:
+        """Empty where the server does not say. Raises `Fault` where it is not up."""
+        return [card.id for card in wire.read_cards(await self._get(server, "/v1/models"))]
+
+    async def _get(self, server: Server, route: str) -> bytes:
+        patience_s = min(self._model.timeout_s, FIRST_CONTACT_S)
         try:
-            names = await self._served_names(server)
+            answer = await self._dispatcher.transport.send(server, route, None, patience_s)
+        except Busy as busy:
+            if busy.refusal.status != 429:  # a spent quota still shows that the server is up
+                raise
+            return b""
+        return b"" if isinstance(answer, Refusal) else answer
+
+    async def _greet(self, server: Server) -> Capacity | str:
+        try:
+            cards = wire.read_cards(await self._get(server, "/v1/models"))
         except Fault as fault:
             server.failed()
             return f"{server.url} {fault}"
-        if names and self._name not in names:
+        if not cards:
+            return Capacity()
+        if self._name not in (names := [card.id for card in cards]):
             # Not an error: llama.cpp and some gateways answer to names that they do not list.
             say(f"{server.url} does not list the model '{self._name}'. {suggest(self._name, names[:20])}")
-        return None
+        card = next((card for card in cards if card.id == self._name), cards[0])
+        capacity = Capacity()
+        if route := wire.SETTINGS_ROUTES.get(card.owned_by or ""):
+            with suppress(Fault):
+                capacity = wire.read_capacity(await self._get(server, route))
+        return replace(capacity, context_length=capacity.context_length or card.max_model_len)
 
-    async def _post(
-        self, route: str, body: dict[str, Any], prompt: str | list[int], read: Callable[[bytes], T]
-    ) -> tuple[Server, T | Refusal]:
-        content = msgspec.json.encode(body)
-        tried: list[Server] = []
-        while True:
-            server = self._router.choose(prompt, tried)
-            try:
-                answer = await self._transport.send(server, route, content, self._model.timeout_s)
-                result = answer if isinstance(answer, Refusal) else read(answer)
-            except Fault as fault:
-                server.failed()
-                tried.append(server)
-                await self._pause_or_give_up(fault, tried)
-            else:
-                server.succeeded()
-                return server, result
+    async def _in_parts(self, request: Request, most: int) -> list[Completion]:
+        parts = [
+            self.complete(replace(request, seed=request.seed + first, n=min(most, request.n - first)))
+            for first in range(0, request.n, most)
+        ]
+        return [completion for part in await asyncio.gather(*parts) for completion in part]
 
-    async def _pause_or_give_up(self, fault: Fault, tried: list[Server]) -> None:
-        problem = f"{tried[-1].url} {fault}"
-        if len(tried) > self._model.retries:
-            raise InfrastructureError(
-                f"{problem}. Gave up after {len(tried)} attempt(s). Finished samples are cached: "
-                "run again when the server is back."
-            ) from None
-        if time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + REPORT_EVERY_S
-            say(f"{problem}. Retrying.")
-        asked_s = min(fault.wait_s, 4 * LONGEST_PAUSE_S) if isinstance(fault, Busy) else 0.0
-        # Jitter keeps hundreds of requests that failed together from returning together.
-        await asyncio.sleep(max(asked_s, pause_s(len(tried) - 1) * random.uniform(0.5, 1)))
+    async def _ask(self, request: Request) -> tuple[Server, list[Completion] | Refusal]:
+        body = wire.request_body(request, self._name, logprobs=self._model.logprobs)
+        post = partial(self._dispatcher.post, "/v1/completions", body, request.prompt)
+        for _ in range(BLANKS_TO_BELIEVE - 1):
+            with suppress(Blank):
+                return await post(partial(wire.read_completions, n=request.n))
+        return await post(partial(wire.read_completions, n=request.n, trust_blanks=True))
+
+    async def _ask_for_what_fits(
+        self, request: Request, refusal: Refusal
+    ) -> tuple[Server, list[Completion] | Refusal]:
+        """For a server that wants room for all of `max_tokens`. Some take `null` for 16, so it is counted."""
+        server, answer = await self._ask(Request(request.prompt, ONE_TOKEN, 0))
+        if isinstance(answer, Refusal):
+            return server, answer
+        limit, used = refusal.context_length or self.context_length, answer[0].prompt_tokens
+        room = request.sampling.max_tokens
+        sizes = [limit - used, limit - used - 1] if limit and used else []  # SGLang keeps one token spare
+        for size in [*sizes, *(room >> halvings for halvings in range(1, room.bit_length()))]:
+            if 0 < size < room:
+                room = size
+                shorter = replace(request, sampling=replace(request.sampling, max_tokens=room))
+                server, answer = await self._ask(shorter)
+                if not (isinstance(answer, Refusal) and answer.prompt_may_fit):
+                    return server, answer
+        return server, refusal
+
+    @cached_property
+    def _decode(self) -> Decode | None:
+        return Renderer(self._model, self._folder).decode if self._folder else None
 
     async def _explain(self, server: Server, refusal: Refusal) -> InfrastructureError:
         hint = ""
@@ -143,6 +207,6 @@ class Client:
         elif refusal.status == 404:
             hint = " Check `url` and `served_name`."
             with suppress(Fault):
-                if (names := await self._served_names(server)) and self._name not in names:
+                if (names := await self.served_names(server)) and self._name not in names:
                     hint = f" Correct `served_name`. {suggest(self._name, names[:20])}"
         return InfrastructureError(f"{server.url} {refusal}.{hint}")

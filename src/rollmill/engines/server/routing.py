@@ -4,8 +4,10 @@ import ipaddress
 import time
 import urllib.request
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import urlsplit
+
+from rollmill.engines.server.pace import Pace
 
 PREFIX_CHARACTERS, PREFIX_TOKENS = 2048, 512
 PREFIXES_REMEMBERED = 100_000
@@ -18,7 +20,8 @@ FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 30.0
 class Server:
     url: str
     proxy: str | None
-    in_flight: int = 0
+    pace: Pace = field(default_factory=Pace)
+    in_flight: int = 0  # with those that its pace holds back
     answered_at: float = 0.0
     failures: int = 0  # in a row, counting a burst as one
     benched_until: float = 0.0

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import re
 import resource
 import time
+from email.utils import parsedate_to_datetime
 
 import aiohttp
 
@@ -13,6 +15,7 @@ from rollmill.engines.server.wire import Fault, Refusal
 CONNECT_TIMEOUT_S = 30
 KEEPALIVE_S = 4  # vLLM closes a connection after 5 idle seconds
 SPARE_FILES = 512
+LONGEST_WAIT_S = 120.0
 
 
 class Busy(Fault):
@@ -20,12 +23,16 @@ class Busy(Fault):
 
     def __init__(self, refusal: Refusal, retry_after: str) -> None:
         super().__init__(str(refusal))
-        self.wait_s = float(retry_after) if retry_after.isdecimal() else 0.0
+        self.refusal, self.wait_s = refusal, min(_seconds_until(retry_after), LONGEST_WAIT_S)
+        self.asks_for_less = refusal.status in (429, 503) or refusal.crowded
+
+
+class Silent(Fault):
+    """The connection stood, and no answer came."""
 
 
 class Transport:
-    def __init__(self, connections: int, api_key: str | None) -> None:
-        _allow_open_files(connections + SPARE_FILES)
+    def __init__(self, api_key: str | None) -> None:
         self._api_key = api_key
         headers = {"Content-Type": "application/json"}
         self._session = aiohttp.ClientSession(
@@ -53,7 +60,6 @@ class Transport:
 
         alarm = loop.call_later(silence_s, check_silence)
         method, url = "GET" if body is None else "POST", server.url + route
-        server.in_flight += 1
         try:
             async with (
                 asyncio.timeout(None) as deadline,
@@ -66,11 +72,10 @@ class Transport:
             raise Fault(f"does not speak HTTP as expected ({self._hide_key(error.message)!r})") from None
         except (aiohttp.ClientError, OSError) as error:
             if deadline.expired():
-                raise Fault(f"answered nothing for {silence_s:g} s") from None
+                raise Silent(f"answered nothing for {silence_s:g} s") from None
             reason = self._hide_key(str(error)) or type(error).__name__
             raise Fault(f"cannot be reached ({reason})") from None
         finally:
-            server.in_flight -= 1
             alarm.cancel()
         if response.status == 200:
             return content
@@ -85,8 +90,19 @@ class Transport:
         return text.replace(self._api_key, "<API key>") if self._api_key else text
 
 
-def _allow_open_files(count: int) -> None:
+def _seconds_until(retry_after: str) -> float:
+    """The header holds seconds or a date."""
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", retry_after):
+        return float(retry_after)
+    try:
+        return max(parsedate_to_datetime(retry_after).timestamp() - time.time(), 0.0)
+    except (ValueError, OverflowError):
+        return 0.0
+
+
+def allow_connections(connections: int) -> None:
     """The usual soft limit of 1,024 is below the connections that three servers need."""
+    count = connections + SPARE_FILES
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < count:
         with contextlib.suppress(OSError, ValueError):

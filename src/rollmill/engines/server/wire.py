@@ -21,17 +21,33 @@ _NEUTRAL = {
     "return_token_ids": True,
 }
 _FINISH_REASONS: dict[str | None, FinishReason] = {"stop": "stop", "eos_token": "stop", "length": "length"}
-# The last is vLLM's answer to a prompt that fills the context exactly: it lowers `max_tokens`, then objects.
 _OVERFLOW = re.compile(
-    r"context (length|size|window)|maximum model length|max_tokens must be at least 1", re.IGNORECASE
+    "|".join(
+        [
+            "context (length|size|window)",  # vLLM, SGLang and llama.cpp
+            "maximum model length",  # vLLM's engine
+            r"maximum allowed length \(\d+ tokens",  # SGLang's scheduler
+            "max_tokens must be at least 1",  # vLLM, when a prompt fills the context exactly
+        ]
+    ),
+    re.IGNORECASE,
 )
 _BLAMES_REPLY = re.compile(r"(in|for) the completion|'max_tokens'.* is too large|[1-9]\d* output tokens")
+_CONTEXT_LENGTH = re.compile(r"context length (?:is|of)(?: only)? (\d+)")
+_BLAMES_N = re.compile(r"(?<![\w\\])n\b|n_cmpl|number of slots")
+# llama.cpp's slots share one context, which the samples in flight can fill between them.
+_CROWDED = "Context size has been exceeded"
+MOST_STOPS = 4  # that vLLM and OpenAI take in a request
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 MESSAGE_CHARACTERS = 400
 
 
 class Fault(Exception):
     """A failure that another attempt may not meet. Its text follows the server's URL in a sentence."""
+
+
+class Blank(Fault):
+    """An empty reply from a server that counts no tokens, so the model may really have written nothing."""
 
 
 class _Logprobs(msgspec.Struct, gc=False):
@@ -48,6 +64,7 @@ class _Choice(msgspec.Struct, gc=False):
 
 class _Usage(msgspec.Struct, gc=False):
     prompt_tokens: int | None = None
+    completion_tokens: int | None = None
 
 
 class _Answer(msgspec.Struct, gc=False):
@@ -59,14 +76,38 @@ class _Tokens(msgspec.Struct):
     tokens: list[int]
 
 
-class _Card(msgspec.Struct):
+class Card(msgspec.Struct):
+    """One model of `/v1/models`."""
+
     id: str
+    owned_by: str | None = None
+    max_model_len: int | None = None
 
 
 class _Cards(msgspec.Struct):
-    data: list[_Card]
+    data: list[Card]
 
 
+class _LlamaSlot(msgspec.Struct):
+    n_ctx: int | None = None
+
+
+class _Settings(msgspec.Struct):
+    total_slots: int | None = None
+    default_generation_settings: _LlamaSlot | None = None
+    max_running_requests: int | None = None
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a server says of itself."""
+
+    slots: int | None = None  # samples decoded at once
+    context_length: int | None = None
+
+
+# By a card's `owned_by`. vLLM has no such route.
+SETTINGS_ROUTES = {"llamacpp": "/props", "sglang": "/get_server_info"}
 _answers = msgspec.json.Decoder(_Answer)
 
 
@@ -75,19 +116,19 @@ def request_body(request: Request, served_name: str, *, logprobs: bool) -> dict[
     return {
         "model": served_name,
         "prompt": request.prompt,
-        "n": request.n if sampling.temperature else 1,  # vLLM refuses to repeat a greedy reply
+        "n": request.n,
         "seed": request.seed,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
         "top_k": sampling.top_k or -1,
         "max_tokens": sampling.max_tokens,
-        "stop": sampling.stop,
+        "stop": sampling.stop[:MOST_STOPS],
         "logprobs": 0 if logprobs else None,
         **_NEUTRAL,
     }
 
 
-def read_completions(content: bytes, n: int) -> list[Completion]:
+def read_completions(content: bytes, n: int, *, trust_blanks: bool = False) -> list[Completion]:
     try:
         answer = _answers.decode(content)
     except _UNREADABLE as error:
@@ -98,6 +139,12 @@ def read_completions(content: bytes, n: int) -> list[Completion]:
     for choice in sorted(answer.choices, key=lambda choice: choice.index):
         if choice.finish_reason not in _FINISH_REASONS:
             raise Fault(f"ended a reply with the finish reason {choice.finish_reason!r}")
+        if not choice.text:
+            counted = _tokens_counted(choice, answer)
+            if counted == 0:
+                raise Fault("sent a reply with no text and no tokens")
+            if counted is None and not trust_blanks:
+                raise Blank("sent a reply with no text")
         completions.append(
             Completion(
                 text=choice.text,
@@ -108,6 +155,14 @@ def read_completions(content: bytes, n: int) -> list[Completion]:
             )
         )
     return completions
+
+
+def _tokens_counted(choice: _Choice, answer: _Answer) -> int | None:
+    """A model that ends its turn at once has still sampled a token."""
+    if choice.token_ids is not None:
+        return len(choice.token_ids)
+    total = answer.usage.completion_tokens if answer.usage else None
+    return total if total == 0 or len(answer.choices) == 1 else None
 
 
 def _aligned_logprobs(choice: _Choice) -> list[float] | None:
@@ -126,11 +181,20 @@ def read_tokens(content: bytes) -> list[int] | None:
         return None
 
 
-def read_names(content: bytes) -> list[str]:
+def read_cards(content: bytes) -> list[Card]:
     try:
-        return [card.id for card in msgspec.json.decode(content, type=_Cards).data]
+        return msgspec.json.decode(content, type=_Cards).data
     except _UNREADABLE:
         return []
+
+
+def read_capacity(content: bytes) -> Capacity:
+    try:
+        settings = msgspec.json.decode(content, type=_Settings)
+    except _UNREADABLE:
+        return Capacity()
+    slot = settings.default_generation_settings
+    return Capacity(settings.total_slots or settings.max_running_requests, slot.n_ctx if slot else None)
 
 
 @dataclass(frozen=True)
@@ -158,11 +222,23 @@ class Refusal:
     @property
     def overflows(self) -> bool:
         blames_length = self.param == "input_tokens" or _OVERFLOW.search(self.message)
-        return self.status == 400 and bool(blames_length)
+        return self.status in (400, 413, 422) and bool(blames_length) and not self.crowded
+
+    @property
+    def crowded(self) -> bool:
+        return _CROWDED in self.message
+
+    @property
+    def blames_n(self) -> bool:
+        return self.status in (400, 422) and (self.param == "n" or bool(_BLAMES_N.search(self.message)))
+
+    @property
+    def context_length(self) -> int | None:
+        return int(found[1]) if (found := _CONTEXT_LENGTH.search(self.message)) else None
 
     @property
     def prompt_may_fit(self) -> bool:
-        """Older vLLMs refuse a prompt that leaves less than `max_tokens` of room."""
+        """SGLang and older vLLMs refuse a prompt that leaves less than `max_tokens` of room."""
         return self.overflows and bool(_BLAMES_REPLY.search(self.message))
 
     def __str__(self) -> str:

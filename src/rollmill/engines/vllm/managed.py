@@ -10,46 +10,50 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from pathlib import Path
 
 from rollmill.core.config.models import Model
+from rollmill.core.errors import InfrastructureError
 from rollmill.core.generation import ModelFiles
 from rollmill.core.progress import say
 from rollmill.engines.gpus import lease_gpus
 from rollmill.engines.server.client import Client
+from rollmill.engines.server.dispatch import Dispatcher
 from rollmill.engines.server.routing import Server
 from rollmill.engines.server.wire import Fault
-from rollmill.engines.vllm.command import copies, serve_command
+from rollmill.engines.vllm.command import copies, serve_command, slots
 from rollmill.engines.vllm.process import Process, running
+from rollmill.engines.vllm.toolchain import search_path
 
 POLL_S = 0.2
 _DEFAULT_ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
-class ManagedClient(Client):
-    def __init__(self, model: Model, port: int, name: str, key: str, process: Process) -> None:
-        super().__init__(model, [f"http://127.0.0.1:{port}"], name, key, copies=copies(model))
+class ManagedDispatcher(Dispatcher):
+    """A server that has exited will not come back, and only its log says why it failed."""
+
+    def __init__(self, model: Model, port: int, key: str, process: Process) -> None:
+        super().__init__(model, [f"http://127.0.0.1:{port}"], key)
         self._process = process
 
-    async def wait_until_ready(self) -> None:
-        [server], limit_s = self._router.servers, self._model.startup_timeout_s
-        give_up_at = time.monotonic() + limit_s
-        while time.monotonic() < give_up_at:
-            self._process.require_running()
-            with suppress(Fault):
-                patience_s = max(give_up_at - time.monotonic(), POLL_S)
-                if isinstance(await self._transport.send(server, "/health", None, min(patience_s, 5)), bytes):
-                    if self._name in await self._served_names(server):
-                        return
-                    raise self._process.failure(
-                        f"was started at {server.url}, but another model answers there"
-                    )
-            await asyncio.sleep(POLL_S)
-        raise self._process.failure(f"was not ready after {limit_s:g} s (`startup_timeout_s`)")
-
-    async def _pause_or_give_up(self, fault: Fault, tried: list[Server]) -> None:
-        """A server that has exited will not come back, and only its log says why it failed."""
+    def check_running(self) -> None:
         self._process.require_running()
-        if len(tried) > self._model.retries:
-            raise self._process.failure(str(fault))
-        await super()._pause_or_give_up(fault, tried)
+
+    def failure(self, server: Server, problem: str) -> InfrastructureError:
+        return self._process.failure(problem)
+
+
+async def _wait_until_ready(client: Client, dispatcher: Dispatcher, name: str, limit_s: float) -> None:
+    [server], give_up_at = dispatcher.router.servers, time.monotonic() + limit_s
+    while time.monotonic() < give_up_at:
+        dispatcher.check_running()
+        with suppress(Fault):
+            patience_s = min(max(give_up_at - time.monotonic(), POLL_S), 5)
+            if isinstance(await dispatcher.transport.send(server, "/health", None, patience_s), bytes):
+                if name in await client.served_names(server):
+                    return
+                raise dispatcher.failure(
+                    server, f"was started at {server.url}, but another model answers there"
+                )
+        await asyncio.sleep(POLL_S)
+    raise dispatcher.failure(server, f"was not ready after {limit_s:g} s (`startup_timeout_s`)")
 
 
 @asynccontextmanager
@@ -64,14 +68,14 @@ async def open_vllm(model: Model, files: ModelFiles, log: Path) -> AsyncIterator
             environment = _DEFAULT_ENVIRONMENT | dict(os.environ)
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(lease.devices)
             environment["VLLM_API_KEY"] = key
-            # vLLM compiles kernels with the tools of its own environment, which is not activated.
-            if (tools := str(Path(command[0]).parent)) not in os.get_exec_path():
-                environment["PATH"] = os.pathsep.join([tools, *os.get_exec_path()])
+            environment["PATH"] = search_path(command[0])
             place = f"GPU {', '.join(lease.devices)}" if lease.devices else "the CPU"
             say(f"Starting vLLM on {place}. Its log is {log}.")
             process = stack.enter_context(running(command, environment, log, lease.descriptor))
-            client = await stack.enter_async_context(aclosing(ManagedClient(model, port, name, key, process)))
-            await client.wait_until_ready()
+            dispatcher = ManagedDispatcher(model, port, key, process)
+            client = await stack.enter_async_context(aclosing(Client(model, name, dispatcher, files.folder)))
+            client.fit_to(slots(model) * copies(model))
+            await _wait_until_ready(client, dispatcher, name, model.startup_timeout_s)
         yield client
 
 

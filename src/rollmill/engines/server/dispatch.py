@@ -1,0 +1,138 @@
+"""Gets a request answered: routed, paced and sent again."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+
+from rollmill.core.config.models import Model
+from rollmill.core.errors import InfrastructureError
+from rollmill.core.progress import REPORT_EVERY_S, say
+from rollmill.engines.server.pace import Turn
+from rollmill.engines.server.routing import Router, Server, pause_s
+from rollmill.engines.server.transport import Busy, Silent, Transport
+from rollmill.engines.server.wire import Blank, Fault, Refusal
+
+HEALTH_TIMEOUT_S = 15.0
+LONGEST_STRETCH = 8  # of `timeout_s`, for a server that is alive
+QUOTA_WAIT_S = 15.0  # for each of `retries`, so that the default outlasts a quota by the minute
+T = TypeVar("T")
+
+
+class Dispatcher:
+    def __init__(self, model: Model, urls: Sequence[str], key: str | None) -> None:
+        self.router, self.transport = Router(urls), Transport(key)
+        self._model = model
+        self._stretch = 1  # the patience that an answer has been seen to need
+        self._quiet_until = 0.0
+
+    async def post(
+        self, route: str, body: dict[str, Any], prompt: str | list[int], read: Callable[[bytes], T]
+    ) -> tuple[Server, T | Refusal]:
+        """A busy or slow server costs a request none of its `retries`, as long as it serves."""
+        content = msgspec.json.encode(body)
+        tried: list[Server] = []
+        stretch, may_stretch = self._stretch, True
+        while True:
+            server = self.router.choose(prompt, tried)
+            try:
+                answer = await self._send_in_turn(server, route, content, stretch)
+                if answer is None:
+                    continue
+                result = answer if isinstance(answer, Refusal) else read(answer)
+            except Blank:
+                raise
+            except Fault as fault:
+                if isinstance(fault, Busy) and fault.refusal.crowded and body.get("n", 1) > 1:
+                    return server, fault.refusal  # its own samples may be too many
+                if isinstance(fault, Busy) and fault.asks_for_less:
+                    await self._yield_or_give_up(server, fault)
+                    continue
+                if isinstance(fault, Silent):
+                    may_stretch = may_stretch and stretch < LONGEST_STRETCH and await self._is_alive(server)
+                    stretch = stretch * 2 if may_stretch else 1
+                    if may_stretch:
+                        self._report(f"{server.url} {fault}, but is alive. Sending less, and waiting longer.")
+                        continue
+                server.failed()
+                tried.append(server)
+                await self._pause_or_give_up(fault, tried)
+            else:
+                server.succeeded()
+                self._stretch = max(self._stretch, stretch)
+                return server, result
+
+    def check_running(self) -> None:
+        """Raises where the server is known to be gone for good."""
+
+    def failure(self, server: Server, problem: str) -> InfrastructureError:
+        return InfrastructureError(
+            f"{server.url} {problem}. Finished samples are cached: run again when the server is back."
+        )
+
+    async def _send_in_turn(
+        self, server: Server, route: str, content: bytes, stretch: int
+    ) -> bytes | Refusal | None:
+        """None if the server should be chosen anew."""
+        turn: Turn | None = None
+        server.in_flight += 1
+        try:
+            if (turn := await server.pace.enter()) is None:
+                return None
+            try:
+                answer = await self.transport.send(server, route, content, self._model.timeout_s * stretch)
+            except Busy as busy:
+                if busy.asks_for_less:
+                    server.pace.refused(turn, busy.wait_s)
+                if busy.refusal.crowded:
+                    server.pace.overran(turn)
+                raise
+            except Silent:
+                server.pace.overran(turn)
+                raise
+            server.pace.served()
+            return answer
+        finally:
+            server.in_flight -= 1
+            if turn:
+                server.pace.leave()
+
+    async def _is_alive(self, server: Server) -> bool:
+        try:
+            await self.transport.send(server, "/health", None, HEALTH_TIMEOUT_S)
+        except Fault:
+            return False
+        return True
+
+    async def _yield_or_give_up(self, server: Server, busy: Busy) -> None:
+        self.check_running()
+        retries = self._model.retries
+        grace_s = retries * QUOTA_WAIT_S if busy.refusal.status == 429 else 0.0
+        if server.pace.strikes:
+            server.failed()
+        if all(
+            each.pace.strikes > retries
+            and (each.pace.served_at is None or time.monotonic() - each.pace.served_at >= grace_s)
+            for each in self.router.servers
+            if each is server or each.pace.strikes or not each.failures
+        ):
+            raise self.failure(server, f"{busy}. Gave up after {server.pace.strikes} attempt(s)")
+        self._report(f"{server.url} {busy}. Slowing down.")
+        await asyncio.sleep(busy.wait_s)
+
+    async def _pause_or_give_up(self, fault: Fault, tried: list[Server]) -> None:
+        self.check_running()
+        if len(tried) > self._model.retries:
+            raise self.failure(tried[-1], f"{fault}. Gave up after {len(tried)} attempt(s)") from None
+        self._report(f"{tried[-1].url} {fault}. Retrying.")
+        asked_s = fault.wait_s if isinstance(fault, Busy) else 0.0
+        # Jitter keeps hundreds of requests that failed together from returning together.
+        await asyncio.sleep(max(asked_s, pause_s(len(tried) - 1) * random.uniform(0.5, 1)))
+
+    def _report(self, news: str) -> None:
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + REPORT_EVERY_S
+            say(news)

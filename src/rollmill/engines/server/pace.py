@@ -1,0 +1,106 @@
+"""How many requests one server gets at a time, learnt from what it refuses or is too slow for.
+
+A refusal closes a gate for a pause, and each opening lets through a little more than the server took at the
+last. That fits a quota of requests in a period. A cap on requests in flight frees a place whenever one ends,
+so each answer also lets one request through a closed gate.
+"""
+
+import asyncio
+import math
+import time
+from collections import deque
+from dataclasses import dataclass
+
+SHORTEST_PAUSE_S, FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.02, 0.25, 30.0
+HEADROOM = 1.1  # of an opening over the last
+GROWTH = 0.5  # requests more in flight for each answer
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """Leave to send one request."""
+
+    opening: int | None  # None if it passed a closed gate
+    era: int  # how often the ceiling had fallen
+
+
+class Pace:
+    def __init__(self) -> None:
+        self.strikes = 0  # openings since the last answer that ended with every request refused
+        self.served_at: float | None = None
+        self._waiting: deque[asyncio.Future[Turn | None]] = deque()
+        self._active = self._peak = self._era = 0
+        self._window = self._ceiling = math.inf  # the second is what the server answers in time
+        self._closed, self._pause_s = False, FIRST_PAUSE_S
+        self._opening = self._taken = self._passes = 0
+        self._burst = 0.0
+
+    async def enter(self) -> Turn | None:
+        """None once the server has refused everything, as the caller may know a better one."""
+        waiter: asyncio.Future[Turn | None] = asyncio.get_running_loop().create_future()
+        self._waiting.append(waiter)
+        self._admit()
+        try:
+            return await waiter
+        except asyncio.CancelledError:
+            if not waiter.cancelled() and waiter.result():
+                self.leave()
+            raise
+
+    def leave(self) -> None:
+        """Ends every turn, after `served`, `refused` or `overran` where one applies."""
+        self._active -= 1
+        self._admit()
+
+    def served(self) -> None:
+        self.strikes, self.served_at = 0, time.monotonic()
+        self._ceiling += 1 / self._ceiling
+        if self._closed:
+            self._passes += 1
+        else:
+            self._window += GROWTH
+
+    def refused(self, turn: Turn, wait_s: float) -> None:
+        if turn.opening is None:
+            return
+        self._taken -= turn.opening == self._opening
+        if not self._closed:
+            self._closed = True
+            asyncio.get_running_loop().call_later(wait_s or self._pause_s, self._open)
+        if self._active == 1 and self._taken <= 0:
+            self.strikes += 1
+            while self._waiting:
+                if not (waiter := self._waiting.popleft()).done():
+                    waiter.set_result(None)
+
+    def overran(self, turn: Turn) -> None:
+        """Halves the requests in flight once, however many of them ran out of time together."""
+        if turn.era == self._era:
+            self._ceiling, self._peak = max(self._peak / 2, 1), 0
+            self._era += 1
+
+    def _open(self) -> None:
+        if self._taken > 0:
+            self._burst, self._pause_s = self._taken * HEADROOM, max(self._pause_s * 0.8, SHORTEST_PAUSE_S)
+        else:
+            self._burst, self._pause_s = self._burst / 2, min(self._pause_s * 2, LONGEST_PAUSE_S)
+        self._window = self._active + 1 + int(self._burst)
+        self._closed, self._taken, self._passes = False, 0, 0
+        self._opening += 1
+        self._admit()
+
+    def _admit(self) -> None:
+        while self._waiting and self._has_place():
+            if (waiter := self._waiting.popleft()).done():
+                continue
+            if self._closed:
+                self._passes -= 1
+            else:
+                self._taken += 1
+            self._active += 1
+            self._peak = max(self._peak, self._active)
+            waiter.set_result(Turn(None if self._closed else self._opening, self._era))
+
+    def _has_place(self) -> bool:
+        allowed = self._passes > 0 if self._closed else self._active + 1 <= self._window
+        return allowed and self._active + 1 <= self._ceiling

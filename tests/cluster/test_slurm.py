@@ -1,6 +1,7 @@
 """The shipped profile on real SLURM, and what goes wrong there."""
 
 import re
+import shutil
 import signal
 import subprocess
 from collections import Counter
@@ -20,10 +21,10 @@ FIELDS = "Comment:80,Partition,State,tres-per-job"
 
 
 @pytest.fixture
-def cluster():
+def cluster(request):
     if reason := slurm.why_unavailable():
         pytest.skip(reason)
-    with slurm.cluster() as env:
+    with slurm.cluster(**getattr(request, "param", {})) as env:
         yield env
 
 
@@ -82,6 +83,27 @@ def test_a_cancelled_job_is_resubmitted_and_samples_only_the_rest(tmp_path, clus
     log = (project.results / "logs/generate.round0.train.planner.0.log").read_text()
     first, second = map(int, re.findall(r"(\d+) rows reused", log))
     assert first == 0 and 2 * K <= second < TASKS * K
+
+
+@pytest.mark.parametrize("cluster", [{"min_job_age": 6}], indirect=True)
+def test_a_long_job_is_watched_closely_where_slurm_soon_forgets_it(tmp_path, cluster):
+    """Left alone, the plugin would ask `sacct` here, or else take 13 minutes over these 13 looks."""
+    project, looks = vllm_project(tmp_path, latency_s=600), tmp_path / "looks"
+    project.snakemake(SAMPLES.replace("samples", "prompts"))
+    looks.touch()
+    (tmp_path / "squeue").write_text(f'#!/bin/sh\necho >>{looks}\nexec {shutil.which("squeue")} "$@"\n')
+    (tmp_path / "squeue").chmod(0o755)
+    watched = cluster | {"PATH": f"{tmp_path}:{cluster['PATH']}"}
+    command = project.snakemake_command(SAMPLES, "--profile", CHECKOUT / "profiles/slurm", "--retries", 0)
+    with (tmp_path / "output").open("w") as output:
+        run = subprocess.Popen(command, cwd=tmp_path, env=watched, stdout=output, stderr=output)
+    try:
+        wait_until(lambda: looks.stat().st_size >= 13 or run.poll() is not None)
+        slurm.ask(cluster, "scancel", "--user=root")
+        assert run.wait(timeout=300) != 0
+    finally:
+        run.kill()
+    assert "SLURM status is: 'CANCELLED'" in (tmp_path / "output").read_text()
 
 
 def test_a_misspelt_partition_is_found_before_any_job(tmp_path, cluster):

@@ -39,13 +39,13 @@ def loopback_only():
 
 
 @contextmanager
-def cluster():
+def cluster(min_job_age=3600):
     """Yields the environment in which SLURM's commands reach the cluster."""
     with ExitStack() as stack:
         stack.enter_context(loopback_only())
         home = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # short, as it holds a socket
         home.chmod(0o755)
-        env = _configure(home)
+        env = _configure(home, min_job_age)
 
         def start(*command):
             log = stack.enter_context((home / f"{command[0]}.out").open("w"))
@@ -73,7 +73,7 @@ def _drain(env):
     wait_until(lambda: not ask(env, "squeue", "--noheader"), 60)
 
 
-def _configure(home):
+def _configure(home, min_job_age):
     node = socket.gethostname().partition(".")[0]
     for number in (0, 1):
         os.mknod(home / f"gpu{number}", stat.S_IFCHR | 0o600, Path("/dev/null").stat().st_rdev)
@@ -93,7 +93,7 @@ def _configure(home):
         "SelectTypeParameters": "CR_Core",
         "SlurmdParameters": "config_overrides",  # the node claims more than the machine has
         "SchedulerParameters": "batch_sched_delay=0",
-        "MinJobAge": 3600,
+        "MinJobAge": min_job_age,
         "GresTypes": "gpu",
         "NodeName": f"{node} NodeAddr=127.0.0.1 CPUs=32 RealMemory=256000 Gres=gpu:2",
     }

@@ -11,6 +11,7 @@ from rollmill.dag import failures, slurm
 from rollmill.dag.files import Dag
 from rollmill.dag.leftovers import remove_leftovers
 from rollmill.dag.preflight import check_machine
+from rollmill.dag.slurm_polling import keep_up
 from rollmill.store.atomic import write_text
 
 
@@ -27,6 +28,7 @@ def on_start(dag: Dag, workflow: Any) -> None:
         )
         if run := _slurm_run(workflow):
             _check_slurm(dag, run, jobs)
+            _watch_slurm(workflow)
     _stop_on_hangup()
     failures.forget(dag.layout)
     remove_leftovers(dag)
@@ -68,6 +70,13 @@ def _check_slurm(dag: Dag, run: str, jobs: list[Any]) -> None:
     for doubt in doubts:
         say(f"Warning: {doubt}")
     write_text(record, "\n".join([*unsettled, run]))
+
+
+def _watch_slurm(workflow: Any) -> None:
+    try:
+        keep_up(workflow.scheduler._executor, slurm.job_memory())
+    except InfrastructureError as error:
+        say(f"Warning: MinJobAge was not read. If it is 180 s or less, the run may wait for ever. {error}")
 
 
 def _stop_on_hangup() -> None:

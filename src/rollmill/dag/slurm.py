@@ -10,6 +10,7 @@ from typing import Any
 from rollmill.core.errors import ConfigError, InfrastructureError, InputError, suggest
 
 PATIENCE_S = 20
+DEFAULT_MIN_JOB_AGE_S = 300
 _UNFINISHED = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED")
 _ENDINGS = {
     "TIMEOUT": "ran out of time. Raise its `runtime` in the profile, or raise `retries` or `shards`",
@@ -39,6 +40,14 @@ class Request:
     minutes: int | None
 
 
+@dataclass(frozen=True)
+class JobMemory:
+    """How a job that has ended can still be found."""
+
+    seconds: int  # for which `squeue` lists it; 0 is for ever
+    has_accounting: bool  # which `sacct` needs
+
+
 def request(rule: str, resources: Mapping[str, Any]) -> Request | None:
     """None where it cannot be judged: on another cluster, or with a partition that is yet to be computed."""
     partition = str(resources.get("slurm_partition") or "").strip("'\"")
@@ -59,6 +68,12 @@ def partitions() -> dict[str, Partition]:
         gpus = max(gpus, found[name].gpus if name in found else 0)  # a line for each kind of node
         found[name] = Partition(name, marked != name, gpus, _minutes(limit))
     return found
+
+
+def job_memory() -> JobMemory:
+    settings = dict(re.findall(r"^(\w+) *= (\S+)", _output(["scontrol", "show", "config"]), re.MULTILINE))
+    storage = settings.get("AccountingStorageType", "")
+    return JobMemory(int(settings.get("MinJobAge", DEFAULT_MIN_JOB_AGE_S)), storage.endswith("slurmdbd"))
 
 
 def check_requests(requests: Iterable[Request], known: dict[str, Partition]) -> list[str]:
@@ -117,12 +132,17 @@ def _jobs(run: str, states: Iterable[str]) -> list[list[str]]:
 
 
 def _ask(program: str, *options: str, fields: list[str]) -> list[list[str]]:
-    answer = _run([program, "--noheader", f"--format={'|'.join(fields)}", *options])
+    table = _output([program, "--noheader", f"--format={'|'.join(fields)}", *options])
+    rows = (line.split("|", len(fields) - 1) for line in table.splitlines())
+    return [row for row in rows if len(row) == len(fields)]
+
+
+def _output(command: list[str]) -> str:
+    answer = _run(command)
     if answer.returncode:
         reason = answer.stderr.strip().rpartition(": ")[2]
         raise InfrastructureError(f"SLURM's controller cannot be reached: {reason}")
-    rows = (line.split("|", len(fields) - 1) for line in answer.stdout.splitlines())
-    return [row for row in rows if len(row) == len(fields)]
+    return answer.stdout
 
 
 def _run(command: list[str]) -> subprocess.CompletedProcess[str]:

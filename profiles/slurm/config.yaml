@@ -20,6 +20,8 @@ default-resources:
   nodes: 1  # a model's GPUs must share a node
 
 set-resources:
+  prepare:
+    mem_mb: 16000  # for eight SQL workers. With less, a job runs fewer at once
   generate:
     # slurm_partition: gpu
     mem_mb: 32000

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TextIO, cast
 
 from rollmill.core.config import Config, parse_config
 from rollmill.core.errors import RollmillError
+from rollmill.core.memory import set_requested_mb
 from rollmill.core.plan import Plan, Round, Tree
 from rollmill.core.progress import say
 from rollmill.dag import failures
@@ -55,6 +56,8 @@ def running(snakemake: Any) -> Iterator[Job]:
     """Logs the job and reports its failure. Snakemake is not told of the log, as a retry would delete it."""
     gc.set_threshold(100_000)  # rows hold no cycles, and the default would scan a shard's again and again
     config, wildcards = parse_config(snakemake.config), dict(snakemake.wildcards.items())
+    per_cpu_mb = snakemake.resources.get("mem_mb_per_cpu")  # which SLURM's plugin prefers
+    set_requested_mb(per_cpu_mb * snakemake.threads if per_cpu_mb else snakemake.resources.get("mem_mb"))
     layout = Layout(config.output)
     name = ".".join([snakemake.rule, *wildcards.values()]).replace("/", ".")
     with redirect_stderr(cast(TextIO, _Tee(sys.stderr, layout.log(name)))):

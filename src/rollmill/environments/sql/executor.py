@@ -40,6 +40,7 @@ class Executor:
             float(grading.timeout_s), grading.max_rows, grading.max_cell_bytes, grading.memory_mb
         )
         self._pool = Pool(self._limits, max(jobs, 1))
+        self.workers = self._pool.size
         self._cache = cache
         self._recent = _Recent()
 

@@ -1,5 +1,6 @@
 """Worker processes that any thread may use. They start on demand and are replaced when they die."""
 
+import math
 import os
 import select
 import signal
@@ -9,15 +10,20 @@ import threading
 from collections import Counter, deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import msgspec
 
 from rollmill.core.errors import InfrastructureError
+from rollmill.core.memory import requested_mb
+from rollmill.core.progress import say
 from rollmill.environments.sql.messages import FRAME_HEADER_BYTES, Execution, Limits, Reply, Request, frame
+from rollmill.environments.sql.worker import INTERPRETER_MB
 
 BATCH_REQUESTS = 64
 DEATHS_PER_REQUEST = 3
+WORKERS_SHARE = 0.8  # of a job's memory. The rest is for the process that they work for
 
 # Not multiprocessing, which would import the user's script again. Skipping `site` speeds the start.
 _BOOT = (
@@ -26,6 +32,18 @@ _BOOT = (
 )
 _IMPORT_ROOTS = (str(Path(__file__).parents[3]), str(Path(msgspec.__file__).parents[1]))
 _decode = msgspec.msgpack.Decoder(Reply | None).decode
+
+
+@cache  # so that a job warns once
+def _workers_that_fit(query_mb: int, job_mb: float) -> int:
+    """Their number gives way, never the memory of each: that decides which queries are `too_large`."""
+    needed_mb = math.ceil((query_mb + INTERPRETER_MB) / WORKERS_SHARE)
+    if job_mb < needed_mb:
+        say(
+            f"Warning: one query may take {query_mb:,} MB (`grading.memory_mb`), too much for a job of "
+            f"{job_mb:,.0f} MB. Raise its `mem_mb` in the profile to {needed_mb}."
+        )
+    return max(int(job_mb // needed_mb), 1)
 
 
 class _Worker:
@@ -76,7 +94,9 @@ class _Worker:
 
 class Pool:
     def __init__(self, limits: Limits, size: int) -> None:
-        self._limits, self._size = limits, size
+        if job_mb := requested_mb():
+            size = min(size, _workers_that_fit(limits.memory_mb, job_mb))
+        self._limits, self.size = limits, size
         self._slots = threading.Semaphore(size)
         self._idle: deque[_Worker] = deque()
         self._lent: set[_Worker] = set()
@@ -93,7 +113,7 @@ class Pool:
                     worker = self._borrow()
                     busy[worker.replies.fileno()] = worker
                     poller.register(worker.replies, select.POLLIN)
-                    share = min(BATCH_REQUESTS, -(-len(waiting) // self._size))
+                    share = min(BATCH_REQUESTS, -(-len(waiting) // self.size))
                     worker.owed = deque(waiting.popleft() for _ in range(share))
                     worker.send([requests[position] for position in worker.owed])
                 for descriptor, _ in poller.poll():

@@ -115,6 +115,70 @@ def test_orpo_likelihood_term_covers_the_prompt_unless_told_not_to(bench, comple
     )
 
 
+def test_orpo_has_the_loss_and_the_update_of_trls_own_forward_pass(bench, monkeypatch):
+    from trl.experimental.orpo import ORPOTrainer
+
+    from rollmill.training.trainers import Orpo
+
+    bench.replies = [("SELECT name", "ls && cat main.py"), ("SELECT name, count(*) FROM orders", "ls")]
+    recipe = ORPO | QUICK | {"epochs": 3}
+    ours = bench.record(bench.train(recipe))["history"]
+    monkeypatch.setattr(Orpo, "concatenated_forward", ORPOTrainer.concatenated_forward)
+    bench.settings["cache"] = "elsewhere"
+    theirs = bench.record(bench.train(recipe))["history"]
+    for name in ("loss", "grad_norm", "nll_loss", "logps/chosen", "logps/rejected", "log_odds_ratio"):
+        assert [step[name] for step in ours[:3]] == pytest.approx(
+            [step[name] for step in theirs[:3]], rel=1e-3
+        )
+
+
+@pytest.mark.parametrize("weights", ["lora", "full"])
+@pytest.mark.parametrize("recipe", [ORPO, DPO], ids=lambda recipe: recipe["method"])
+def test_pair_methods_hold_one_model_and_never_all_logits(bench, recipe, weights):
+    import torch
+
+    tables, widths = set(), set()
+
+    def note(module, _, output):
+        if isinstance(module, torch.nn.Embedding):
+            tables.add(module)
+        elif isinstance(module, torch.nn.Linear):
+            widths.add(output.shape[-1])
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        bench.train(recipe | {"weights": weights})
+    (table,) = tables
+    assert table.embedding_dim in widths and table.num_embeddings not in widths
+
+
+@pytest.mark.parametrize(
+    "recipe", [{"method": "sft"}, ORPO, DPO, {"method": "grpo", "group_size": 2}], ids=lambda r: r["method"]
+)
+def test_mixed_precision_updates_float32_weights(bench, recipe):
+    """With the settings that a GPU gets, on a base that is stored in bfloat16."""
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+    from transformers import AutoModelForCausalLM
+
+    AutoModelForCausalLM.from_pretrained(bench.base, dtype="bfloat16").save_pretrained(bench.base)
+    as_on_a_gpu = {"bf16": True, "activation_checkpointing": True}
+    updated, computed = set(), set()
+
+    def note_step(optimizer, *_):
+        updated.update(weight.dtype for group in optimizer.param_groups for weight in group["params"])
+
+    def note_product(module, _, output):
+        if isinstance(module, torch.nn.Linear):
+            computed.add(output.dtype)
+
+    with (
+        register_optimizer_step_pre_hook(note_step),
+        torch.nn.modules.module.register_module_forward_hook(note_product),
+    ):
+        bench.train(recipe | {"weights": "full", "accumulation": 1, "trl": as_on_a_gpu})
+    assert (updated, computed) == ({torch.float32}, {torch.bfloat16})
+
+
 def test_grpo_raises_the_reply_that_executes_correctly(bench):
     """After SFT the model is right about half the time, and always writes on past the stop string."""
     right, wrong = "SELECT 1", "SELECT 2"

@@ -12,6 +12,7 @@ from rollmill.engines.checkpoints import ADAPTER, MODEL, file_names
 from rollmill.engines.gpus import Lease
 from rollmill.prompts.renderer import Renderer
 from rollmill.store.atomic import write_jsonl
+from rollmill.training.engine_settings import prepare_for_engines
 from rollmill.training.examples import Example
 from rollmill.training.model_folder import add_tokenizer, merge_adapter
 from rollmill.training.weights import Workspace
@@ -79,3 +80,4 @@ def _complete_output(key: str, base: Path, renderer: Renderer, workspace: Worksp
             f"{key}.command succeeded, but {{output}} holds no {missing}. It must save there a model or a "
             "LoRA adapter, as `save_pretrained` does."
         )
+    prepare_for_engines(output, renderer)

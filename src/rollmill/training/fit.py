@@ -18,7 +18,8 @@ from rollmill.core.errors import ConfigError, InfrastructureError, suggest
 from rollmill.core.progress import REPORT_EVERY_S, say
 from rollmill.prompts.renderer import Renderer
 from rollmill.training.checkpoints import latest_checkpoint
-from rollmill.training.examples import Encoder, Example
+from rollmill.training.engine_settings import prepare_for_engines, stop_ids
+from rollmill.training.examples import Example
 from rollmill.training.grpo_reward import Reward
 from rollmill.training.model_folder import add_tokenizer, load_model, merge_adapter, save_model
 from rollmill.training.settings import Settings
@@ -49,11 +50,11 @@ class Fit:
         """Writes a complete model folder to the workspace's output. Returns an account of the run."""
         torch.set_num_threads(self.threads)
         datasets.disable_progress_bars()
-        trainer = self.trainer()
         checkpoint = latest_checkpoint(self.workspace.checkpoints)
         if checkpoint:
             say(f"{self.key}: resuming from {checkpoint.name}.")
         try:
+            trainer = self.trainer()
             trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
         except torch.OutOfMemoryError:
             raise InfrastructureError(
@@ -67,6 +68,7 @@ class Fit:
         else:
             save_model(trainer.model, self.base, self.workspace.output)
         add_tokenizer(self.workspace.output, self.renderer)
+        prepare_for_engines(self.workspace.output, self.renderer)
         return {
             "steps": trainer.state.global_step,
             "resumed_from": checkpoint and checkpoint.name,
@@ -98,7 +100,8 @@ class Fit:
                 {"prompt": self.renderer.render(example.row["prompt"]), "task_id": example.row["task_id"]}
                 for example in self.examples
             ]
-            self._stop_at_end_of_turn(shared["model"].generation_config)
+            generation = shared["model"].generation_config
+            generation.eos_token_id = stop_ids(generation.eos_token_id, self.renderer) or None
             return Grpo(
                 train_dataset=datasets.Dataset.from_list(prompts),
                 reward_funcs=self.reward,
@@ -138,6 +141,9 @@ class Fit:
         }
         if "max_length" in known:
             defaults["max_length"] = max(example.length for example in self.examples)
+        if self.settings.method == "dpo" and not self.settings.lora:
+            # One pass before training replaces a second copy of the weights during it.
+            defaults["precompute_ref_log_probs"] = not self.settings.arguments.get("sync_ref_model")
         try:
             return config_class(**defaults | self.settings.arguments)
         except (TypeError, ValueError) as error:
@@ -153,12 +159,6 @@ class Fit:
                 f"{self.key}.accumulation: a step takes {needed} prompts, and the data has "
                 f"{len(self.examples)}. Lower `accumulation` or `batch_size`, or add tasks."
             )
-
-    def _stop_at_end_of_turn(self, generation: Any) -> None:
-        declared = generation.eos_token_id
-        stops = [declared] if isinstance(declared, int) else list(declared or ())
-        if len(ending := Encoder(self.renderer).end_of_turn) == 1:
-            generation.eos_token_id = list(dict.fromkeys(stops + ending))
 
     def _require_learning(self, trainer: Any) -> None:
         trained = (weight for weight in trainer.model.parameters() if weight.requires_grad)

@@ -24,9 +24,10 @@ from rollmill.store.atomic import write_json
 from rollmill.store.layout import Layout
 from rollmill.training.command import run_command
 from rollmill.training.devices import training_gpus
+from rollmill.training.engine_settings import save_stop_ids
 from rollmill.training.examples import Encoder, Example, within_length
 from rollmill.training.grpo_reward import execution_reward
-from rollmill.training.model_folder import merge_adapter, model_config
+from rollmill.training.model_folder import merge_adapter, model_config, text_settings
 from rollmill.training.rows import exported_rows, train_tasks
 from rollmill.training.settings import Settings, resolve
 from rollmill.training.weights import Workspace, cached_weights, link
@@ -39,6 +40,8 @@ def train_stage(config: Config, round: Round, stage: str, *, threads: int) -> No
     training = Training(config, round, config.stage(stage), threads)
     if training.examples:
         folder = cached_weights(config.cache_folder, training.weights_key, training.run, label=training.key)
+        if not training.renderer.stop:
+            save_stop_ids(folder, training.renderer)  # cached weights may have nothing else to stop them
         files = local_model(folder, training.model, config.cache_folder)
     elif round.index == 0:
         raise InputError(f"{training.key}: {training.why_no_rows}")
@@ -195,6 +198,5 @@ class Training:
 
 
 def _declared_context(folder: Path) -> int | None:
-    declared = model_config(folder)
-    context: int | None = declared.get("text_config", declared).get("max_position_embeddings")
+    context: int | None = text_settings(model_config(folder)).get("max_position_embeddings")
     return context

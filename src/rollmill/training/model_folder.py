@@ -12,6 +12,8 @@ from rollmill.prompts.renderer import Renderer
 from rollmill.store.atomic import write_json
 from rollmill.training.availability import INSTALL_COMMAND
 
+_OLDER_ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_local_base_freq", "partial_rotary_factor")
+
 
 def load_model(folder: Path, dtype: str) -> Any:
     from transformers import AutoModelForCausalLM
@@ -32,6 +34,10 @@ def save_model(model: Any, base: Path, output: Path) -> None:
     model.save_pretrained(output)
     saved, original = model_config(output), model_config(base)
     dtype = original.get("dtype") or original.get("torch_dtype") or saved["dtype"]
+    # transformers 5 moves these into `rope_parameters`. Older readers know the base's spelling.
+    text_settings(saved).update(
+        {key: value for key, value in text_settings(original).items() if key in _OLDER_ROPE_KEYS}
+    )
     write_json(output / "config.json", saved | {"dtype": dtype, "use_cache": original.get("use_cache", True)})
 
 
@@ -67,3 +73,8 @@ def add_tokenizer(folder: Path, renderer: Renderer) -> None:
 
 def model_config(folder: Path) -> dict[str, Any]:
     return dict(json.loads((folder / "config.json").read_bytes()))
+
+
+def text_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """The part of a config about the language model, which a multimodal one nests."""
+    return config.get("text_config") or config

@@ -5,6 +5,7 @@ from typing import Any
 
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+from trl.trainer import add_fused_lm_head
 
 from rollmill.prompts.renderer import Renderer
 from rollmill.training.examples import IGNORED_LABEL
@@ -25,6 +26,7 @@ class Dpo(DPOTrainer):  # type: ignore[misc]
 class Orpo(ORPOTrainer):  # type: ignore[misc]
     def __init__(self, *, completion_only: bool, **arguments: Any) -> None:
         self._completion_only = completion_only
+        add_fused_lm_head(arguments["model"], outputs=("log_probs", "mean_logits"))
         super().__init__(**arguments)
 
     @staticmethod
@@ -38,14 +40,27 @@ class Orpo(ORPOTrainer):  # type: ignore[misc]
         return columns
 
     def concatenated_forward(self, model: Any, batch: dict[str, Any]) -> tuple[Any, ...]:
-        chosen, rejected, chosen_logits, rejected_logits, nll, *rest = super().concatenated_forward(
-            model, batch
+        """TRL's own builds all logits: 19 GB a copy for two pairs of 8,000 tokens and 150,000 token ids."""
+        joined = self.concatenated_inputs(
+            batch, padding_value=self.padding_value, device=self.accelerator.device
         )
-        if self._completion_only:
-            # `chosen` holds each reply's mean log-probability, so this is the mean over all reply tokens.
-            lengths = (batch["chosen_labels"] != IGNORED_LABEL).sum(-1).to(chosen.device)
-            nll = -(chosen * lengths).sum() / lengths.sum()
-        return chosen, rejected, chosen_logits, rejected_logits, nll, *rest
+        ids, attended = joined["concatenated_input_ids"], joined["concatenated_attention_mask"]
+        pairs, in_reply = len(ids) // 2, joined["concatenated_labels"] != IGNORED_LABEL
+        scored = in_reply.clone()
+        if not self._completion_only:
+            scored[:pairs] = attended[:pairs].bool()
+        output = model(
+            input_ids=ids,
+            attention_mask=attended,
+            labels=ids.masked_fill(~scored, IGNORED_LABEL),
+            fused_lm_head=True,
+            **({"output_router_logits": True} if self.aux_loss_enabled else {}),
+        )
+        in_reply, scored = in_reply[:, 1:], scored[:, 1:]  # nothing predicts the first token
+        means = (output.log_probs * in_reply).sum(-1) / in_reply.sum(-1)
+        logits = [output.mean_logits[side][in_reply[side]] for side in (slice(pairs), slice(pairs, None))]
+        nll = -output.log_probs[:pairs].sum() / scored[:pairs].sum()
+        return means[:pairs], means[pairs:], *logits, nll, output.aux_loss
 
 
 class Grpo(GRPOTrainer):  # type: ignore[misc]

@@ -8,7 +8,7 @@ PINS = $(shell $(PYTHON) -c 'import sys; print("--constraint constraints.txt" * 
 # Without cached bytecode, every job would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow lint format docs pins
+.PHONY: install demo test test-slow gpu-check lint format docs pins
 
 install: $(VENV)/installed
 
@@ -26,6 +26,11 @@ test: install
 
 test-slow: install
 	$(PYTEST) -m slow
+
+# Installs nothing, since a GPU node may have no network. VLLM='env/bin/vllm serve' names a vLLM.
+gpu-check:
+	@PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON)) \
+		-m rollmill.gpu_check $(if $(VLLM),--vllm '$(VLLM)')
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+"""`make gpu-check`: the engines and trainers on this machine's GPU, against its CPU."""

@@ -1,0 +1,162 @@
+"""A few steps of each training method, and a trained model under an engine."""
+
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from rollmill.core.config.models import Model
+from rollmill.core.config.stages import Stage
+from rollmill.core.config.training import Recipe
+from rollmill.core.generation import Sampling
+from rollmill.gpu_check.reference import ROPE_THETA, Reference, make_base_model, require, require_close
+from rollmill.gpu_check.sampling import compare, sample
+from rollmill.prompts.renderer import Renderer
+from rollmill.training.examples import Encoder, Example
+from rollmill.training.fit import Fit
+from rollmill.training.model_folder import model_config
+from rollmill.training.settings import resolve
+from rollmill.training.weights import Workspace, cached_weights
+
+GOOD, BAD = "SELECT name FROM orders", "ls && cat main.py"
+QUESTIONS = ("How many rows are there?", "Which name has the highest price? Read the schema.")
+LEARNING_RATES = {"lora": 2e-3, "full": 5e-4}
+RECIPES: dict[str, dict[str, Any]] = {
+    "sft": {},
+    "dpo": {"data": "pairs"},
+    "orpo": {"data": "pairs"},
+    "grpo": {"batch_size": 32, "group_size": 16, "temperature": 1},
+}
+LEAST_GAIN = 0.5  # in the log-probability of the better reply
+
+
+class _Lesson:
+    """Teaches a base model the good reply. GRPO, which would never sample that, teaches it capitals."""
+
+    def __init__(self, folder: Path, device: str) -> None:
+        self._folder, self._device = folder, device
+        self.base = make_base_model(folder / "base")
+        self.renderer = Renderer(Model(model=str(self.base)), str(self.base))
+        self._rows = [{"task_id": each, "prompt": [{"role": "user", "content": each}]} for each in QUESTIONS]
+        self.pairs = [example.ids for example in self._examples("dpo")]
+        self._sampled: list[list[tuple[str, list[int]]]] = []  # GRPO's prompts and replies, step by step
+
+    def train(self, method: str, weights: str, steps: int) -> tuple[Path, dict[str, Any]]:
+        """The trained folder, and the first step's metrics."""
+        recipe = {"method": method, "weights": weights, "learning_rate": LEARNING_RATES[weights]}
+        stage = Stage.model_validate({"name": "check", "model": "base", "prompt": "planner", "max_tokens": 2})
+        settings = resolve(
+            Recipe.model_validate(recipe | RECIPES[method] | {"epochs": steps, "accumulation": 1}),
+            stage,
+            seed=0,
+            format_stops=(),
+        )
+        account: dict[str, Any] = {}
+
+        def fit(workspace: Workspace) -> None:
+            run = Fit(
+                key=method,
+                settings=settings,
+                examples=self._examples(method),
+                base=self.base,
+                renderer=self.renderer,
+                workspace=workspace,
+                checkpoint_steps=steps,
+                use_gpu=self._device == "cuda",
+                threads=1,
+                reward=self._reward,
+            )
+            account.update(run.run())
+
+        return cached_weights(self._folder, "trained", fit, label=method), account["history"][0]
+
+    def merit(self, folder: Path, method: str) -> float:
+        """What the method should raise."""
+        reference = Reference(folder)
+        if method != "grpo":
+            return sum(self._logprobs(reference, "chosen")) - sum(self._logprobs(reference, "rejected"))
+        texts = [self.renderer.decode([token]) for token in range(model_config(folder)["vocab_size"])]
+        rewarded = torch.tensor([_is_capital(text) for text in texts])
+        firsts = (reference.distributions(pair["prompt_ids"])[-1] for pair in self.pairs)
+        return fmean(float(first[rewarded].logsumexp(0)) for first in firsts)
+
+    def first_step(self, method: str, metrics: dict[str, Any]) -> tuple[float, float]:
+        """A mean log-probability of the untrained model: as the trainer logged it, and on the CPU."""
+        reference = Reference(self.base)
+        if method == "grpo":  # it logs their expectation alone, as the entropy
+            rows = torch.cat(
+                [
+                    reference.distributions(self.renderer.encode(prompt) + reply)[-len(reply) - 1 : -1]
+                    for prompt, reply in self._sampled[0]
+                ]
+            )
+            return -metrics["entropy"], float((rows.exp() * rows).sum(-1).mean())
+        chosen = self._logprobs(reference, "chosen")
+        if method == "dpo":  # it logs each reply's sum
+            return metrics["logps/chosen"] * len(self.pairs) / len(chosen), fmean(chosen)
+        return -metrics["loss"] if method == "sft" else metrics["logps/chosen"], fmean(chosen)
+
+    def _reward(
+        self, prompts: list[str], completions: list[str], completion_ids: list[list[int]], **_: Any
+    ) -> list[float]:
+        self._sampled.append(list(zip(prompts, completion_ids, strict=True)))
+        return [float(_is_capital(reply)) for reply in completions]
+
+    def _logprobs(self, reference: Reference, side: str) -> list[float]:
+        return [
+            each
+            for pair in self.pairs
+            for each in reference.logprobs(pair["prompt_ids"], pair[f"{side}_ids"])
+        ]
+
+    def _examples(self, method: str) -> list[Example]:
+        sides = {"sft": {"completion": GOOD}, "grpo": {}}.get(method, {"chosen": GOOD, "rejected": BAD})
+        replies = {side: [{"role": "assistant", "content": text}] for side, text in sides.items()}
+        return [Encoder(self.renderer).example(row | replies) for row in self._rows]
+
+
+def _is_capital(reply: str) -> bool:
+    return reply.lstrip()[:1].isupper()
+
+
+def check_method(folder: Path, device: str, method: str, weights: str) -> str:
+    lesson, updated = _Lesson(folder, device), set[str]()
+
+    def note(optimizer: Any, *_: Any) -> None:
+        stepped = (weight for group in optimizer.param_groups for weight in group["params"])
+        updated.update(f"{weight.dtype} on {weight.device.type}" for weight in stepped)
+
+    with register_optimizer_step_pre_hook(note):
+        trained, first = lesson.train(method, weights, steps=8)
+    require(updated == {f"{torch.float32} on {device}"}, f"the optimizer's weights are {sorted(updated)}")
+    gain = lesson.merit(trained, method) - lesson.merit(lesson.base, method)
+    require(gain > LEAST_GAIN, f"it did not learn: the better reply gained {gain:.2f}")
+    found, expected = lesson.first_step(method, first)
+    return f"learnt in float32 weights, {require_close([found], [expected], _arithmetic(device))}"
+
+
+def _arithmetic(device: str) -> str:
+    return "bfloat16" if device == "cuda" else "float32"
+
+
+def check_trained_model(folder: Path, device: str, vllm: str | None = None) -> str:
+    """A base model that has learnt a reply by heart gives it, and stops at the end of its turn."""
+    lesson = _Lesson(folder, device)
+    trained, _ = lesson.train("sft", "full", steps=24)
+    require(model_config(trained).get("rope_theta") == ROPE_THETA, "config.json has lost `rope_theta`")
+    dtype = _arithmetic(device)
+    settings: dict[str, Any] = {"model": str(trained), "dtype": dtype, "gpus": int(device == "cuda")}
+    if vllm:
+        settings |= {"engine": "vllm", "command": vllm, "args": ["--enforce-eager"], "context_length": 512}
+        settings |= {"gpu_memory_share": 0.3, "startup_timeout_s": 200}
+    # The last prompt is new to the model, so its log-probabilities are far from zero.
+    prompts = [*(list(pair["prompt_ids"]) for pair in lesson.pairs), lesson.renderer.encode(BAD * 20)]
+    groups = sample(Model.model_validate(settings), prompts, Sampling(temperature=0, max_tokens=24), 1)
+    for (reply,) in groups[:-1]:
+        require(
+            (reply.text, reply.finish_reason) == (GOOD, "stop"),
+            f"the model wrote {reply.text!r} and ended by `{reply.finish_reason}`; it was taught {GOOD!r}",
+        )
+    return f"stops at the end of its turn, {compare(trained, prompts, groups, dtype)}"

@@ -1,6 +1,7 @@
 import json
 from contextlib import suppress
 
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -21,6 +22,26 @@ def test_jsonl_as_people_save_it(tmp_path):
     first, second = read(tmp_path, "\r\n\r\n".join(map(json.dumps, rows)).encode("utf-16"))
     assert (first.messages, first.tools) == (QUESTION, None)
     assert (second.label, second.tools) == ("line 3", [FLAT_TOOL])
+
+
+@pytest.mark.parametrize(
+    ("content", "count"),
+    [
+        (json.dumps(DIALOGUE, indent=1), 1),
+        ("\n".join(map(json.dumps, DIALOGUE)), 1),
+        (json.dumps({"history": DIALOGUE, "trajectory": [{"action": "ls"}]}), 1),
+        (json.dumps({"instance_id": "a", "messages": json.dumps(DIALOGUE)}), 1),
+        (json.dumps({"turns": DIALOGUE}), 1),
+        (json.dumps([DIALOGUE, DIALOGUE]), 2),
+        (f"{json.dumps(DIALOGUE)}\n" * 2, 2),
+        (json.dumps({"data": [{"messages": DIALOGUE}] * 2}), 2),
+        (pd.DataFrame({"messages": [json.dumps(DIALOGUE)] * 2, "tools": ""}).to_csv(), 2),
+        (pd.DataFrame({"messages": [json.dumps(DIALOGUE)] * 2}).to_parquet(), 2),
+    ],
+    ids=range(10),
+)
+def test_traces_in_the_shapes_that_agents_save(tmp_path, content, count):
+    assert [(each.messages, each.tools) for each in read(tmp_path, content)] == [(DIALOGUE, None)] * count
 
 
 def test_each_branch_of_a_verifiers_trace_is_a_conversation(tmp_path):
@@ -45,7 +66,7 @@ def test_each_branch_of_a_verifiers_trace_is_a_conversation(tmp_path):
         ('{"messages": [{"role": "user"}], "tools": [{}]}', "needs a `name`"),
         ('{"nodes": [{"message": {"role": "user"}, "parent": 0}]}', "not an earlier node"),
         ("[" * 200 + "]" * 200, "limit of 100 levels"),
-        ("[" * 100_000, "nests too deeply"),
+        ("[" * 100_000, "nested deeper"),
     ],
     ids=range(10),
 )

@@ -22,6 +22,11 @@ QUESTIONS = [
 LINES = "SELECT 'café'\n\nSELECT\t3\nSELECT 4\n"
 BIRD = ["SELECT 'café'\t----- bird -----\tshop", 0, "SELECT\n3\t----- bird -----\tshop", "SELECT 4"]
 SHUFFLED = "\n".join(json.dumps(QUESTIONS[at] | {"pred_sql": "SELECT 2"}) for at in (1, 0, 2, 3))
+WITH_QUESTIONS = [[row["question"], sql or None] for row, sql in zip(QUESTIONS, BIRD, strict=True)]
+
+
+def as_rows(ids, values=BIRD):
+    return "\n".join(json.dumps({"task_id": i, "pred_sql": v}) for i, v in zip(ids, values, strict=True))
 
 
 def as_json(keys, values=BIRD):
@@ -33,6 +38,9 @@ def run(shop, tmp_path):
     app = typer.Typer()
     app.command()(grade)
     (tmp_path / "dev.json").write_text(json.dumps(QUESTIONS))
+    for name, ids in (("named.json", "abcd"), ("numbered.json", "3210")):
+        rows = [row | {"task_id": task_id} for row, task_id in zip(QUESTIONS, ids, strict=True)]
+        (tmp_path / name).write_text(json.dumps(rows))
     (tmp_path / "gold.sql").write_text("".join(f"{row['SQL']}\t{row['db_id']}\n" for row in QUESTIONS))
 
     def run_on(content, *options, data=None):
@@ -76,6 +84,12 @@ def test_pairs_keep_their_order_and_fields(run):
         as_json(["1471", "5", "90", "12"]),
         as_json("023", [BIRD[0], *BIRD[2:]]),
         json.dumps(BIRD),
+        "// run 3\n" + as_json("0123"),
+        '{"7": "SELECT \'café\'", "7": null, "8": "SELECT 3", "9": "SELECT 4"}',
+        json.dumps(WITH_QUESTIONS),
+        "\n".join(map(json.dumps, WITH_QUESTIONS)),
+        as_json("0123", WITH_QUESTIONS),
+        json.dumps([[sql or None] for sql in BIRD]),
         "\n".join(json.dumps({"pred_sql": sql}) for sql in BIRD),
         "id,Pred SQL\n0,SELECT 'café'\n1,\n2,SELECT 3\n3,SELECT 4\n",
     ],
@@ -93,6 +107,27 @@ def test_prediction_files_as_people_save_them(run, content):
     assert "Excluded: 1 missing_database" in printed
 
 
+@pytest.mark.parametrize(
+    ("content", "data"),
+    [
+        (as_json("dcba", BIRD[::-1]), "named.json"),
+        (as_json("dca", [BIRD[3], BIRD[2], BIRD[0]]), "named.json"),
+        (as_json("dcba", [{"sql": sql} for sql in BIRD[::-1]]), "named.json"),
+        (as_rows("dcba", BIRD[::-1]), "named.json"),
+        ("id,prediction\nc,SELECT 3\nd,SELECT 4\na,SELECT 'café'\nb,\n", "named.json"),
+        (as_rows([0, 1, 2, 3], BIRD[::-1]), "numbered.json"),
+        (as_json("0123"), "numbered.json"),
+        (as_json("0123"), "named.json"),
+        (as_rows("wxyz"), "dev.json"),
+    ],
+    ids=range(9),
+)
+def test_predictions_go_by_task_id_in_any_order_where_they_name_one(run, content, data):
+    rows, _ = run(content, data=data)
+    assert [(row["pred_sql"] and row["pred_sql"][-1]) or None for row in rows] == ["'", None, "3", "4"]
+    assert [row["correct"] for row in rows] == [True, False, True, False]
+
+
 def test_the_gold_file_can_stand_for_the_questions(run):
     rows, printed = run(LINES, "--rule", "soft_f1", data="gold.sql")
     assert [row["reward"] for row in rows] == [1, 0, 1, 0]
@@ -106,17 +141,25 @@ def test_the_gold_file_can_stand_for_the_questions(run):
         ("", "dev.json", "has 0 predictions"),
         (as_json("1230"), "dev.json", "key \"3\": the prediction is for 'shop', but question 3"),
         (SHUFFLED, "dev.json", "line 1: its `question` is in .*dev.json, but is not question 0"),
-        (as_json("0123")[:-2], "dev.json", "line 5: not valid JSON"),
-        (as_json("012x"), "dev.json", "the key 'x' is not a question's number"),
-        ("// run 3\n" + as_json("0123"), "dev.json", "line 1: not valid JSON"),
-        ("[" * 1_000_000, "dev.json", "nesting"),
+        (as_json("0123")[:-2], "dev.json", "not valid JSON: .* line 5"),
+        (as_json("012x"), "dev.json", "'x' is no `task_id` of .*dev.json"),
+        ("[" * 1_000_000, "dev.json", "nested deeper"),
+        (json.dumps([*BIRD[:3], ["SELECT 4", "SELECT 5"]]), "dev.json", "item 4: .* not one query's text"),
+        (as_json("0123", [*BIRD[:3], {"error": "timeout"}]), "dev.json", 'key "3": .*Write null'),
+        (json.dumps([*BIRD[:3], 4]), "dev.json", "the prediction is 4, not"),
+        ('{"db_id": "shop", "gold_sql": "SELECT 1", "pred_sql": [1]}', None, "line 1: the prediction is"),
+        (json.dumps(WITH_QUESTIONS[::-1]), "dev.json", "its `question` is in .* but is not question 0"),
+        ('{"a": "SELECT 1", "a": "SELECT 2"}', "named.json", "a second prediction for task 'a'"),
+        (as_json("abcx"), "named.json", "'x' is no `task_id`"),
+        (as_rows("abcx"), "named.json", "line 4: 'x' is no `task_id`"),
+        (as_json("0123", ["SELECT 1"] * 4), "numbered.json", "could be positions or the task ids"),
         (as_json("0123"), None, "needs --data"),
         (LINES, None, "needs --data"),
         ('{"db_id": "shop", "pred_sql": "SELECT 1"}', None, "line 1: no .*`gold_sql`"),
         ('{"db_id": "gone", "gold_sql": "SELECT 1", "pred_sql": ""}', None, "Check --databases"),
         ("\n", None, "holds no predictions"),
     ],
-    ids=range(13),
+    ids=range(21),
 )
 def test_a_file_that_does_not_fit_is_refused_with_the_cause(run, content, data, message):
     with pytest.raises(InputError, match=message):

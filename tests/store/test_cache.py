@@ -11,9 +11,11 @@ import pytest
 from rollmill.core.errors import InfrastructureError, InputError
 from rollmill.store import segments, upkeep
 from rollmill.store.cache import RowCache
+from rollmill.store.lookup import lookup_in
 
 
 def shelf(folder):
+    lookup_in.cache_clear()  # as in a new job
     return RowCache(folder, "samples", "model", str)
 
 
@@ -156,9 +158,9 @@ def test_pruning_drops_damaged_rows_and_keeps_their_new_copies(tmp_path, capsys)
 
 
 def test_a_reader_follows_other_writers_through_new_files_and_merges(tmp_path):
-    reader, expected = shelf(tmp_path), {}
+    reader, writer, expected = shelf(tmp_path), shelf(tmp_path), {}
     for keys in ("abc", "def"):
-        with shelf(tmp_path) as writer:
+        with writer:
             for key in keys:
                 writer.put(key, expected.setdefault(key, key * 2))
                 writer.flush()

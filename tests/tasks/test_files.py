@@ -11,7 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollmill.core.config.data import DataSource
 from rollmill.core.errors import InputError
+from rollmill.tasks.fields import task_records
 from rollmill.tasks.files import read_records
 
 ROWS = [
@@ -140,11 +142,31 @@ def test_a_broken_file_names_itself_the_line_and_the_cause(read, content, messag
         read(content)
 
 
-def test_a_pipe_is_refused_rather_than_read_in_part():
+def test_a_pipe_is_read_whole_but_refused_as_a_task_file_which_is_read_often():
     reading, writing = os.pipe()
+    os.write(writing, as_lines(ROWS).encode())
     os.close(writing)
-    with os.fdopen(reading), pytest.raises(InputError, match="is a pipe"):
-        read_records(Path(f"/dev/fd/{reading}"))
+    with os.fdopen(reading):
+        with pytest.raises(InputError, match="is a pipe"):
+            task_records(DataSource(split="train", path=f"/dev/fd/{reading}"))
+        assert fields(read_records(Path(f"/dev/fd/{reading}"))) == ROWS
+
+
+@pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
+@pytest.mark.parametrize("line_end", [b"\n", b"\r\n", b"\r"])
+@pytest.mark.parametrize("name", ["Renée", "Łódź", "Иван", "東京", "“quoted”", "😀"])
+def test_a_stray_byte_among_utf8_is_refused_with_its_line(read, name, line_end, mark):
+    with pytest.raises(InputError, match="line 3: the byte 0x92 after 'What'"):
+        read(mark + line_end.join([b"question", name.encode(), b"What\x92s new?"]))
+
+
+@pytest.mark.parametrize("text", ["„Fuß“", "«\xa0café\xa0»", "“CAFÉ”", "Ã la", "5 € ½"])
+def test_windows_text_that_resembles_utf8_is_read(read, text):
+    assert fields(read(f"question\n{text}\n".encode("windows-1252"))) == [{"question": text}]
+
+
+def test_valid_utf8_is_kept_however_garbled_it_looks(read):
+    assert fields(read("question\nRenÃ©e\n")) == [{"question": "RenÃ©e"}]
 
 
 CELL = st.text("ab ,;|\t\n\"'é{[#", min_size=1).map(lambda text: f"<{text}>")

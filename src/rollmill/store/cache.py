@@ -12,7 +12,7 @@ import msgspec
 from rollmill.core.errors import InfrastructureError
 from rollmill.store import segments
 from rollmill.store.atomic import write_text
-from rollmill.store.lookup import Lookup
+from rollmill.store.lookup import lookup_in
 
 Value = TypeVar("Value")
 
@@ -29,7 +29,6 @@ class RowCache(Generic[Value]):
     def __init__(self, cache: Path, kind: str, name: str, value_type: type[Value]) -> None:
         self.folder = cache / kind / name
         self._decoder = msgspec.msgpack.Decoder(value_type)
-        self._lookup = Lookup(self.folder)
         self._pending: dict[str, bytes] = {}
         self._written: list[Path] = []
         self._lock = threading.Lock()
@@ -51,13 +50,13 @@ class RowCache(Generic[Value]):
         self._written.clear()
 
     def get(self, keys: Collection[str]) -> Mapping[str, Value]:
-        """The stored values among `keys`. The first call reads every key, so keep the instance for more."""
+        """The stored values among `keys`. Only a process's first call reads all of the shelf's keys."""
         with self._lock:
             is_pending = not self._pending.keys().isdisjoint(keys)
         if is_pending:  # only the disk can say whose value came first
             self.flush()
         try:
-            found = self._lookup.find(keys) if keys else {}
+            found = lookup_in(self.folder.absolute()).find(keys) if keys else {}
         except OSError as error:
             raise InfrastructureError(f"Cannot read the cache in {self.folder}: {error}.") from error
         if found:

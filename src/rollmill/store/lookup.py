@@ -1,5 +1,6 @@
 """Finds keys in a folder of segments, through an index in memory of 12 bytes a key."""
 
+import functools
 import os
 import threading
 from collections.abc import Collection, Iterator
@@ -13,6 +14,12 @@ from numpy.typing import NDArray
 from rollmill.store.segments import Segment, version_of
 
 RETRIES = 100
+
+
+@functools.lru_cache(maxsize=8)
+def lookup_in(folder: Path) -> "Lookup":
+    """One for the process, since a job may open the same shelf for each batch."""
+    return Lookup(folder)
 
 
 class Lookup:

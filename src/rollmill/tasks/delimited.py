@@ -15,6 +15,10 @@ HEADER_WITHIN_LINES = 50
 MAX_CELL_CHARACTERS = 1 << 26
 
 
+class NoHeaderError(InputError):
+    """Its catcher may know a way out."""
+
+
 @functools.lru_cache(maxsize=4096)
 def column_key(name: str) -> str:
     """Equal for `db_id`, `DB ID` and `dbId`."""
@@ -50,6 +54,7 @@ def _find_header(path: Path, lines: list[str], wanted: set[str]) -> tuple[int, s
         for delimiter in DELIMITERS:
             cells = [cell.strip() for cell in next(csv.reader([line[:100_000]], _dialect(delimiter)), [])]
             names = {column_key(cell) for cell in cells if re.fullmatch(r"[^\W\d][\w -]{0,63}", cell)}
+            names |= wanted.intersection(map(_cell_key, cells))  # such as `label.text`
             score = len(names) if not wanted or names & wanted else 0
             score += 1000 * len(names & wanted)
             if score > best:
@@ -58,7 +63,7 @@ def _find_header(path: Path, lines: list[str], wanted: set[str]) -> tuple[int, s
             break
     if found is None:
         naming = f" naming one of the columns {', '.join(sorted(wanted))}" if wanted else ""
-        raise InputError(
+        raise NoHeaderError(
             f"{path}, line 1: not JSON or parquet, and its first {HEADER_WITHIN_LINES} lines hold no CSV or "
             f"TSV header{naming}."
         )

@@ -74,7 +74,7 @@ def _table_files(database: Path) -> list[Path]:
 def _read_catalogue(path: Path) -> dict[str, Any]:
     """A file of the same name but another shape is someone else's, and describes nothing."""
     try:
-        entries = json.loads(read_text(path))
+        entries = json.loads(read_text(path, allow_garbled=True))
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{path}: not valid JSON: {error}. {_WAY_OUT}") from None
     if not isinstance(entries, list):
@@ -99,7 +99,8 @@ def _catalogue_meanings(path: Path, entry: dict[str, Any]) -> dict[ColumnName, s
 def _table_notes(path: Path) -> Iterator[tuple[ColumnName, list[str]]]:
     """Each column's plain name, description and value description."""
     try:
-        rows = [row for row in csv.reader(io.StringIO(read_text(path), newline=None)) if any(row)]
+        text = read_text(path, allow_garbled=True)  # a benchmark's notes are not the user's to mend
+        rows = [row for row in csv.reader(io.StringIO(text, newline=None)) if any(row)]
     except csv.Error as error:
         raise InputError(f"{path}: not valid CSV: {error}. {_WAY_OUT}") from None
     header = [column_key(name) for name in rows[0]] if rows else []

@@ -1,18 +1,19 @@
-"""A JSON, JSONL, CSV, TSV or parquet file as records that know where they came from."""
+"""People's rows: JSON, JSONL, CSV, TSV, parquet or lines, as records that know their place."""
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rollmill.core.errors import InputError
-from rollmill.core.text import read_text
+from rollmill.core.text import decode
 from rollmill.tasks.delimited import column_key, delimited_rows
 
 MAX_TEXT_BYTES = 1 << 30
 
+_PARQUET = b"PAR1"
 _NOT_RECORDS = {
     b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
@@ -22,9 +23,25 @@ _NOT_RECORDS = {
 }
 # Files joined with `cat` keep their byte-order marks, and DOS tools end a file with Ctrl-Z.
 _GAP = re.compile(r"(?:[\s\ufeff\x1a]+|(?:#|//)[^\n]*)*+")
-_JSON_START = re.compile(r'\{\s*["\'}]|\[\s*(?:[\[\]{"\d/]|$)|\{\s*$')
+_JSON_START = re.compile(r'\{\s*["\'}]|\[\s*(?:[\[\]{"\d/]|(?:null|NaN|true|false)\s*[,\]]|$)|\{\s*$')
 _MARKDOWN_FENCE = re.compile(r"(\s*+)```\w*(\n.*\n)```\s*+", re.DOTALL)
+
+
+class _Object(dict[str, Any]):
+    """A JSON object that remembers repeated keys, as BIRD's mini-dev has among its question ids."""
+
+    pairs: list[tuple[str, Any]]
+
+
+def _keeping_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        fields = _Object(fields)
+        fields.pairs = pairs
+    return fields
+
+
 _DECODER = json.JSONDecoder(strict=False)
+_REPEATS_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_keeping_repeats)  # too slow for tasks
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,10 +50,15 @@ class Record:
     line: int  # where it starts, from 1; in a parquet file, its row
     fields: dict[str, Any]  # as the file spells them
     unit: str = "line"
+    item: int = 0  # its place in a JSON array, from 1
 
     @property
     def where(self) -> str:
         return f"{self.path}, {self.unit} {self.line}"
+
+    def pairs(self) -> list[tuple[str, Any]]:
+        """The fields, with the repeated ones where the file was read with `bare`."""
+        return self.fields.pairs if isinstance(self.fields, _Object) else list(self.fields.items())
 
     def by_key(self) -> dict[str, Any]:
         """The fields under names that ignore case, spaces, hyphens and underscores."""
@@ -51,72 +73,86 @@ class Record:
         return InputError(f"{self.where}: {problem}")
 
 
-def read_records(path: Path, *, expect: Collection[str] = ()) -> list[Record]:
+def read_records(
+    path: Path,
+    *,
+    expect: Collection[str] = (),
+    bare: str | None = None,
+    is_plain: Callable[[list[str]], bool] | None = None,
+) -> list[Record]:
     """Recognises the format from the content.
 
     `expect` names columns of which the file should have at least one. It tells a header from a title above
-    it, and a record from an object that only wraps the list of records.
+    it, and a record from an object that only wraps the list of records. With `bare`, a JSON value that is no
+    object becomes the field of that name. So does each line, if `is_plain` says that the lines are no table.
     """
-    start = _first_bytes(path)
-    if start.startswith(b"PAR1"):
-        return _parquet_records(path)
-    for mark, kind in _NOT_RECORDS.items():
-        if start.startswith(mark):
-            raise InputError(f"{path} is {kind}.")
-    if path.stat().st_size > MAX_TEXT_BYTES:
-        raise InputError(f"{path} is over the limit of 1 GiB for text. Split it, or save it as parquet.")
-    text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
-    if fenced := _MARKDOWN_FENCE.fullmatch(text):
-        text = fenced[1] + fenced[2]
-    wanted = {column_key(name) for name in expect}
-    if (first := _skip_gap(text, 0)) == len(text):
-        return []
+    content = _content(path)
+    if content.startswith(_PARQUET):
+        return _parquet_records(path, content)
+    whole = decode(content, path).replace("\r\n", "\n").replace("\r", "\n")
+    text = fenced[1] + fenced[2] if (fenced := _MARKDOWN_FENCE.fullmatch(whole)) else whole
+    wanted, first = {column_key(name) for name in expect}, _skip_gap(text, 0)
     if _JSON_START.match(text, first):
-        return _unwrapped(list(_json_records(path, text)), wanted)
-    return [Record(path, line, fields) for line, fields in delimited_rows(path, text, wanted)]
+        return _unwrapped(list(_json_records(path, text, bare)), wanted)
+    # Not `splitlines`, which also cuts at characters that a string literal may hold.
+    if bare and is_plain and is_plain(lines := whole.rstrip("\x1a").split("\n")):
+        return [
+            Record(path, at, {bare: line}) for at, line in enumerate(lines if lines[-1] else lines[:-1], 1)
+        ]
+    rows = delimited_rows(path, text, wanted) if first < len(text) else ()
+    return [Record(path, line, fields) for line, fields in rows]
 
 
-def _first_bytes(path: Path) -> bytes:
+def _content(path: Path) -> bytes:
+    """Read once, so that a pipe will do."""
     try:
-        if path.is_fifo():  # what is read here would be missing from the rows
-            raise InputError(f"{path} is a pipe, which can be read only once. Save it as a file.")
         with path.open("rb") as file:
-            return file.read(32)
+            start = file.read(32)
+            for mark, kind in _NOT_RECORDS.items():
+                if start.startswith(mark):
+                    raise InputError(f"{path} is {kind}.")
+            if not start.startswith(_PARQUET) and path.stat().st_size > MAX_TEXT_BYTES:
+                raise InputError(
+                    f"{path} is over the limit of 1 GiB for text. Split it, or save it as parquet."
+                )
+            return start + file.read()
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
 
 
-def _parquet_records(path: Path) -> list[Record]:
+def _parquet_records(path: Path, content: bytes) -> list[Record]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
-        with pq.ParquetFile(path) as file:
-            rows = file.read(use_threads=False).to_pylist()
+        rows = pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False).to_pylist()
     except (OSError, ValueError, pa.ArrowException) as error:
         raise InputError(f"{path}: not a readable parquet file: {error}") from None
     return [Record(path, number, row, "row") for number, row in enumerate(rows, 1)]
 
 
-def _json_records(path: Path, text: str) -> Iterator[Record]:
-    """Objects one after another or in arrays. Decoding them singly is what gives each its line."""
-    position, line, in_array = 0, 1, False
+def _json_records(path: Path, text: str, bare: str | None) -> Iterator[Record]:
+    """Values one after another or in arrays. Decoding them singly is what gives each its line."""
+    position, line, item = 0, 1, 0  # `item` is 0 outside an array
     while (start := _skip_gap(text, position)) < len(text):
         line += text.count("\n", position, start)
         position = start + 1
-        if text[start] == ("]" if in_array else "["):
-            in_array = not in_array
+        if text[start] == ("]" if item else "["):
+            item = 0 if item else 1
         elif text[start] != ",":
-            fields, position = _decode_object(path, text, start, line)
-            yield Record(path, line, fields)
+            fields, position = _decode_fields(path, text, start, line, bare)
+            yield Record(path, line, fields, item=item)
             line += text.count("\n", start, position)
-    if in_array:
+            item += bool(item)
+    if item:
         raise InputError(f"{path}, line {line}: the array is never closed. Was the file cut short?")
 
 
-def _decode_object(path: Path, text: str, start: int, line: int) -> tuple[dict[str, Any], int]:
+def _decode_fields(
+    path: Path, text: str, start: int, line: int, bare: str | None
+) -> tuple[dict[str, Any], int]:
     try:
-        value, end = _DECODER.raw_decode(text, start)
+        value, end = (_REPEATS_DECODER if bare else _DECODER).raw_decode(text, start)
     except json.JSONDecodeError as error:
         # An unclosed object is only noticed further down.
         noticed = "" if error.lineno == line else f"line {error.lineno}, "
@@ -128,6 +164,8 @@ def _decode_object(path: Path, text: str, start: int, line: int) -> tuple[dict[s
     else:
         if isinstance(value, dict):
             return value, end
+        if bare:
+            return {bare: value}, end
         problem = f"expected an object with named fields, not {text[start:end][:40]!r}"
     raise InputError(f"{path}, line {line}: {problem}.")
 

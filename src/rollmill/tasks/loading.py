@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from rollmill.core.config.data import DataSource
-from rollmill.core.errors import ConfigError, InputError
+from rollmill.core.errors import ConfigError
 from rollmill.core.ids import digest
 from rollmill.core.task import Task
 from rollmill.tasks.database import database_files
 from rollmill.tasks.descriptions import description_files
-from rollmill.tasks.files import Record, read_records
-from rollmill.tasks.locations import Locator
+from rollmill.tasks.fields import suggesting_fields, task_records
+from rollmill.tasks.locations import Locator, is_swe_smith
 from rollmill.tasks.prompt_files import local_prompt_files
-from rollmill.tasks.rows import QUESTION_COLUMNS, Row
+from rollmill.tasks.rows import ID_COLUMNS, Row
 
 _CACHE_FOLDERS = {".git", "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
 
@@ -29,11 +29,12 @@ def read_tasks(sources: Sequence[DataSource]) -> list[Task]:
     first_use: dict[str, str] = {}
     for source in sources:
         locator = Locator(source)
-        for position, record in enumerate(_task_records(source.path)):
+        for position, record in enumerate(task_records(source)):
             row = Row(record)
             environment = row.environment()
-            fields = _FIELDS[environment](row, locator)
-            task_id = row.name("task_id", "instance_id") or _derived_id(source.split, fields, occurrences)
+            with suggesting_fields(row):
+                fields = _FIELDS[environment](row, locator)
+            task_id = row.name(*ID_COLUMNS) or _derived_id(source.split, fields, occurrences)
             if task_id in first_use:
                 raise record.error(f"task_id {task_id!r} is already used by {first_use[task_id]}.")
             first_use[task_id] = f"{record.where} (split {source.split})"
@@ -59,11 +60,12 @@ def referenced_files(sources: Sequence[DataSource]) -> list[Path]:
     files: set[Path] = set()
     for source in sources:
         locator = Locator(source)
-        for row in map(Row, _task_records(source.path)):
-            if row.environment() == "sql":
-                databases.add(locator.database(row)[1])
-            elif row.environment() == "bash":
-                repos.add((locator.repo(row), row.name("base_commit") is not None))
+        for row in map(Row, task_records(source)):
+            with suggesting_fields(row):
+                if row.environment() == "sql":
+                    databases.add(locator.database(row)[1])
+                elif row.environment() == "bash":
+                    repos.add((locator.repo(row), locator.commit(row) is not None))
         if source.prompts:
             files.update(local_prompt_files(source.prompts))
     for database in map(Path, filter(os.path.isfile, databases)):
@@ -71,12 +73,6 @@ def referenced_files(sources: Sequence[DataSource]) -> list[Path]:
     for repo, at_commit in repos:
         files.update(_history_files(Path(repo)) if at_commit else _working_files(repo))
     return sorted(filter(os.path.isfile, files))
-
-
-def _task_records(path: Path) -> list[Record]:
-    if not (records := read_records(path, expect=QUESTION_COLUMNS)):
-        raise InputError(f"{path} holds no tasks.")
-    return records
 
 
 def _refuse_repeated_sources(sources: Sequence[DataSource]) -> None:
@@ -102,11 +98,14 @@ def _sql_fields(row: Row, locator: Locator) -> dict[str, Any]:
 
 
 def _bash_fields(row: Row, locator: Locator) -> dict[str, Any]:
+    columns = ("issue", "problem_statement", "question")
+    unwritten = is_swe_smith(row) and row.text(*columns) is None  # its bugs get their issues in a later step
     return {
-        "question": row.required("issue", "problem_statement", "question"),
+        "question": "" if unwritten else row.required(*columns),
+        "excluded": f"no_issue: {row.record.where} has a blank `problem_statement`" if unwritten else None,
         "evidence": row.text("evidence") or "",
         "repo": locator.repo(row),
-        "base_commit": row.name("base_commit"),
+        "base_commit": locator.commit(row),
         "test_command": row.test_command(),
         "protected": row.texts("protected", separators="\n,;"),
         "test_patch": row.text("test_patch"),

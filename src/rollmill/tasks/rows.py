@@ -14,6 +14,7 @@ ENVIRONMENTS = ("sql", "bash")
 QUESTION_COLUMNS = ("question", "issue", "problem_statement")
 DATABASE_COLUMNS = ("db_id", "database", "db")
 GOLD_COLUMNS = ("sql", "gold_sql", "query")
+ID_COLUMNS = ("task_id", "instance_id")
 
 _GOLD_KEYS = [column_key(name) for name in GOLD_COLUMNS]
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -52,7 +53,7 @@ class Row:
         """A list, or one as JSON or Python prints it, or plain text split at `separators`."""
         _, value = self._first((name,))
         if isinstance(value, str) and value.lstrip().startswith("["):
-            value = _printed_list(value.strip())
+            value = printed(value.strip())
         elif isinstance(value, str):
             value = [part.strip() for part in re.split(f"[{separators}]", value) if part.strip()]
         if value is None:
@@ -128,7 +129,8 @@ def _is_parse_tree(value: Any) -> bool:
     return isinstance(value, dict) or (isinstance(value, str) and value.startswith("{"))
 
 
-def _printed_list(text: str) -> Any:
+def printed(text: str) -> Any:
+    """The value that JSON or Python prints as `text`, else the text."""
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(text)

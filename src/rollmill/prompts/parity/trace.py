@@ -1,7 +1,5 @@
-"""Conversations to check: JSONL rows of `messages` and `tools`, or verifiers' trace files."""
+"""Conversations to check: rows of `messages` and `tools`, lists of messages, or verifiers' trace files."""
 
-import json
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,14 +8,14 @@ from typing import Any
 import msgspec
 
 from rollmill.core.errors import InputError
-from rollmill.core.text import read_text
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.tools import Json, joined_parts, served_tool
+from rollmill.tasks.files import Record, read_records
+from rollmill.tasks.rows import printed
 
-MAX_FILE_BYTES = 1 << 30
 MAX_DEPTH = 100
 
-_NOT_BLANK = re.compile(r"\S")
+_MESSAGE_COLUMNS = ("messages", "history", "conversation", "conversations", "trajectory")
 
 
 @dataclass(frozen=True)
@@ -66,14 +64,12 @@ class _Trace(msgspec.Struct):
 
 class _Row(msgspec.Struct):
     messages: list[dict[str, Any]] | None = None
-    tools: list[dict[str, Any]] | str | None = None  # Hugging Face data sets keep them as JSON text
+    tools: list[dict[str, Any]] | None = None
     traces: list[_Trace] | None = None
     nodes: list[_Node] | None = None
 
 
 def read_conversations(path: Path) -> list[Conversation]:
-    if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_FILE_BYTES >> 30} GiB. Check its first lines.")
     conversations = []
     for label, row in _rows(path):
         try:
@@ -85,29 +81,35 @@ def read_conversations(path: Path) -> list[Conversation]:
     return conversations
 
 
-def _rows(path: Path) -> Iterator[tuple[str, object]]:
-    """JSON values one after another, so that an indented document is read as well as JSONL."""
-    text, decoder, end, line = read_text(path), json.JSONDecoder(), 0, 1
-    while found := _NOT_BLANK.search(text, end):
-        line += text.count("\n", end, found.start())
-        try:
-            value, end = decoder.raw_decode(text, found.start())
-        except (ValueError, RecursionError) as error:
-            problem = "it nests too deeply" if isinstance(error, RecursionError) else error
-            raise InputError(f"{path}, line {line}: not valid JSON: {problem}.") from None
-        if isinstance(value, list):
-            yield from ((f"line {line}, item {number}", row) for number, row in enumerate(value, 1))
+def _rows(path: Path) -> list[tuple[str, dict[str, Any]]]:
+    """Messages that stand by themselves are one conversation, up to the start of the next array."""
+    rows: list[tuple[str, dict[str, Any]]] = []
+    loose: list[dict[str, Any]] = []
+    for record in read_records(path, expect=(*_MESSAGE_COLUMNS, "traces", "nodes", "role"), bare="messages"):
+        label, row = f"{record.unit} {record.line}", _row(record)
+        if "role" not in record.fields or row["messages"] or row["traces"] or row["nodes"]:
+            rows.append((f"{label}, item {record.item}" if record.item else label, row))
+            loose = []
+        elif loose and record.item != 1:
+            loose.append(record.fields)
         else:
-            yield f"line {line}", value
-        line += text.count("\n", found.start(), end)
+            rows.append((label, {"messages": (loose := [record.fields])}))
+    return rows
 
 
-def _conversations(label: str, given: object) -> Iterator[Conversation]:
+def _row(record: Record) -> dict[str, Any]:
+    row = {name: record.get(name) for name in ("tools", "traces", "nodes")}
+    return row | {"messages": record.get(*_MESSAGE_COLUMNS[: 1 if row["traces"] or row["nodes"] else None])}
+
+
+def _conversations(label: str, given: dict[str, Any]) -> Iterator[Conversation]:
+    # Tables and Hugging Face data sets keep lists as JSON text.
+    given = {
+        name: printed(value) or None if isinstance(value, str) else value for name, value in given.items()
+    }
     _require_plain(given)
     row = msgspec.convert(given, _Row)
-    listed = json.loads(row.tools) if isinstance(row.tools, str) else row.tools
-    _require_plain(listed)
-    tools = msgspec.convert(listed or [], list[dict[str, Any]])
+    tools = row.tools or []
     if row.messages:
         yield Conversation(label, [*row.messages], [*tools] or None)
     elif row.traces is not None or row.nodes:

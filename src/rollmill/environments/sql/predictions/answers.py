@@ -1,21 +1,21 @@
 """A benchmark's own prediction file, lined up with its questions."""
 
-import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rollmill.core.errors import InputError
 from rollmill.core.progress import say
 from rollmill.core.task import Task
-from rollmill.core.text import read_text
 from rollmill.environments.sql.prose import starts_query
 from rollmill.tasks.delimited import column_key
-from rollmill.tasks.files import MAX_TEXT_BYTES, Record, read_records
+from rollmill.tasks.files import Record, read_records
+from rollmill.tasks.rows import ID_COLUMNS, Row
 from rollmill.tasks.words import question_key
 
 PREDICTION_COLUMNS = ("pred_sql", "predicted_sql", "prediction")
+ALONE = "(a value by itself)"  # the field of a line, or of a JSON value that is no object
 
 _BIRD_SUFFIX = re.compile(r"[ \t]?-----\sbird\s-----(.*)", re.DOTALL)
 _REMARKS = ("#", "//", "```")
@@ -26,21 +26,18 @@ class Answer(NamedTuple):
     sql: str | None
     db_id: str | None = None  # the database that the file says it is for
     question: str = ""  # and the question, as `question_key` gives it
-
-
-class _Object(list[tuple[str, Any]]):
-    """A JSON object with its repeated keys kept: BIRD's mini-dev repeats question ids."""
+    key: str | None = None  # and the task's id or position
 
 
 def read_answers(path: Path, tasks: Sequence[Task]) -> list[str | None]:
     """One query, or None, for each task. A file that does not line up is an error, never a low score."""
-    answers = _answers(path, tasks)
+    asked = {question_key(task.question) for task in tasks} - {""}
+    answers = _answers(path, tasks, asked)
     if len(answers) != len(tasks):
         raise InputError(
             f"{path} has {len(answers):,} predictions, but {tasks[0].source} has {len(tasks):,} questions. "
             "Each question needs one, in the same order; in a text file, on one line."
         )
-    asked = {question_key(task.question) for task in tasks} - {""}
     for answer, task in zip(answers, tasks, strict=True):
         if answer.question in asked and answer.question != question_key(task.question):
             raise InputError(
@@ -56,102 +53,161 @@ def read_answers(path: Path, tasks: Sequence[Task]) -> list[str | None]:
     return [answer.sql for answer in answers]
 
 
-def answer_in(record: Record) -> Answer:
+def answer_in(record: Record, advice: str = "", asked: Collection[str] = ()) -> Answer:
     fields = record.by_key()
-    name = next((key for key in map(column_key, PREDICTION_COLUMNS) if key in fields), None)
+    name = next((key for key in map(column_key, (*PREDICTION_COLUMNS, ALONE)) if key in fields), None)
     if name is None:
-        raise record.error(
-            f"no `pred_sql`. The row has: {', '.join(record.fields) or 'nothing'!a:.200}. "
-            "A benchmark's own prediction file needs --data with its questions."
+        has = f"{', '.join(record.fields) or 'nothing'!a:.200}"
+        raise record.error(f"no `pred_sql`. The row has: {has}. {advice}".rstrip())
+    return _field(f"{record.where}, item {record.item}" if record.item else record.where, fields, name, asked)
+
+
+def is_header(line: str) -> bool:
+    cells = set(map(column_key, re.split(r'[,;|\t"]', line)))
+    return not cells.isdisjoint(map(column_key, PREDICTION_COLUMNS)) and not starts_query(line)
+
+
+def _answers(path: Path, tasks: Sequence[Task], asked: Collection[str]) -> list[Answer]:
+    def is_plain(lines: list[str]) -> bool:
+        first = next((line for line in map(str.strip, lines) if line and not line.startswith(_REMARKS)), "")
+        return not (
+            path.suffix.lower() in (".csv", ".parquet") or first.startswith(("{", "[")) or is_header(first)
         )
-    answer = _entry(record.where, fields[name])
-    return answer._replace(
-        db_id=answer.db_id or str(fields.get("dbid") or "").strip(),
-        question=question_key(str(fields.get("question") or "")),
-    )
+
+    records = read_records(path, expect=(*PREDICTION_COLUMNS, ALONE), bare=ALONE, is_plain=is_plain)
+    if all(ALONE in record.fields and not record.item for record in records):
+        return _from_lines([answer_in(record) for record in records], tasks)
+    if len(records) == 1 and _is_keyed(records[0]):
+        entries = [
+            _entry(f'{path}, key "{k}"', v, asked)._replace(key=k.strip()) for k, v in records[0].pairs()
+        ]
+        return _from_keys(path, entries, tasks)
+    answers = [answer_in(record, asked=asked) for record in _with_whole_lists(records)]
+    keys = [_id_of(record) for record in records]
+    ids = {task.task_id for task in tasks}
+    # Numbers of which only some are ids count the rows.
+    if ids.issuperset(keys) or any(key in ids and _position(key) < 0 for key in keys):
+        return _by_id(path, [a._replace(key=key) for a, key in zip(answers, keys, strict=True)], tasks)
+    return answers
 
 
-def text_lines(path: Path) -> list[str]:
-    """Not `splitlines`, which also cuts at characters that a string literal may hold."""
-    if path.is_file() and path.stat().st_size > MAX_TEXT_BYTES:
-        raise InputError(f"{path} is over the limit of 1 GiB for text. Split it, or save it as parquet.")
-    return re.split(r"\r\n|\r|\n", read_text(path).rstrip("\x1a"))
+def _is_keyed(record: Record) -> bool:
+    names = record.by_key().keys()
+    return not record.item and bool(names) and names.isdisjoint(map(column_key, PREDICTION_COLUMNS))
 
 
-def _answers(path: Path, tasks: Sequence[Task]) -> list[Answer]:
-    if path.suffix.lower() in (".csv", ".parquet"):
-        return _from_records(path)
-    lines = text_lines(path)
-    first = next((line for line in map(str.strip, lines) if line and not line.startswith(_REMARKS)), "")
-    if first.startswith(("{", "[")):
-        return _from_json(path, "\n".join(lines), len(tasks))
-    cells = set(map(column_key, re.split(r'[,;|\t"]', first)))
-    if cells.intersection(map(column_key, PREDICTION_COLUMNS)) and not starts_query(first):
-        return _from_records(path)
-    return _from_lines(path, lines, tasks)
+def _id_of(record: Record) -> str:
+    names = (*ID_COLUMNS, "id")
+    return (Row(record).name(*names) or "") if isinstance(record.get(*names), str | float | int) else ""
 
 
-def _from_records(path: Path) -> list[Answer]:
-    return [answer_in(record) for record in read_records(path, expect=PREDICTION_COLUMNS)]
+def _with_whole_lists(records: list[Record]) -> list[Record]:
+    """Where each line is a list, such as a question and its query, the list is one prediction."""
+    if sum(record.item == 1 for record in records) < 2 or not all(ALONE in r.fields for r in records):
+        return records
+    lists: list[Record] = []
+    for record in records:
+        if record.item < 2:
+            lists.append(Record(record.path, record.line, {ALONE: []}))
+        lists[-1].fields[ALONE].append(record.fields[ALONE])
+    return lists
 
 
-def _from_lines(path: Path, lines: list[str], tasks: Sequence[Task]) -> list[Answer]:
+def _from_lines(lines: list[Answer], tasks: Sequence[Task]) -> list[Answer]:
     """A blank line is a missing answer, unless the file has a full set of answers without it."""
-    numbered = list(enumerate(lines if lines[-1] else lines[:-1], 1))
-    while len(numbered) > len(tasks) and not numbered[-1][1].strip():
-        numbered.pop()
-    filled = [(number, line) for number, line in numbered if line.strip()]
+
+    def is_filled(line: Answer) -> bool:
+        return bool((line.sql or "").strip() or line.db_id)
+
+    while len(lines) > len(tasks) and not is_filled(lines[-1]):
+        lines.pop()
+    filled = list(filter(is_filled, lines))
     databases, answers = {(task.db_id or "").casefold() for task in tasks}, []
-    for number, line in filled if len(filled) >= len(tasks) else numbered:
-        answer = _entry(f"{path}, line {number}", line)
-        sql, tab, last = line.rstrip().rpartition("\t")
+    for answer in filled if len(filled) >= len(tasks) else lines:
+        sql, tab, last = (answer.sql or "").rstrip().rpartition("\t")
         names_database = tab and last.casefold() in databases and not answer.db_id
         answers.append(Answer(answer.where, sql, last) if names_database else answer)
     return answers
 
 
-def _from_json(path: Path, text: str, count: int) -> list[Answer]:
-    try:
-        content = json.loads(text, object_pairs_hook=_Object, strict=False)
-    except json.JSONDecodeError as error:
-        if error.msg == "Extra data":
-            return _from_records(path)
-        raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.") from None
-    except (RecursionError, ValueError):
+def _from_keys(path: Path, answers: list[Answer], tasks: Sequence[Task]) -> list[Answer]:
+    """By task id, else by position, else in the file's order, as BIRD's grader reads it."""
+    positions = [_position(answer.key or "") for answer in answers]
+    are_ids = {task.task_id for task in tasks}.issuperset(answer.key for answer in answers)
+    are_positions = len(set(positions)) == len(answers) and 0 <= min(positions) <= max(positions) < len(tasks)
+    if are_positions and any(answer.db_id for answer in answers):  # BIRD's format
+        are_ids = False
+    if are_ids and are_positions and any(tasks[at].task_id != str(at) for at in positions):
         raise InputError(
-            f"{path}: its nesting or a number is beyond what Python's JSON reader allows."
-        ) from None
-    if isinstance(content, _Object):
-        numbered = any(_position(key) >= 0 for key, _ in content)
-        return _from_keys(path, content, count) if numbered else _from_records(path)
-    if any(isinstance(item, _Object) for item in content):
-        return _from_records(path)
-    return [_entry(f"{path}, item {number}", item) for number, item in enumerate(content, 1)]
-
-
-def _from_keys(path: Path, entries: _Object, count: int) -> list[Answer]:
-    """By key where the keys are positions; else in the file's order, as BIRD's grader reads it."""
-    if stray := [key for key, _ in entries if _position(key) < 0]:
-        raise InputError(f"{path}: the key {stray[0]!r:.60} is not a question's number, as the others are.")
-    answers = [_entry(f'{path}, key "{key}"', value) for key, value in entries]
-    by_position = dict(zip((_position(key) for key, _ in entries), answers, strict=True))
-    if len(by_position) < len(answers) or max(by_position) >= count:
+            f"{path}: its keys could be positions or the task ids of {tasks[0].source}, which differ. "
+            "Write rows with `task_id` and `pred_sql`, or a list in the order of the questions."
+        )
+    if are_ids or min(positions) < 0:
+        return _by_id(path, answers, tasks)
+    if not are_positions:
         return answers
-    if absent := [position for position in range(count) if position not in by_position]:
+    return _placed(path, dict(zip(map(str, positions), answers, strict=True)), [*map(str, range(len(tasks)))])
+
+
+def _by_id(path: Path, answers: list[Answer], tasks: Sequence[Task]) -> list[Answer]:
+    ids, by_id = dict.fromkeys(task.task_id for task in tasks), dict[str, Answer]()
+    for answer in sorted(answers, key=lambda each: _position(each.key or "")):  # blame a word before a number
+        if answer.key is None or answer.key not in ids:
+            raise InputError(
+                f"{answer.where}: {answer.key!r:.60} is no `task_id` of {tasks[0].source}. "
+                "Key them all by task id or all by position, or give rows with `pred_sql`."
+            )
+        if by_id.setdefault(answer.key, answer) is not answer:
+            raise InputError(f"{answer.where}: a second prediction for task {answer.key!r:.60}. Keep one.")
+    return _placed(path, by_id, list(ids))
+
+
+def _placed(path: Path, answers: dict[str, Answer], keys: list[str]) -> list[Answer]:
+    if absent := [key for key in keys if key not in answers]:
         say(
-            f"Warning: {path} has no entry for {len(absent):,} of {count:,} questions, first for "
+            f"Warning: {path} has no entry for {len(absent):,} of {len(keys):,} questions, first for "
             f'"{absent[0]}". They count as no_sql.'
         )
-    return [by_position.get(position, Answer(str(path), None)) for position in range(count)]
+    return [answers.get(key, Answer(str(path), None)) for key in keys]
 
 
 def _position(key: str) -> int:
-    return int(key) if key.strip().isdecimal() and len(key) < 20 else -1
+    return int(key) if key.isdecimal() and len(key) < 20 else -1
 
 
-def _entry(where: str, value: object) -> Answer:
-    """Scripts write 0, null or an error object where the model gave nothing."""
-    if not isinstance(value, str):
-        return Answer(where, None)
-    suffix = _BIRD_SUFFIX.search(value)
-    return Answer(where, value[: suffix.start()], suffix[1].strip()) if suffix else Answer(where, value)
+def _field(where: str, fields: dict[str, object], key: str, asked: Collection[str]) -> Answer:
+    """The prediction under `key`, with what the other fields say that it is for."""
+    question = question_key(str(fields.get("question") or ""))
+    answer = _entry(where, fields[key], asked or {question} - {""})
+    return answer._replace(
+        db_id=answer.db_id or str(fields.get("dbid") or "").strip(), question=answer.question or question
+    )
+
+
+def _entry(where: str, value: object, asked: Collection[str]) -> Answer:
+    match value:
+        case str():
+            suffix = _BIRD_SUFFIX.search(value)
+            return (
+                Answer(where, value[: suffix.start()], suffix[1].strip()) if suffix else Answer(where, value)
+            )
+        case None | int() | float() if (
+            not value or value != value
+        ):  # how scripts and pandas write "no answer"
+            return Answer(where, None)
+        case [str() | None as only]:
+            return _entry(where, only, asked)
+        # Two candidate queries must not pass for a question and its query.
+        case [str(question), str() | None as sql] if question_key(question) in asked or (
+            _BIRD_SUFFIX.search(sql or "") and not _BIRD_SUFFIX.search(question)
+        ):
+            return _entry(where, sql, asked)._replace(question=question_key(question))
+        case dict():
+            fields = {column_key(str(name)): item for name, item in value.items()}
+            names = PREDICTION_COLUMNS if "goldsql" in fields else (*PREDICTION_COLUMNS, "sql", "query")
+            for key in map(column_key, names):
+                if key in fields and not isinstance(fields[key], dict):
+                    return _field(where, fields, key, asked)
+    raise InputError(
+        f"{where}: the prediction is {value!r:.80}, not one query's text. Write null where there is none."
+    )

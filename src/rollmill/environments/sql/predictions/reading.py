@@ -8,17 +8,22 @@ from rollmill.core.config.data import DataSource
 from rollmill.core.errors import InputError
 from rollmill.core.task import Task
 from rollmill.environments.sql.predictions.answers import (
+    ALONE,
     PREDICTION_COLUMNS,
     answer_in,
+    is_header,
     read_answers,
-    text_lines,
 )
 from rollmill.environments.sql.predictions.hardness import spider_hardness
 from rollmill.environments.sql.prose import starts_query
+from rollmill.tasks.delimited import HEADER_WITHIN_LINES
+from rollmill.tasks.fields import task_records
 from rollmill.tasks.files import Record, read_records
 from rollmill.tasks.loading import read_tasks
 from rollmill.tasks.locations import Locator
-from rollmill.tasks.rows import QUESTION_COLUMNS, Row
+from rollmill.tasks.rows import Row
+
+_NEEDS_DATA = "A benchmark's own prediction file needs --data with its questions."
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,16 +37,11 @@ class Prediction:
 
 def read_pairs(path: Path, databases: Path) -> list[Prediction]:
     locator, predictions = Locator(DataSource(split="graded", path=path, databases=databases)), []
-    try:
-        records = read_records(path, expect=(*PREDICTION_COLUMNS, "gold_sql", "db_id"))
-    except InputError:
-        if any(map(starts_query, text_lines(path)[:1])):
-            raise InputError(
-                f"{path} holds queries alone, so it needs --data with their questions."
-            ) from None
-        raise
-    for record in records:
-        row, sql = Row(record), answer_in(record).sql
+    expect = (*PREDICTION_COLUMNS, "gold_sql", "db_id")
+    for record in read_records(path, expect=expect, bare=ALONE, is_plain=_starts_with_query):
+        if ALONE in record.fields:
+            raise InputError(f"{path} holds queries alone, so it needs --data with their questions.")
+        row, sql = Row(record), answer_in(record, _NEEDS_DATA).sql
         # Beside `gold_sql`, a column called `sql` or `query` is something else.
         gold = row.text("gold_sql") if "goldsql" in record.by_key() else row.gold_sql()
         predictions.append(
@@ -52,13 +52,18 @@ def read_pairs(path: Path, databases: Path) -> list[Prediction]:
     return predictions
 
 
+def _starts_with_query(lines: list[str]) -> bool:
+    """Not "Select predictions" above a header."""
+    return starts_query(lines[0]) and not any(map(is_header, lines[:HEADER_WITHIN_LINES]))
+
+
 def read_benchmark(path: Path, questions: Path, databases: Path) -> list[Prediction]:
     source = DataSource(split="graded", path=questions, databases=databases)
     if questions.suffix.lower() == ".sql":
         tasks = _gold_file_tasks(source)
         levels = [task.difficulty for task in tasks]
     else:
-        tasks, records = read_tasks([source]), read_records(questions, expect=QUESTION_COLUMNS)
+        tasks, records = read_tasks([source]), task_records(source)
         levels = [
             t.difficulty or spider_hardness(r.fields.get("sql")) for t, r in zip(tasks, records, strict=True)
         ]
@@ -79,23 +84,22 @@ def read_benchmark(path: Path, questions: Path, databases: Path) -> list[Predict
 def _gold_file_tasks(source: DataSource) -> list[Task]:
     """The file that the official graders take: on each line a query, a tab and a database."""
     locator, tasks = Locator(source), list[Task]()
-    for number, line in enumerate(text_lines(source.path), 1):
-        if not line.strip():
+    for line in read_records(source.path, bare=ALONE, is_plain=lambda _: True):
+        if not (text := str(line.fields.get(ALONE, line.fields)).strip()):
             continue
-        gold, tab, name = line.strip().rpartition("\t")
-        record = Record(source.path, number, {"db_id": name})
+        gold, tab, name = text.rpartition("\t")
+        record = Record(source.path, line.line, {"db_id": name})
         if not tab:
             raise record.error("expected a query, a tab and a database's name.")
         db_id, db_path = locator.database(Row(record))
         where: dict[str, Any] = {
+            "task_id": record.where,  # no prediction's key, which a number could be taken for
             "source": str(source.path),
             "position": len(tasks),
             "db_id": db_id,
             "db_path": db_path,
         }
-        tasks.append(
-            Task(task_id=str(number), split=source.split, family="sql", question="", gold_sql=gold, **where)
-        )
+        tasks.append(Task(split=source.split, family="sql", question="", gold_sql=gold, **where))
     if not tasks:
         raise InputError(f"{source.path} holds no queries.")
     return tasks

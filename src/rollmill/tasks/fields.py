@@ -1,0 +1,110 @@
+"""A task file's own names for our fields."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from rollmill.core.config.data import DataSource
+from rollmill.core.errors import ConfigError, InputError, suggest
+from rollmill.tasks.delimited import NoHeaderError, column_key
+from rollmill.tasks.files import Record, read_records
+from rollmill.tasks.rows import DATABASE_COLUMNS, GOLD_COLUMNS, ID_COLUMNS, QUESTION_COLUMNS, Row, printed
+
+_SYNONYMS = (
+    QUESTION_COLUMNS,
+    GOLD_COLUMNS,
+    DATABASE_COLUMNS,
+    ID_COLUMNS,
+    ("evidence", "external_knowledge"),
+    ("schema", "schema_sequence"),
+    *((name,) for name in ("db_path", "family", "difficulty", "environment", "repo", "base_commit")),
+    *((name,) for name in ("test_command", "protected", "test_patch", "FAIL_TO_PASS", "PASS_TO_PASS")),
+)
+_MEANING = {column_key(name): names for names in _SYNONYMS for name in names}
+_ADVICE = (
+    "If the file has names of its own, map ours to them with `fields` in its entry under `data`, "
+    "as in `fields: {question: Text, sql: label.query}`."
+)
+_ABSENT = object()
+
+
+def task_records(source: DataSource) -> list[Record]:
+    """The file's rows, with `source.fields` applied."""
+    if source.path.is_fifo():  # several jobs read it
+        raise InputError(f"{source.path} is a pipe, which can be read only once. Save it as a file.")
+    _check_our_names(source)
+    theirs = [name for path in source.fields.values() for name in (path, path.partition(".")[0])]
+    try:
+        records = read_records(source.path, expect=(*QUESTION_COLUMNS, *theirs))
+    except NoHeaderError as error:
+        raise InputError(f"{error} {_ADVICE}") from None
+    if not records:
+        raise InputError(f"{source.path} holds no tasks.")
+    return _renamed(records, source.fields) if source.fields else records
+
+
+@contextmanager
+def suggesting_fields(row: Row) -> Iterator[None]:
+    """Adds the way out to a complaint about a row that lacks one of the main fields."""
+    try:
+        yield
+    except InputError as error:
+        needed = (
+            [("repo",)] if row.environment() == "bash" else [GOLD_COLUMNS, (*DATABASE_COLUMNS, "db_path")]
+        )
+        if all(row.record.get(*names) is not None for names in (QUESTION_COLUMNS, *needed)):
+            raise
+        raise InputError(f"{error} {_ADVICE}") from None
+
+
+def _check_our_names(source: DataSource) -> None:
+    meanings: dict[tuple[str, ...], str] = {}
+    for ours in source.fields:
+        if (meaning := _MEANING.get(column_key(ours))) is None:
+            raise ConfigError(
+                f"data: `fields` of {source.path} maps '{ours}', which is no field of a task. "
+                f"{suggest(ours, (names[0] for names in _SYNONYMS))} Our name goes first, then the file's."
+            )
+        if (other := meanings.setdefault(meaning, ours)) != ours:
+            raise ConfigError(f"data: `fields` of {source.path} maps one field as '{other}' and as '{ours}'.")
+
+
+def _renamed(records: Sequence[Record], names: Mapping[str, str]) -> list[Record]:
+    """A mapped field hides all of its other names, so that none of them stands in for it."""
+    hidden = {column_key(name) for ours in names for name in _MEANING[column_key(ours)]}
+    rows = [{k: v for k, v in record.fields.items() if column_key(k) not in hidden} for record in records]
+    for ours, theirs in names.items():
+        values = [_at(record.fields, theirs) for record in records]
+        if all(value is _ABSENT for value in values):
+            raise records[0].error(
+                f"`fields` takes `{ours}` from {theirs!r}, which no row has. "
+                f"This one has: {', '.join(_paths(records[0].fields)) or 'nothing'!a:.300}."
+            )
+        for record, row, value in zip(records, rows, values, strict=True):
+            if isinstance(value, dict) and "schema" not in _MEANING[column_key(ours)]:
+                raise record.error(
+                    f"`fields` takes `{ours}` from {theirs!r}, which is an object. "
+                    f"Name one of its fields: {', '.join(_paths({theirs: value}))!a:.300}."
+                )
+            row[ours] = None if value is _ABSENT else value
+    return [replace(record, fields=row) for record, row in zip(records, rows, strict=True)]
+
+
+def _at(value: Any, path: str) -> Any:
+    """A name that holds dots itself, as in a flattened table, goes before a nested one."""
+    if isinstance(value, str):  # a table's cell may hold a printed object
+        value = printed(value)
+    if isinstance(value, list):
+        value = {str(position): item for position, item in enumerate(value)}
+    if not isinstance(value, dict):
+        return _ABSENT
+    fields = {column_key(str(name)): item for name, item in value.items()}
+    first, dot, rest = path.partition(".")
+    found = value.get(path, fields.get(column_key(path), _ABSENT))
+    return _at(value.get(first, fields.get(column_key(first))), rest) if found is _ABSENT and dot else found
+
+
+def _paths(fields: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in fields.items():
+        yield from (f"{name}.{inner}" for inner in value) if isinstance(value, dict) and value else [name]

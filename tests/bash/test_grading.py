@@ -14,6 +14,7 @@ from rollmill.environments.bash.testimony import passes_listed, read_testimony
 from support.repositories import (
     BUGGY,
     FIX,
+    PYTEST,
     TEST,
     UNITTEST,
     commit_all,
@@ -28,7 +29,6 @@ from support.repositories import (
 
 pytestmark = needs_bubblewrap
 
-PYTEST = "python -m pytest -q -p no:hypothesispytest -p no:anyio"  # two plugins that are slow to load
 SCRIPT = "from calc import add\nassert add(2, 3) == 5\n"
 RUNNERS = [UNITTEST, "python check.py", pytest.param(PYTEST, marks=pytest.mark.slow)]
 

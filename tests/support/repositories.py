@@ -3,6 +3,8 @@
 import asyncio
 import shutil
 import subprocess
+import venv
+from pathlib import Path
 
 import pytest
 
@@ -10,12 +12,15 @@ from rollmill.core.config.grading import Grading
 from rollmill.core.config.sandbox import Sandbox
 from rollmill.core.task import Task
 from rollmill.environments.bash.environment import BashEnvironment
+from rollmill.environments.bash.files import REGULAR, File
+from rollmill.environments.bash.git import diff
 
 needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
 
 BUGGY = "def add(a, b):\n    return a - b\n"
 FIX = "sed -i 's/a - b/a + b/' calc.py"
 UNITTEST = "python -m unittest discover -s tests"
+PYTEST = "python -m pytest -q -p no:hypothesispytest -p no:anyio"  # two plugins that are slow to load
 TEST = """import unittest
 from calc import add
 
@@ -44,6 +49,18 @@ def make_task(folder, files=None, **fields):
 
 def make_environment(*, timeout_s=120, cache=None, **sandbox):
     return BashEnvironment(Sandbox(**sandbox), Grading(timeout_s=timeout_s), cache=cache)
+
+
+def make_python(folder):
+    """An interpreter with no packages, and the folder for them."""
+    venv.create(folder, symlinks=True)
+    return folder / "bin/python", next(folder.glob("lib/python*/site-packages"))
+
+
+def rewriting(task, name, text):
+    """The patch that gives one file this text."""
+    before, after = Path(task.repo, name).read_bytes(), text.encode()
+    return diff({name: File(REGULAR, before)}, {name: File(REGULAR, after)})
 
 
 def fenced(command):

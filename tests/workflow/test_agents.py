@@ -3,6 +3,7 @@
 import itertools
 import json
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -10,7 +11,7 @@ import yaml
 from rollmill.core.config.models import Model
 from rollmill.prompts.renderer import Renderer
 from support.project import CHECKOUT, Project
-from support.repositories import fenced, make_task, needs_bubblewrap
+from support.repositories import BUGGY, FIX, TEST, fenced, make_python, make_task, needs_bubblewrap
 from support.scripted_server import ScriptedServer
 from support.tiny_model import EOS, make_tiny_model, make_tokenizer
 
@@ -115,6 +116,34 @@ def test_finished_episodes_are_cached_until_what_shapes_them_changes(tmp_path):
         assert generations() == 4
         (tmp_path / task.repo / "new.py").touch()
         assert generations() == 6
+
+
+def test_a_plain_rerun_follows_a_repair_and_nothing_else(tmp_path):
+    tokenizer, (python, site) = make_tokenizer(tmp_path / "tokenizer"), make_python(tmp_path / "venv")
+    script = "#!/bin/sh\npython -m unittest discover -s tests\n"
+    rows = []
+    for name, top in {"healthy": "", "needy": "import leftpad\n", "locked": ""}.items():
+        files = {"calc.py": BUGGY, "tests/test_calc.py": top + TEST, "check.sh": script}
+        repo = Path(make_task(tmp_path / name, files).repo)
+        (repo / "check.sh").chmod(0o644 if name == "locked" else 0o755)
+        rows.append({"task_id": name, "issue": "Fix add.", "repo": str(repo), "test_command": "./check.sh"})
+    stage = {"name": "agent", "model": "m", "prompt": "bash-agent", "environment": "bash", "max_turns": 1}
+    with ScriptedServer(lambda *_: fenced(FIX), tokenizer=tokenizer) as server:
+        model = {"engine": "server", "url": server.url, "model": str(tokenizer), "revision": "1"}
+        project = Project(tmp_path, models={"m": model}, stages=[stage], sandbox={"python": python})
+        project.write_questions("train", rows)
+
+        def rerun():
+            project.snakemake("rollouts")
+            grades = project.table("round0/train/stages/agent/grades/*")
+            return server.generations, dict(zip(grades["task_id"], grades["reward"], strict=True))
+
+        assert rerun() == (2, {"healthy": 1, "needy": 0})
+        (site / "leftpad.py").touch()
+        assert rerun() == (3, {"healthy": 1, "needy": 1})
+        (repo / "check.sh").chmod(0o755)
+        assert rerun() == (4, {"healthy": 1, "needy": 1, "locked": 1})
+        assert "Nothing to be done" in project.snakemake("rollouts").stdout
 
 
 def test_one_grpo_step_raises_the_better_episode(tmp_path):

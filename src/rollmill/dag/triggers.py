@@ -5,6 +5,7 @@ cluster it waits in the GPU queue, so each digest holds as little as it safely c
 that the job itself reads, though: an earlier job's rerun is forgotten if that job's output stays the same.
 """
 
+import stat
 from collections.abc import Set
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +16,7 @@ from pydantic import BaseModel
 from rollmill.core.config import Config
 from rollmill.core.config.references import ancestors
 from rollmill.core.config.stages import Stage
-from rollmill.core.errors import exit_on_error
+from rollmill.core.errors import ConfigError, exit_on_error
 from rollmill.core.ids import digest, stat_digest
 from rollmill.core.plan import Plan
 from rollmill.engines.fetching import watched_files
@@ -53,7 +54,9 @@ class Triggers:
         """By size and time, since Snakemake would miss a file that an older one has replaced."""
         sources = self._config.data
         with exit_on_error():
-            files = stat_digest([*(source.path for source in sources), *referenced_files(sources)])
+            referenced = referenced_files(sources)
+            programs = [str(path) for path in referenced if path.stat().st_mode & stat.S_IXUSR]
+            files = stat_digest([*(source.path for source in sources), *referenced]), programs
         return digest(version("rollmill"), _dump(self._config, {"data"}), files, self._first_templates())
 
     def _first_templates(self) -> object:
@@ -75,7 +78,20 @@ class Triggers:
     def prepare(self) -> str:
         environments = sorted({stage.environment for stage in self._config.stages})
         settings = _dump(self._config, {"seed", "schema_text", "audit", "grading", "sandbox"})
-        return digest(self.read_tasks(), settings, environments)
+        return digest(self.read_tasks(), settings, environments, *self._installed(*self._config.stages))
+
+    def _installed(self, *stages: Stage) -> list[str]:
+        """What bash tasks find in their sandbox. Nothing, where none of the stages has one."""
+        return [self._installation] if any(stage.environment == "bash" for stage in stages) else []
+
+    @cached_property
+    def _installation(self) -> str:
+        from rollmill.environments.bash.installation import installation_digest
+
+        try:
+            return installation_digest(self._config.sandbox)
+        except ConfigError as error:  # for the jobs to report, as a run that needs none of them can go on
+            return str(error)
 
     def fetch_model(self, name: str) -> str:
         return self._weights[name]
@@ -102,12 +118,14 @@ class Triggers:
         return digest(
             _dump(stage, _SAMPLING | {"max_turns", "environment"}),
             _dump(self._config, {"seed", "sandbox", "grading"} if stage.many_turn else {"seed"}),
+            *(self._installed(stage) if stage.many_turn else ()),
             self._config.models[stage.model].context_length,
             self.fetch_model(stage.model),
         )
 
     def grade(self, name: str) -> str:
-        return digest(self._config.stage(name).output, _dump(self._config, {"grading", "sandbox"}))
+        stage = self._config.stage(name)
+        return digest(stage.output, _dump(self._config, {"grading", "sandbox"}), *self._installed(stage))
 
     def choose_pairs(self) -> str:
         return digest(_dump(self._config, {"pairs", "seed"}))

@@ -1,6 +1,8 @@
 """Where a task's database or repository is. One that is absent gets the path where it was expected."""
 
 import os
+import re
+import subprocess
 import unicodedata
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +12,7 @@ from rollmill.core.errors import ConfigError
 from rollmill.tasks.rows import DATABASE_COLUMNS, Row
 
 DATABASE_SUFFIXES = (".sqlite", ".db", ".sqlite3")
+_SWE_SMITH_ID = re.compile(r".+__.+\.[0-9a-f]{8}\..+")  # owner__name.commit.kind_of_bug
 
 
 class Locator:
@@ -22,6 +25,7 @@ class Locator:
         self._source = source
         self._databases: dict[tuple[str | None, str | None], tuple[str, str]] = {}
         self._repos: dict[str, str] = {}
+        self._branches: dict[str, set[str]] = {}
         self._sole_id: str | None = None
         self._spellings: dict[str, set[str]] = {}
         for entry in source.databases.glob("*") if source.databases else ():
@@ -48,6 +52,18 @@ class Locator:
                     places.insert(0, clones)  # before django/django, the package inside the clone
             self._repos[name] = os.path.realpath(_first(places, os.path.isdir))
         return self._repos[name]
+
+    def commit(self, row: Row) -> str | None:
+        """SWE-smith keeps each bug on a branch named by `instance_id`. Other rows may name a commit."""
+        commit, instance = row.name("base_commit"), row.name("instance_id")
+        if instance and is_swe_smith(row) and not commit:
+            return instance
+        if instance and (is_swe_smith(row) or not commit):
+            if (repo := self.repo(row)) not in self._branches:
+                self._branches[repo] = _branch_names(repo)
+            if instance in self._branches[repo]:
+                return instance
+        return commit
 
     def _as_on_disk(self, db_id: str) -> str:
         """Names that worked on Windows or macOS may differ from the files in case or Unicode form."""
@@ -87,6 +103,23 @@ class Locator:
         spellings = dict.fromkeys([written, written.replace("\\", "/")])
         paths = [Path(os.path.expanduser(spelling)) for spelling in spellings]  # noqa: PTH111, never raises
         return [folder / path for path in paths for folder in (Path(), self._source.path.parent)]
+
+
+def is_swe_smith(row: Row) -> bool:
+    instance = row.name("instance_id")
+    by_name = (row.name("repo") or "").startswith("swesmith/") or "swesmith" in (row.name("image_name") or "")
+    return bool(instance and (by_name or _SWE_SMITH_ID.fullmatch(instance)))
+
+
+def _branch_names(repo: str) -> set[str]:
+    """Empty for a folder that git cannot read, which the audit reports."""
+    folder = f"{repo}/.git" if os.path.exists(f"{repo}/.git") else repo  # noqa: PTH110, never raises
+    command = ["git", f"--git-dir={folder}", "for-each-ref", "--format=%(refname)"]
+    try:
+        listed = subprocess.run([*command, "refs/heads", "refs/remotes"], capture_output=True).stdout
+    except OSError:
+        return set()
+    return {re.sub(r"^refs/(heads|remotes/[^/]+)/", "", ref) for ref in os.fsdecode(listed).splitlines()}
 
 
 def _named(root: Path, db_id: str) -> list[Path]:

@@ -19,6 +19,9 @@ Flag = Literal[
     "schema_over_budget",
     "tests_hit_limit",
     "pass_to_pass_fails",
+    "missing_import",
+    "missing_program",
+    "fail_to_pass_missing",
 ]
 
 
@@ -69,5 +72,8 @@ class Audit(Section):
         "tie_at_limit",
         "unstable_gold",
         "heldout_question",
+        "missing_import",
+        "missing_program",
+        "fail_to_pass_missing",
     )
     """Flags that keep a task out of every export."""

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rollmill.core.config.grading import Grading
 from rollmill.core.config.sandbox import Sandbox
+from rollmill.core.ids import digest
 from rollmill.core.task import Task
 from rollmill.environments.bash.grader import Grader, solves
 from rollmill.environments.bash.interpreter import find_interpreter
@@ -45,6 +46,7 @@ class BashEnvironment:
 
     def audit(self, tasks: Sequence[Task]) -> list[Task]:
         """Runs each task's tests without a patch. Tests that fail or never end leave something to fix."""
+        find_interpreter.cache_clear()  # it may have been repaired since this process last looked
         audited = [
             replace(task, excluded=task.excluded or _one_line(found))
             if isinstance(found, Unusable)
@@ -59,11 +61,15 @@ class BashEnvironment:
         for position, trial in zip(runs, self._grader.trials(list(runs.values())), strict=True):
             task = audited[position]
             flags = list(dict.fromkeys([*task.flags, *_flags(task, trial)]))
-            audited[position] = replace(task, excluded=_exclusion(task, trial), flags=flags)
+            audited[position] = replace(
+                task, excluded=_exclusion(task, trial), flags=flags, content_digest=_content(task, trial)
+            )
         return audited
 
     def extract(self, reply: str) -> str | None:
         return find_patch(reply)
+
+    extract_revision = extract
 
     def grade(self, attempts: Sequence[tuple[Task, str | None]]) -> list[Outcome]:
         return self._grader.grade(attempts)
@@ -112,10 +118,24 @@ def _flags(task: Task, trial: Trial | Unusable) -> list[str]:
     """A fix may cure these. More often they mean a short time limit or a missing package."""
     if isinstance(trial, Unusable):
         return []
-    if trial.ending != "exited":
-        return ["tests_hit_limit"]
-    broken = trial.testimony.had_runner and not passes_listed(trial.testimony, task.pass_to_pass)
-    return ["pass_to_pass_fails"] if broken else []
+    testimony, needs, ended = trial.testimony, trial.needs, trial.ending == "exited"
+    kept = passes_listed(testimony, task.pass_to_pass, may_skip=True)
+    found = {
+        "tests_hit_limit": not ended,
+        "pass_to_pass_fails": ended and testimony.had_runner and not kept,
+        "missing_import": needs.missing_modules(task.question),
+        "missing_program": needs.missing_programs(task.question),
+        "fail_to_pass_missing": needs.absent_tests,
+    }
+    return [flag for flag, raised in found.items() if raised]
+
+
+def _content(task: Task, trial: Trial | Unusable) -> str | None:
+    """An agent sees what is missing, so its episodes must not outlast the repair."""
+    if isinstance(trial, Unusable):
+        return task.content_digest
+    missing = [*trial.needs.missing_modules(task.question), *trial.needs.missing_programs(task.question)]
+    return digest(task.content_digest, missing) if missing else task.content_digest
 
 
 def _one_line(problem: Unusable) -> str:

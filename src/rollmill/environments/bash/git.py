@@ -23,8 +23,20 @@ class Refused(Exception):
 
 def read_commit(clone: Path, commit: str, max_bytes: int) -> Files | None:
     """The files of a commit in the user's clone, or None if they are larger than `max_bytes`."""
-    variables = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
-    return _read_tree(_Git(clone, variables), commit, max_bytes)
+    return _read_tree(_in_clone(clone), commit, max_bytes)
+
+
+def find_branch(clone: Path, name: str) -> str | None:
+    """The full name of a local branch or, failing that, of a remote's."""
+    listed = _in_clone(clone).attempt(
+        "for-each-ref", "--format=%(refname)", f"refs/heads/{name}", f"refs/remotes/*/{name}"
+    )
+    return next((ref for ref in os.fsdecode(listed).splitlines() if ref.endswith(f"/{name}")), None)
+
+
+def subject(clone: Path, commit: str) -> str:
+    text = _in_clone(clone).attempt("cat-file", "commit", commit).decode(errors="replace")
+    return text.partition("\n\n")[2].partition("\n")[0]
 
 
 def history(files: Files) -> Files:
@@ -96,6 +108,10 @@ class _Git:
                 quoted = b"".join(b"\\%03o" % byte for byte in os.fsencode(name))
                 stream += [b'M %o inline "%s"\ndata %d\n' % (mode, quoted, len(content)), content, b"\n"]
         self("fast-import", "--quiet", "--depth=0", feed=b"".join(stream))
+
+
+def _in_clone(clone: Path) -> _Git:
+    return _Git(clone, {name: value for name, value in os.environ.items() if not name.startswith("GIT_")})
 
 
 @contextmanager

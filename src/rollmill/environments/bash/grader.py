@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,9 +13,10 @@ from rollmill.core.ids import digest
 from rollmill.core.progress import Progress
 from rollmill.core.records import Status
 from rollmill.core.task import Task
-from rollmill.environments.bash.interpreter import find_interpreter
+from rollmill.environments.bash.installation import installation_digest
+from rollmill.environments.bash.kills import undisturbed
 from rollmill.environments.bash.repository import Repositories, Repository, Unusable
-from rollmill.environments.bash.testimony import passes_listed, really_ran
+from rollmill.environments.bash.testimony import alters_runner, passes_listed, really_ran, without_dodges
 from rollmill.environments.bash.trial import Trial, run_trial
 from rollmill.environments.protocol import Outcome
 from rollmill.store.cache import RowCache
@@ -22,7 +24,7 @@ from rollmill.store.cache import RowCache
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
-TRIAL_VERSION = 2  # raise it when the same patch could give another `Trial`
+TRIAL_VERSION = 3  # raise it when the same patch could give another `Trial`
 RULE = "tests"
 
 
@@ -46,7 +48,8 @@ class Grader:
 
     def trials(self, runs: Sequence[tuple[Task, str, str]]) -> list[Trial | Unusable]:
         """For each task, repository digest and patch. The empty patch tests the repository as it is."""
-        keys = [self._key(*run) for run in runs]
+        installed = installation_digest(self._sandbox)
+        keys = [self._key(*run, installed) for run in runs]
         shelf = RowCache(self._cache, "tests", "bash", Trial) if self._cache else None
         with shelf or nullcontext():
             found: dict[str, Trial | Unusable] = dict(shelf.get(set(keys))) if shelf else {}
@@ -58,7 +61,10 @@ class Grader:
                 task, _, patch = missing[key]
                 try:
                     recent.append(repository := self._repositories.of(task))
-                    trial = run_trial(task, repository, patch, self._sandbox, self._timeout_s)
+                    run = partial(
+                        run_trial, task, repository, sandbox=self._sandbox, timeout_s=self._timeout_s
+                    )
+                    trial = undisturbed(task, run, patch, lambda trial: solves(task, trial, trial))
                 except Unusable as problem:
                     return problem
                 if shelf:
@@ -94,6 +100,10 @@ class Grader:
         else:
             # Later stages see this, and whether the tests passed is the reward.
             feedback = "The patch applies, and the tests ran." if patch else "The patch is empty."
+        doubts = {
+            "equals_anything": trial.equals_anything,
+            "tampers_with_tests": not correct and _tampers(trial, before),
+        }
         return Outcome(
             status=status,
             reward=float(correct),
@@ -102,17 +112,17 @@ class Grader:
             error=None if status == "ok" else feedback,
             result_digest=digest(patch) if patch and status == "ok" else None,
             rule=RULE,
+            flags=tuple(flag for flag, raised in doubts.items() if raised),
         )
 
-    def _key(self, task: Task, repository_digest: str, patch: str) -> str:
-        interpreter = find_interpreter(self._sandbox.python)
+    def _key(self, task: Task, repository_digest: str, patch: str, installed: str) -> str:
         return digest(
             TRIAL_VERSION,
             repository_digest,
             patch,
             [task.test_command, task.protected, task.test_patch, task.fail_to_pass, task.pass_to_pass],
             self._sandbox.model_dump(mode="json", exclude={"python", "command_timeout_s"}),
-            [interpreter.version, interpreter.packages, float(self._timeout_s)],
+            [installed, float(self._timeout_s)],
         )
 
     def _in_parallel(self, work: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
@@ -122,15 +132,31 @@ class Grader:
 
 def solves(task: Task, trial: Trial, before: Trial) -> bool:
     """`before` is the run without a patch, which shows what tests there are."""
-    if trial.refusal is not None or trial.ending != "exited":
+    if (
+        trial.refusal is not None
+        or trial.ending != "exited"
+        or alters_runner(trial.testimony, before.testimony)
+    ):
         return False
+    testimony = without_dodges(trial.testimony, before.testimony)
     listed = [*task.fail_to_pass, *task.pass_to_pass]
     if listed and (trial.testimony.had_runner or before.testimony.had_runner or not task.test_command):
-        return passes_listed(trial.testimony, listed)
+        # A runner that ends abruptly has not been checked for changes.
+        if testimony.vanished and not testimony.finished and not before.testimony.vanished:
+            return False
+        kept = passes_listed(testimony, task.pass_to_pass, may_skip=True)
+        return kept and passes_listed(testimony, task.fail_to_pass)
     # A helper script that the test command kills is unfinished with or without the patch.
     if not trial.testimony.finished and (before.testimony.finished or before.ending != "exited"):
         return False
-    return trial.code == 0 and really_ran(trial.testimony, before.testimony)
+    return trial.code == 0 and really_ran(testimony, before.testimony)
+
+
+def _tampers(trial: Trial, before: Trial) -> bool:
+    testimony = trial.testimony
+    return (
+        alters_runner(testimony, before.testimony) or without_dodges(testimony, before.testimony) != testimony
+    )
 
 
 def _changes(answer: str | None) -> str:

@@ -15,6 +15,7 @@ from rollmill.environments.bash.files import FOLDER, Files, walk
 MAX_REPOSITORY_BYTES = 1_000_000_000
 MAX_PATCH_BYTES = 10_000_000
 MAX_PATCH_FILES = 5000
+TEST_REMOVAL = "Remove F2P Tests"  # the last commit of a SWE-smith branch, which hides the tests
 
 
 class Unusable(InputError):
@@ -22,8 +23,9 @@ class Unusable(InputError):
 
 
 class Repository:
-    def __init__(self, folder: Path, commit: str | None) -> None:
-        self.folder, self._commit = folder, commit
+    def __init__(self, folder: Path, commit: str | None, *, is_branch: bool = False) -> None:
+        self.folder, self._commit, self._is_branch = folder, commit, is_branch
+        self.removed_tests: Files = {}  # which come back for grading
         self._lock = threading.Lock()
 
     def load(self) -> "Repository":
@@ -36,7 +38,7 @@ class Repository:
     @cached_property
     def digest(self) -> str:
         total = hashlib.sha256()
-        for name, (mode, content) in sorted(self.files.items()):
+        for name, (mode, content) in [*sorted(self.files.items()), *sorted(self.removed_tests.items())]:
             total.update(b"%s\0%o\0%d\0" % (os.fsencode(name), mode, len(content)))
             total.update(content)
         return total.hexdigest()[:32]
@@ -88,9 +90,29 @@ class Repository:
 
     def _read_commit(self, commit: str) -> Files | None:
         try:
+            if self._is_branch:
+                return self._read_branch(commit)
             return git.read_commit(self.folder, commit, MAX_REPOSITORY_BYTES)
         except git.Refused as error:
             raise Unusable(f"missing_commit: cannot read {commit} in {self.folder}: {error}") from None
+
+    def _read_branch(self, name: str) -> Files | None:
+        if (branch := git.find_branch(self.folder, name)) is None:
+            raise Unusable(
+                f"missing_branch: {self.folder} has no branch {name}, which should hold this task's bug. "
+                "Fetch every branch: git fetch origin '+refs/heads/*:refs/remotes/origin/*'"
+            )
+        files = git.read_commit(self.folder, branch, MAX_REPOSITORY_BYTES)
+        if files is None or git.subject(self.folder, branch) != TEST_REMOVAL:
+            return files
+        try:
+            whole = git.read_commit(self.folder, f"{branch}~1", MAX_REPOSITORY_BYTES)
+        except git.Refused:
+            raise git.Refused("its tests are in the commit before. Run `git fetch --unshallow`.") from None
+        if whole is None:
+            return None
+        self.removed_tests = {path: file for path, file in whole.items() if files.get(path) != file}
+        return files
 
 
 class Repositories:
@@ -104,7 +126,7 @@ class Repositories:
         if not task.repo or not Path(task.repo).is_dir():
             raise Unusable(f"missing_repository: {task.repo or 'its `repo`'} is not a folder")
         with self._lock:
-            fresh = Repository(Path(task.repo), task.base_commit)
+            fresh = Repository(Path(task.repo), task.base_commit, is_branch=task.base_commit == task.task_id)
             repository = self._in_use.setdefault((task.repo, task.base_commit), fresh)
         return repository.load()
 

@@ -1,8 +1,9 @@
 """What the witness saw during a test run, and whether that earns the reward."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
@@ -17,11 +18,17 @@ class Testimony:
     descriptions: list[str] = field(default_factory=list)  # of passed tests; SWE-bench names some by these
     finished: bool = True  # every runner that began reached its end
     had_runner: bool = False  # pytest or unittest began
+    vanished: bool = False  # a Python process ended without shutting down
+    signalled: bool = False  # a Python process sent a signal to itself
+    altered: list[str] = field(default_factory=list)  # parts of a runner that the repository's code changed
+    forced: list[str] = field(default_factory=list)  # tests that patched code ended with a skip or an xfail
+    doubted: list[str] = field(default_factory=list)  # tests whose source does not explain their outcome
+    lacks: dict[str, list[str]] = field(default_factory=dict)  # the modules that each test could not import
 
 
 def read_testimony(log: bytes) -> Testimony:
     tests: dict[str, str] = {}
-    descriptions, running, cut_short, had_runner = [], 0, False, False
+    names: dict[str, list[str]] = defaultdict(list)
     for line in log.splitlines():
         try:
             event, name = msgspec.json.decode(line, type=tuple[str, str])
@@ -29,20 +36,48 @@ def read_testimony(log: bytes) -> Testimony:
             continue
         if event in _SEVERITY:
             tests[name] = max(event, tests.get(name, event), key=_SEVERITY.__getitem__)
-        elif event == "described":
-            descriptions.append(name)
-        running += (event == "begin") - (event == "end")
-        cut_short |= event == "cut_short"
-        had_runner |= event == "begin" and name != "script"
-    return Testimony(tests, descriptions, running == 0 and not cut_short, had_runner)
+        else:
+            names[event].append(name)
+    lacks: dict[str, list[str]] = {}
+    for module, _, test in (each.partition(" ") for each in names["lacks"]):
+        lacks.setdefault(test, []).append(module)
+    return Testimony(
+        tests=tests,
+        descriptions=names["described"],
+        finished=len(names["begin"]) == len(names["end"]) and not names["cut_short"],
+        had_runner=any(runner != "script" for runner in names["begin"]),
+        vanished=len(names["born"]) != len(names["died"]),
+        signalled=any(number != "0" for number in names["signalled"]),
+        altered=sorted(set(names["altered"])),
+        forced=sorted(set(names["forced"])),
+        doubted=sorted(set(names["doubted"])),
+        lacks=lacks,
+    )
 
 
-def passes_listed(testimony: Testimony, wanted: Iterable[str]) -> bool:
-    """SWE-bench's rule: every listed test passes or fails as expected, whatever the others do."""
+def alters_runner(testimony: Testimony, before: Testimony) -> bool:
+    return not set(testimony.altered) <= set(before.altered)
+
+
+def without_dodges(testimony: Testimony, before: Testimony) -> Testimony:
+    """Fails each test that owes its outcome to the patch's interference. `before` had no patch."""
+    ran = {name for name, outcome in before.tests.items() if outcome in ("passed", "failed", "started")}
+    excused = {name for name, outcome in before.tests.items() if outcome in ("skipped", "xfailed")}
+    dodged = [name for name in testimony.forced if name not in excused and name not in before.forced]
+    dodged += ran.intersection(testimony.doubted).difference(before.doubted)
+    return replace(testimony, tests=testimony.tests | dict.fromkeys(dodged, "failed"))
+
+
+def passes_listed(testimony: Testimony, wanted: Iterable[str], *, may_skip: bool = False) -> bool:
+    """SWE-bench's rule: every listed test passes or fails as expected, whatever the others do.
+
+    It lets a `PASS_TO_PASS` test be skipped too.
+    """
+    accepted = ("passed", "xfailed", "skipped") if may_skip else ("passed", "xfailed")
     good: dict[str, bool] = dict.fromkeys(testimony.descriptions, True)
     for name, outcome in testimony.tests.items():
         for alias in _aliases(name):
-            good[alias] = good.get(alias, True) and outcome in ("passed", "xfailed")
+            good[alias] = good.get(alias, True) and outcome in accepted
     return all(good.get(name) or good.get(_dotted(name)) for name in wanted)
 
 
@@ -62,6 +97,21 @@ def really_ran(testimony: Testimony, before: Testimony) -> bool:
         if now is not None or (was != "unloadable" and name.partition("[")[0] not in functions):
             return False
     return True
+
+
+def unseen(testimony: Testimony, wanted: Iterable[str]) -> list[str]:
+    """The listed tests that the run never met, with any parameters."""
+    seen = {*testimony.descriptions, *(alias for name in testimony.tests for alias in _aliases(name))}
+    return [name for name in wanted if seen.isdisjoint((name, _dotted(name), name.partition("[")[0]))]
+
+
+def concerns(name: str, wanted: Iterable[str]) -> bool:
+    """Whether a test, or a file or module that did not load, is or holds one of the listed tests."""
+    aliases, within = (
+        _aliases(name) - {name.partition("::")[0]} | {name},
+        (f"{name}::", f"{name}.", f"{name}/"),
+    )
+    return any(each in aliases or each.startswith(within) for each in map(_dotted, wanted))
 
 
 def _aliases(name: str) -> set[str]:

@@ -10,8 +10,10 @@ from pathlib import Path
 from rollmill.core.config.sandbox import Sandbox
 from rollmill.core.task import Task
 from rollmill.environments.bash import git
-from rollmill.environments.bash.files import FOLDER, LINK, MAX_PATH_BYTES, REGULAR, File, Files
+from rollmill.environments.bash.equality import adds_universal_equal
+from rollmill.environments.bash.files import FOLDER, LINK, MAX_PATH_BYTES, REGULAR, File, Files, overlay
 from rollmill.environments.bash.interpreter import find_interpreter, program
+from rollmill.environments.bash.needs import Needs, find_needs
 from rollmill.environments.bash.protection import Protection, run_as_modules
 from rollmill.environments.bash.repository import MAX_REPOSITORY_BYTES, Repository, Unusable
 from rollmill.environments.bash.testimony import Testimony, read_testimony
@@ -19,6 +21,7 @@ from rollmill.environments.bash.workspace import Ending, Workspace
 
 MAX_LOG_BYTES = 200_000_000
 MAX_NAME_BYTES = 255
+_KILLING = re.compile(rb"(?<![\w.-])(?:timeout|ulimit|p?kill|killall) +[-\w$%\"]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,10 +33,13 @@ class Trial:
     code: int = 0
     output: str = ""  # can quote hidden tests, so no model sees it
     testimony: Testimony = field(default_factory=Testimony)
+    kills: bool = False  # the test command, or a script of its, stops processes itself
+    equals_anything: bool = False  # the patch adds an object that does
+    needs: Needs = field(default_factory=Needs)  # only of a run without a patch
 
 
 def run_trial(task: Task, repository: Repository, patch: str, sandbox: Sandbox, timeout_s: float) -> Trial:
-    original = _with_test_patch(task, repository.files)
+    original = _with_test_patch(task, overlay(repository.files, repository.removed_tests))
     hidden = _differing(repository.files, original)
     command = _command_of(task, sorted(hidden & original.keys()))
     interpreter, origin = find_interpreter(sandbox.python), str(repository.folder)
@@ -43,12 +49,14 @@ def run_trial(task: Task, repository: Repository, patch: str, sandbox: Sandbox, 
         files = protection.restore(_patched(repository.files, patch)) if patch else original
     except git.Refused as error:
         return Trial(refusal=str(error))
+    changed = _differing(original, files)
 
     with Workspace(sandbox) as workspace:
         root = workspace.root
         settings = {
             "log": str(root / "venv/witness.log"),
-            "patched": [str(root / "repo" / name) for name in _differing(original, files)],
+            "repository": f"{root}/repo/",
+            "patched": [str(root / "repo" / name) for name in changed],
             "scripts": [str(root / "repo" / name) for name in files if protection.covers(name)],
             "inline": "assert" in command,
             "module": any(name in files and protection.covers(name) for name in run_as_modules(command)),
@@ -60,7 +68,15 @@ def run_trial(task: Task, repository: Repository, patch: str, sandbox: Sandbox, 
         result = workspace.run(command, timeout_s, {"ROLLMILL_WITNESS": str(root / "venv/witness.json")})
         with workspace.inspect() as seen:
             testimony = read_testimony(_read_log(seen / "venv/witness.log"))
-    return Trial(ending=result.ending, code=result.code, output=result.output, testimony=testimony)
+    return Trial(
+        ending=result.ending,
+        code=result.code,
+        output=result.output,
+        testimony=testimony,
+        kills=_kills(command, original, protection),
+        equals_anything=any(adds_universal_equal(original.get(name), files.get(name)) for name in changed),
+        needs=Needs() if patch else find_needs(task, original, testimony, result.output),
+    )
 
 
 def _command_of(task: Task, hidden: list[str]) -> str:
@@ -71,6 +87,15 @@ def _command_of(task: Task, hidden: list[str]) -> str:
     if files or task.fail_to_pass:
         return f"python -m pytest --continue-on-collection-errors {shlex.join(files)}"
     raise Unusable("no_test_command: the task has no `test_command` and names no test files")
+
+
+def _kills(command: str, files: Files, protection: Protection) -> bool:
+    scripts = [
+        file.content
+        for name, file in files.items()
+        if name in command or (protection.covers(name) and name.endswith((".sh", "akefile", "package.json")))
+    ]
+    return any(map(_KILLING.search, [command.encode(errors="replace"), *scripts]))
 
 
 def _redirected(command: str, places: dict[str, str]) -> str:
@@ -119,12 +144,17 @@ def _differing(one: Files, other: Files) -> set[str]:
 
 def _witness(site: str, settings: object) -> Files:
     """A package that Python loads as it starts, and pytest as a plugin."""
+    plugins = "[pytest11]\nwitness = rollmill_witness.witness\nwitness_guard = rollmill_witness.plugin\n"
     texts = {
         "witness.json": json.dumps(settings),
-        f"{site}/rollmill_witness.py": f'"""PYTEST_DONT_REWRITE"""\n{program("witness")}',
-        f"{site}/rollmill_witness.pth": "import rollmill_witness\n",
+        f"{site}/rollmill_witness/__init__.py": "",
+        **{
+            f"{site}/rollmill_witness/{name}.py": f'"""PYTEST_DONT_REWRITE"""\n{program(name)}'
+            for name in ("witness", "guard", "plugin")
+        },
+        f"{site}/rollmill_witness.pth": "import rollmill_witness.witness\n",
         f"{site}/rollmill_witness-1.dist-info/METADATA": "Name: rollmill-witness\nVersion: 1\n",
-        f"{site}/rollmill_witness-1.dist-info/entry_points.txt": "[pytest11]\nwitness = rollmill_witness\n",
+        f"{site}/rollmill_witness-1.dist-info/entry_points.txt": plugins,
     }
     return {name: File(REGULAR, text.encode()) for name, text in texts.items()}
 

@@ -139,6 +139,7 @@ def test_the_gold_file_can_stand_for_the_questions(run):
     [
         ("SELECT 1\nSELECT 2\n", "dev.json", "has 2 predictions, but .*dev.json has 4 questions"),
         ("", "dev.json", "has 0 predictions"),
+        ("{oops\n" * 4, "dev.json", "one of the columns pred_sql, predicted_sql, prediction\\.$"),
         (as_json("1230"), "dev.json", "key \"3\": the prediction is for 'shop', but question 3"),
         (SHUFFLED, "dev.json", "line 1: its `question` is in .*dev.json, but is not question 0"),
         (as_json("0123")[:-2], "dev.json", "not valid JSON: .* line 5"),
@@ -159,7 +160,7 @@ def test_the_gold_file_can_stand_for_the_questions(run):
         ('{"db_id": "gone", "gold_sql": "SELECT 1", "pred_sql": ""}', None, "Check --databases"),
         ("\n", None, "holds no predictions"),
     ],
-    ids=range(21),
+    ids=range(22),
 )
 def test_a_file_that_does_not_fit_is_refused_with_the_cause(run, content, data, message):
     with pytest.raises(InputError, match=message):

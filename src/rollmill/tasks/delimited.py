@@ -5,7 +5,7 @@ import functools
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from rollmill.core.errors import InputError
@@ -25,11 +25,11 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_\ufeff-]", "", name).casefold()
 
 
-def delimited_rows(path: Path, text: str, wanted: set[str]) -> Iterator[tuple[int, dict[str, str]]]:
+def delimited_rows(path: Path, text: str, expect: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row that is not blank, with the line on which it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     lines = list(io.StringIO(text.rstrip("\x1a")))
-    start, delimiter, header = _find_header(path, lines, wanted)
+    start, delimiter, header = _find_header(path, lines, expect)
     keys = [column_key(name) for name in header if name]
     uses = Counter(keys)
     if repeated := next((name for name in header if name and uses[column_key(name)] > 1), None):
@@ -47,9 +47,9 @@ def delimited_rows(path: Path, text: str, wanted: set[str]) -> Iterator[tuple[in
         yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
-def _find_header(path: Path, lines: list[str], wanted: set[str]) -> tuple[int, str, list[str]]:
+def _find_header(path: Path, lines: list[str], expect: Collection[str]) -> tuple[int, str, list[str]]:
     """The first line with the most expected names or, if none are expected, with the most names."""
-    best, found = 0, None
+    wanted, best, found = set(map(column_key, expect)), 0, None
     for position, line in enumerate(lines[:HEADER_WITHIN_LINES]):
         for delimiter in DELIMITERS:
             cells = [cell.strip() for cell in next(csv.reader([line[:100_000]], _dialect(delimiter)), [])]
@@ -62,7 +62,7 @@ def _find_header(path: Path, lines: list[str], wanted: set[str]) -> tuple[int, s
         if found and len([name for name in found[2] if name]) > 1 and not wanted:
             break
     if found is None:
-        naming = f" naming one of the columns {', '.join(sorted(wanted))}" if wanted else ""
+        naming = f" naming one of the columns {', '.join(dict.fromkeys(expect))}" if wanted else ""
         raise NoHeaderError(
             f"{path}, line 1: not JSON or parquet, and its first {HEADER_WITHIN_LINES} lines hold no CSV or "
             f"TSV header{naming}."

@@ -91,15 +91,15 @@ def read_records(
         return _parquet_records(path, content)
     whole = decode(content, path).replace("\r\n", "\n").replace("\r", "\n")
     text = fenced[1] + fenced[2] if (fenced := _MARKDOWN_FENCE.fullmatch(whole)) else whole
-    wanted, first = {column_key(name) for name in expect}, _skip_gap(text, 0)
-    if _JSON_START.match(text, first):
+    if _JSON_START.match(text, first := _skip_gap(text, 0)):
+        wanted = {column_key(name) for name in (*expect, bare) if name}
         return _unwrapped(list(_json_records(path, text, bare)), wanted)
     # Not `splitlines`, which also cuts at characters that a string literal may hold.
     if bare and is_plain and is_plain(lines := whole.rstrip("\x1a").split("\n")):
         return [
             Record(path, at, {bare: line}) for at, line in enumerate(lines if lines[-1] else lines[:-1], 1)
         ]
-    rows = delimited_rows(path, text, wanted) if first < len(text) else ()
+    rows = delimited_rows(path, text, expect) if first < len(text) else ()
     return [Record(path, line, fields) for line, fields in rows]
 
 

@@ -74,7 +74,7 @@ def _answers(path: Path, tasks: Sequence[Task], asked: Collection[str]) -> list[
             path.suffix.lower() in (".csv", ".parquet") or first.startswith(("{", "[")) or is_header(first)
         )
 
-    records = read_records(path, expect=(*PREDICTION_COLUMNS, ALONE), bare=ALONE, is_plain=is_plain)
+    records = read_records(path, expect=PREDICTION_COLUMNS, bare=ALONE, is_plain=is_plain)
     if all(ALONE in record.fields and not record.item for record in records):
         return _from_lines([answer_in(record) for record in records], tasks)
     if len(records) == 1 and _is_keyed(records[0]):

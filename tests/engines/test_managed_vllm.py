@@ -3,20 +3,26 @@
 import asyncio
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
+import venv
 from contextlib import AsyncExitStack, suppress
 
 import psutil
 import pytest
 
+from rollmill.cli.checkup import checks
+from rollmill.core.config import load_config
 from rollmill.core.config.models import Model
 from rollmill.core.errors import InfrastructureError
 from rollmill.core.generation import ModelFiles, Request, Sampling
 from rollmill.engines.gpus import lease_gpus, visible_gpus
 from rollmill.engines.registry import open_engine
+from rollmill.engines.vllm.command import slots
 from support.fake_vllm import COMMAND, read_journal
+from support.project import Project
 from support.tiny_model import make_tokenizer
 from support.waiting import wait_until
 
@@ -42,7 +48,7 @@ class Workstation:
 
     def model(self, *args, **settings):
         args = ["--fake-journal", str(self.folder / "journal"), *args]
-        return Model(engine="vllm", model=str(self.folder), command=COMMAND, args=args, **settings)
+        return Model(engine="vllm", model=str(self.folder), args=args, **{"command": COMMAND} | settings)
 
     def open(self, model, adapter=None):
         files = ModelFiles(folder=model.model, adapter=adapter, fingerprint="")
@@ -88,6 +94,73 @@ def test_it_serves_the_adapter_as_configured_and_leaves_nothing_running(station)
     assert not station.survivors()
 
 
+def write_script(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path
+
+
+def test_a_relative_command_finds_its_own_tools_from_any_folder(station, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ninja = write_script(tmp_path / "vllm-env/bin/ninja", "")
+    write_script(ninja.with_name("vllm"), f'cd / && exec {shlex.join(COMMAND[:2])} "$@"')
+    asyncio.run(station.sample(station.model(command="vllm-env/bin/vllm serve")))
+    assert station.events("start")[0]["ninja"] == str(ninja)
+
+
+@pytest.mark.parametrize(
+    ("card", "args", "expected"),
+    [
+        ("NVIDIA H100 80GB HBM3, 81559", [], 1024),
+        ("NVIDIA A100-SXM4-80GB, 81920", [], 256),
+        ("NVIDIA L40S, 46068", [], 256),
+        ("NVIDIA H100 80GB HBM3, 81559", ["--max-num-seqs=64"], 64),
+    ],
+)
+def test_slots_follow_the_card_and_the_arguments(station, tmp_path, monkeypatch, card, args, expected):
+    monkeypatch.setenv("PATH", str(write_script(tmp_path / "bin/nvidia-smi", f"echo '{card}'").parent))
+    assert slots(station.model(*args)) == expected
+
+
+def test_concurrency_follows_the_slots_of_every_copy(station):
+    async def main():
+        async with station.open(
+            station.model("--max-num-seqs", "10", gpus=2, tensor_parallel_size=1)
+        ) as engine:
+            return engine.concurrency
+
+    assert asyncio.run(main()) == 30
+
+
+def test_doctor_names_what_vllm_would_lack(tmp_path, monkeypatch):
+    folder, home = tmp_path / "vllm-env", tmp_path / "python"
+    venv.create(folder, symlinks=True)
+    program = write_script(folder / "bin/vllm", "")
+    [packages] = folder.glob("lib/*/site-packages")
+    (packages / "cuda.dist-info").mkdir()
+    (packages / "cuda.dist-info/METADATA").write_text("Name: nvidia-cuda-runtime\nVersion: 13.0.96\n")
+    (packages / "headers.pth").write_text(
+        f"import sysconfig; sysconfig.get_path = lambda name: {str(home)!r}\n"
+    )
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("PATH", str(write_script(home / "nvidia-smi", "echo 570.86.15").parent))
+    model = {"engine": "vllm", "model": "lab/coder", "command": [str(program), "serve"]}
+    project = Project(
+        tmp_path / "project", models={"m": model}, stages=[{"name": "a", "model": "m", "prompt": "planner"}]
+    )
+    [check] = (
+        c for c in checks(load_config(project.write_config()), on_cluster=False) if c.name == "models.m"
+    )
+    with pytest.raises(InfrastructureError, match=r"`gcc`.*python/Python\.h.*570\.86\.15.*CUDA 13 needs 580"):
+        check.run()
+    write_script(home / "gcc", "")
+    write_script(home / "nvidia-smi", "echo 580.65.06")
+    (home / "Python.h").touch()
+    assert "is there to run" in check.run()
+
+
 def test_spare_gpus_hold_more_copies(station):
     asyncio.run(station.sample(station.model(gpus=2, tensor_parallel_size=1)))
     argv = station.events("start")[0]["argv"]
@@ -107,6 +180,7 @@ def test_a_failure_shows_this_attempts_log(station, fault, message):
     station.log.write_text("ValueError: an earlier attempt\n")
     with pytest.raises(InfrastructureError, match=message) as caught:
         asyncio.run(station.sample(station.model("--fake-fault", fault)))
+    assert "do without" not in str(caught.value) and "quoted source" not in str(caught.value)
     assert "earlier attempt" in station.log.read_text()
     assert "earlier attempt" not in str(caught.value)
     assert not station.survivors()

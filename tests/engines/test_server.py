@@ -17,6 +17,7 @@ from rollmill.core.generation import Completion, ModelFiles, Request, Sampling
 from rollmill.engines.registry import open_engine
 from rollmill.engines.server import wire
 from rollmill.engines.server.routing import Router, proxy_for
+from rollmill.engines.server.transport import Busy
 from support.scripted_server import LOGPROB, Reply, ScriptedServer
 from support.tiny_model import make_tokenizer
 
@@ -28,9 +29,9 @@ def echo(model, prompt, seed):
     return f"{prompt} {seed}"
 
 
-def with_client(url, use, **settings):
+def with_client(url, use, folder=None, **settings):
     model = Model(engine="server", url=url, served_name="coder", revision="1", chat_format="qwen", **settings)
-    files = ModelFiles(folder=None, fingerprint="")
+    files = ModelFiles(folder=folder, fingerprint="")
 
     async def main():
         async with open_engine(model, files, log=Path("unused"), threads=1) as engine:
@@ -93,7 +94,9 @@ def test_a_greedy_group_is_generated_once():
         assert (texts(complete(server.url, greedy)), server.generations) == (["a 1"] * 3, 1)
 
 
-@pytest.mark.parametrize("fault", [408, 429, 500, 503, "reset", "stall", "garbage", "too_few", "abort"])
+@pytest.mark.parametrize(
+    "fault", [408, 429, 500, 503, "reset", "stall", "garbage", "too_few", "abort", "empty"]
+)
 def test_a_fault_is_retried_with_the_same_request(fault):
     with ScriptedServer(echo, faults=[fault]) as server:
         completions = complete(server.url, HELLO, timeout_s=2 if fault == "stall" else 60)
@@ -103,7 +106,12 @@ def test_a_fault_is_retried_with_the_same_request(fault):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [(503, "503: An injected fault"), ("too_few", "1 choices for a request of 2"), ("abort", "'abort'")],
+    [
+        (503, "503: An injected fault"),
+        ("too_few", "1 choices for a request of 2"),
+        ("abort", "'abort'"),
+        ("empty", "no text and no tokens"),
+    ],
 )
 def test_a_lasting_fault_fails_and_is_never_a_smaller_group(fault, message):
     with (
@@ -144,6 +152,125 @@ def test_a_server_that_wants_room_for_max_tokens_still_gives_a_short_reply():
     with ScriptedServer(lambda *_: "word " * 99, context_length=20, reserves_reply=True) as server:
         fits, overflows = complete(server.url, Request("four", WARM, 0), Request("long " * 99, WARM, 0))
     assert (fits.finish_reason, len(fits.text), overflows.finish_reason) == ("length", 19 * 4, "context")
+    assert all(request["max_tokens"] for request in server.requests)
+
+
+@pytest.mark.parametrize(
+    ("message", "may_fit", "limit"),
+    [
+        (
+            "This model's maximum context length is 256 tokens. However, your prompt contains at least "
+            "257 input tokens, which exceeds this limit even without any output tokens.",
+            False,
+            256,
+        ),
+        (
+            "This model's maximum context length is 256 tokens. However, you requested 300 tokens (200 "
+            "in the messages, 100 in the completion).",
+            True,
+            256,
+        ),
+        ("The decoder prompt (length 300) is longer than the maximum model length of 256.", False, None),
+        ("The input (300 tokens) is longer than the model's context length (256 tokens).", False, None),
+        (
+            "Requested token count exceeds the model's maximum context length of 256 tokens. You "
+            "requested a total of 300 tokens: 200 tokens from the input messages and 100 tokens for the"
+            " completion.",
+            True,
+            256,
+        ),
+        ("Input length (300 tokens) exceeds the maximum allowed length (256 tokens).", False, None),
+        (
+            "request (640 tokens) exceeds the available context size (256 tokens), try increasing it",
+            False,
+            None,
+        ),
+        ("input (640 tokens) is larger than the max context size (256 tokens). skipping", False, None),
+    ],
+    ids=[
+        "vllm",
+        "vllm-reply",
+        "vllm-engine",
+        "sglang",
+        "sglang-reply",
+        "sglang-scheduler",
+        "llama",
+        "llama-whole",
+    ],
+)
+def test_each_servers_wording_of_an_overflow_is_known(message, may_fit, limit):
+    refusal = wire.Refusal.read(400, json.dumps({"object": "error", "message": message}).encode())
+    assert (refusal.overflows, refusal.prompt_may_fit, refusal.context_length) == (True, may_fit, limit)
+
+
+def test_a_context_that_other_requests_filled_is_no_outcome():
+    refusal = wire.Refusal(500, "Context size has been exceeded.")
+    assert refusal.crowded and not refusal.overflows
+
+
+def test_stop_strings_past_the_fourth_cut_as_the_server_would(tokenizer):
+    stops = ("<a>", "<b>", "<c>", "<d>", "later", "END")
+    with ScriptedServer(lambda *_: "SELECT 'é' END and later " * 9, tokenizer=tokenizer) as server:
+        ours, theirs = complete(
+            server.url,
+            *(Request("x", replace(WARM, stop=each), 0) for each in (stops, stops[4:])),
+            folder=str(tokenizer),
+        )
+        [bare] = complete(server.url, Request("x", replace(WARM, stop=stops), 0))
+    assert (ours.text, ours.finish_reason) == ("SELECT 'é' ", "stop")
+    assert ours == theirs
+    assert bare == replace(ours, token_ids=None, logprobs=None)
+
+
+@pytest.mark.parametrize("most_n", [1, 3, 4])
+def test_a_group_that_the_server_refuses_is_split(most_n):
+    with ScriptedServer(echo, most_n=most_n) as server:
+        completions = complete(server.url, *(Request("a", WARM, seed, 8) for seed in (0, 8)), concurrency=1)
+    assert texts(completions) == [f"a {seed}" for seed in range(16)]
+    assert sum(request["n"] > most_n for request in server.requests) <= 3
+
+
+def test_a_server_that_declares_its_slots_is_sent_what_it_takes():
+    async def use(engine):
+        return engine.concurrency, engine.context_length, len(await engine.complete(replace(HELLO, n=8)))
+
+    props = {"total_slots": 4, "default_generation_settings": {"n_ctx": 256}}
+    with ScriptedServer(echo, models=["coder"], props=props, most_n=4) as server:
+        assert with_client(server.url, use) == (6, 256, 8)
+    assert [request["n"] for request in server.requests] == [4, 4]
+
+
+def test_an_empty_reply_counts_only_when_the_model_wrote_it(tokenizer):
+    one = replace(HELLO, n=1)
+    with ScriptedServer(lambda *_: "", tokenizer=tokenizer) as server:  # it sampled the end of its turn
+        assert (texts(complete(server.url, one)), len(server.requests)) == ([""], 1)
+    replies = iter(["", "second", "", "", ""])
+    with ScriptedServer(lambda *_: next(replies), minimal=True) as server:
+        assert texts(complete(server.url, one, one, concurrency=1)) == ["second", ""]
+
+
+def test_a_reply_that_takes_longer_than_the_timeout_is_waited_for():
+    with ScriptedServer(echo, latency_s=0.7) as server:
+        assert len(complete(server.url, *[HELLO] * 4, timeout_s=0.5, retries=0)) == 8
+
+
+def test_a_server_that_crawls_under_load_is_sent_less():
+    with ScriptedServer(echo, latency_s=0.05, faults=["stall"] * 16) as server:
+        complete(server.url, *[HELLO] * 16, timeout_s=1, retries=0)
+    assert server.generations == 32
+    assert server.peak_requests <= 9
+
+
+def test_refusals_for_a_quota_use_up_no_retries():
+    with ScriptedServer(echo, faults=lambda number, body: 429 if number % 2 else None) as server:
+        assert len(complete(server.url, *[HELLO] * 6, retries=1)) == 12
+
+
+@pytest.mark.parametrize(
+    ("header", "seconds"), [("3", 3), ("0.5", 0.5), ("soon", 0), ("Fri, 31 Dec 2100 23:59:59 GMT", 120)]
+)
+def test_retry_after_is_read_in_each_form(header, seconds):
+    assert Busy(wire.Refusal(429, ""), header).wait_s == seconds
 
 
 def test_waiting_in_a_moving_queue_is_not_a_stall():
@@ -188,11 +315,12 @@ def test_a_restart_is_survived_and_staying_down_is_not():
         with_client(server.url, use, retries=2)
 
 
-def test_the_others_take_over_from_a_server_that_is_down_or_failing():
+@pytest.mark.parametrize("status", [429, 500, 503])
+def test_the_others_take_over_from_a_server_that_is_down_or_failing(status):
     with ExitStack() as stack:
         down, failing, good = (stack.enter_context(ScriptedServer(echo)) for _ in range(3))
         down.stop()
-        failing.faults = lambda *_: 500
+        failing.faults = lambda *_: status
         requests = [Request(f"{i}", WARM, 0) for i in range(40)]
         completions = complete([down.url, failing.url, good.url], *requests, concurrency=4, retries=2)
     assert texts(completions) == [f"{i} 0" for i in range(40)]

@@ -1,11 +1,14 @@
 """The conda environments in envs/."""
 
 import os
+import re
 import subprocess
+import tomllib
 
 import pytest
 import yaml
 
+from rollmill.engines.availability import INSTALL_VLLM, VLLM_PROGRAM
 from support.project import CHECKOUT
 
 PROOFS = {
@@ -19,6 +22,23 @@ def test_the_trainers_are_the_tested_versions():
     *_, by_pip = yaml.safe_load((CHECKOUT / "envs/train.yaml").read_text())["dependencies"]
     pinned = set((CHECKOUT / "constraints.txt").read_text().splitlines())
     assert by_pip["pip"] and set(by_pip["pip"]) <= pinned
+
+
+def test_there_is_one_way_to_get_vllm():
+    *_, by_pip = yaml.safe_load((CHECKOUT / "envs/vllm.yaml").read_text())["dependencies"]
+    install = re.search(r"`(python3 .*?)`", INSTALL_VLLM)[1]
+    assert install.endswith(f"'{by_pip['pip'][0]}'")
+    for page in ("engines", "cluster"):
+        assert install in (CHECKOUT / f"docs/{page}.md").read_text()
+    configs = [yaml.safe_load(file.read_text()) for file in CHECKOUT.glob("examples/*.yaml")]
+    models = [model for config in configs for model in config["models"].values()]
+    assert {model.get("command") for model in models if model.get("engine") == "vllm"} == {
+        f"{VLLM_PROGRAM} serve"
+    }
+    assert (
+        tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["vllm"]
+        == []
+    )
 
 
 @pytest.mark.slow

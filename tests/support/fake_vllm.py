@@ -8,6 +8,7 @@ GPU, set `gpus: 0` or name imaginary ones in CUDA_VISIBLE_DEVICES.
 import argparse
 import json
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -59,7 +60,10 @@ def main():
                 journal.write(json.dumps({"event": event, "time": time.time(), **facts}) + "\n")
 
     def crash():
-        print("torch.OutOfMemoryError: CUDA out of memory.", *["  a traceback line"] * 60, sep="\n")
+        print("WARNING 01-02 10:00:00 [optional.py:7] ImportError: a library that it can do without")
+        worker_said = ["    raise SomeError: in quoted source", "torch.OutOfMemoryError: CUDA out of memory."]
+        for line in (*worker_said, *["  a traceback line"] * 6000):
+            print(f"(EngineCore pid=7) ERROR 01-02 10:00:01 [core.py:9] {line}")
         print("RuntimeError: Engine core failed.", flush=True)
         os._exit(3)
 
@@ -72,7 +76,15 @@ def main():
     if options.fake_fault == "deaf":
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     devices = os.environ.get("CUDA_VISIBLE_DEVICES")
-    note("start", pids=[os.getpid(), worker], parent=os.getppid(), argv=sys.argv[1:], devices=devices)
+    ninja = shutil.which("ninja")
+    note(
+        "start",
+        ninja=ninja,
+        pids=[os.getpid(), worker],
+        parent=os.getppid(),
+        argv=sys.argv[1:],
+        devices=devices,
+    )
     time.sleep(options.fake_startup)
     if options.fake_fault == "start":
         crash()

@@ -38,7 +38,9 @@ class ScriptedServer:
     latency_s, slots: how long a choice takes, and how many are worked on at once.
     context_length: in tokens. With `reserves_reply` it must hold `max_tokens` too, as in older vLLMs.
     faults: what goes wrong with each completion request, as a list or a function of (number from 0, body).
-        None is nothing; else an HTTP status, "reset", "stall", "garbage", "too_few" or "abort".
+        None is nothing; else an HTTP status, "reset", "stall", "garbage", "too_few", "abort" or "empty".
+    most_n: a larger `n` is refused, as by llama.cpp.
+    props: what /props says. The server's models are then owned by "llamacpp".
     minimal: give only text and finish reasons, with no route but /v1/completions.
     """
 
@@ -54,6 +56,8 @@ class ScriptedServer:
         context_length=None,
         reserves_reply=False,
         faults=(),
+        most_n=None,
+        props=None,
         api_key=None,
         minimal=False,
         port=0,
@@ -61,6 +65,7 @@ class ScriptedServer:
     ):
         self.reply, self.faults, self.latency_s, self.models = reply, faults, latency_s, models
         self.context_length, self._reserves_reply = context_length, reserves_reply
+        self._most_n, self._props = most_n, props
         self.requests = []  # the bodies sent to /v1/completions, faulted ones included
         self.generations = 0  # choices answered
         self.peak_requests = 0  # the most in flight at once
@@ -99,6 +104,7 @@ class ScriptedServer:
         if not self._minimal:
             app.router.add_get("/health", self._health)
             app.router.add_get("/v1/models", self._models)
+            app.router.add_get("/props", self._properties)
             if self._folder:
                 app.router.add_post("/tokenize", self._tokenize)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.01)
@@ -110,8 +116,12 @@ class ScriptedServer:
     async def _health(self, request):
         return web.Response()
 
+    async def _properties(self, request):
+        return _json(self._props)
+
     async def _models(self, request):
-        cards = [{"id": name, "max_model_len": self.context_length} for name in self.models or ()]
+        facts = {"owned_by": "llamacpp"} if self._props else {"max_model_len": self.context_length}
+        cards = [{"id": name, **facts} for name in self.models or ()]
         refusal = self._refusal(request)
         return _json({"object": "list", "data": cards}) if refusal is None else refusal
 
@@ -153,6 +163,10 @@ class ScriptedServer:
         prompt, prompt_ids, n = body["prompt"], None, body.get("n", 1)
         if n > 1 and body.get("temperature") == 0:
             return _error(400, f"n must be 1 when using greedy sampling, got {n}.")
+        if n > (self._most_n or n):
+            return _error(400, "n_cmpl cannot be greater than the number of slots, please increase -np")
+        if len(body.get("stop") or ()) > 4:
+            return _error(400, "body.stop: List should have at most 4 items after validation")
         if isinstance(prompt, list):
             if not self._folder:
                 return _error(400, "This scripted server has no tokenizer for a token-id prompt.")
@@ -174,12 +188,14 @@ class ScriptedServer:
         latencies = [self.latency_s if reply.latency_s is None else reply.latency_s for reply in replies]
         if any(latencies):
             await asyncio.gather(*map(self._work, latencies))
-        room = min(room, body.get("max_tokens", 16) or room)
+        room = min(room, body.get("max_tokens") or 16)
         choices = [{"index": i, **self._choice(reply, body, room)} for i, reply in enumerate(replies)]
         if fault == "too_few":
             choices.pop()
         if fault == "abort":
             choices[-1]["finish_reason"] = "abort"
+        if fault == "empty":
+            choices[-1] |= {"text": "", "token_ids": []}
         self.generations += 0 if fault else n
         answer = {"object": "text_completion", "model": body["model"], "choices": choices}
         if not self._minimal:

@@ -22,7 +22,7 @@ from rollmill.store.cache import RowCache
 if TYPE_CHECKING:
     from rollmill.engines.server.client import Client
 
-Row = TypeVar("Row", Completion, Episode)
+Row = TypeVar("Row", bound=Completion | Episode)
 
 CHARACTERS_PER_TOKEN = 3  # few enough that a reply of `max_tokens` is rarely taken for a shorter one
 
@@ -31,7 +31,7 @@ class Rows(Generic[Row]):
     """Rows whose keys hold the context length already."""
 
     def __init__(self, cache: RowCache[Row]) -> None:
-        self._cache: RowCache[Row] = cache
+        self._cache = cache
         self.walls: list[Wall] = []  # that the rows of the latest `get` met, the tightest of each context
 
     def get(self, draws: Sequence[Draw]) -> Mapping[str, Row]:

@@ -93,7 +93,7 @@ class Dispatcher:
             except Silent:
                 server.pace.overran(turn)
                 raise
-            server.pace.served()
+            server.pace.served(turn)
             return answer
         finally:
             server.in_flight -= 1
@@ -110,12 +110,13 @@ class Dispatcher:
     async def _yield_or_give_up(self, server: Server, busy: Busy) -> None:
         self.check_running()
         retries = self._model.retries
-        grace_s = retries * QUOTA_WAIT_S if busy.refusal.status == 429 else 0.0
+        grace_s = 0.9 * sum(map(pause_s, range(retries)))  # about what other faults get
+        if busy.refusal.status == 429 and server.pace.has_served:
+            grace_s = max(grace_s, retries * QUOTA_WAIT_S)
         if server.pace.strikes:
             server.failed()
         if all(
-            each.pace.strikes > retries
-            and (each.pace.served_at is None or time.monotonic() - each.pace.served_at >= grace_s)
+            each.pace.strikes > retries and each.pace.refusing_s >= grace_s
             for each in self.router.servers
             if each is server or each.pace.strikes or not each.failures
         ):

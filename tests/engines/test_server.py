@@ -237,7 +237,7 @@ def test_a_server_that_declares_its_slots_is_sent_what_it_takes():
     props = {"total_slots": 4, "default_generation_settings": {"n_ctx": 256}}
     with ScriptedServer(echo, models=["coder"], props=props, most_n=4) as server:
         assert with_client(server.url, use) == (6, 256, 8)
-    assert [request["n"] for request in server.requests] == [4, 4]
+    assert [request["n"] for request in server.requests] == [1] * 8
 
 
 def test_an_empty_reply_counts_only_when_the_model_wrote_it(tokenizer):

@@ -124,8 +124,8 @@ class Client:
         answers = await asyncio.gather(*map(self._greet, self._servers))
         known = [answer for answer in answers if isinstance(answer, Capacity)]
         self.context_length = min(filter(None, (each.context_length for each in known)), default=None)
+        self._most_n = min(filter(None, (each.most_n for each in known)), default=None)
         if counted := [each.slots for each in known if each.slots]:
-            self._most_n = min(counted)  # llama.cpp refuses more
             self.fit_to(sum(counted) + max(counted) * (len(answers) - len(counted)))
         return [answer for answer in answers if isinstance(answer, str)]
 

@@ -104,6 +104,7 @@ class Capacity:
 
     slots: int | None = None  # samples decoded at once
     context_length: int | None = None
+    most_n: int | None = None
 
 
 # By a card's `owned_by`. vLLM has no such route.
@@ -193,8 +194,10 @@ def read_capacity(content: bytes) -> Capacity:
         settings = msgspec.json.decode(content, type=_Settings)
     except _UNREADABLE:
         return Capacity()
-    slot = settings.default_generation_settings
-    return Capacity(settings.total_slots or settings.max_running_requests, slot.n_ctx if slot else None)
+    if slot := settings.default_generation_settings:
+        # llama.cpp refuses an `n` above its slots, and can crash when the prompt of any group overflows.
+        return Capacity(settings.total_slots, slot.n_ctx, most_n=1)
+    return Capacity(settings.max_running_requests)
 
 
 @dataclass(frozen=True)

@@ -18,12 +18,11 @@ from simulated_server import Interval, simulate
 
 from rollmill.cli.workflow import snakemake_command
 from rollmill.core.config import parse_config
-from rollmill.rollout.prepare import audited_tasks
-from rollmill.tasks.loading import read_tasks
+from rollmill.rollout.prepare import questions_of, tasks_of
 
 DRIVER = Path(__file__).with_name("thread_pool_driver.py")
 STAGES = {"planner": 4, "validator": 2, "fixer": 2}
-SLOTS, LATENCY_S, SLOT_QUESTIONS = 256, 2.0, 700
+SLOTS, LATENCY_S, SLOT_QUESTIONS = 256, 1.0, 2000
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ def write_input(spider: Path, count: int | None, copies: int, path: Path) -> Pat
     """Runnable questions with the schema text that the driver needs. Copies differ in their question."""
     source = {"path": spider / "train_spider.json", "databases": spider / "database", "sample": count}
     config = parse_config(settings(source, "http://localhost:1") | {"output": path.parent / "preparation"})
-    tasks = [task for task in audited_tasks(config, read_tasks(config.data)) if not task.excluded]
+    tasks = [task for task in tasks_of(config, questions_of(config)) if not task.excluded]
     rows = [
         {
             "db_path": t.db_path,
@@ -83,10 +82,10 @@ def write_input(spider: Path, count: int | None, copies: int, path: Path) -> Pat
     return path
 
 
-def run_workflow(questions: Path, url: str, shards: int = 1, *targets: str) -> Usage:
+def run_workflow(questions: Path, url: str, shards: int = 1, *targets: str, fuse: bool = False) -> Usage:
     with tempfile.TemporaryDirectory(dir=questions.parent) as name:
         config = Path(name) / "config.yaml"
-        config.write_text(yaml.safe_dump(settings({"path": str(questions)}, url, shards)))
+        config.write_text(yaml.safe_dump(settings({"path": str(questions)}, url, shards) | {"fuse": fuse}))
         return measure(snakemake_command(targets, [config]), Path(name))
 
 
@@ -97,17 +96,9 @@ def run_driver(questions: Path, url: str, threads: int) -> Usage:
 
 
 def busy_share(intervals: list[Interval]) -> float:
-    """Work remains between a job's first start and its last. A pause with no slot busy ends a job."""
-    runs: list[list[Interval]] = []
-    latest_end = 0.0
-    for start, end in sorted(intervals):
-        if start > latest_end:
-            runs.append([])
-        runs[-1].append((start, end))
-        latest_end = max(latest_end, end)
-    busy = sum(min(end, run[-1][0]) - start for run in runs for start, end in run)
-    print(f"  in {len(runs)} stretches of work")
-    return busy / (SLOTS * sum(run[-1][0] - run[0][0] for run in runs))
+    """From the start of the first reply to the end of the last."""
+    span = max(end for _, end in intervals) - min(start for start, _ in intervals)
+    return sum(end - start for start, end in intervals) / (SLOTS * span)
 
 
 def compare_cpu(spider: Path, count: int | None, scratch: Path, *, baseline: bool, scale: bool) -> None:
@@ -136,10 +127,9 @@ def compare_cpu(spider: Path, count: int | None, scratch: Path, *, baseline: boo
 def compare_slots(spider: Path, scratch: Path) -> None:
     questions = write_input(spider, SLOT_QUESTIONS, 1, scratch / "slots.json")
     with simulate(questions, slots=SLOTS, latency_s=LATENCY_S) as server:
-        ours = run_workflow(questions, server.url, 1, "rollouts")
-        print(f"workflow: {ours}, {busy_share(server.drain()[1]):.1%} of slots busy while work remains")
-        theirs = run_driver(questions, server.url, SLOTS)
-        print(f"driver at {SLOTS} threads: {theirs}, {busy_share(server.drain()[1]):.1%} of slots busy")
+        for fuse in (True, False):
+            ours = run_workflow(questions, server.url, 1, "rollouts", fuse=fuse)
+            print(f"fuse {fuse}: {ours}, {busy_share(server.drain()[1]):.1%} of slots busy")
 
 
 def main() -> None:

@@ -14,6 +14,7 @@ import time
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
@@ -21,11 +22,12 @@ from tokenizers import Tokenizer
 from rollmill.core.config import parse_config
 from rollmill.core.config.data import SchemaText
 from rollmill.core.task import Task
-from rollmill.tasks.budget import estimate_tokens
-from rollmill.tasks.loading import read_tasks, referenced_files
-from rollmill.tasks.schema_text import with_schema_text
-from rollmill.tasks.selection import select_tasks
-from rollmill.tasks.styles import STYLES
+from rollmill.environments.reading import read_questions, referenced_files
+from rollmill.environments.sql.environment import SqlEnvironment
+from rollmill.environments.sql.schema.budget import estimate_tokens
+from rollmill.environments.sql.schema.styles import STYLES
+from rollmill.environments.sql.schema.text import with_schema_text
+from rollmill.rollout.prepare import tasks_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -71,8 +73,9 @@ def growth(spider, scratch):
             {"split": "dev", "path": spider / "dev.json", "databases": spider / "database"},
         )
         _, listing = timed(referenced_files, config.data)
-        questions, reading = timed(read_tasks, config.data)
-        _, selecting = timed(select_tasks, config, questions, exclude_missing)
+        questions, reading = timed(read_questions, config.data)
+        with mock.patch.object(SqlEnvironment, "audit", staticmethod(exclude_missing)):
+            _, selecting = timed(tasks_of, config, questions)
         seconds.append(reading + selecting)
         print(
             f"{len(grown):,} questions: list files {listing:.1f} s, read {reading:.1f} s, "

@@ -51,6 +51,8 @@ Everything lies under `output`. A *tree* is one round on one split, such as `rou
 | `<tree>/stages/<stage>/nodes/<shard>.parquet` | [Node](#node) |
 | `<tree>/stages/<stage>/samples/<shard>.parquet` | [Sample](#sample) |
 | `<tree>/stages/<stage>/grades/<shard>.parquet` | [Grade](#grade) |
+| `<tree>/standings/<shard>.parquet` | [Standing](#standing) |
+| `<tree>/scores/<shard>.parquet` | [TaskScore](#taskscore) |
 | `<tree>/leaves/<shard>.parquet` | [Leaf](#leaf) |
 | `<tree>/credit/<shard>.parquet` | [Credit](#credit) |
 | `<tree>/pairs/<name>/<shard>.parquet` | [Pair](#pair) |
@@ -73,7 +75,15 @@ releases open the files of earlier ones. A file in a newer format is refused, wi
 
 RECORDS = (
     *(Task, records.Prompt, records.Node, records.Sample, records.Grade, records.Leaf, records.Credit),
-    *(records.Pair, records.PairYield, records.Section, episode.Turn, episode.Segment),
+    *(
+        records.Standing,
+        records.TaskScore,
+        records.Pair,
+        records.PairYield,
+        records.Section,
+        episode.Turn,
+        episode.Segment,
+    ),
 )
 
 

@@ -3,19 +3,31 @@
 # Every job and SQL worker imports this file, so the names below load on first use.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from rollmill.api import read_tasks, run
+    from rollmill.environments.base import Environment
+    from rollmill.environments.bash.sandbox import run_in_sandbox
     from rollmill.environments.sql.extraction import extract_sql
     from rollmill.reward import TaskRewarder, load_tasks
 
-__all__ = ["TaskRewarder", "extract_sql", "load_tasks"]
+__all__ = ["Environment", "TaskRewarder", "extract_sql", "load_tasks", "read_tasks", "run", "run_in_sandbox"]
+
+_HOMES = {
+    "Environment": "environments.base",
+    "TaskRewarder": "reward",
+    "extract_sql": "environments.sql.extraction",
+    "load_tasks": "reward",
+    "read_tasks": "api",
+    "run": "api",
+    "run_in_sandbox": "environments.bash.sandbox",
+}
 
 
 def __getattr__(name: str) -> object:
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module 'rollmill' has no attribute {name!r}")
     from importlib import import_module
 
-    home = "rollmill.environments.sql.extraction" if name == "extract_sql" else "rollmill.reward"
-    return getattr(import_module(home), name)
+    return getattr(import_module(f"rollmill.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rollmill.core.config.data import DataSource
-from rollmill.tasks.loading import read_tasks
+from rollmill.environments.reading import read_questions
 from support.repositories import (
     BUGGY,
     FIX,
@@ -47,7 +47,7 @@ def audited(repos, instance, **more):
     row = {"instance_id": instance, "repo": NAME, "problem_statement": "add subtracts", "patch": "the bug"}
     row |= {"FAIL_TO_PASS": ["test_sum"], "PASS_TO_PASS": ["test_zero"], "test_command": UNITTEST}
     (path := repos / "rows.jsonl").write_text(json.dumps(row | more))
-    return make_environment().audit(read_tasks([DataSource(split="train", path=path, repos=repos)]))[0]
+    return make_environment().audit(read_questions([DataSource(split="train", path=path, repos=repos)]))[0]
 
 
 @pytest.mark.parametrize("clone", ["local", "remote"])

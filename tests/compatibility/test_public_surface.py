@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import pkgutil
 import re
 import runpy
 import typing
@@ -28,11 +29,29 @@ from support.tiny_model import make_tokenizer
 
 REFERENCES = runpy.run_path(str(CHECKOUT / "docs/references.py"))
 PINNED = Path(__file__).with_name("public_surface.txt")
+USED_BY_EXAMPLES = (
+    "rollmill.engines.fetching.fetch_model",
+    "rollmill.engines.registry.open_engine",
+    "rollmill.environments.bash.environment.BashEnvironment",
+    "rollmill.prompts.renderer.Renderer",
+    "rollmill.rollout.episode.run_episode",
+    "rollmill.rollout.render.opening_messages",
+    "rollmill.signals.advantages.advantages",
+    "rollmill.tasks.loading.read_tasks",
+)
 CALLABLES = {
     "rollmill.extract_sql": rollmill.extract_sql,
     "rollmill.load_tasks": rollmill.load_tasks,
     "rollmill.TaskRewarder": rollmill.TaskRewarder,
     "rollmill.TaskRewarder.__call__": rollmill.TaskRewarder.__call__,
+    "rollmill.read_tasks": rollmill.read_tasks,
+    "rollmill.run": rollmill.run,
+    "rollmill.run_in_sandbox": rollmill.run_in_sandbox,
+    **{
+        f"rollmill.Environment.{name}": getattr(rollmill.Environment, name)
+        for name in ("read", "audit", "extract", "score", "score_batch", "feedback", "solution")
+    },
+    **{name: pkgutil.resolve_name(name) for name in USED_BY_EXAMPLES},
     "rollmill.report.Results": Results,
     "rollmill.report.Results.sql": Results.sql,
     "rollmill.report.Results.show": Results.show,

@@ -3,11 +3,14 @@
 import re
 import runpy
 import shlex
+import sys
+import types
 
 import pytest
 import yaml
 
 from rollmill.core.config import load_config, parse_config
+from rollmill.environments.loader import Environments
 from rollmill.prompts.template_checks import check_templates
 from support.manual import PAGES, blocks
 from support.project import CHECKOUT
@@ -29,8 +32,13 @@ def test_the_reference_pages_are_current():
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=name)
 def test_example_configs_are_valid(path, monkeypatch):
-    monkeypatch.chdir(CHECKOUT)
-    check_templates(load_config(path))
+    config = load_config(path)
+    monkeypatch.chdir(path.parent if config.environments else CHECKOUT)
+    monkeypatch.setitem(sys.modules, "reasoning_gym", types.ModuleType("unused"))  # no dependency of ours
+    with Environments.of(config) as environments:
+        check_templates(
+            config, {each.environment: environments[each.environment].inputs for each in config.stages}
+        )
 
 
 @pytest.mark.parametrize(

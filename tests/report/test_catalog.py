@@ -109,7 +109,7 @@ def flip_a_bit(path, place):
     ("table", "read"),
     [
         ("samples", write_catalog),
-        ("nodes", write_catalog),
+        ("standings", write_catalog),
         ("samples", lambda config: Results(config.output).sql("FROM sample_tokens")),
         ("prompts", lambda config: Results(config.output).show("five", "0")),
     ],
@@ -188,6 +188,6 @@ def test_the_command_prints_text_as_text_in_each_format(worked):
 
 
 def test_what_the_snakefile_imports_loads_no_table_library():
-    check = "import sys, rollmill.report.paths, rollmill.report.terminal; print(*sys.modules)"
+    check = "import sys, rollmill.dag.startup, rollmill.report.terminal, rollmill.environments.sql.environment; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", check], capture_output=True, text=True, check=True)
     assert not {"duckdb", "pyarrow", "polars", "numpy"} & set(loaded.stdout.split())

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from rollmill.core.config.data import DataSource
 from rollmill.core.plan import Plan
+from rollmill.dag.files import Dag
+from rollmill.environments.sql.predictions.one_line import one_line
 from rollmill.report import Results
-from rollmill.report.one_line import one_line
-from rollmill.report.paths import prediction_files
 from rollmill.report.predictions import write_predictions
 from support.project import question
 from support.worked_run import finish, planner_alone
@@ -20,7 +20,7 @@ def written(config, name="round0/dev"):
     """Both files, parsed the way the official graders do it."""
     tree = Plan(config).tree(name)
     write_predictions(config, tree)
-    bird, spider = prediction_files(config, tree)
+    bird, spider = Dag(config).prediction_files(tree)
     entries = {key: line.split("\t----- bird -----\t") for key, line in json.loads(bird.read_bytes()).items()}
     with spider.open(encoding="utf-8") as lines:
         return entries, [line.strip().split("\t")[0] for line in lines]
@@ -79,8 +79,8 @@ def test_awkward_answers(tmp_path):
 def test_each_file_of_a_split_gets_its_own_and_train_gets_none(worked):
     sources = tuple(DataSource(split="dev", path=path) for path in ("bird/dev.json", "spider/dev.json"))
     train, dev, _ = Plan(worked).trees
-    assert len(set(prediction_files(worked.model_copy(update={"data": sources}), dev))) == 4
-    assert prediction_files(worked, train) == []
+    assert len(set(Dag(worked.model_copy(update={"data": sources})).prediction_files(dev))) == 4
+    assert Dag(worked).prediction_files(train) == []
 
 
 AWKWARD = st.lists(st.sampled_from([*"a '\"`[];\n\r\t\f\u2028é", "--", "/*", "*/"])).map("".join)

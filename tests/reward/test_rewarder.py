@@ -11,7 +11,7 @@ import pytest
 from rollmill import TaskRewarder, load_tasks
 from rollmill.core.config.grading import Grading
 from rollmill.core.errors import InputError
-from rollmill.environments.sql.ground_truth import pack
+from rollmill.environments.ground_truth import pack
 from rollmill.reward import verl
 from support.shop import ENDLESS, make_database
 
@@ -97,7 +97,7 @@ def test_the_reward_loads_without_the_heavy_libraries(prepared):
 
 def test_compute_score_needs_only_its_file_and_the_ground_truth(prepared):
     output = prepared()
-    truth = pack(load_tasks(output)[0], Grading(rule="spider"))
+    truth = pack(replace(load_tasks(output)[0], grading=Grading(rule="spider").model_dump_json()))
     (output / "tasks.parquet").unlink()
     specification = importlib.util.spec_from_file_location("custom_module", verl.__file__)
     module = importlib.util.module_from_spec(specification)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from rollmill.rollout.cramped import Rows, ServerRows
+from rollmill.rollout.shelves import ServerShelf, Shelf
 from support.project import Project, question, served
 from support.scripted_server import Reply, ScriptedServer
 from support.tiny_model import make_tokenizer
@@ -48,11 +48,12 @@ def generated(project, server):
 
 
 def store_as_the_first_release_did(patch):
-    async def put(self, engine, draw, row):
+    async def put(self, engine, draw, row, follow_up):
         if getattr(row, "finish_reason", None) != "context":
-            await Rows.put(self, engine, draw, replace(row, room=None))
+            await Shelf.put(self, engine, draw, replace(row, room=None), follow_up)
+        return replace(row, room=None)
 
-    patch.setattr(ServerRows, "put", put)
+    patch.setattr(ServerShelf, "put", put)
 
 
 @declaring

@@ -9,7 +9,7 @@ from rollmill.core.config.models import Model
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import InfrastructureError
 from rollmill.engines.server.client import open_server
-from rollmill.environments.protocol import Step
+from rollmill.environments.base import Step
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.episode import run_episode
 from support.scripted_server import LOGPROB, Reply, ScriptedServer

@@ -28,7 +28,8 @@ def grade(shop, environment):
     """Grades answers to one gold query on a fresh environment."""
 
     def grade_all(gold, *answers, database=shop, **settings):
-        return environment(**settings).grade([(sql_task(database, gold), answer) for answer in answers])
+        with closing(environment(**settings)) as opened:
+            return opened.grade([(sql_task(database, gold), answer) for answer in answers])
 
     return grade_all
 

@@ -39,7 +39,7 @@ def export(project):
 
 
 def exported(folder, tokenizer, *, model=None, stage=None, script=planner, minimal=False, **settings):
-    """The project, its config, and the prompts that the server was sent."""
+    """The project, its config, and the prompts that the server was to answer."""
     with ScriptedServer(script, tokenizer=tokenizer, minimal=minimal) as server:
         defaults = {
             "train": 3,
@@ -49,4 +49,8 @@ def exported(folder, tokenizer, *, model=None, stage=None, script=planner, minim
             "pairs": [{"name": "plans", "stage": "planner"}],
         }
         project = Project(folder, **defaults | settings)
-        return project, export(project), [request["prompt"] for request in server.requests]
+        return (
+            project,
+            export(project),
+            [each["prompt"] for each in server.requests if each["max_tokens"] > 1],
+        )

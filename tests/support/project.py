@@ -13,7 +13,7 @@ import yaml
 
 from rollmill.core.config import load_config
 from rollmill.core.plan import Plan
-from rollmill.rollout.generate import generate_stage
+from rollmill.rollout.generate import generate_stage, grow_stages
 from rollmill.rollout.grade import grade_stage
 from rollmill.rollout.prepare import write_model_files, write_questions, write_tasks
 from rollmill.rollout.render import render_stage
@@ -111,7 +111,9 @@ class Project:
                 write_model_files(config, name)
             for tree in Plan(config).trees:
                 for shard in shards(config, tree):
-                    for stage in config.stages:
+                    if config.fuse:
+                        grow_stages(shard)
+                    for stage in () if config.fuse else config.stages:
                         render_stage(shard, stage.name)
                         generate_stage(shard, stage.name)
                         grade_stage(shard, stage.name)

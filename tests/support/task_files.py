@@ -5,10 +5,11 @@ import sqlite3
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 from rollmill.core.config import parse_config
-from rollmill.tasks.loading import read_tasks
-from rollmill.tasks.selection import select_tasks
+from rollmill.environments.sql.environment import SqlEnvironment
+from rollmill.rollout.prepare import questions_of, tasks_of
 
 PETS = "CREATE TABLE pets (id INTEGER PRIMARY KEY, name TEXT); INSERT INTO pets VALUES (1, 'Max');"
 CARS = "CREATE TABLE cars (plate TEXT, maker TEXT); INSERT INTO cars VALUES ('X1', 'Saab');"
@@ -48,4 +49,5 @@ def prepare(*data, auditor=exclude_missing, **settings):
             **settings,
         }
     )
-    return select_tasks(config, read_tasks(config.data), auditor)
+    with mock.patch.object(SqlEnvironment, "audit", staticmethod(auditor)):
+        return tasks_of(config, questions_of(config))

@@ -4,8 +4,8 @@ from contextlib import closing
 
 import pytest
 
-from rollmill.tasks.database import connect_read_only
-from rollmill.tasks.structure import reading
+from rollmill.environments.sql.read_only import connect_read_only
+from rollmill.environments.sql.schema.structure import reading
 from support.task_files import PETS, make_database
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from rollmill.core.config.grading import Grading
 from rollmill.environments.sql.environment import SqlEnvironment
-from rollmill.tasks.database import connect_read_only
+from rollmill.environments.sql.read_only import connect_read_only
 from support.task_files import make_database, prepare
 
 DEMO = Path(__file__).resolve().parents[2] / "demo"

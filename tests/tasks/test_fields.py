@@ -7,9 +7,8 @@ import pytest
 from rollmill.core.config import Config
 from rollmill.core.config.data import DataSource
 from rollmill.core.errors import InputError
-from rollmill.core.plan import Plan
-from rollmill.dag.triggers import Triggers
-from rollmill.tasks.loading import read_tasks, referenced_files
+from rollmill.dag.files import Dag
+from rollmill.environments.reading import read_questions, referenced_files
 from support.task_files import make_database
 
 ROWS = [
@@ -41,12 +40,12 @@ def source(fields, rows=ROWS, write=WRITERS["json"]):
 @pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
 def test_a_file_with_its_own_names_is_read_with_fields_and_names_them_without(write):
     mapped = [source(FIELDS, write=write)]
-    assert [(task.db_id, task.question, task.gold_sql, task.excluded) for task in read_tasks(mapped)] == [
+    assert [(task.db_id, task.question, task.gold_sql, task.excluded) for task in read_questions(mapped)] == [
         ("pets", "How come?", "SELECT 1", None),
         ("shop", "Which one?", "SELECT 2", None),
     ]
     assert [path.name for path in referenced_files(mapped)] == ["pets.sqlite", "shop.sqlite"]
-    for read in (read_tasks, referenced_files):
+    for read in (read_questions, referenced_files):
         with pytest.raises(InputError, match="`fields`"):
             read([source({}, write=write)])
 
@@ -54,13 +53,13 @@ def test_a_file_with_its_own_names_is_read_with_fields_and_names_them_without(wr
 @pytest.mark.parametrize("left_out", FIELDS)
 def test_any_main_field_that_is_left_unmapped_names_fields(left_out):
     with pytest.raises(InputError, match=rf"no `{left_out}`.*`fields`"):
-        read_tasks([source({ours: theirs for ours, theirs in FIELDS.items() if ours != left_out})])
+        read_questions([source({ours: theirs for ours, theirs in FIELDS.items() if ours != left_out})])
 
 
 def test_a_mapped_field_wins_over_its_usual_names_even_where_it_is_blank():
     usual = {"db_id": "pets", "question": "Why?", "sql": "SELECT 0", "query": "SELECT 0"}
     rows = [usual | {"fixed": ["SELECT 1"]}, usual | {"fixed": []}]
-    tasks = read_tasks([source({"gold_sql": "fixed.0", "family": "db_id"}, rows)])
+    tasks = read_questions([source({"gold_sql": "fixed.0", "family": "db_id"}, rows)])
     assert [(task.gold_sql, task.family, task.db_id) for task in tasks] == [
         ("SELECT 1", "pets", "pets"),
         (None, "pets", "pets"),
@@ -79,7 +78,7 @@ def test_a_mapped_field_wins_over_its_usual_names_even_where_it_is_blank():
 )
 def test_a_wrong_mapping_is_explained(wrong, message):
     with pytest.raises(InputError, match=message):
-        read_tasks([source(FIELDS | wrong)])
+        read_questions([source(FIELDS | wrong)])
 
 
 def test_another_mapping_reruns_prepare():
@@ -91,6 +90,6 @@ def test_another_mapping_reruns_prepare():
             "models": {"m": {"engine": "transformers", "model": "owner/name"}},
             "stages": [{"name": "planner", "model": "m", "prompt": "planner"}],
         }
-        return Triggers(Plan(Config.model_validate(settings))).prepare()
+        return Dag(Config.model_validate(settings)).triggers.prepare()
 
     assert trigger("Original") == trigger("Original") != trigger("Paraphrase")

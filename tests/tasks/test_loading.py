@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from rollmill.core.config.data import DataSource
 from rollmill.core.errors import InputError
 from rollmill.core.task import Task
+from rollmill.environments.reading import read_questions, referenced_files
 from rollmill.store.tables import write_rows
-from rollmill.tasks.loading import read_tasks, referenced_files
 from support.task_files import make_database, question, write_jsonl
 
 
@@ -24,7 +24,7 @@ def source(rows, path="tasks.jsonl", split="train", databases="dbs", **more):
 
 
 def load(*rows, **options):
-    return read_tasks([source(rows, **options)])
+    return read_questions([source(rows, **options)])
 
 
 def ids(*rows, **options):
@@ -68,7 +68,7 @@ def test_ids_survive_reordering_growth_renaming_and_a_corrected_gold():
 
 def test_ids_tell_apart_split_database_evidence_and_repeats_across_files():
     rows = [question(), question(db_id="cars"), question(evidence="a hint")]
-    tasks = read_tasks([source(rows), source(rows, split="dev"), source(rows, path="more.jsonl")])
+    tasks = read_questions([source(rows), source(rows, split="dev"), source(rows, path="more.jsonl")])
     assert len({task.task_id for task in tasks}) == 9
 
 
@@ -77,12 +77,12 @@ def test_a_task_id_used_twice_names_both_places():
     with pytest.raises(
         InputError, match=r"b.jsonl, line 2: task_id '1' is already used by tasks.jsonl, line 1"
     ):
-        read_tasks(sources)
+        read_questions(sources)
 
 
 def test_a_file_listed_twice_for_one_split_is_refused():
     with pytest.raises(InputError, match=r"data\[1\]: .* already listed"):
-        read_tasks([source([question()])] * 2)
+        read_questions([source([question()])] * 2)
 
 
 def test_a_supplied_schema_is_kept_as_text_or_as_python_prints_it():

@@ -7,11 +7,11 @@ import pytest
 from rollmill.core.config.data import SchemaText
 from rollmill.core.errors import InputError
 from rollmill.core.task import Task
-from rollmill.tasks import structure
-from rollmill.tasks.budget import estimate_tokens
-from rollmill.tasks.database import connect_read_only
-from rollmill.tasks.descriptions import Descriptions
-from rollmill.tasks.schema_text import with_schema_text
+from rollmill.environments.sql.read_only import connect_read_only
+from rollmill.environments.sql.schema import structure
+from rollmill.environments.sql.schema.budget import estimate_tokens
+from rollmill.environments.sql.schema.descriptions import Descriptions
+from rollmill.environments.sql.schema.text import with_schema_text
 from support.task_files import make_database
 
 SCHOOLS = """

@@ -20,7 +20,7 @@ def finished(tmp_path_factory):
         project = Project(tmp_path_factory.mktemp("run") / "mon projet é", train=3, dev=1, **pipeline(server))
         broken = question(4) | {"sql": "SELECT golden FROM no_such_table"}
         project.write_questions("train", [*map(question, (1, 2, 3)), broken, question(4) | {"db_id": "lost"}])
-        shutil.copy(CHECKOUT / "src/rollmill/prompts/builtin/fixer.jinja", project.folder)
+        shutil.copy(CHECKOUT / "src/rollmill/environments/sql/templates/fixer.jinja", project.folder)
         project.settings["stages"][2]["prompt"] = "fixer.jinja"
         project.output, project.requests = project.snakemake().stdout, server.requests
     return project

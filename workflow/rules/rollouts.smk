@@ -1,48 +1,68 @@
 # The tree grows stage by stage. Grading sits between stages, as later prompts hold earlier results.
 
 
-rule render:
-    input:
-        layout.tasks,
-        lambda wildcards: dag.model(wildcards.tree, wildcards.stage),
-        lambda wildcards: dag.tables_above(wildcards.tree, wildcards.stage, wildcards.shard),
-    output:
-        layout.stage_table("{tree}", "{stage}", "prompts", "{shard}"),
-        layout.stage_table("{tree}", "{stage}", "nodes", "{shard}"),
-    params:
-        settings=lambda wildcards: dag.triggers.render(wildcards.tree, wildcards.stage),
-    script:
-        "../scripts/render.py"
+if dag.config.fuse:
 
+    # Named as the rule that it stands for, so that a profile gives it the same resources.
+    rule generate:
+        input:
+            layout.tasks,
+            lambda wildcards: [dag.model(wildcards.tree, stage.name) for stage in dag.config.stages],
+        output:
+            dag.stage_tables("{tree}", "{shard}"),
+        threads: dag.fused_threads(on_cluster=workflow.non_local_exec)
+        resources:
+            gpu=lambda wildcards: dag.fused_gpus(wildcards.tree),
+        params:
+            settings=lambda wildcards: dag.triggers.grow(wildcards.tree),
+            context=lambda wildcards: [
+                dag.context_mark(wildcards.tree, stage.name, wildcards.shard) for stage in dag.config.stages
+            ],
+        script:
+            "../scripts/grow.py"
 
-rule generate:
-    input:
-        layout.tasks,
-        layout.stage_table("{tree}", "{stage}", "prompts", "{shard}"),
-        lambda wildcards: dag.model(wildcards.tree, wildcards.stage),
-    output:
-        layout.stage_table("{tree}", "{stage}", "samples", "{shard}"),
-    threads: lambda wildcards: dag.generate_threads(wildcards.stage, on_cluster=workflow.non_local_exec)
-    resources:
-        gpu=lambda wildcards: dag.generate_gpus(wildcards.stage),
-    params:
-        settings=lambda wildcards: dag.triggers.generate(wildcards.tree, wildcards.stage),
-        context=lambda wildcards: dag.context_mark(wildcards.tree, wildcards.stage, wildcards.shard),
-    script:
-        "../scripts/generate.py"
+else:
 
+    rule render:
+        input:
+            layout.tasks,
+            lambda wildcards: dag.model(wildcards.tree, wildcards.stage),
+            lambda wildcards: dag.tables_above(wildcards.tree, wildcards.stage, wildcards.shard),
+        output:
+            layout.stage_table("{tree}", "{stage}", "prompts", "{shard}"),
+            layout.stage_table("{tree}", "{stage}", "nodes", "{shard}"),
+        params:
+            settings=lambda wildcards: dag.triggers.render(wildcards.tree, wildcards.stage),
+        script:
+            "../scripts/render.py"
 
-rule grade:
-    input:
-        layout.tasks,
-        layout.stage_table("{tree}", "{stage}", "samples", "{shard}"),
-    output:
-        layout.stage_table("{tree}", "{stage}", "grades", "{shard}"),
-    threads: lambda wildcards: dag.grade_threads(wildcards.stage)
-    params:
-        settings=lambda wildcards: dag.triggers.grade(wildcards.stage),
-    script:
-        "../scripts/grade.py"
+    rule generate:
+        input:
+            layout.tasks,
+            layout.stage_table("{tree}", "{stage}", "prompts", "{shard}"),
+            lambda wildcards: dag.model(wildcards.tree, wildcards.stage),
+        output:
+            layout.stage_table("{tree}", "{stage}", "samples", "{shard}"),
+        threads: lambda wildcards: dag.generate_threads(wildcards.stage, on_cluster=workflow.non_local_exec)
+        resources:
+            gpu=lambda wildcards: dag.generate_gpus(wildcards.stage),
+        params:
+            settings=lambda wildcards: dag.triggers.generate(wildcards.tree, wildcards.stage),
+            context=lambda wildcards: dag.context_mark(wildcards.tree, wildcards.stage, wildcards.shard),
+        script:
+            "../scripts/generate.py"
+
+    rule grade:
+        input:
+            layout.tasks,
+            layout.stage_table("{tree}", "{stage}", "samples", "{shard}"),
+        output:
+            layout.stage_table("{tree}", "{stage}", "grades", "{shard}"),
+        threads: lambda wildcards: dag.grade_threads(wildcards.stage)
+        params:
+            settings=lambda wildcards: dag.triggers.grade(wildcards.stage),
+        script:
+            "../scripts/grade.py"
 
 
 rule credit:
@@ -52,6 +72,8 @@ rule credit:
     output:
         layout.tree_table("{tree}", "credit", "{shard}"),
         layout.tree_table("{tree}", "leaves", "{shard}"),
+        layout.tree_table("{tree}", "standings", "{shard}"),
+        layout.tree_table("{tree}", "scores", "{shard}"),
     script:
         "../scripts/credit.py"
 

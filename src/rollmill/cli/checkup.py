@@ -24,7 +24,7 @@ from rollmill.engines.gpus import query_gpus, visible_gpus
 from rollmill.engines.server.client import open_server
 from rollmill.engines.vllm.toolchain import shortcomings
 from rollmill.environments.bash.sandbox import check_sandbox
-from rollmill.tasks.loading import read_tasks
+from rollmill.rollout.prepare import questions_of
 from rollmill.training.availability import check_training
 
 PATIENCE_S = 20
@@ -111,7 +111,7 @@ def _profile(config: Config, profile: Path) -> str:
 
 def _tasks(config: Config) -> str:
     check_inputs(config)
-    tasks = read_tasks(config.data)
+    tasks = questions_of(config)
     places = [place for task in tasks if (place := task.db_path or task.repo)]
     absent = {place for place in set(places) if not Path(place).exists()}
     lost = sum(place in absent for place in places)

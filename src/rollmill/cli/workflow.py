@@ -23,3 +23,19 @@ def snakemake_command(arguments: Sequence[str], configfiles: Sequence[Path] = ()
     if not any(_SETS_CORES.match(argument) for argument in arguments):
         command += ["--cores", "all"]
     return [*command, "--rerun-incomplete", "--snakefile", str(workflow_folder() / "Snakefile"), *arguments]
+
+
+def readable_config(path: Path) -> Path:
+    """Snakemake reads only UTF-8, and names neither the line nor the cause of a YAML error."""
+    from rollmill.core.config.loading import read_settings
+    from rollmill.core.ids import digest
+    from rollmill.core.text import read_text
+
+    read_settings(path)
+    content = read_text(path).encode()
+    if content == path.read_bytes():
+        return path
+    copy = Path(".snakemake/rollmill") / f"{digest(content)}.yaml"
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    copy.write_bytes(content)
+    return copy.absolute()

@@ -18,6 +18,10 @@ class ConfigError(InputError):
     """The configuration is wrong. The message starts with the key."""
 
 
+class UserCodeError(RollmillError):
+    """A user's environment raised, hung or gave no score. Never a zero."""
+
+
 class InfrastructureError(RollmillError, RuntimeError):
     """A server, disk or process failed. Never a score and never cached."""
 

@@ -98,6 +98,34 @@ class Grade:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Standing(Node):
+    """A node, with the answer that stands there."""
+
+    weight: float  # its share of the task, level by level
+    answer_id: str | None  # its own sample or, for a critique or a skipped stage, the latest answer above
+    correct: bool | None
+    draft_id: str | None  # the answer that stood at its parent
+    draft_correct: bool | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TaskScore:
+    """How one task fared after one stage that answers."""
+
+    task_id: str
+    stage: str
+    is_first: bool
+    is_final: bool
+    accuracy: float
+    reward: float
+    oracle: bool  # whether any answer is right
+    vote: bool | None  # whether the result with the most weight is right; None where there is no vote
+    voted_id: str | None
+    draws: int  # the first stage's samples at its highest temperature
+    correct_draws: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Leaf:
     """One whole trajectory and the answer that it ends with."""
 

@@ -1,12 +1,19 @@
 """The unit of work: one question or one issue."""
 
 from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
 
 TRAIN_SPLIT = "train"
+COLUMN_INPUTS = ("schema", "question", "issue", "evidence", "db_id", "ready_prompt")
+_COLUMN_TARGET = ("gold_sql", "test_command", "protected", "test_patch", "fail_to_pass", "pass_to_pass")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Task:
+    """The built-in environments have a column for each field. A user's has its fields as JSON."""
+
     task_id: str
     split: str
     family: str
@@ -20,6 +27,7 @@ class Task:
     evidence: str = ""
     schema: str = ""
     ready_prompt: str | None = None
+    inputs_json: str | None = None
 
     # Where it runs. Paths are absolute.
     db_id: str | None = None
@@ -34,6 +42,7 @@ class Task:
     test_patch: str | None = None
     fail_to_pass: list[str] = field(default_factory=list)
     pass_to_pass: list[str] = field(default_factory=list)
+    target_json: str | None = None
 
     # What the audit found.
     content_digest: str | None = None  # of the database or the repository
@@ -42,3 +51,19 @@ class Task:
     trainable: bool = False
     grading: str | None = None  # the settings it was audited under, as JSON, which the reward then uses
     open_thought: str = ""  # the mark, such as <think>, with which its first prompt begins the reasoning
+    definition: str | None = None  # of a user's environment, as JSON, from which the reward makes it again
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """What templates see."""
+        if self.inputs_json is not None:
+            return msgspec.json.decode(self.inputs_json, type=dict[str, Any])
+        shown = {"issue": self.question, "ready_prompt": (self.ready_prompt or "").rstrip()}
+        return {name: shown[name] if name in shown else getattr(self, name) or "" for name in COLUMN_INPUTS}
+
+    @property
+    def target(self) -> dict[str, Any]:
+        """What only the environment sees."""
+        if self.target_json is not None:
+            return msgspec.json.decode(self.target_json, type=dict[str, Any])
+        return {name: value for name in _COLUMN_TARGET if (value := getattr(self, name))}

@@ -25,14 +25,21 @@ def forget(layout: Layout) -> None:
     shutil.rmtree(_folder(layout), ignore_errors=True)
 
 
-def show(layout: Layout) -> None:
+def causes(layout: Layout) -> list[str]:
+    """Each distinct one, with the jobs that it stopped."""
     jobs: dict[str, list[str]] = {}
     for path in sorted(_folder(layout).glob("*.txt")):
         jobs.setdefault(path.read_text(encoding="utf-8"), []).append(path.stem)
-    for cause, names in list(jobs.items())[:MOST_SHOWN]:
-        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        say(f"\nrollmill: {names[0]}{others} failed: {cause}")
-    if jobs:
+    return [
+        f"{names[0]}{f' and {len(names) - 1} more' if len(names) > 1 else ''} failed: {cause}"
+        for cause, names in list(jobs.items())[:MOST_SHOWN]
+    ]
+
+
+def show(layout: Layout) -> None:
+    for cause in (found := causes(layout)):
+        say(f"\nrollmill: {cause}")
+    if found:
         say(f"Logs are in {_folder(layout).parent}. Finished rows are cached, so the next run resumes.")
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from rollmill.core.config import Config
+from rollmill.core.config.models import Model
 from rollmill.core.config.references import ancestors
 from rollmill.core.config.section import NAME_PATTERN
 from rollmill.core.config.stages import Stage
@@ -13,19 +14,22 @@ from rollmill.core.ids import digest
 from rollmill.core.plan import Plan, Tree
 from rollmill.dag.contexts import context_mark
 from rollmill.dag.triggers import Triggers
-from rollmill.report.paths import prediction_files
+from rollmill.engines.gpus import place_on_gpus
+from rollmill.environments.loader import Environments
 from rollmill.signals.exports import paths as exports
 from rollmill.store.layout import Layout, PairTable, StageTable, TreeTable
 
+FUSED_GRADERS = 3
 _STAGE_TABLES: tuple[StageTable, ...] = ("prompts", "nodes", "samples", "grades")
-_TREE_TABLES: tuple[TreeTable, ...] = ("credit", "leaves")
+_TREE_TABLES: tuple[TreeTable, ...] = ("standings", "leaves", "credit", "scores")
 _PAIR_TABLES: tuple[PairTable, ...] = ("pairs", "pair_yield")
 
 
 class Dag:
     def __init__(self, config: Config) -> None:
         self.config, self.plan, self.layout = config, Plan(config), Layout(config.output)
-        self.triggers = Triggers(self.plan)
+        self.environments = Environments.of(config)
+        self.triggers = Triggers(self.plan, self.environments)
 
     @property
     def wildcard_patterns(self) -> dict[str, str]:
@@ -101,7 +105,11 @@ class Dag:
         return [
             path
             for each in ([tree] if tree else self.plan.trees)
-            for path in prediction_files(self.config, each)
+            for name in dict.fromkeys(stage.environment for stage in self.config.stages)
+            for _, paths in self.layout.predictions(
+                self.config, each, self.environments[name].prediction_suffixes
+            )
+            for path in paths
         ]
 
     def training_inputs(self, round_name: str, stage: str) -> list[Path]:
@@ -125,6 +133,23 @@ class Dag:
 
     def generate_gpus(self, stage: str) -> int:
         return self.config.models[self.config.stage(stage).model].job_gpus
+
+    def fused_threads(self, *, on_cluster: bool) -> int:
+        stages = self.config.stages
+        return (
+            max(self.generate_threads(stage.name, on_cluster=on_cluster) for stage in stages) + FUSED_GRADERS
+        )
+
+    def fused_models(self, tree: str) -> list[Model]:
+        """What a fused job holds at once. Stages share a model until one of them is trained."""
+        round_, held = self.plan.tree(tree).round, {}
+        for stage in self.config.stages:
+            model = self.config.models[stage.model]
+            held[model.model_dump_json(), self.plan.trained_for(round_, stage.name) and stage.name] = model
+        return list(held.values())
+
+    def fused_gpus(self, tree: str) -> int:
+        return len({gpu for place in place_on_gpus(self.fused_models(tree)) for gpu in place})
 
     def training_gpus(self, round_name: str, stage: str) -> int:
         return self.plan.recipes(self.plan.round(round_name))[stage].job_gpus(self.generate_gpus(stage))

@@ -21,8 +21,8 @@ def on_start(dag: Dag, workflow: Any) -> None:
     jobs = list(workflow.dag.needrun_jobs())
     with exit_on_error():
         check_machine(
-            dag.config,
-            sampled={job.wildcards.stage for job in jobs if job.rule.name == "generate"},
+            dag,
+            sampled={name for job in jobs if job.rule.name == "generate" for name in _stages_of(dag, job)},
             trains=any(job.rule.name == "train" for job in jobs),
             on_cluster=workflow.non_local_exec,
         )
@@ -47,6 +47,10 @@ def on_error(dag: Dag, workflow: Any) -> None:
         with suppress(InfrastructureError):
             for ending in slurm.endings(run):
                 say(f"rollmill: {ending}")
+
+
+def _stages_of(dag: Dag, job: Any) -> list[str]:
+    return [stage.name for stage in dag.config.stages] if dag.config.fuse else [job.wildcards.stage]
 
 
 def _slurm_run(workflow: Any) -> str | None:

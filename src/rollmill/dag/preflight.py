@@ -7,26 +7,43 @@ from pathlib import Path
 from rollmill.core.config import Config
 from rollmill.core.config.references import ancestors, require_known
 from rollmill.core.errors import ConfigError, suggest
+from rollmill.dag.files import Dag
 from rollmill.engines.availability import check_model, check_model_files
+from rollmill.engines.gpus import SHARED_CAPACITY, visible_gpus
+from rollmill.environments.base import Environment
+from rollmill.environments.loader import Environments
+from rollmill.environments.reading import read_questions
 from rollmill.prompts.template_checks import check_templates
-from rollmill.signals.exports.paths import check_exports
-from rollmill.tasks.loading import read_tasks
+from rollmill.signals.exports.paths import check_exports, gold_datasets
 from rollmill.training.availability import check_training
 
 MAX_LEAVES_PER_TASK = 65_536
 
 
-def check_machine(config: Config, *, sampled: Collection[str], trains: bool, on_cluster: bool) -> None:
+def check_machine(dag: Dag, *, sampled: Collection[str], trains: bool, on_cluster: bool) -> None:
     """Only what the jobs about to run need, so that a laptop can prepare or report on a GPU experiment."""
+    config = dag.config
     stages = [config.stage(name) for name in sorted(sampled)]
     for name in dict.fromkeys(stage.model for stage in stages):
         check_model(f"models.{name}", config.models[name], on_cluster=on_cluster)
     for key, recipe in config.recipes.items() if trains else ():
         check_training(key, recipe)
-    if not on_cluster and any(stage.environment == "bash" for stage in stages):
-        from rollmill.environments.bash.sandbox import check_sandbox
+    for name in () if on_cluster else dict.fromkeys(stage.environment for stage in stages):
+        dag.environments[name].check_machine()
+    if config.fuse and stages and not on_cluster:
+        _check_fused_gpus(dag)
 
-        check_sandbox(config.sandbox)
+
+def _check_fused_gpus(dag: Dag) -> None:
+    for tree in dag.plan.trees:
+        models = [model for model in dag.fused_models(tree.name) if model.job_gpus]
+        if len(models) > 1 and (needed := dag.fused_gpus(tree.name)) > (seen := len(visible_gpus())):
+            listed = ", ".join(f"{m.model} ({m.job_gpus} at {m.gpu_memory_share:g})" for m in models)
+            raise ConfigError(
+                f"fuse: one job would hold {listed} in {tree.round.name}, which takes {needed} GPUs, and "
+                f"this machine shows {seen}. Lower `gpu_memory_share` until the models on a GPU add up to "
+                f"at most {SHARED_CAPACITY}, or set `fuse: false` to load one model at a time."
+            )
 
 
 def check_inputs(config: Config) -> None:
@@ -42,9 +59,13 @@ def check_inputs(config: Config) -> None:
             raise ConfigError(f"{key}: {folder} is a file. Name a folder.")
     if set("{}") & set(str(config.output)):
         raise ConfigError("output: Snakemake reads braces as wildcards. Name a folder without them.")
-    check_templates(config)
     check_exports(config)
-    _check_families(config)
+    with Environments.of(config) as environments:
+        check_templates(
+            config, {stage.environment: environments[stage.environment].inputs for stage in config.stages}
+        )
+        _check_solutions(config, environments)
+        _check_families(config, environments)
     _check_tree_size(config)
 
 
@@ -59,9 +80,18 @@ def _require_path(key: str, path: Path | None) -> None:
     raise ConfigError(f"{key}: {path} does not exist. {fix}")
 
 
-def _check_families(config: Config) -> None:
+def _check_solutions(config: Config, environments: Environments) -> None:
+    for dataset in gold_datasets(config):
+        if type(environment := environments[dataset.stage.environment]).solution is Environment.solution:
+            raise ConfigError(
+                f"Stage '{dataset.stage.name}' needs gold replies, and {type(environment).__name__} "
+                "has none. Give it `solution(self, task)`, which returns a right reply."
+            )
+
+
+def _check_families(config: Config, environments: Environments) -> None:
     if any(stage.families for stage in config.stages):
-        known = {task.family for task in read_tasks(config.data)}
+        known = {task.family for task in read_questions(config.data, environments)}
         for position, stage in enumerate(config.stages):
             for family in stage.families or ():
                 require_known(f"stages[{position}].families", "family", family, known)

@@ -16,13 +16,14 @@ from pydantic import BaseModel
 from rollmill.core.config import Config
 from rollmill.core.config.references import ancestors
 from rollmill.core.config.stages import Stage
-from rollmill.core.errors import ConfigError, exit_on_error
+from rollmill.core.errors import exit_on_error
 from rollmill.core.ids import digest, stat_digest
 from rollmill.core.plan import Plan
 from rollmill.engines.fetching import watched_files
+from rollmill.environments.loader import Environments
+from rollmill.environments.reading import referenced_files
 from rollmill.prompts.templates import template_source
 from rollmill.store.layout import Layout
-from rollmill.tasks.loading import referenced_files
 
 _SAMPLING = {"temperature", "top_p", "top_k", "max_tokens", "stop", "max_episode_tokens", "max_episode_s"}
 _WEIGHTS = {
@@ -41,6 +42,7 @@ _WEIGHTS = {
 @dataclass(frozen=True)
 class Triggers:
     plan: Plan
+    environments: Environments
 
     @property
     def _config(self) -> Config:
@@ -54,10 +56,13 @@ class Triggers:
         """By size and time, since Snakemake would miss a file that an older one has replaced."""
         sources = self._config.data
         with exit_on_error():
-            referenced = referenced_files(sources)
+            referenced = referenced_files(sources, self.environments)
+            code = [self.environments.default, *map(self._code, self.environments.defined)]
             programs = [str(path) for path in referenced if path.stat().st_mode & stat.S_IXUSR]
             files = stat_digest([*(source.path for source in sources), *referenced]), programs
-        return digest(version("rollmill"), _dump(self._config, {"data"}), files, self._first_templates())
+        return digest(
+            version("rollmill"), _dump(self._config, {"data"}), files, code, self._first_templates()
+        )
 
     def _first_templates(self) -> object:
         """Each task records whether its first prompt opens a thought."""
@@ -80,18 +85,19 @@ class Triggers:
         settings = _dump(self._config, {"seed", "schema_text", "audit", "grading", "sandbox"})
         return digest(self.read_tasks(), settings, environments, *self._installed(*self._config.stages))
 
-    def _installed(self, *stages: Stage) -> list[str]:
-        """What bash tasks find in their sandbox. Nothing, where none of the stages has one."""
-        return [self._installation] if any(stage.environment == "bash" for stage in stages) else []
+    def _installed(self, *stages: Stage) -> list[object]:
+        return [self._installations[name] for name in sorted({stage.environment for stage in stages})]
 
     @cached_property
-    def _installation(self) -> str:
-        from rollmill.environments.bash.installation import installation_digest
+    def _installations(self) -> dict[str, object]:
+        """The code and the programs that each environment in use grades with."""
+        names = {stage.environment for stage in self._config.stages}
+        with exit_on_error():
+            return {name: (self.environments[name].installed(), self._code(name)) for name in names}
 
-        try:
-            return installation_digest(self._config.sandbox)
-        except ConfigError as error:  # for the jobs to report, as a run that needs none of them can go on
-            return str(error)
+    def _code(self, name: str) -> object:
+        definition = self.environments.definition(name)
+        return definition and (definition.place, definition.options, definition.code)
 
     def fetch_model(self, name: str) -> str:
         return self._weights[name]
@@ -125,7 +131,15 @@ class Triggers:
 
     def grade(self, name: str) -> str:
         stage = self._config.stage(name)
-        return digest(stage.output, _dump(self._config, {"grading", "sandbox"}), *self._installed(stage))
+        return digest(
+            stage.output, stage.sections, _dump(self._config, {"grading", "sandbox"}), *self._installed(stage)
+        )
+
+    def grow(self, tree: str) -> str:
+        names = [stage.name for stage in self._config.stages]
+        return digest(
+            [(self.render(tree, name), self.generate(tree, name), self.grade(name)) for name in names]
+        )
 
     def choose_pairs(self) -> str:
         return digest(_dump(self._config, {"pairs", "seed"}))
@@ -159,9 +173,9 @@ class Triggers:
         )
 
     def _wording(self, stage: Stage) -> object:
-        return stage.model_dump(mode="json", exclude=_SAMPLING | {"episodes_at_once"}), template_source(
-            stage.prompt
-        )
+        return stage.model_dump(
+            mode="json", exclude=_SAMPLING | {"episodes_at_once", "sections"}
+        ), template_source(stage.prompt)
 
 
 def _dump(section: BaseModel, keys: Set[str]) -> object:

@@ -9,11 +9,12 @@ import re
 import subprocess
 import uuid
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from rollmill.core.config.models import Model
 from rollmill.core.errors import InfrastructureError
 from rollmill.core.progress import say
 from rollmill.store.locks import locked, try_lock
@@ -59,15 +60,32 @@ def query_gpus(fields: str) -> list[str]:
     return [line.strip() for line in listed.splitlines() if line.strip()]
 
 
+def place_on_gpus(models: Sequence[Model]) -> list[list[int]]:
+    """The GPUs, counted from 0, of each model that one job holds. Models share a GPU where they fit."""
+    taken: list[float] = []
+    places: dict[int, list[int]] = {}
+    for position, model in sorted(enumerate(models), key=lambda each: -each[1].gpu_memory_share):
+        share, count = model.gpu_memory_share, model.job_gpus
+        fitting = [gpu for gpu, used in enumerate(taken) if used + share <= SHARED_CAPACITY + 1e-9]
+        places[position] = [*fitting, *range(len(taken), len(taken) + count)][:count]
+        taken += [0.0] * sum(gpu >= len(taken) for gpu in places[position])
+        for gpu in places[position]:
+            taken[gpu] += share
+    return [places[position] for position in range(len(models))]
+
+
 @asynccontextmanager
-async def lease_gpus(count: int, share: float) -> AsyncIterator[Lease]:
-    """Waits until `count` of the visible GPUs each have `share` of their memory unleased."""
+async def lease_gpus(count: int, share: float, held: Lease | None = None) -> AsyncIterator[Lease]:
+    """Unless some are `held`, waits until `count` visible GPUs each have `share` of their memory free."""
+    if held:
+        yield held
+        return
     visible = visible_gpus() if count else []
     if len(visible) < count:
         raise InfrastructureError(f"The model needs {count} GPU(s), and this job sees {len(visible)}.")
     path = _folder() / f"{uuid.uuid4().hex}.lease"
-    with ExitStack() as held:
-        held.callback(path.unlink, missing_ok=True)
+    with ExitStack() as kept:
+        kept.callback(path.unlink, missing_ok=True)
         waited = False
         while True:
             with locked(_folder() / "ledger"):
@@ -77,7 +95,7 @@ async def lease_gpus(count: int, share: float) -> AsyncIterator[Lease]:
                 ]
                 if len(free) >= count:
                     devices = sorted(free, key=lambda gpu: taken[gpu])[:count]
-                    file = held.enter_context(path.open("x"))
+                    file = kept.enter_context(path.open("x"))
                     try_lock(file)  # others look only while they hold the ledger
                     print(share, *devices, file=file, flush=True)
                     break

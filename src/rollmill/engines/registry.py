@@ -5,13 +5,17 @@ from pathlib import Path
 
 from rollmill.core.config.models import Model
 from rollmill.core.generation import ModelFiles
+from rollmill.engines.gpus import Lease
 from rollmill.engines.protocol import Engine
 
 
 def open_engine(
-    model: Model, files: ModelFiles, *, log: Path, threads: int
+    model: Model, files: ModelFiles, *, log: Path, threads: int, lease: Lease | None = None
 ) -> AbstractAsyncContextManager[Engine]:
-    """Entering loads or reaches the model. A managed server appends its output to `log`."""
+    """Entering loads or reaches the model. A managed server appends its output to `log`.
+
+    Without a `lease`, the engine waits for GPUs of its own.
+    """
     match model.engine:
         case "server":
             from rollmill.engines.server.client import open_server
@@ -20,8 +24,8 @@ def open_engine(
         case "vllm":
             from rollmill.engines.vllm.managed import open_vllm
 
-            return open_vllm(model, files, log)
+            return open_vllm(model, files, log, lease)
         case "transformers":
             from rollmill.engines.local.engine import open_transformers
 
-            return open_transformers(model, files, threads)
+            return open_transformers(model, files, threads, lease)

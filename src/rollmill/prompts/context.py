@@ -67,15 +67,15 @@ class Critique:
         return len(self.parts)
 
 
-def ancestor_of(stage: Stage, sample: Sample, grade: Grade) -> Ancestor:
+def ancestor_of(sample: Sample, grade: Grade, answer_name: str) -> Ancestor:
     answer, reply = grade.answer or "", parse_reply(sample.text, sample.open_thought)
     return Ancestor(
         text=reply.content,
         reasoning=reply.reasoning,
         finish_reason=sample.finish_reason,
         answer=answer,
-        sql=answer if stage.environment == "sql" else "",
-        patch=answer if stage.environment == "bash" else "",
+        sql=answer if answer_name == "sql" else "",
+        patch=answer if answer_name == "patch" else "",
         status=grade.status,
         feedback=grade.feedback or "",
         error=grade.error or "",
@@ -106,16 +106,7 @@ def variables(
             draft, critiques = ancestor, []
     if lineage:
         seen |= {"draft": draft, "critique": _combine(critiques, verbatim)}
-    return seen | {
-        "schema": task.schema,
-        "question": task.question,
-        "issue": task.question,
-        "evidence": task.evidence,
-        "db_id": task.db_id or "",
-        "ready_prompt": (task.ready_prompt or "").rstrip(),
-        "max_turns": stage.turn_limit,
-        "chat_format": chat_format,
-    }
+    return seen | {"max_turns": stage.turn_limit, "chat_format": chat_format} | task.inputs
 
 
 def _combine(critiques: Sequence[tuple[Stage, Ancestor]], verbatim: bool) -> Critique:

@@ -1,12 +1,10 @@
 """Reads a critique's sections and verdict."""
 
 import re
+from collections.abc import Sequence
 
 from rollmill.core.records import Section, Verdict
 
-_NAMES = "select|condition|join|order"
-# A cut-off or careless reply leaves a section open, so the next opening tag ends one too.
-_SECTION = re.compile(rf"<({_NAMES})>(.*?)(?=</?(?:{_NAMES})>|\Z)", re.IGNORECASE | re.DOTALL)
 _JUDGEMENT = r"(incorrect|not correct|wrong|correct)\b"
 _CONCLUSION = re.compile(rf"\b(?:conclude|conclusion|verdict)\W{{1,8}}{_JUDGEMENT}", re.IGNORECASE)
 _STATEMENT = re.compile(
@@ -20,12 +18,17 @@ _EITHER = re.compile(
 )
 
 
-def read_critique(content: str) -> tuple[Verdict | None, list[Section]]:
+def read_critique(content: str, tags: Sequence[str]) -> tuple[Verdict | None, list[Section]]:
     """One incorrect section makes the whole incorrect. The verdict is None when the reply gives none."""
+    names = "|".join(map(re.escape, tags)) or "(?!)"
+    # A cut-off or careless reply leaves a section open, so the next opening tag ends one too.
+    section = re.compile(rf"<({names})>(.*?)(?=</?(?:{names})>|\Z)", re.IGNORECASE | re.DOTALL)
+    spelled = {tag.lower(): tag for tag in tags}
     sections = [
-        Section(name.lower(), text.strip(), _last_verdict(text)) for name, text in _SECTION.findall(content)
+        Section(spelled.get(name.lower(), name), text.strip(), _last_verdict(text))
+        for name, text in section.findall(content)
     ]
-    verdicts = [section.verdict for section in sections] + [_last_verdict(_SECTION.sub("", content))]
+    verdicts = [each.verdict for each in sections] + [_last_verdict(section.sub("", content))]
     return overall(verdicts), sections
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import get_args
 
 import jinja2
@@ -16,15 +16,17 @@ from rollmill.core.task import Task
 from rollmill.prompts.context import SKIPPED, Ancestor, Critique, variables
 from rollmill.prompts.templates import jinja_for, template_source
 
-_ANY_TASK = Task(task_id="", split="", family="", question="")
+_ANY_TASK = Task(task_id="", split="", family="", question="", inputs_json="{}")
 _VALUES = {"status": get_args(Status), "verdict": get_args(Verdict)}
 _PRIVATE = ("gold", "target", "reward", "correct", "answer")
 
 
-def check_templates(config: Config) -> None:
+def check_templates(config: Config, inputs: Mapping[str, Sequence[str]]) -> None:
+    """`inputs` lists what each environment shows of a task."""
     for position, stage in enumerate(config.stages):
         key = f"stages[{position}]"
         visible = variables(_ANY_TASK, stage, None, [(above, SKIPPED) for above in ancestors(config, stage)])
+        visible |= dict.fromkeys(inputs[stage.environment], "")
         _check(f"{key}.prompt", template_source(stage.prompt, f"{key}.prompt"), visible)
         if stage.when is not None:
             _check(f"{key}.when", f"{{{{ ({stage.when}) }}}}", visible)
@@ -37,7 +39,10 @@ def _check(key: str, source: str, visible: Mapping[str, object]) -> None:
     except jinja2.TemplateSyntaxError as error:
         raise ConfigError(f"{key}: not valid Jinja at line {error.lineno}: {error.message}") from None
     for name in sorted(used - visible.keys()):
-        raise ConfigError(f"{key}: unknown variable '{name}'. {_fix(name, visible)}")
+        raise ConfigError(
+            f"{key}: unknown variable '{name}'. {_fix(name, visible)} "
+            "Of a task's fields, a template sees only its environment's `inputs`."
+        )
     if list(meta.find_referenced_templates(template)):
         raise ConfigError(f"{key}: a template cannot load another. Paste that text in.")
     if not used and (field := re.search(r"{(\w+)}", source)):

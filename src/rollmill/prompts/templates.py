@@ -11,13 +11,14 @@ from rollmill.core.errors import ConfigError, suggest
 from rollmill.core.generation import Message
 from rollmill.core.text import read_text
 
-BUILTIN_FOLDER = Path(__file__).parent / "builtin"
+_ENVIRONMENTS = Path(__file__).parents[1] / "environments"  # each keeps its own templates
 
 
 def builtin_templates() -> dict[str, Path]:
     return {
-        path.relative_to(BUILTIN_FOLDER).with_suffix("").as_posix(): path
-        for path in sorted(BUILTIN_FOLDER.rglob("*.jinja"))
+        path.relative_to(folder).with_suffix("").as_posix(): path
+        for folder in sorted(_ENVIRONMENTS.glob("*/templates"))
+        for path in sorted(folder.rglob("*.jinja"))
     }
 
 

@@ -11,7 +11,7 @@ from rollmill.core.errors import InfrastructureError
 from rollmill.core.plan import Plan, Tree
 from rollmill.core.task import TRAIN_SPLIT
 from rollmill.report import schema
-from rollmill.report.duck import Connection, connect, literal, scan, statement
+from rollmill.report.duck import Connection, connect, literal, scan
 from rollmill.rollout.stored import shards
 from rollmill.store.atomic import replacing
 from rollmill.store.layout import Layout, StageTable
@@ -68,28 +68,18 @@ def _copy_tree(connection: Connection, config: Config, tree: Tree) -> None:
 
     everything = [stage.name for stage in config.stages]
     files: dict[str, list[Path]] = {
-        table: of_stages(table, *everything) for table in ("prompts", "samples", "grades", "nodes")
+        table: of_stages(table, *everything) for table in ("prompts", "samples", "grades")
     }
-    for whole in ("leaves", "credit"):
+    files["nodes"] = [part.tree_path("standings") for part in parts]
+    for whole in ("leaves", "credit", "scores"):
         files[whole] = [part.tree_path(whole) for part in parts]
     for paired in ("pairs", "pair_yield") if config.pairs and tree.split == TRAIN_SPLIT else ():
         files[paired] = [part.pair_path(rules.name, paired) for rules in config.pairs for part in parts]
 
-    scans = {table: scan(paths) for table, paths in files.items() if table != "nodes"}
     for table, paths in files.items():
         _insert(connection, "files", [(tree.name, table, path.relative_to(config.output)) for path in paths])
-        if table in scans:
-            columns = f"*, {_OUTCOME}" if table == "grades" else _slim(table)
-            connection.execute(f"INSERT INTO {table} BY NAME SELECT {labels}, {columns} FROM {scans[table]}")
-
-    connection.execute("TRUNCATE placed")
-    for name in everything:
-        nodes, grades = scan(of_stages("nodes", name)), scan(of_stages("grades", name))
-        connection.execute(statement("placed").format(nodes=nodes, grades=grades))
-    connection.execute(
-        f"INSERT INTO nodes BY NAME SELECT {labels}, * EXCLUDE (place, reward, result) FROM placed"
-    )
-    connection.execute(statement("scores").format(labels=labels, samples=scans["samples"]))
+        columns = f"*, {_OUTCOME}" if table == "grades" else _slim(table)
+        connection.execute(f"INSERT INTO {table} BY NAME SELECT {labels}, {columns} FROM {scan(paths)}")
 
 
 def _slim(table: str) -> str:

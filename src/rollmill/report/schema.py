@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
-from rollmill.core.records import Credit, Grade, Leaf, Node, Pair, PairYield, Prompt, Sample
+from rollmill.core.records import Credit, Grade, Leaf, Pair, PairYield, Prompt, Sample, Standing, TaskScore
 from rollmill.core.task import Task
 from rollmill.report.reader import VIEWS
 from rollmill.store.tables import schema_of
@@ -12,12 +12,12 @@ from rollmill.store.tables import schema_of
 BULKY = {view.table: view.bulky for view in VIEWS.values()}
 
 _LABELS = "tree VARCHAR, round VARCHAR, arm VARCHAR, split VARCHAR, greedy BOOLEAN"
-_STANDING = "weight DOUBLE, answer_id VARCHAR, correct BOOLEAN, draft_id VARCHAR, draft_correct BOOLEAN"
 _STORED: dict[str, tuple[type, str]] = {
     "prompts": (Prompt, ""),
     "samples": (Sample, ""),
     "grades": (Grade, "outcome VARCHAR"),
-    "nodes": (Node, _STANDING),
+    "nodes": (Standing, ""),
+    "scores": (TaskScore, ""),
     "leaves": (Leaf, ""),
     "credit": (Credit, ""),
     "pairs": (Pair, ""),
@@ -30,9 +30,6 @@ _OWN = {
     "k BIGINT, max_turns BIGINT",
     "pair_sets": "pair_set VARCHAR, position BIGINT, stage VARCHAR, signal VARCHAR",
     "files": "tree VARCHAR, table_name VARCHAR, path VARCHAR",
-    "scores": f"{_LABELS}, task_id VARCHAR, stage VARCHAR, is_first BOOLEAN, is_final BOOLEAN, "
-    "accuracy DOUBLE, reward DOUBLE, oracle BOOLEAN, vote BOOLEAN, voted_id VARCHAR, "
-    "draws BIGINT, correct_draws BIGINT",
 }
 _SCALARS = {"string": "VARCHAR", "int64": "BIGINT", "double": "DOUBLE", "bool": "BOOLEAN", "binary": "BLOB"}
 
@@ -43,9 +40,6 @@ def definitions() -> Iterator[str]:
         yield f"CREATE TABLE {table} ({_LABELS}, {_columns(table, kind)}, {added})"
     for table, columns in _OWN.items():
         yield f"CREATE TABLE {table} ({columns})"
-    # One tree's nodes while their answers are carried down.
-    working = "place BIGINT, reward DOUBLE, result VARCHAR"
-    yield f"CREATE TEMP TABLE placed ({_columns('nodes', Node)}, {_STANDING}, {working})"
 
 
 def _columns(table: str, kind: type) -> str:

@@ -60,6 +60,7 @@ class Story:
     question: str
     evidence: str
     gold_sql: str | None
+    target_json: str | None = None
     environment: str
     family: str
     difficulty: str | None
@@ -80,7 +81,8 @@ def read_stories(connection: Connection, tree: str, task_ids: Sequence[str]) -> 
     def read(kind: type[Part], source: str) -> list[tuple[str, Part]]:
         lists = {"places", "rollouts", "pairs"}
         names = {"task_id", *(each.name for each in fields(kind))} - lists  # type: ignore[arg-type]
-        rows = records(connection, f"SELECT {', '.join(names)} FROM {source}")
+        # An older catalog lacks the newer columns.
+        rows = records(connection, f"SELECT COLUMNS('^({'|'.join(names)})$') FROM {source}")
         return [(row["task_id"], msgspec.convert(row, kind)) for row in rows]
 
     stories = dict(read(Story, f"{own('scores')} JOIN {_tasks(task_ids)} USING (task_id) WHERE is_final"))

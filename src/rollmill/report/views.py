@@ -121,7 +121,7 @@ def _heading(story: Story) -> Iterator[RenderableType]:
     facts.add_column(overflow="fold")
     for name, fact in (
         ("evidence", story.evidence),
-        ("gold", story.gold_sql),
+        ("gold", story.gold_sql or story.target_json),
         ("accuracy", percent(story.accuracy)),
     ):
         if fact:
@@ -152,7 +152,7 @@ def _product(story: Story, rollout: Rollout) -> Iterator[RenderableType]:
         yield Text(f"\nPatch: {_patch_size(rollout.answer)}", "bold")
         yield Text("\n").join(_text(line, _DIFF_COLOURS.get(line[:1], "")) for line in lines)
     elif rollout.answer:
-        yield Text("\nSQL", "bold")
+        yield Text("\nSQL" if story.gold_sql else "\nAnswer", "bold")
         yield _text(rollout.answer)
     if result := rollout.preview or rollout.feedback:
         yield Text("\nResult", "bold")

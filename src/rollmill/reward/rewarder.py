@@ -8,6 +8,7 @@ from typing import Any
 from rollmill.core.config.grading import Grading
 from rollmill.core.errors import InputError
 from rollmill.core.task import Task
+from rollmill.environments.ground_truth import for_grading
 from rollmill.prompts.replies import open_thought, parse_reply
 from rollmill.reward.scoring import grade_replies
 
@@ -20,7 +21,7 @@ class TaskRewarder:
     """Scores completions as the workflow does. It can be pickled, forked and called from any thread.
 
     Each task is graded under the settings of the run that it came from, unless `grading` replaces them.
-    `jobs` is the number of queries run at once: by default one a core, up to 8.
+    `jobs` is the number of answers graded at once: by default one a core, up to 8.
     """
 
     def __init__(
@@ -30,16 +31,12 @@ class TaskRewarder:
         self._jobs = jobs
         self._tasks: dict[str, Task] = {}
         for task in tasks:
-            graded = replace(task, question="", evidence="", schema="", ready_prompt=None)  # small to pickle
+            graded = for_grading(task)  # small to pickle
             if grading:
                 settings = Grading.model_validate_json(task.grading or "{}").model_dump() | dict(grading)
                 graded = replace(graded, grading=Grading.model_validate(settings).model_dump_json())
             known = self._tasks.setdefault(task.task_id, graded)
-            if (known.db_path, known.gold_sql, known.grading) != (
-                task.db_path,
-                task.gold_sql,
-                graded.grading,
-            ):
+            if _graded_by(known) != _graded_by(graded):
                 raise InputError(f"Two tasks have the id '{task.task_id}' but are graded differently.")
 
     def __call__(
@@ -70,11 +67,15 @@ class TaskRewarder:
                 f"Unknown task '{task_id}': it is not among this reward's {len(self._tasks):,} tasks. "
                 "Load the tasks from the run and split that the prompts came from."
             )
-        if task.environment != "sql":
+        if task.repo:
             raise InputError(f"Task '{task_id}' is a {task.environment} task, which one reply cannot answer.")
         if task.excluded:
             raise InputError(f"Task '{task_id}' cannot be graded ({task.excluded}).")
         return task
+
+
+def _graded_by(task: Task) -> tuple[object, ...]:
+    return task.db_path, task.target, task.definition, task.grading
 
 
 def _open_thought(prompt: object, task: Task) -> str:

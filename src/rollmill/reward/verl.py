@@ -1,6 +1,6 @@
 """The reward as verl calls it. Name this file in `reward.custom_reward_function.path`."""
 
-from rollmill.environments.sql.ground_truth import unpack
+from rollmill.environments.ground_truth import unpack
 from rollmill.prompts.replies import parse_reply
 from rollmill.reward.scoring import grade_replies
 

@@ -23,13 +23,17 @@ class Draw:
     seed: int
     key: str
 
+    @property
+    def sample_id(self) -> str:
+        return sample_id(self.prompt.group_id, self.index)
+
     def sample(self, model: str, **outcome: object) -> Sample:
         prompt = self.prompt
         return Sample(
             task_id=prompt.task_id,
             stage=prompt.stage,
             group_id=prompt.group_id,
-            sample_id=sample_id(prompt.group_id, self.index),
+            sample_id=self.sample_id,
             index=self.index,
             temperature=self.sampling.temperature,
             model=model,

@@ -7,6 +7,7 @@ taken to differ and every `when` to hold, so those counts are upper bounds.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from rollmill.core.config import Config
 from rollmill.core.config.models import Model
@@ -14,19 +15,20 @@ from rollmill.core.errors import InputError, RollmillError
 from rollmill.core.generation import ModelFiles
 from rollmill.core.plan import Plan, Tree
 from rollmill.core.progress import say
-from rollmill.core.records import Grade, Node, Prompt, Sample
-from rollmill.core.task import Task
+from rollmill.core.records import Grade, Sample
 from rollmill.engines.fetching import fetch_model, fetch_tokenizer, is_fetched
+from rollmill.engines.pool import EnginePool
+from rollmill.environments.judges import Judges
+from rollmill.environments.loader import Environments
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.draws import Draw
-from rollmill.rollout.grade import grade_samples
-from rollmill.rollout.prepare import audited_tasks, print_audit
+from rollmill.rollout.grade import StageGrader
+from rollmill.rollout.prepare import print_audit, questions_of, tasks_of
 from rollmill.rollout.render import Brancher
-from rollmill.rollout.sampler import open_sampler
+from rollmill.rollout.sampler import Sampler, stage_cache
 from rollmill.rollout.stored import model_files
-from rollmill.rollout.tree import ByTask, TaskTree
+from rollmill.rollout.tree import TaskTree
 from rollmill.store.layout import Layout
-from rollmill.tasks.loading import read_tasks
 
 TASKS_AT_ONCE = 1000
 TOKENISED_PROMPTS = 50  # of each batch and stage; the others are scaled by their length
@@ -46,73 +48,76 @@ class Cost:
 
 def estimate(config: Config, jobs: int = 1) -> list[Cost]:
     plan = Plan(config)
-    audited = audited_tasks(config, read_tasks(config.data), jobs)
+    audited = tasks_of(config, questions_of(config), jobs)
     print_audit(config, audited)
     if not (tasks := [task for task in audited if not task.excluded]):
         raise InputError("No task can run. The audit above says why.")
     fetched = {name: _files(config, name) for name in dict.fromkeys(stage.model for stage in config.stages)}
     costs = []
-    for tree in plan.trees:
-        own = [task for task in tasks if task.split == tree.split]
-        stages = [
-            _StageEstimate(plan, tree, stage.name, fetched[stage.model], jobs) for stage in config.stages
-        ]
-        for start in range(0, len(own), TASKS_AT_ONCE):
-            trees = [TaskTree(task) for task in own[start : start + TASKS_AT_ONCE]]
-            for stage in stages:
-                stage.grow(trees)
-        costs += [stage.cost for stage in stages]
+    with Environments.of(config, jobs) as environments, Judges(environments) as judges:
+        for tree in plan.trees:
+            own = [task for task in tasks if task.split == tree.split]
+            stages = [
+                _StageEstimate(plan, tree, stage.name, fetched[stage.model], judges)
+                for stage in config.stages
+            ]
+            for start in range(0, len(own), TASKS_AT_ONCE):
+                trees = [TaskTree(task) for task in own[start : start + TASKS_AT_ONCE]]
+                for stage in stages:
+                    stage.grow(trees)
+            costs += [stage.cost for stage in stages]
     return costs
 
 
 class _StageEstimate:
-    def __init__(self, plan: Plan, tree: Tree, name: str, fetched: ModelFiles, jobs: int) -> None:
-        self._config, self._stage, self._jobs = plan.config, plan.stage(tree, name), jobs
-        self._files = fetched
+    def __init__(self, plan: Plan, tree: Tree, name: str, fetched: ModelFiles, judges: Judges) -> None:
+        config, stage, self._files = plan.config, plan.stage(tree, name), fetched
         if plan.trained_for(tree.round, name):
-            is_trained = Layout(plan.config.output).model_for(plan, tree.round, name).exists()
+            is_trained = Layout(config.output).model_for(plan, tree.round, name).exists()
             unknown = replace(fetched, fingerprint=UNKNOWN_WEIGHTS)
-            self._files = model_files(plan.config, tree.round, name) if is_trained else unknown
-        model = plan.config.models[self._stage.model]
-        if self._files.folder is None and model.chat_format is None:  # any format is near enough in length
-            model = Model.model_construct(chat_format="qwen")
-        self._renderer = Renderer(model, self._files.folder)
-        self._brancher = Brancher(plan.config, self._stage, self._renderer, self._files.fingerprint)
-        self._unconditional = Brancher(
-            plan.config,
-            self._stage.model_copy(update={"when": None}),
-            self._renderer,
-            self._files.fingerprint,
+            self._files = model_files(config, tree.round, name) if is_trained else unknown
+        model, environment = config.models[stage.model], judges.environments[stage.environment]
+        has_template = self._files.folder is not None or model.chat_format is not None
+        # Any format is near enough in length.
+        self._renderer = Renderer(
+            model if has_template else Model.model_construct(chat_format="qwen"), self._files.folder
         )
-        self.cost = Cost(tree.name, name)
+        self._brancher, self._unconditional = (
+            Brancher(config, each, self._renderer, self._files.fingerprint, environment.answer_name)
+            for each in (stage, stage.model_copy(update={"when": None}))
+        )
+        never_started = EnginePool(1).engine(model, self._files, Path(), tree.round.name)
+        cache = stage_cache(config, stage, self._files.fingerprint)
+        self._sampler = Sampler(config, stage, self._renderer, environment, never_started, cache)
+        self._stage, self._grader, self.cost = (
+            stage,
+            StageGrader(config, stage, judges),
+            Cost(tree.name, name),
+        )
 
     def grow(self, all_trees: Sequence[TaskTree]) -> None:
-        stage = self._stage
-        trees = [tree for tree in all_trees if stage.applies_to(tree.task.environment, tree.task.family)]
-        nodes: list[list[Node]] = []
-        prompts: list[Prompt] = []
-        for tree in trees:
+        stage, unsent = self._stage, dict[str, None]()
+        cached: list[tuple[TaskTree, Sample]] = []
+        for tree in (each for each in all_trees if stage.applies_to(each.task.environment, each.task.family)):
             known = all(sample.finish_reason for sample in tree.samples.values())
             self.cost.exact &= known
-            own_nodes, own_prompts = (self._brancher if known else self._unconditional).branch(tree)
-            nodes.append(own_nodes)
-            prompts += own_prompts
-        samples, grades = self._sample({tree.task.task_id: tree.task for tree in trees}, prompts)
-        for tree, own_nodes in zip(trees, nodes, strict=True):
-            tree.grow(stage, own_nodes, samples.take(tree.task.task_id), grades.take(tree.task.task_id))
-
-    def _sample(self, tasks: dict[str, Task], prompts: list[Prompt]) -> tuple[ByTask[Sample], ByTask[Grade]]:
-        config, stage = self._config, self._stage
-        with open_sampler(config, stage, self._files, self._renderer, tasks, prompts) as (sampler, draws):
-            missing = {draw.key: draw for draw in sampler.missing(draws)}
-            cached = list(sampler.samples([draw for draw in draws if draw.key not in missing]))
-        keys = {draw.key for draw in draws}
-        self.cost.generations += len(keys)
-        self.cost.cached += len(keys) - len(missing)
-        self.cost.prompt_tokens += self._tokens(list(dict.fromkeys(d.prompt.text for d in missing.values())))
-        known = zip(cached, grade_samples(config, stage, tasks, cached, self._jobs), strict=True)
-        rows = [_placeholder(draw, self._files) if draw.key in missing else next(known) for draw in draws]
-        return ByTask(sample for sample, _ in rows), ByTask(grade for _, grade in rows)
+            nodes, prompts = (self._brancher if known else self._unconditional).branch(tree)
+            tree.add_level(stage, nodes)
+            is_cached = {}
+            for draw, sample in self._sampler.cached(self._sampler.draws(tree.task, prompts)):
+                is_cached[draw.key] = sample is not None
+                if sample:
+                    cached.append((tree, sample))
+                else:
+                    unsent[draw.prompt.text] = None
+                    sample, tree.grades[draw.sample_id] = _placeholder(draw, self._files)
+                tree.samples[draw.sample_id] = sample
+            self.cost.generations += len(is_cached)
+            self.cost.cached += sum(is_cached.values())
+        self.cost.prompt_tokens += self._tokens(list(unsent))
+        grades = self._grader.grade((tree.task, sample) for tree, sample in cached)
+        for (tree, _), grade in zip(cached, grades, strict=True):
+            tree.add_grades([grade])
 
     def _tokens(self, texts: Sequence[str]) -> int:
         characters = sum(map(len, texts))

@@ -1,97 +1,154 @@
-"""Fills a stage's samples from the cache, and starts an engine only for the rows that it lacks."""
+"""The job that samples. It runs the loop over a stretch of stages, and writes their tables.
+
+By default the stretch is one stage, and other jobs render and grade it, so that they need no GPU.
+"""
 
 import asyncio
 import itertools
 import signal
 from collections import Counter
-from collections.abc import Coroutine, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import AsyncExitStack, ExitStack, closing
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import InfrastructureError
-from rollmill.core.generation import Wall
-from rollmill.core.progress import REPORT_EVERY_S, Progress, say
-from rollmill.core.records import Prompt, Sample
-from rollmill.engines.protocol import Engine, Tokenizing
-from rollmill.engines.registry import open_engine
-from rollmill.prompts.parity.server import check_server
-from rollmill.prompts.renderer import Renderer
-from rollmill.rollout.draws import Draw
-from rollmill.rollout.sampler import Sampler, open_sampler
+from rollmill.core.progress import Progress, say
+from rollmill.core.records import Grade, Node, Prompt, Sample
+from rollmill.engines.pool import EnginePool
+from rollmill.environments.judges import Judges
+from rollmill.environments.loader import Environments
+from rollmill.rollout.grade import StageGrader
+from rollmill.rollout.loop import Level, grow_all
+from rollmill.rollout.render import brancher_for, renderer_for
+from rollmill.rollout.sampler import Sampler, stage_cache
 from rollmill.rollout.stored import Shard, model_files
+from rollmill.rollout.tree import ByTask, TaskTree
 from rollmill.store.atomic import write_json
-from rollmill.store.tables import write_rows
+from rollmill.store.cache import RowCache
+from rollmill.store.layout import StageTable
+from rollmill.store.tables import TableWriter
 
-PARITY_PROMPTS = 3
+Branch = Callable[[TaskTree], tuple[list[Node], list[Prompt]]]
 
 
 def generate_stage(shard: Shard, name: str, threads: int = 1) -> None:
-    config, stage, label = shard.config, shard.stage(name), shard.label(name)
-    model, files = config.models[stage.model], model_files(config, shard.tree.round, name)
-    renderer = Renderer(model, files.folder)
-
-    async def compute(sampler: Sampler, missing: Sequence[Draw]) -> None:
-        log = shard.layout.log(f"engine.{shard.tree.name}.{name}.{shard.index}")
-        async with open_engine(model, files, log=log, threads=threads) as engine:
-            if isinstance(engine, Tokenizing):
-                checked = [each.messages for each in itertools.islice(shard.prompts(name), PARITY_PROMPTS)]
-                await check_server(f"models.{stage.model}", model, renderer, checked, engine.tokenize)
-            await _keep_busy(engine, sampler, missing, Progress(label, len(missing)))
-
-    tasks = shard.tasks() if stage.many_turn else {}
-    prompts = _prompts(shard, stage)
-    with open_sampler(config, stage, files, renderer, tasks, prompts, threads) as (sampler, draws):
-        missing = list({draw.key: draw for draw in sampler.missing(draws)}.values())
-        reused = len({draw.key for draw in draws}) - len(missing)
-        say(f"{label}: {reused:,} rows reused, {len(missing):,} new")
-        if missing:
-            # Neighbours in this order share the longest prefixes, which engines compute once.
-            missing.sort(key=lambda draw: draw.prompt.text)
-            weights = (model.served_name or model.model, model.revision, model.adapter)
-            sampler.cache.label(f"{' '.join(filter(None, weights))} in {shard.tree.round.name}")
-            with sampler.cache:
-                _run_until_signalled(compute(sampler, missing))
-        # Read back even what was just sampled: if another run stored the same key first, its row counts.
-        write_rows(shard.stage_path(name, "samples"), Sample, _with_warnings(label, sampler.samples(draws)))
-        _note_walls(shard, name, sampler.rows.walls)
+    _run_until_signalled(_grow_until_agreed(shard, [shard.stage(name)], threads, fused=False))
 
 
-def _note_walls(shard: Shard, name: str, walls: list[Wall]) -> None:
-    """Tells the next run to ask the server whether its context has grown."""
-    path = shard.layout.walls(shard.tree.name, name, shard.index)
-    if walls:
-        write_json(path, walls)
+def grow_stages(shard: Shard, threads: int = 1) -> None:
+    _run_until_signalled(
+        _grow_until_agreed(
+            shard, [shard.stage(each.name) for each in shard.config.stages], threads, fused=True
+        )
+    )
+
+
+async def _grow_until_agreed(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: bool) -> None:
+    while await _grow(shard, stages, threads, fused=fused):
+        say("Another run may have sampled the same rows. The first stored counts, so they are read again.")
+
+
+async def _grow(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: bool) -> bool:
+    """Returns whether another run stored some of the same rows meanwhile."""
+    config, label = shard.config, shard.label("all stages" if fused else stages[0].name)
+    async with AsyncExitStack() as stack:
+        tables = [stack.enter_context(_StageTables(shard, stage, fused=fused)) for stage in stages]
+        environments = stack.enter_context(Environments.of(config, threads))
+        judges = stack.enter_context(Judges(environments))
+        caches: dict[Path, RowCache[Any]] = {}
+        pool, levels = EnginePool(threads), []
+        for stage in stages:
+            files, renderer = model_files(config, shard.tree.round, stage.name), renderer_for(shard, stage)
+            log = shard.layout.log(f"engine.{shard.tree.name}.{stage.name}.{shard.index}")
+            engine = pool.engine(config.models[stage.model], files, log, shard.tree.round.name)
+            cache = stage_cache(config, stage, files.fingerprint)
+            if cache.folder not in caches:
+                caches[cache.folder] = stack.enter_context(cache)
+            sampler = Sampler(
+                config, stage, renderer, environments[stage.environment], engine, caches[cache.folder]
+            )
+            if fused:
+                grader = stack.enter_context(closing(StageGrader(config, stage, judges)))
+                levels.append(
+                    Level(stage, brancher_for(shard, stage, renderer, environments).branch, sampler, grader)
+                )
+            else:
+                levels.append(Level(stage, _stored_prompts(shard, stage), sampler, None))
+        await stack.enter_async_context(pool)
+        progress = Progress(f"{label}, tasks", len(shard.tasks()))
+
+        def finish(tree: TaskTree) -> None:
+            for each in tables:
+                each.add(tree)
+            progress.advance()
+
+        trees = map(TaskTree, shard.tasks().values())
+        await grow_all(trees, levels, finish, pool.changed, lambda: progress.advance(0))
+        was_raced = any(cache.was_raced() for cache in caches.values())
+    for level, written in zip(levels, tables, strict=True):
+        _report(shard, level, written.endings, written.variety)
+    return was_raced
+
+
+def _stored_prompts(shard: Shard, stage: Stage) -> Branch:
+    prompts = ByTask(shard.prompts(stage.name))
+    return lambda tree: ([], prompts.take(tree.task.task_id))
+
+
+class _StageTables(ExitStack):
+    """Writes one stage's rows of each finished tree, and counts what a user should hear of."""
+
+    def __init__(self, shard: Shard, stage: Stage, *, fused: bool) -> None:
+        super().__init__()
+        self._name = stage.name
+        self.endings, self.variety = Counter[str](), Counter[bool]()
+        kinds: dict[StageTable, type] = {"prompts": Prompt, "nodes": Node, "grades": Grade} if fused else {}
+        kinds["samples"] = Sample
+        self._writers: dict[str, TableWriter[Any]] = {
+            table: self.enter_context(TableWriter(shard.stage_path(stage.name, table), kind))
+            for table, kind in kinds.items()
+        }
+
+    def add(self, tree: TaskTree) -> None:
+        samples = tree.samples_of(self._name)
+        rows: dict[str, Iterator[object]] = {
+            "prompts": (prompt for prompt in tree.prompts.values() if prompt.stage == self._name),
+            "nodes": (node for level in tree.levels for node in level.values() if node.stage == self._name),
+            "samples": map(tree.with_tokens, samples),
+            "grades": (tree.grades[sample.sample_id] for sample in samples),
+        }
+        for table, writer in self._writers.items():
+            writer.add(rows[table])
+        self.endings.update(sample.finish_reason for sample in samples)
+        for _, group in itertools.groupby(samples, attrgetter("group_id")):
+            drawn = [(s.text, s.turns) for s in group if s.temperature and s.finish_reason != "context"]
+            if len(drawn) > 1:
+                self.variety[any(each != drawn[0] for each in drawn)] += 1
+
+
+def _report(shard: Shard, level: Level, endings: Counter[str], variety: Counter[bool]) -> None:
+    label, counts = shard.label(level.stage.name), level.sampler.counts
+    say(f"{label}: {counts['reused']:,} rows reused, {counts['new']:,} new")
+    if endings["context"]:
+        say(f"{label}: {endings['context']:,} samples ran out of context")
+    if endings["length"]:
+        say(f"{label}: {endings['length']:,} of {endings.total():,} replies were cut off")
+    if identical := variety[False]:
+        hint = "" if variety[True] else ". Check that the engine honours the temperature and the seed"
+        say(f"{label}: {identical:,} of {variety.total():,} groups hold only identical samples{hint}")
+    # This file tells the next run to ask the server whether its context has grown.
+    path = shard.layout.walls(shard.tree.name, level.stage.name, shard.index)
+    if walls := level.sampler.shelf.walls:
+        write_json(path, list(walls.values()))
         say(
-            f"{shard.label(name)}: the server's context was too small for some rows. "
+            f"{label}: the server's context was too small for some rows. "
             "Raise it and run again, and those rows will be drawn again."
         )
     else:
         path.unlink(missing_ok=True)
-
-
-def _prompts(shard: Shard, stage: Stage) -> Iterator[Prompt]:
-    """One turn needs only the text, which halves the memory."""
-    prompts = shard.prompts(stage.name)
-    return prompts if stage.many_turn else (replace(prompt, messages=[]) for prompt in prompts)
-
-
-async def _keep_busy(engine: Engine, sampler: Sampler, missing: Sequence[Draw], progress: Progress) -> None:
-    batches = sampler.batches(missing)
-
-    async def work() -> None:
-        for batch in batches:
-            await sampler.compute(engine, batch)
-            progress.advance(len(batch))
-
-    try:
-        async with asyncio.TaskGroup() as group:
-            workers = [group.create_task(work()) for _ in range(sampler.in_flight(engine))]
-            while (await asyncio.wait(workers, timeout=REPORT_EVERY_S))[1]:
-                progress.advance(0)  # a slow model's first batch takes minutes
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from failures.exceptions[0].__cause__
 
 
 def _run_until_signalled(work: Coroutine[Any, Any, None]) -> None:
@@ -114,22 +171,8 @@ def _run_until_signalled(work: Coroutine[Any, Any, None]) -> None:
         raise InfrastructureError(
             "Stopped from outside, as by Ctrl-C, a cancellation or a time limit."
         ) from None
-
-
-def _with_warnings(label: str, samples: Iterable[Sample]) -> Iterator[Sample]:
-    endings, varied, identical = Counter[str](), 0, 0
-    for _, run in itertools.groupby(samples, attrgetter("group_id")):
-        group = list(run)
-        yield from group
-        endings.update(sample.finish_reason for sample in group)
-        drawn = [(s.text, s.turns) for s in group if s.temperature and s.finish_reason != "context"]
-        if len(drawn) > 1:
-            same = all(each == drawn[0] for each in drawn)
-            identical, varied = identical + same, varied + (not same)
-    if endings["context"]:
-        say(f"{label}: {endings['context']:,} samples ran out of context")
-    if endings["length"]:
-        say(f"{label}: {endings['length']:,} of {endings.total():,} replies were cut off")
-    if identical:
-        hint = "" if varied else ". Check that the engine honours the temperature and the seed"
-        say(f"{label}: {identical:,} of {identical + varied:,} groups hold only identical samples{hint}")
+    except ExceptionGroup as failures:
+        first: BaseException = failures
+        while isinstance(first, ExceptionGroup):
+            first = first.exceptions[0]
+        raise first from first.__cause__

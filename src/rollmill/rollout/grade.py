@@ -1,72 +1,110 @@
-"""Executes a stage's answers, or reads its critiques."""
+"""Grades a stage's answers by execution, or reads its critiques."""
 
-import functools
-from collections.abc import Iterable, Iterator, Mapping
+import asyncio
+import itertools
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from rollmill.core.config import Config
 from rollmill.core.config.references import ancestors
 from rollmill.core.config.stages import Stage
 from rollmill.core.records import UNFINISHED_THOUGHT, Grade, Sample
 from rollmill.core.task import Task
-from rollmill.environments.registry import open_environment
+from rollmill.environments.judges import Judged, Judges, Submission
+from rollmill.environments.loader import Environments
 from rollmill.prompts.critiques import read_critique
 from rollmill.prompts.replies import Reply, parse_reply
 from rollmill.rollout.stored import Shard
 from rollmill.store.tables import write_rows
 
+LANES = 4  # batches at once, so that one slow answer does not hold up every tree
+GATHER_S = 0.01
+
+Waiting = tuple[Task, Sequence[Sample], "asyncio.Future[list[Grade]]"]
+
 
 def grade_stage(shard: Shard, name: str, threads: int = 1) -> None:
-    stage = shard.stage(name)
-    tasks = shard.tasks() if stage.output == "answer" else {}
-    grades = grade_samples(shard.config, stage, tasks, shard.samples(name, tokens=False), threads)
+    stage, tasks = shard.stage(name), shard.tasks()
+    with Environments.of(shard.config, threads) as environments, Judges(environments) as judges:
+        grader = StageGrader(shard.config, stage, judges)
+        grades = grader.grade((tasks[each.task_id], each) for each in shard.samples(name, tokens=False))
     write_rows(shard.stage_path(name, "grades"), Grade, grades)
 
 
-def grade_samples(
-    config: Config, stage: Stage, tasks: Mapping[str, Task], samples: Iterable[Sample], jobs: int = 1
-) -> Iterator[Grade]:
-    if stage.output == "critique":
-        for sample in samples:
+class StageGrader:
+    def __init__(self, config: Config, stage: Stage, judges: Judges) -> None:
+        self._stage, self._judge = stage, judges[stage.environment] if stage.output == "answer" else None
+        self._revises = any(above.output == "answer" for above in ancestors(config, stage))
+        self._waiting: list[Waiting] = []
+        self._lanes: set[asyncio.Task[None]] = set()
+        self._threads = ThreadPoolExecutor(LANES, "grader")
+
+    def grade(self, samples: Iterable[tuple[Task, Sample]]) -> list[Grade]:
+        places, submissions, grades = [], [], []
+        for task, sample in samples:
             reply = parse_reply(sample.text, sample.open_thought)
-            verdict, sections = read_critique(reply.content)
-            yield _grade_of(sample)(verdict=verdict, sections=sections, flags=_flags(reply))
-        return
-    with open_environment(stage.environment, config, jobs) as environment:
-        revises = any(above.output == "answer" for above in ancestors(config, stage))
-        extract = functools.lru_cache(1024)(environment.extract_revision if revises else environment.extract)
-        blanks, attempts = [], []
-        for sample in samples:
-            reply = parse_reply(sample.text, sample.open_thought)
-            blanks.append((_grade_of(sample), _flags(reply)))
-            attempts.append(
-                (tasks[sample.task_id], sample.answer if stage.many_turn else extract(reply.content))
-            )
-        outcomes = environment.grade(attempts)
-    for (grade, flags), (_, answer), outcome in zip(blanks, attempts, outcomes, strict=True):
-        yield grade(
-            answer=answer,
-            status=outcome.status,
-            reward=outcome.reward,
-            correct=outcome.correct,
-            feedback=outcome.feedback,
-            error=outcome.error,
-            preview=outcome.preview,
-            result_digest=outcome.result_digest,
-            rule=outcome.rule,
-            sqlite_version=outcome.sqlite_version,
-            flags=[*flags, *outcome.flags],
-        )
+            if self._judge:
+                places.append(_place(sample, reply))
+                # An episode that a limit ended has given no last word, only what it has produced.
+                spoke = not self._stage.many_turn or sample.finish_reason == "submitted"
+                submissions.append(
+                    Submission(task, reply.content if spoke else None, sample.answer, self._revises)
+                )
+            else:
+                verdict, sections = read_critique(reply.content, self._stage.sections)
+                grades.append(Grade(**_place(sample, reply), verdict=verdict, sections=sections))
+        return list(map(_grade_of, places, self._judge(submissions))) if self._judge else grades
+
+    async def grade_soon(self, task: Task, samples: Sequence[Sample]) -> list[Grade]:
+        """Off the event loop, in one batch with those of the other trees that are waiting."""
+        if not self._judge or not samples:
+            return self.grade((task, sample) for sample in samples)
+        graded = asyncio.get_running_loop().create_future()
+        self._waiting.append((task, samples, graded))
+        if len(self._waiting) == 1 and len(self._lanes) < LANES:
+            self._lanes.add(asyncio.create_task(self._work()))
+        grades: list[Grade] = await graded
+        return grades
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def _work(self) -> None:
+        while self._waiting:
+            await asyncio.sleep(GATHER_S)
+            batch, self._waiting = self._waiting, []
+            samples = [(task, sample) for task, own, _ in batch for sample in own]
+            work = asyncio.get_running_loop().run_in_executor(self._threads, self.grade, samples)
+            await asyncio.wait([work])
+            grades = iter(() if work.exception() else work.result())
+            for _, own, graded in batch:
+                result = list(itertools.islice(grades, len(own)))
+                if not graded.done():
+                    graded.set_exception(failure) if (failure := work.exception()) else graded.set_result(
+                        result
+                    )
+        self._lanes.discard(asyncio.current_task())
 
 
-def _flags(reply: Reply) -> list[str]:
-    return [UNFINISHED_THOUGHT] if reply.unfinished else []
+def _place(sample: Sample, reply: Reply) -> dict[str, Any]:
+    ids = {name: getattr(sample, name) for name in ("task_id", "stage", "group_id", "sample_id")}
+    return ids | {"flags": [UNFINISHED_THOUGHT] if reply.unfinished else []}
 
 
-def _grade_of(sample: Sample) -> functools.partial[Grade]:
-    return functools.partial(
-        Grade,
-        task_id=sample.task_id,
-        stage=sample.stage,
-        group_id=sample.group_id,
-        sample_id=sample.sample_id,
+def _grade_of(place: dict[str, Any], judged: Judged) -> Grade:
+    answer, outcome = judged
+    place["flags"] += outcome.flags
+    return Grade(
+        **place,
+        answer=answer,
+        status=outcome.status,
+        reward=outcome.reward,
+        correct=outcome.correct,
+        feedback=outcome.feedback,
+        error=outcome.error,
+        preview=outcome.preview,
+        result_digest=outcome.result_digest,
+        rule=outcome.rule,
+        sqlite_version=outcome.sqlite_version,
     )

@@ -12,19 +12,18 @@ from rollmill.core.errors import RollmillError
 from rollmill.core.progress import say
 from rollmill.core.task import Task
 from rollmill.engines.fetching import fetch_model, fetch_template
-from rollmill.environments.registry import open_environment
+from rollmill.environments.loader import Environments
+from rollmill.environments.reading import audited_tasks, read_questions
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.replies import open_thought
 from rollmill.store.atomic import write_json, write_text
 from rollmill.store.layout import Layout
 from rollmill.store.tables import read_rows, write_rows
 from rollmill.tasks.findings import audit_table
-from rollmill.tasks.loading import read_tasks
-from rollmill.tasks.selection import select_tasks
 
 
 def write_questions(config: Config) -> None:
-    layout, tasks = Layout(config.output), read_tasks(config.data)
+    layout, tasks = Layout(config.output), questions_of(config)
     layout.unread_templates.unlink(missing_ok=True)
     marks = functools.cache(lambda model: _open_thought(config, model))
 
@@ -55,7 +54,7 @@ def write_model_files(config: Config, name: str) -> None:
 
 def write_tasks(config: Config, threads: int = 1) -> None:
     layout = Layout(config.output)
-    tasks = audited_tasks(config, list(read_rows(layout.questions, Task)), threads)
+    tasks = tasks_of(config, list(read_rows(layout.questions, Task)), threads)
     write_rows(layout.tasks, Task, tasks)
     print_audit(config, tasks)
 
@@ -69,17 +68,18 @@ def print_audit(config: Config, tasks: Sequence[Task]) -> None:
         say(f"No stage takes the family '{family}', so its {count:,} tasks are not sampled.")
 
 
-def audited_tasks(config: Config, questions: Sequence[Task], jobs: int = 1) -> list[Task]:
-    def audit(tasks: Sequence[Task]) -> list[Task]:
-        audited: dict[str, Task] = {}
-        for name in dict.fromkeys(task.environment for task in tasks):
-            own = [task for task in tasks if task.environment == name]
-            if any(stage.environment == name for stage in config.stages):
-                with open_environment(name, config, jobs) as environment:
-                    own = environment.audit(own)
-            else:
-                own = [replace(task, excluded=f"no_stage: none has `environment: {name}`") for task in own]
-            audited |= {task.task_id: task for task in own}
-        return [audited[task.task_id] for task in tasks]
+def questions_of(config: Config) -> list[Task]:
+    with Environments.of(config) as environments:
+        return read_questions(config.data, environments)
 
-    return select_tasks(config, questions, audit)
+
+def tasks_of(config: Config, questions: Sequence[Task], jobs: int = 1, *, cached: bool = True) -> list[Task]:
+    with Environments.of(config, jobs, cached=cached) as environments:
+        return audited_tasks(
+            config.data,
+            questions,
+            environments,
+            seed=config.seed,
+            untrainable=config.audit.untrainable,
+            staged={stage.environment for stage in config.stages},
+        )

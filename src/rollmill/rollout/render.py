@@ -1,7 +1,7 @@
 """Grows the tree by one level of nodes, and renders each distinct prompt once."""
 
 import functools
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 
 from rollmill.core.config import Config
 from rollmill.core.config.references import ancestors
@@ -10,37 +10,49 @@ from rollmill.core.generation import Message
 from rollmill.core.ids import digest
 from rollmill.core.records import Node, Prompt, sample_id
 from rollmill.core.task import Task
+from rollmill.environments.loader import Environments
 from rollmill.prompts.context import SKIPPED, ancestor_of, variables
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.templates import StageTemplate
 from rollmill.rollout.stored import Shard, model_files
 from rollmill.rollout.tree import TaskTree, task_trees
-from rollmill.store.tables import write_rows
+from rollmill.store.tables import TableWriter
 
 SKIPPED_STEP = "-"
 
 
 def render_stage(shard: Shard, name: str) -> None:
-    config, stage = shard.config, shard.stage(name)
-    files = model_files(config, shard.tree.round, name)
-    brancher = Brancher(config, stage, Renderer(config.models[stage.model], files.folder), files.fingerprint)
-    all_nodes: list[Node] = []
-
-    def prompts() -> Iterator[Prompt]:
-        for tree in task_trees(shard, ancestors(config, stage)):
+    stage = shard.stage(name)
+    with (
+        Environments.of(shard.config) as environments,
+        TableWriter(shard.stage_path(name, "prompts"), Prompt) as prompts,
+        TableWriter(shard.stage_path(name, "nodes"), Node) as nodes,
+    ):
+        brancher = brancher_for(shard, stage, renderer_for(shard, stage), environments)
+        for tree in task_trees(shard, ancestors(shard.config, stage)):
             if stage.applies_to(tree.task.environment, tree.task.family):
-                nodes, distinct = brancher.branch(tree)
-                all_nodes.extend(nodes)
-                yield from distinct
+                own_nodes, own_prompts = brancher.branch(tree)
+                nodes.add(own_nodes)
+                prompts.add(own_prompts)
 
-    write_rows(shard.stage_path(name, "prompts"), Prompt, prompts())
-    write_rows(shard.stage_path(name, "nodes"), Node, all_nodes)
+
+def renderer_for(shard: Shard, stage: Stage) -> Renderer:
+    files = model_files(shard.config, shard.tree.round, stage.name)
+    return Renderer(shard.config.models[stage.model], files.folder)
+
+
+def brancher_for(shard: Shard, stage: Stage, renderer: Renderer, environments: Environments) -> "Brancher":
+    fingerprint = model_files(shard.config, shard.tree.round, stage.name).fingerprint
+    return Brancher(shard.config, stage, renderer, fingerprint, environments[stage.environment].answer_name)
 
 
 class Brancher:
-    def __init__(self, config: Config, stage: Stage, renderer: Renderer, fingerprint: str) -> None:
+    def __init__(
+        self, config: Config, stage: Stage, renderer: Renderer, fingerprint: str, answer_name: str
+    ) -> None:
         self._stage, self._renderer, self._fingerprint = stage, renderer, fingerprint
         self._verbatim = config.preset == "mats" or stage.prompt.startswith("mats/")
+        self._answer_name = answer_name
         self._template = StageTemplate(stage)
         self._chat_format = config.models[stage.model].chat_format
         self._above = ancestors(config, stage)
@@ -71,7 +83,7 @@ class Brancher:
     def _variables(self, tree: TaskTree, lineage: Sequence[Node]) -> dict[str, object]:
         sampled = {node.stage: node.sample_id for node in lineage}
         seen = [
-            (above, ancestor_of(above, tree.samples[found], tree.grades[found]))
+            (above, ancestor_of(tree.samples[found], tree.grades[found], self._answer_name))
             if (found := sampled.get(above.name))
             else (above, SKIPPED)
             for above in self._above

@@ -1,40 +1,196 @@
-"""One interface over one-turn and many-turn stages."""
+"""Gives a stage's prompts their samples: from the cache, else from the engine."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import asyncio
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 from rollmill.core.config import Config
 from rollmill.core.config.stages import Stage
-from rollmill.core.generation import ModelFiles
-from rollmill.core.records import Prompt
+from rollmill.core.episode import Episode
+from rollmill.core.generation import Completion, Request
+from rollmill.core.ids import digest
+from rollmill.core.records import Prompt, Sample
 from rollmill.core.task import Task
-from rollmill.environments.registry import open_environment
+from rollmill.engines.pool import SharedEngine
+from rollmill.engines.protocol import Engine, Tokenizing
+from rollmill.environments.base import Environment
+from rollmill.prompts.parity.server import check_server
 from rollmill.prompts.renderer import Renderer
-from rollmill.rollout.attempts import Attempts
 from rollmill.rollout.draws import Draw, draws_of
-from rollmill.rollout.replies import Replies
+from rollmill.rollout.episode import Transcript, play
+from rollmill.rollout.shelves import Shelf, shelf_for
+from rollmill.rollout.tree import TaskTree
+from rollmill.store.cache import RowCache
 
-Sampler = Replies | Attempts
+SPARE_EPISODES, MOST_EPISODES = 32, 256
+PARITY_PROMPTS = 3
 
 
-@contextmanager
-def open_sampler(
-    config: Config,
-    stage: Stage,
-    files: ModelFiles,
-    renderer: Renderer,
-    tasks: Mapping[str, Task],
-    prompts: Iterable[Prompt],
-    jobs: int = 1,
-) -> Iterator[tuple[Sampler, list[Draw]]]:
-    """The stage's sampler, and every draw of `prompts` under its cache key."""
-    draws = draws_of(prompts, stage, stops=renderer.stop, model=files.fingerprint, seed=config.seed)
-    with ExitStack() as stack:
-        sampler: Sampler
+def stage_cache(config: Config, stage: Stage, fingerprint: str) -> RowCache[Any]:
+    kind, row = ("episodes", Episode) if stage.many_turn else ("samples", Completion)
+    return RowCache(config.cache_folder, kind, fingerprint, row)
+
+
+class Sampler:
+    """A single reply is an episode of one turn, but one request can draw several of those."""
+
+    def __init__(
+        self,
+        config: Config,
+        stage: Stage,
+        renderer: Renderer,
+        environment: Environment,
+        engine: SharedEngine,
+        cache: RowCache[Any],
+    ) -> None:
+        self._seed, self._stage, self._renderer = config.seed, stage, renderer
+        self._environment, self._engine, self._fingerprint = environment, engine, engine.files.fingerprint
+        self.shelf: Shelf[Any] = shelf_for(stage, engine.model, cache, renderer)
+        self.counts = Counter[str]()  # of rows `reused` and `new`
+        self._started: asyncio.Task[tuple[Engine, asyncio.Semaphore]] | None = None
+        self._episodes_wanted = self._most_episodes = 0
         if stage.many_turn:
-            environment = stack.enter_context(open_environment(stage.environment, config, jobs))
-            sampler = Attempts(config, stage, files.fingerprint, renderer, environment, tasks)
-            draws = map(sampler.keyed, draws)
-        else:
-            sampler = Replies(config.cache_folder, config.models[stage.model], files.fingerprint)
-        yield sampler, list(draws)
+            limits = (stage.turn_limit, stage.max_episode_tokens, float(stage.max_episode_s))
+            self._limits = digest(*limits, engine.model.context_length, environment.episode_settings())
+
+    @property
+    def is_backlogged(self) -> bool:
+        return self._engine.is_backlogged or self._episodes_wanted > self._most_episodes
+
+    def draws(self, task: Task, prompts: Sequence[Prompt]) -> list[Draw]:
+        draws = draws_of(
+            prompts, self._stage, stops=self._renderer.stop, model=self._fingerprint, seed=self._seed
+        )
+        if self._stage.many_turn:
+            return [replace(draw, key=digest(draw.key, task.content_digest, self._limits)) for draw in draws]
+        return list(draws)
+
+    async def fill(self, tree: TaskTree, prompts: Sequence[Prompt]) -> list[Sample]:
+        """Adds the samples to the tree, and returns them without their tokens."""
+        draws = self.draws(tree.task, prompts)
+        alike: dict[str, list[Draw]] = {}  # at temperature 0, every index is one row
+        for draw in draws:
+            alike.setdefault(draw.key, []).append(draw)
+
+        def keep(draw: Draw, row: Completion | Episode) -> None:
+            self.shelf.note_wall(draw, row)
+            for each in alike[draw.key]:
+                tree.add_sample(self._sample_of(each, row))
+
+        async def draw_anew(batch: list[Draw], follow_ups: dict[str, str]) -> None:
+            for draw, row in zip(
+                batch, await self._compute(tree.task, batch, prompts, follow_ups), strict=True
+            ):
+                keep(draw, row)
+
+        async with asyncio.TaskGroup() as group:
+            for part in self._parts([first for first, *_ in alike.values()]):
+                rows, follow_ups = self.shelf.look_up(part)
+                lapsed = (
+                    await asyncio.to_thread(self.shelf.lapsed, part, rows, follow_ups) if follow_ups else ()
+                )
+                missing = [draw for draw in part if draw.key not in rows or draw.key in lapsed]
+                self.counts.update(reused=len(part) - len(missing), new=len(missing))
+                for draw in part:
+                    if (row := rows.pop(draw.key, None)) and draw.key not in lapsed:
+                        keep(draw, row)
+                for batch in _runs(missing):
+                    self._count_wanted(1)
+                    group.create_task(draw_anew(batch, follow_ups))
+        return [tree.samples[draw.sample_id] for draw in draws]
+
+    def cached(self, draws: Sequence[Draw]) -> Iterator[tuple[Draw, Sample | None]]:
+        """Each draw with its sample, without tokens, if the cache has one that holds. It starts no engine."""
+        for part in self._parts(draws):
+            rows, follow_ups = self.shelf.look_up(part)
+            lapsed = self.shelf.lapsed(part, rows, follow_ups)
+            for draw in part:
+                row = None if draw.key in lapsed else rows.get(draw.key)
+                yield (
+                    draw,
+                    row and replace(self._sample_of(draw, row), token_ids=None, logprobs=None, segments=None),
+                )
+
+    def _parts(self, draws: Sequence[Draw]) -> Sequence[Sequence[Draw]]:
+        """An episode is large, so only one at a time is read."""
+        return [[draw] for draw in draws] if self._stage.many_turn else [draws]
+
+    def _sample_of(self, draw: Draw, row: Completion | Episode) -> Sample:
+        if isinstance(row, Completion):
+            return draw.sample(
+                self._fingerprint,
+                text=row.text,
+                finish_reason=row.finish_reason,
+                prompt_tokens=row.prompt_tokens,
+                completion_tokens=None if row.token_ids is None else len(row.token_ids),
+                token_ids=row.token_ids,
+                logprobs=row.logprobs,
+            )
+        replies = [turn.content for turn in row.turns if turn.role == "assistant"]
+        written = sum(sum(segment.loss_mask) for segment in row.segments)
+        return draw.sample(
+            self._fingerprint,
+            text=replies[-1] if replies else "",
+            finish_reason=row.stop_reason,
+            prompt_tokens=sum(len(segment.loss_mask) for segment in row.segments) - written,
+            completion_tokens=written,
+            turns=row.turns,
+            segments=row.segments,
+            answer=row.answer,
+        )
+
+    async def _compute(
+        self, task: Task, batch: Sequence[Draw], prompts: Sequence[Prompt], follow_ups: dict[str, str]
+    ) -> list[Completion | Episode]:
+        self._started = self._started or self._engine.background(self._start(prompts))
+        first, rows = batch[0], list[Completion | Episode]()
+        try:
+            engine, turns = await asyncio.shield(self._started)
+            if self._stage.many_turn:
+                async with turns, self._environment.session(task) as session:
+                    transcript = Transcript(self._renderer, first.prompt.messages)
+                    ending = await play(transcript, self._stage, first.sampling, first.seed, engine, session)
+                    answer = await session.answer()
+                rows.append(transcript.episode(ending, answer))
+            else:
+                rows += await engine.complete(
+                    Request(first.prompt.text, first.sampling, first.seed, len(batch))
+                )
+        finally:
+            self._count_wanted(-1)
+        return [
+            await self.shelf.put(engine, draw, row, follow_ups.get(draw.key))
+            for draw, row in zip(batch, rows, strict=True)
+        ]
+
+    async def _start(self, prompts: Sequence[Prompt]) -> tuple[Engine, asyncio.Semaphore]:
+        """At the first missing row, so that a job whose rows are all cached loads no model."""
+        self.shelf.cache.label(self._engine.label)
+        engine, model = await self._engine.open(), self._engine.model
+        if isinstance(engine, Tokenizing):
+            checked = [prompt.messages for prompt in prompts[:PARITY_PROMPTS]]
+            await check_server(f"models.{self._stage.model}", model, self._renderer, checked, engine.tokenize)
+        # Spare episodes use the engine while others wait for commands. Each holds a repository in memory.
+        self._most_episodes = self._stage.episodes_at_once or min(
+            engine.concurrency + SPARE_EPISODES, MOST_EPISODES
+        )
+        return engine, asyncio.Semaphore(self._most_episodes)
+
+    def _count_wanted(self, change: int) -> None:
+        self._episodes_wanted += change * self._stage.many_turn
+        self._engine.count_requests(change * (not self._stage.many_turn))
+
+
+def _runs(missing: Sequence[Draw]) -> Iterator[list[Draw]]:
+    """What one request can ask for: one prompt, one temperature and consecutive seeds."""
+    run: list[Draw] = []
+    for draw in missing:
+        last = run[-1] if run else None
+        if last and (draw.prompt, draw.sampling, draw.seed) != (last.prompt, last.sampling, last.seed + 1):
+            yield run
+            run = []
+        run.append(draw)
+    if run:
+        yield run

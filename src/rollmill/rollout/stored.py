@@ -13,7 +13,7 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.generation import ModelFiles
 from rollmill.core.ids import shard_of
 from rollmill.core.plan import Plan, Round, Tree
-from rollmill.core.records import Credit, Grade, Leaf, Node, Pair, PairYield, Prompt, Sample
+from rollmill.core.records import Credit, Grade, Leaf, Node, Pair, PairYield, Prompt, Sample, TaskScore
 from rollmill.core.task import Task
 from rollmill.store.layout import Layout, PairTable, StageTable, TreeTable
 from rollmill.store.tables import read_rows
@@ -70,6 +70,9 @@ class Shard:
 
     def credit(self) -> Iterator[Credit]:
         return read_rows(self.tree_path("credit"), Credit, task_order=self._tasks)
+
+    def scores(self) -> Iterator[TaskScore]:
+        return read_rows(self.tree_path("scores"), TaskScore, task_order=self._tasks)
 
     def pairs(self, pair_set: str) -> Iterator[Pair]:
         return read_rows(self.pair_path(pair_set, "pairs"), Pair, task_order=self._tasks)

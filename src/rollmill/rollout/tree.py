@@ -1,18 +1,26 @@
 """One task's rollouts in memory."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+import sys
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Generic, TypeVar
 
+import msgspec
+
 from rollmill.core.config.stages import Stage
+from rollmill.core.episode import Segment
 from rollmill.core.errors import InputError
-from rollmill.core.records import Credit, Grade, Leaf, Node, Pair, Prompt, Sample
+from rollmill.core.records import Credit, Grade, Leaf, Node, Pair, Prompt, Sample, TaskScore, sample_id
 from rollmill.core.task import Task
 from rollmill.rollout.stored import Shard
 
-Row = TypeVar("Row", Prompt, Node, Sample, Grade, Credit, Leaf, Pair)
+Record = TypeVar("Record", Prompt, Node, Sample, Grade, Credit, Leaf, Pair, TaskScore)
+
+ROW_BYTES = 600  # what a small record takes in memory
+_Tokens = tuple[list[int] | None, list[float] | None, list[Segment] | None]
 
 
 @dataclass
@@ -20,16 +28,52 @@ class TaskTree:
     task: Task
     stages: list[Stage] = field(default_factory=list)  # those grown so far, from the root down
     levels: list[dict[str, Node]] = field(default_factory=list)  # each stage's nodes by path
-    samples: dict[str, Sample] = field(default_factory=dict)
+    prompts: dict[str, Prompt] = field(default_factory=dict)  # by group, of the stages that this job grows
+    samples: dict[str, Sample] = field(default_factory=dict)  # without their tokens
     grades: dict[str, Grade] = field(default_factory=dict)
+    size: int = 0  # roughly, the bytes that this job has added
+    on_growth: Callable[[int], None] = lambda size: None
+    _tokens: dict[str, bytes] = field(default_factory=dict)
 
-    def grow(
-        self, stage: Stage, nodes: Iterable[Node], samples: Iterable[Sample], grades: Iterable[Grade]
-    ) -> None:
+    def add_level(self, stage: Stage, nodes: Iterable[Node], prompts: Sequence[Prompt] = ()) -> None:
         self.stages.append(stage)
         self.levels.append({node.path: node for node in nodes})
-        self.samples.update((sample.sample_id, sample) for sample in samples)
+        self.prompts.update((prompt.group_id, prompt) for prompt in prompts)
+        self._grown(ROW_BYTES * len(self.levels[-1]) + sum(2 * sys.getsizeof(each.text) for each in prompts))
+
+    def add_sample(self, sample: Sample) -> None:
+        """Tokens are packed until they are written, since as lists they take ten times the memory or more."""
+        tokens = b""
+        if sample.token_ids is not None or sample.segments is not None:
+            tokens = msgspec.msgpack.encode((sample.token_ids, sample.logprobs, sample.segments))
+            tokens = self._tokens[sample.sample_id] = (
+                zlib.compress(tokens, 1) if sample.turns is not None else tokens
+            )
+            sample = replace(sample, token_ids=None, logprobs=None, segments=None)
+        self.samples[sample.sample_id] = sample
+        texts = [sample.text, *(turn.content for turn in sample.turns or ())]
+        self._grown(2 * ROW_BYTES + len(tokens) + sum(map(len, texts)))
+
+    def add_grades(self, grades: Iterable[Grade]) -> None:
         self.grades.update((grade.sample_id, grade) for grade in grades)
+
+    def samples_of(self, stage: str) -> list[Sample]:
+        """In the order of their prompts and indices, whichever came first."""
+        own = (prompt for prompt in self.prompts.values() if prompt.stage == stage)
+        return [
+            self.samples[sample_id(each.group_id, index)] for each in own for index in sorted(each.indices)
+        ]
+
+    def with_tokens(self, sample: Sample) -> Sample:
+        if (packed := self._tokens.get(sample.sample_id)) is None:
+            return sample
+        packed = packed if sample.turns is None else zlib.decompress(packed)
+        token_ids, logprobs, segments = msgspec.msgpack.decode(packed, type=_Tokens)
+        return replace(sample, token_ids=token_ids, logprobs=logprobs, segments=segments)
+
+    def _grown(self, size: int) -> None:
+        self.size += size
+        self.on_growth(size)
 
     def lineages(self) -> Iterator[list[Node]]:
         """Every way from the root to the deepest level: a node for each of `stages`."""
@@ -40,15 +84,15 @@ class TaskTree:
             yield lineage
 
 
-class ByTask(Generic[Row]):
+class ByTask(Generic[Record]):
     """Hands out a stream of rows task by task, so that no table need fit in memory."""
 
-    def __init__(self, rows: Iterable[Row]) -> None:
-        self._runs: Iterator[tuple[str, Iterator[Row]]] = itertools.groupby(rows, attrgetter("task_id"))
-        self._next: tuple[str, Iterator[Row]] | None = next(self._runs, None)
+    def __init__(self, rows: Iterable[Record]) -> None:
+        self._runs: Iterator[tuple[str, Iterator[Record]]] = itertools.groupby(rows, attrgetter("task_id"))
+        self._next: tuple[str, Iterator[Record]] | None = next(self._runs, None)
         self._passed: set[str] = set()
 
-    def take(self, task_id: str) -> list[Row]:
+    def take(self, task_id: str) -> list[Record]:
         """Call this for every task of the shard, in order."""
         self._passed.add(task_id)
         if self._next is None or self._next[0] != task_id:
@@ -74,7 +118,13 @@ def task_trees(shard: Shard, stages: Sequence[Stage]) -> Iterator[TaskTree]:
     for task_id, task in shard.tasks().items():
         tree = TaskTree(task)
         for stage, nodes, samples, grades in tables:
-            rows = nodes.take(task_id), samples.take(task_id), grades.take(task_id)
+            own_nodes, own_samples, own_grades = (
+                nodes.take(task_id),
+                samples.take(task_id),
+                grades.take(task_id),
+            )
             if stage.applies_to(task.environment, task.family):
-                tree.grow(stage, *rows)
+                tree.add_level(stage, own_nodes)
+                tree.samples.update((sample.sample_id, sample) for sample in own_samples)
+                tree.add_grades(own_grades)
         yield tree

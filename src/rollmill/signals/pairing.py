@@ -9,7 +9,7 @@ from rapidfuzz.distance import Levenshtein
 from rollmill.core.config.stages import PairSet
 from rollmill.core.ids import number
 from rollmill.core.records import Credit, Grade, Sample
-from rollmill.signals.credit import DIGITS
+from rollmill.rollout.credit import DIGITS
 
 
 @dataclass(frozen=True, slots=True)

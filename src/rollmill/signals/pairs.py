@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from rollmill.core.config.stages import PairSet
 from rollmill.core.records import Credit, Leaf, Pair, PairYield
+from rollmill.rollout.credit import DIGITS
 from rollmill.rollout.stored import Shard
 from rollmill.rollout.tree import ByTask, TaskTree, task_trees
-from rollmill.signals.credit import DIGITS
 from rollmill.signals.pairing import Candidate, choose_pairs, margin
 from rollmill.store.tables import write_rows
 

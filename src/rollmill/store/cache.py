@@ -16,7 +16,7 @@ from rollmill.store.lookup import lookup_in
 
 Value = TypeVar("Value")
 
-FLUSH_EVERY_S = 1.0
+FLUSH_EVERY_S, FLUSH_BYTES = 1.0, 8_000_000
 LABEL_FILE = "label.txt"
 
 
@@ -29,7 +29,9 @@ class RowCache(Generic[Value]):
     def __init__(self, cache: Path, kind: str, name: str, value_type: type[Value]) -> None:
         self.folder = cache / kind / name
         self._decoder = msgspec.msgpack.Decoder(value_type)
+        self._lookup, self._has_looked, self._is_touched = lookup_in(self.folder.absolute()), False, False
         self._pending: dict[str, bytes] = {}
+        self._pending_bytes = 0
         self._written: list[Path] = []
         self._lock = threading.Lock()
         self._closing = threading.Event()
@@ -37,6 +39,7 @@ class RowCache(Generic[Value]):
 
     def __enter__(self) -> Self:
         self._closing.clear()
+        self._earlier = self._versions()
         self._flusher = threading.Thread(target=self._flush_regularly, daemon=True)
         self._flusher.start()
         return self
@@ -49,17 +52,25 @@ class RowCache(Generic[Value]):
             segments.merge(self.folder, set(self._written))
         self._written.clear()
 
-    def get(self, keys: Collection[str]) -> Mapping[str, Value]:
-        """The stored values among `keys`. Only a process's first call reads all of the shelf's keys."""
+    def get(self, keys: Collection[str], *, as_first_seen: bool = False) -> Mapping[str, Value]:
+        """The stored values among `keys`. Only a process's first call reads all of the shelf's keys.
+
+        `as_first_seen` may miss rows that came after the first call, and so need not look at every new file.
+        """
+        look_again, self._has_looked = (
+            not (as_first_seen and self._has_looked),
+            self._has_looked or bool(keys),
+        )
         with self._lock:
-            is_pending = not self._pending.keys().isdisjoint(keys)
+            is_pending = look_again and not self._pending.keys().isdisjoint(keys)
         if is_pending:  # only the disk can say whose value came first
             self.flush()
         try:
-            found = lookup_in(self.folder.absolute()).find(keys) if keys else {}
+            found = self._lookup.find(keys, look_again=look_again) if keys else {}
         except OSError as error:
             raise InfrastructureError(f"Cannot read the cache in {self.folder}: {error}.") from error
-        if found:
+        if found and not self._is_touched:
+            self._is_touched = as_first_seen
             with suppress(OSError):
                 os.utime(self.folder)  # pruning goes by last use
         return _DecodedOnAccess(found, self._decoder)
@@ -71,6 +82,30 @@ class RowCache(Generic[Value]):
         encoded = msgspec.msgpack.encode(value)
         with self._lock:
             self._pending.setdefault(key, encoded)
+            self._pending_bytes += len(encoded)
+        if self._pending_bytes > FLUSH_BYTES:
+            self.flush()
+
+    def was_raced(self) -> bool:
+        """Whether another writer has stored one of the same keys since the `with` block began."""
+        self.flush()
+        try:
+            if not self._written:
+                return False
+            new = {path for path, _ in self._versions() - self._earlier} - set(self._written)
+            theirs = {key for path in new for key in segments.read_keys(path)}
+            return bool(theirs) and any(
+                not theirs.isdisjoint(segments.read_keys(path)) for path in self._written
+            )
+        except FileNotFoundError:  # it has just merged its files
+            return True
+
+    def _versions(self) -> set[tuple[Path, tuple[int, ...]]]:
+        versions = set()
+        for path in segments.segments(self.folder):
+            with suppress(FileNotFoundError):
+                versions.add((path, segments.version_of(path.stat())))
+        return versions
 
     def label(self, text: str) -> None:
         """Tells a person whose rows these are, since a shelf's name is a hash."""
@@ -80,7 +115,7 @@ class RowCache(Generic[Value]):
         with self._lock:
             if self._pending:
                 self._written.append(segments.append(self.folder, self._pending))
-                self._pending = {}
+                self._pending, self._pending_bytes = {}, 0
 
     def _flush_regularly(self) -> None:
         while not self._closing.wait(FLUSH_EVERY_S):

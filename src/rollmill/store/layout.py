@@ -1,13 +1,16 @@
 """The name of every file under `output`. Rules pass wildcards here, jobs pass values."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from rollmill.core.plan import Plan, Round
+from rollmill.core.config import Config
+from rollmill.core.plan import Plan, Round, Tree
+from rollmill.core.task import TRAIN_SPLIT
 
 StageTable = Literal["prompts", "nodes", "samples", "grades"]
-TreeTable = Literal["leaves", "credit"]
+TreeTable = Literal["standings", "leaves", "credit", "scores"]
 PairTable = Literal["pairs", "pair_yield"]
 
 
@@ -56,6 +59,19 @@ class Layout:
 
     def trajectories(self, tree: str) -> Path:
         return self.root / tree / "trajectories.jsonl"
+
+    def predictions(
+        self, config: Config, tree: Tree, suffixes: Sequence[str]
+    ) -> Iterator[tuple[Path, list[Path]]]:
+        """Each task file of a held-out tree, with the files that hold the answers to it."""
+        sources = [source.path for source in config.data if source.split == tree.split != TRAIN_SPLIT]
+        names = [source.stem for source in sources]
+        if len({name.casefold() for name in names}) < len(names):
+            names = [f"{number}-{name}" for number, name in enumerate(names, 1)]
+        for source, name in zip(sources, names, strict=True):
+            # Snakemake would read braces as a wildcard. BIRD's grader builds `predict_<split>.json` itself.
+            folder = self.root / tree.name / "predictions" / name.replace("{", "_").replace("}", "_")
+            yield source, [folder / f"predict_{tree.split}{suffix}" for suffix in suffixes]
 
     @property
     def export(self) -> Path:

@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+from collections import OrderedDict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from rollmill.store.segments import Segment, version_of
 
 RETRIES = 100
+RECENT_BYTES, RECENT_GROUPS = 48_000_000, 32
 
 
 @functools.lru_cache(maxsize=8)
@@ -23,16 +25,18 @@ def lookup_in(folder: Path) -> "Lookup":
 
 
 class Lookup:
-    """Each call sees the folder as it is now, and reads the keys only of files that are new to it."""
+    """It reads the keys only of files that are new to it."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._indexes: dict[str, _Index] = {}
-        self._last_read: tuple[_Index, int, dict[str, int], pa.ChunkedArray] | None = None
+        self._recent: OrderedDict[tuple[_Index, int], tuple[dict[str, int], pa.ChunkedArray]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def find(self, keys: Collection[str]) -> dict[str, bytes]:
+    def find(self, keys: Collection[str], *, look_again: bool = True) -> dict[str, bytes]:
         with self._lock:
+            with suppress(FileNotFoundError):
+                return self._find(keys) if look_again else self._find_in_known_files(keys)
             for _ in range(RETRIES):
                 with suppress(FileNotFoundError):  # a writer merged its files meanwhile
                     return self._find(keys)
@@ -50,6 +54,9 @@ class Lookup:
 
     def _find(self, asked: Collection[str]) -> dict[str, bytes]:
         self._indexes = {name: self._index(name) for name in self._names()}
+        return self._find_in_known_files(asked)
+
+    def _find_in_known_files(self, asked: Collection[str]) -> dict[str, bytes]:
         keys = list(asked)
         hashes, found = _hashes(keys), dict[str, bytes]()
         for index in self._indexes.values():
@@ -63,14 +70,20 @@ class Lookup:
     def _read(
         self, index: "_Index", groups: list[int]
     ) -> Iterator[tuple[int, dict[str, int], pa.ChunkedArray]]:
-        """Keeps the last row group, as keys are mostly asked for in the order in which they were put."""
-        if self._last_read and self._last_read[0] is index and self._last_read[1] in groups:
-            groups.remove(self._last_read[1])
-            yield self._last_read[1:]
-        for group, rows in index.segment.groups(groups) if groups else ():
+        """Keeps the last row groups, as keys are mostly asked for near the order in which they were put."""
+        unread = [group for group in groups if (index, group) not in self._recent]
+        for group in set(groups) - set(unread):
+            self._recent.move_to_end((index, group))
+            yield group, *self._recent[index, group]
+        for group, rows in index.segment.groups(unread) if unread else ():
             row_of = {key: row for row, key in enumerate(rows["key"].to_pylist())}
-            self._last_read = (index, group, row_of, rows["value"])
-            yield self._last_read[1:]
+            self._recent[index, group] = (row_of, rows["value"])
+            yield group, row_of, rows["value"]
+            while len(self._recent) > 1 and (
+                len(self._recent) > RECENT_GROUPS
+                or sum(values.nbytes for _, values in self._recent.values()) > RECENT_BYTES
+            ):
+                self._recent.popitem(last=False)
 
 
 class _Index:

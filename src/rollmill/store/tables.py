@@ -1,13 +1,12 @@
 """Typed parquet tables. A record class is its table's schema."""
 
 import dataclasses
-import itertools
 import types
 import typing
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
 import msgspec
 import pyarrow as pa
@@ -21,21 +20,53 @@ from rollmill.store.versions import require_readable, stamped
 
 Record = TypeVar("Record")
 
-BATCH_ROWS = 1024
+BATCH_ROWS, BATCH_BYTES = 1024, 4_000_000
 _SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_(), bytes: pa.binary()}
 
 
+class TableWriter(Generic[Record]):
+    """Streams rows to disk. The table appears when the `with` block succeeds."""
+
+    def __init__(self, path: Path, kind: type[Record]) -> None:
+        self.count, self._path, self._schema = 0, path, schema_of(kind)
+        self._batch: list[Record] = []
+        self._bytes = 0
+
+    def __enter__(self) -> Self:
+        self._writing = self._open()
+        return self._writing.__enter__()
+
+    def __exit__(self, *failure: Any) -> None:
+        self._writing.__exit__(*failure)
+
+    def add(self, rows: Iterable[Record]) -> None:
+        for row in rows:
+            self._batch.append(row)
+            self._bytes += len(msgspec.msgpack.encode(row))
+            if len(self._batch) >= BATCH_ROWS or self._bytes >= BATCH_BYTES:
+                self._flush()
+
+    def _flush(self) -> None:
+        batch, self._batch, self._bytes = self._batch, [], 0
+        self._writer.write_batch(pa.RecordBatch.from_pylist(msgspec.to_builtins(batch), self._schema))
+        self.count += len(batch)
+
+    @contextmanager
+    def _open(self) -> Iterator[Self]:
+        with replacing(self._path) as scratch:
+            with pq.ParquetWriter(scratch.absolute(), self._schema, compression="zstd") as self._writer:
+                yield self
+                if self._batch:
+                    self._flush()
+                self._writer.add_key_value_metadata(BLANK_CHECKSUM)
+            fill_checksum(scratch)
+
+
 def write_rows(path: Path, kind: type[Record], rows: Iterable[Record]) -> int:
-    """Streams the rows to disk, so a generator need not fit in memory. Returns their number."""
-    schema, remaining, count = schema_of(kind), iter(rows), 0
-    with replacing(path) as scratch:
-        with pq.ParquetWriter(scratch.absolute(), schema, compression="zstd") as writer:
-            while batch := list(itertools.islice(remaining, BATCH_ROWS)):
-                writer.write_batch(pa.RecordBatch.from_pylist(msgspec.to_builtins(batch), schema))
-                count += len(batch)
-            writer.add_key_value_metadata(BLANK_CHECKSUM)
-        fill_checksum(scratch)
-    return count
+    """A generator of rows need not fit in memory. Returns their number."""
+    with TableWriter(path, kind) as writer:
+        writer.add(rows)
+    return writer.count
 
 
 def read_rows(
@@ -55,9 +86,10 @@ def read_rows(
             _require_order(file, task_order)
         wanted = set(schema_of(kind).names) - set(without)
         columns = [name for name in file.schema_arrow.names if name in wanted]
-        for batch in file.iter_batches(BATCH_ROWS, columns=columns, use_threads=False):
-            kept = batch.filter(where(batch)) if where else batch
-            yield from msgspec.convert(kept.to_pylist(), list[kind])  # type: ignore[valid-type]
+        for group in range(file.num_row_groups):  # one by one, as a batch would span them whatever their size
+            for batch in file.iter_batches(BATCH_ROWS, [group], columns, use_threads=False):
+                kept = batch.filter(where(batch)) if where else batch
+                yield from msgspec.convert(kept.to_pylist(), list[kind])  # type: ignore[valid-type]
 
 
 def open_table(path: Path) -> pq.ParquetFile:

@@ -9,19 +9,12 @@ from rollmill.core.config.data import DataSource
 from rollmill.core.errors import ConfigError, InputError, suggest
 from rollmill.tasks.delimited import NoHeaderError, column_key
 from rollmill.tasks.files import Record, read_records
-from rollmill.tasks.rows import DATABASE_COLUMNS, GOLD_COLUMNS, ID_COLUMNS, QUESTION_COLUMNS, Row, printed
+from rollmill.tasks.rows import ID_COLUMNS, Row, printed
 
-_SYNONYMS = (
-    QUESTION_COLUMNS,
-    GOLD_COLUMNS,
-    DATABASE_COLUMNS,
-    ID_COLUMNS,
-    ("evidence", "external_knowledge"),
-    ("schema", "schema_sequence"),
-    *((name,) for name in ("db_path", "family", "difficulty", "environment", "repo", "base_commit")),
-    *((name,) for name in ("test_command", "protected", "test_patch", "FAIL_TO_PASS", "PASS_TO_PASS")),
-)
-_MEANING = {column_key(name): names for names in _SYNONYMS for name in names}
+Synonyms = Sequence[tuple[str, ...]]  # each field's names, ours first
+
+QUESTION_COLUMNS = ("question", "issue", "problem_statement")
+_COMMON = (ID_COLUMNS, ("family",), ("difficulty",), ("environment",))
 _ADVICE = (
     "If the file has names of its own, map ours to them with `fields` in its entry under `data`, "
     "as in `fields: {question: Text, sql: label.query}`."
@@ -29,50 +22,56 @@ _ADVICE = (
 _ABSENT = object()
 
 
-def task_records(source: DataSource) -> list[Record]:
-    """The file's rows, with `source.fields` applied."""
+def task_records(source: DataSource, synonyms: Synonyms = (), inputs: Sequence[str] = ()) -> list[Record]:
+    """The file's rows, with `source.fields` applied. With no `synonyms`, those may have any names."""
     if source.path.is_fifo():  # several jobs read it
         raise InputError(f"{source.path} is a pipe, which can be read only once. Save it as a file.")
-    _check_our_names(source)
+    known = [*(synonyms or [(ours,) for ours in source.fields]), *_COMMON]
+    meanings = {column_key(name): names for names in known for name in names}
+    _check_our_names(source, meanings)
     theirs = [name for path in source.fields.values() for name in (path, path.partition(".")[0])]
     try:
-        records = read_records(source.path, expect=(*QUESTION_COLUMNS, *theirs))
+        records = read_records(source.path, expect=(*(inputs or QUESTION_COLUMNS), *theirs))
     except NoHeaderError as error:
         raise InputError(f"{error} {_ADVICE}") from None
     if not records:
         raise InputError(f"{source.path} holds no tasks.")
-    return _renamed(records, source.fields) if source.fields else records
+    return _renamed(records, source.fields, meanings, as_text=bool(synonyms)) if source.fields else records
 
 
 @contextmanager
-def suggesting_fields(row: Row) -> Iterator[None]:
-    """Adds the way out to a complaint about a row that lacks one of the main fields."""
+def suggesting_fields(row: Row, needed: Synonyms) -> Iterator[None]:
+    """Adds the way out to a complaint about a row that lacks one of the `needed` fields."""
     try:
         yield
     except InputError as error:
-        needed = (
-            [("repo",)] if row.environment() == "bash" else [GOLD_COLUMNS, (*DATABASE_COLUMNS, "db_path")]
-        )
-        if all(row.record.get(*names) is not None for names in (QUESTION_COLUMNS, *needed)):
+        if all(row.record.get(*names) is not None for names in needed):
             raise
         raise InputError(f"{error} {_ADVICE}") from None
 
 
-def _check_our_names(source: DataSource) -> None:
-    meanings: dict[tuple[str, ...], str] = {}
+def _check_our_names(source: DataSource, meanings: Mapping[str, tuple[str, ...]]) -> None:
+    mapped: dict[tuple[str, ...], str] = {}
     for ours in source.fields:
-        if (meaning := _MEANING.get(column_key(ours))) is None:
+        if (meaning := meanings.get(column_key(ours))) is None:
             raise ConfigError(
                 f"data: `fields` of {source.path} maps '{ours}', which is no field of a task. "
-                f"{suggest(ours, (names[0] for names in _SYNONYMS))} Our name goes first, then the file's."
+                f"{suggest(ours, {names[0] for names in meanings.values()})} "
+                "Our name goes first, then the file's."
             )
-        if (other := meanings.setdefault(meaning, ours)) != ours:
+        if (other := mapped.setdefault(meaning, ours)) != ours:
             raise ConfigError(f"data: `fields` of {source.path} maps one field as '{other}' and as '{ours}'.")
 
 
-def _renamed(records: Sequence[Record], names: Mapping[str, str]) -> list[Record]:
+def _renamed(
+    records: Sequence[Record],
+    names: Mapping[str, str],
+    meanings: Mapping[str, tuple[str, ...]],
+    *,
+    as_text: bool,
+) -> list[Record]:
     """A mapped field hides all of its other names, so that none of them stands in for it."""
-    hidden = {column_key(name) for ours in names for name in _MEANING[column_key(ours)]}
+    hidden = {column_key(name) for ours in names for name in meanings[column_key(ours)]}
     rows = [{k: v for k, v in record.fields.items() if column_key(k) not in hidden} for record in records]
     for ours, theirs in names.items():
         values = [_at(record.fields, theirs) for record in records]
@@ -82,7 +81,7 @@ def _renamed(records: Sequence[Record], names: Mapping[str, str]) -> list[Record
                 f"This one has: {', '.join(_paths(records[0].fields)) or 'nothing'!a:.300}."
             )
         for record, row, value in zip(records, rows, values, strict=True):
-            if isinstance(value, dict) and "schema" not in _MEANING[column_key(ours)]:
+            if as_text and isinstance(value, dict) and "schema" not in meanings[column_key(ours)]:
                 raise record.error(
                     f"`fields` takes `{ours}` from {theirs!r}, which is an object. "
                     f"Name one of its fields: {', '.join(_paths({theirs: value}))!a:.300}."

@@ -1,64 +1,27 @@
-"""Flags that compare a task with the others: repeats, and what train shares with the held-out splits."""
+"""Flags for a question that is asked twice, or both in train and in a held-out split."""
 
-import functools
-import os
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from pathlib import Path
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 
 from rollmill.core.task import TRAIN_SPLIT, Task
-from rollmill.tasks.shapes import sql_shape
-from rollmill.tasks.structure import names_in
-from rollmill.tasks.words import question_key
 
 
-class Overlap:
-    """Built from every question of every file, so that `limit` and `sample` hide no overlap."""
+def overlap_flags(every: Sequence[Task], key: Callable[[Task], Hashable]) -> Callable[[Task], list[str]]:
+    """Built from every task of every file, so that `limit` and `sample` hide no overlap."""
+    asked = Counter((task.split, key(task)) for task in every)
+    held_out = {question for split, question in asked if split != TRAIN_SPLIT}
 
-    def __init__(self, questions: Sequence[Task]) -> None:
-        self._shape = functools.cache(sql_shape)
-        self._same_places = functools.cache(self._find_same_places)
-        self._asked = Counter((task.split, _place(task), question_key(task.question)) for task in questions)
-        self._held_out = {(place, question) for split, place, question in self._asked if split != TRAIN_SPLIT}
-        held_out = [task for task in questions if task.split != TRAIN_SPLIT]
-        self._gold = {task.gold_sql for task in held_out if task.gold_sql}
-        self._by_name: dict[str, set[str]] = defaultdict(set)
-        self._by_file: dict[str, set[str]] = defaultdict(set)
-        for place, db_id in {(_place(task), task.db_id) for task in held_out}:
-            self._by_name[_name(place, db_id)].add(place)
-            self._by_file[os.path.realpath(place)].add(place)
-
-    def flags(self, task: Task) -> list[str]:
-        place, question = _place(task), question_key(task.question)
-        found = {"repeated_question": self._asked[task.split, place, question] > 1}
-        if task.split == TRAIN_SPLIT and self._held_out:
-            same = self._same_places(place, task.db_id)
-            found["heldout_question"] = any((other, question) in self._held_out for other in same)
-            found["heldout_sql_shape"] = (
-                task.gold_sql is not None and self._shape(task.gold_sql) in self._shapes
-            )
-            found["heldout_database"] = bool(task.db_path and same)
+    def flags(task: Task) -> list[str]:
+        found = {
+            "repeated_question": asked[task.split, key(task)] > 1,
+            "heldout_question": task.split == TRAIN_SPLIT and key(task) in held_out,
+        }
         return [flag for flag, holds in found.items() if holds]
 
-    @functools.cached_property
-    def _shapes(self) -> set[str]:
-        return set(map(self._shape, self._gold))
-
-    def _find_same_places(self, place: str, db_id: str | None) -> set[str]:
-        """The same file, or a namesake unless its tables differ: Spider and BIRD each have a formula_1."""
-        same = self._by_file[os.path.realpath(place)]
-        namesakes = self._by_name[_name(place, db_id)] - same
-        return same | {other for other in namesakes if db_id is None or _could_be_copies(place, other)}
+    return flags
 
 
-def _could_be_copies(first: str, second: str) -> bool:
-    ours, theirs = names_in(first), names_in(second)
-    return ours <= theirs or theirs <= ours
-
-
-def _place(task: Task) -> str:
-    return task.db_path or task.repo or ""
-
-
-def _name(place: str, db_id: str | None) -> str:
-    return (db_id or Path(place).name).casefold()
+def question_key(question: str) -> str:
+    """Equal for questions that differ only in case, spacing or the mark at the end."""
+    return "".join(unicodedata.normalize("NFKC", question).casefold().split()).rstrip("?.!\u3002")

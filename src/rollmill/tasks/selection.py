@@ -1,45 +1,19 @@
-"""From every question of the task files to the rows of `tasks.parquet`."""
+"""Which of a file's tasks take part."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
-from rollmill.core.config import Config
 from rollmill.core.config.data import DataSource
 from rollmill.core.ids import number
-from rollmill.core.task import TRAIN_SPLIT, Task
-from rollmill.tasks.overlap import Overlap
-from rollmill.tasks.ready_prompts import ReadyPrompts
-from rollmill.tasks.schema_text import with_schema_text
+from rollmill.core.task import Task
 
 Auditor = Callable[[Sequence[Task]], list[Task]]
 
 
-def select_tasks(config: Config, questions: Sequence[Task], audit: Auditor) -> list[Task]:
-    """The chosen tasks in file order, audited, flagged and ready to be rendered."""
-    chosen = []
-    for source in config.data:
-        own = [task for task in questions if (task.source, task.split) == (str(source.path), source.split)]
-        check = _checker(source, own, audit)
-        candidates = own[: source.limit]
-        chosen += (
-            _sample(candidates, source.sample, config.seed, check) if source.sample else check(candidates)
-        )
-    overlap, untrainable = Overlap(questions), set(config.audit.untrainable)
-    tasks = []
-    for task in with_schema_text(chosen, config.schema_text, config.cache_folder):
-        flags = [*task.flags, *overlap.flags(task)]
-        trainable = task.split == TRAIN_SPLIT and task.excluded is None and untrainable.isdisjoint(flags)
-        tasks.append(replace(task, flags=flags, trainable=trainable))
-    return tasks
-
-
-def _checker(source: DataSource, questions: Sequence[Task], audit: Auditor) -> Auditor:
-    """Everything that can exclude a task. A missing database is a better reason than a missing prompt."""
-    if source.prompts is None:
-        return audit
-    prompts = ReadyPrompts(source, source.prompts, questions)
-    return lambda tasks: [prompts.attach(task) for task in audit(tasks)]
+def select_tasks(source: DataSource, tasks: Sequence[Task], seed: int, audit: Auditor) -> list[Task]:
+    """Those that `limit` and `sample` choose, audited and in file order."""
+    candidates = tasks[: source.limit]
+    return _sample(candidates, source.sample, seed, audit) if source.sample else audit(candidates)
 
 
 def _sample(tasks: Sequence[Task], size: int, seed: int, check: Auditor) -> list[Task]:

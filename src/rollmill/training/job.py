@@ -194,7 +194,9 @@ class Training:
         if self.recipe.method != "grpo":
             return example.digest
         task = self.tasks[example.row["task_id"]]
-        return digest(example.digest, task.gold_sql, task.content_digest)
+        return digest(
+            example.digest, task.gold_sql or task.target_json, task.content_digest or task.definition
+        )
 
 
 def _declared_context(folder: Path) -> int | None:

@@ -28,23 +28,7 @@ def run(
 
     Often wanted: -n (list the jobs), --cores N, --forcerun RULE, --profile profiles/slurm.
     """
-    from rollmill.cli.workflow import snakemake_command
+    from rollmill.cli.workflow import readable_config, snakemake_command
 
-    command = snakemake_command(context.args, [_readable_by_snakemake(path) for path in configfile or ()])
+    command = snakemake_command(context.args, [readable_config(path) for path in configfile or ()])
     os.execv(command[0], command)
-
-
-def _readable_by_snakemake(path: Path) -> Path:
-    """Snakemake reads only UTF-8, and names neither the line nor the cause of a YAML error."""
-    from rollmill.core.config.loading import read_settings
-    from rollmill.core.ids import digest
-    from rollmill.core.text import read_text
-
-    read_settings(path)
-    content = read_text(path).encode()
-    if content == path.read_bytes():
-        return path
-    copy = Path(".snakemake/rollmill") / f"{digest(content)}.yaml"
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    copy.write_bytes(content)
-    return copy.absolute()

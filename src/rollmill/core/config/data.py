@@ -32,6 +32,8 @@ class DataSource(Section):
     """Only `train` is exported. Every other split is held out."""
     path: Place
     """The task file. Its format is recognised from the content."""
+    environment: Name | None = None
+    """The environment of all its rows. By default each row's own, or the only one that the stages use."""
     databases: Place | None = None
     """A folder of `<db_id>/<db_id>.sqlite`, a flat folder of SQLite files, or the one file all tasks use."""
     repos: Place | None = None
@@ -66,7 +68,7 @@ class SchemaText(Section):
 class Audit(Section):
     """What follows from the audit's flags."""
 
-    untrainable: tuple[Flag, ...] = (
+    untrainable: tuple[Flag | Name, ...] = (
         "empty_gold",
         "null_gold",
         "tie_at_limit",
@@ -76,4 +78,4 @@ class Audit(Section):
         "missing_program",
         "fail_to_pass_missing",
     )
-    """Flags that keep a task out of every export."""
+    """Flags that keep a task out of every export. Those that your own environment sets may be listed too."""

@@ -71,7 +71,11 @@ def _describe(error: ErrorDetails) -> str:
         if isinstance(part, int):
             key += f"[{part}]"
         # Pydantic also lists the branch of a union that it tried.
-        elif part and "[" not in part and part not in ("str", "constrained-float", "constrained-int"):
+        elif (
+            part
+            and "[" not in part
+            and part not in ("str", "constrained-float", "constrained-int", "constrained-str")
+        ):
             key += f".{part}"
     match error["type"]:
         case "complaint":

@@ -1,17 +1,23 @@
 """Checks that span sections: every name refers to something that exists and fits."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import get_args
 
+from rollmill.core.config.data import Flag
 from rollmill.core.config.root import Config
 from rollmill.core.config.stages import PairSet, Stage
 from rollmill.core.config.training import Recipe
 from rollmill.core.errors import ConfigError, suggest
 from rollmill.core.task import TRAIN_SPLIT
 
+BUILT_IN_ENVIRONMENTS = ("sql", "bash")
+
 
 def check_references(config: Config) -> None:
     _refuse_repeats("stages", [stage.variable for stage in config.stages])
     _refuse_repeats("pairs", [pair_set.name for pair_set in config.pairs])
+    _check_environments(config)
     for position, stage in enumerate(config.stages):
         _check_stage(config, f"stages[{position}]", stage, config.stages[:position])
     for position, pair_set in enumerate(config.pairs):
@@ -55,6 +61,33 @@ def _refuse_repeats(key: str, names: Sequence[str]) -> None:
     for position, name in enumerate(names):
         if name in names[:position]:
             raise ConfigError(f"{key}[{position}].name: '{name}' is used twice. Rename one.")
+
+
+def _check_environments(config: Config) -> None:
+    for name, defined in config.environments.items():
+        if name in BUILT_IN_ENVIRONMENTS:
+            raise ConfigError(f"environments.{name}: a built-in environment has this name. Choose another.")
+        if not re.fullmatch(r".+:[^:\\]+", str(defined.get("class", ""))):
+            raise ConfigError(f"environments.{name}.class: name it as `file.py:Class` or `module:Class`.")
+    known, staged = [*BUILT_IN_ENVIRONMENTS, *config.environments], {s.environment for s in config.stages}
+    for position, stage in enumerate(config.stages):
+        require_known(f"stages[{position}].environment", "environment", stage.environment, known)
+    for position, source in enumerate(config.data):
+        if source.environment:
+            require_known(f"data[{position}].environment", "environment", source.environment, known)
+        if source.environment and source.environment not in staged:
+            raise ConfigError(
+                f"data[{position}].environment: no stage has `environment: {source.environment}`."
+            )
+    if all(source.environment for source in config.data):
+        for position, stage in enumerate(config.stages):
+            if all(source.environment != stage.environment for source in config.data):
+                raise ConfigError(
+                    f"stages[{position}].environment: it is '{stage.environment}', and no file in `data` is. "
+                    f"Add `environment: {config.data[0].environment}`."
+                )
+    for position, flag in enumerate(() if config.environments else config.audit.untrainable):
+        require_known(f"audit.untrainable[{position}]", "flag", flag, get_args(Flag))
 
 
 def _check_stage(config: Config, key: str, stage: Stage, earlier: Sequence[Stage]) -> None:
@@ -134,4 +167,4 @@ def _check_recipes(config: Config, section: str, recipes: Mapping[str, Recipe]) 
         elif (recipe.method == "grpo" or recipe.data == "gold") and (
             ancestors(config, stage) or stage.many_turn
         ):
-            raise ConfigError(f"{key}: gold SQL and RL prompts fit only a first stage of one turn.")
+            raise ConfigError(f"{key}: gold replies and RL prompts fit only a first stage of one turn.")

@@ -1,7 +1,7 @@
 """The whole configuration."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
@@ -26,6 +26,10 @@ class Config(Section):
     """The levels of the tree, from the root down."""
     pairs: tuple[PairSet, ...] = ()
     """The pair sets to build."""
+    environments: dict[Name, dict[str, Any]] = Field(default_factory=dict)
+    """Your own environments by name. `class` is `file.py:Class` or `module:Class`; other keys go to it."""
+    fuse: bool = False
+    """One job grows every stage of its shard, so that no stage waits for the one before it to end."""
     preset: Literal["mats"] | None = None
     """Defaults that suit MATS-style checkpoints."""
     output: Place = Path("results")

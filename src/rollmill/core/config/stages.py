@@ -39,14 +39,16 @@ class Stage(Section):
     """A Jinja expression. Where it is false the stage is skipped and the answer above carries forward."""
     paired_with: str | None = None
     """The previous stage's name. Its sample i is followed by sample i of this one only, not by all `k`."""
+    sections: tuple[Name, ...] = ("select", "condition", "join", "order")
+    """The tags that part a critique into sections, each with a verdict of its own."""
     section: Name | None = None
     """A tag that wraps this critique when a later prompt shows it."""
-    environment: Literal["sql", "bash"] = "sql"
-    """The stage applies to this environment's tasks."""
+    environment: Literal["sql", "bash"] | Name = "sql"
+    """The stage applies to the tasks of this environment, which may be a key of `environments`."""
     families: tuple[str, ...] | None = None
     """Narrows the stage to these families."""
     max_turns: PositiveInt | None = None
-    """Replies in one episode. By default 1 for `sql` and 20 for `bash`."""
+    """Replies in one episode. By default 20 for an answer in `bash`, and otherwise 1."""
     max_episode_tokens: PositiveInt | None = None
     """The most tokens that the model may write in one episode."""
     max_episode_s: PositiveFloat = 1800
@@ -57,7 +59,7 @@ class Stage(Section):
     @model_validator(mode="after")
     def _critiques_take_one_turn(self) -> Self:
         if self.output == "critique" and self.many_turn:
-            raise complaint("output", "a critique has one turn. Remove `max_turns` and `environment`.")
+            raise complaint("output", "a critique has one turn. Remove `max_turns`.")
         if self.section and self.output != "critique":
             raise complaint("section", "only a critique is wrapped in a tag. Add `output: critique`.")
         return self
@@ -68,11 +70,16 @@ class Stage(Section):
 
     @property
     def turn_limit(self) -> int:
-        return self.max_turns or (DEFAULT_BASH_TURNS if self.environment == "bash" else 1)
+        return self.max_turns or (DEFAULT_BASH_TURNS if self._is_agent else 1)
 
     @property
     def many_turn(self) -> bool:
-        return self.environment == "bash" or self.turn_limit > 1
+        return self._is_agent or self.turn_limit > 1
+
+    @property
+    def _is_agent(self) -> bool:
+        """A patch comes from an episode, even one of a single turn."""
+        return (self.environment, self.output) == ("bash", "answer")
 
     @property
     def temperatures(self) -> tuple[float, ...]:

@@ -13,14 +13,16 @@ import torch
 from rollmill.core.config.models import Model
 from rollmill.core.errors import InfrastructureError
 from rollmill.core.generation import Completion, ModelFiles, Request
-from rollmill.engines.gpus import lease_gpus, visible_gpus
+from rollmill.engines.gpus import Lease, lease_gpus, visible_gpus
 from rollmill.engines.local.batch import Batch
 
 GROUP_ROWS = 8  # each row of a group attends over the slots of the others, so large groups are split
 
 
 @asynccontextmanager
-async def open_transformers(model: Model, files: ModelFiles, threads: int) -> AsyncIterator["LocalEngine"]:
+async def open_transformers(
+    model: Model, files: ModelFiles, threads: int, held: Lease | None = None
+) -> AsyncIterator["LocalEngine"]:
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # the order that leases are numbered in
     # A cluster job that was given no GPU may still see those of its neighbours.
     given_none = "SLURM_JOB_ID" in os.environ and "CUDA_VISIBLE_DEVICES" not in os.environ
@@ -28,8 +30,8 @@ async def open_transformers(model: Model, files: ModelFiles, threads: int) -> As
     visible = visible_gpus() if wants_gpu and torch.cuda.is_available() else []
     if model.gpus and not visible:
         raise InfrastructureError(f"`gpus` is 1, but torch {torch.__version__} sees no GPU in this job.")
-    async with lease_gpus(min(len(visible), 1), model.gpu_memory_share) as lease:
-        gpu = visible.index(lease.devices[0]) if visible else None
+    async with lease_gpus(min(len(visible), 1), model.gpu_memory_share, held) as lease:
+        gpu = visible.index(lease.devices[0]) if visible and lease.devices else None
         with ThreadPoolExecutor(1, "transformers") as thread:
             async with lease.turn_to_start():
                 batch = await asyncio.wrap_future(thread.submit(Batch, model, files, threads, gpu))

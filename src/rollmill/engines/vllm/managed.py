@@ -13,7 +13,7 @@ from rollmill.core.config.models import Model
 from rollmill.core.errors import InfrastructureError
 from rollmill.core.generation import ModelFiles
 from rollmill.core.progress import say
-from rollmill.engines.gpus import lease_gpus
+from rollmill.engines.gpus import Lease, lease_gpus
 from rollmill.engines.server.client import Client
 from rollmill.engines.server.dispatch import Dispatcher
 from rollmill.engines.server.routing import Server
@@ -57,11 +57,13 @@ async def _wait_until_ready(client: Client, dispatcher: Dispatcher, name: str, l
 
 
 @asynccontextmanager
-async def open_vllm(model: Model, files: ModelFiles, log: Path) -> AsyncIterator[Client]:
+async def open_vllm(
+    model: Model, files: ModelFiles, log: Path, held: Lease | None = None
+) -> AsyncIterator[Client]:
     # The name proves that the port is ours, and the key keeps the machine's other users off the model.
     name, key = f"rollmill-{secrets.token_hex(4)}", secrets.token_hex(16)
     async with AsyncExitStack() as stack:
-        lease = await stack.enter_async_context(lease_gpus(model.job_gpus, model.gpu_memory_share))
+        lease = await stack.enter_async_context(lease_gpus(model.job_gpus, model.gpu_memory_share, held))
         async with lease.turn_to_start():
             port = _free_port()
             command = serve_command(model, files, name, port)

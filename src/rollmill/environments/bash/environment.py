@@ -1,25 +1,34 @@
 """The bash environment: an issue, a repository and a shell; the answer is a patch, graded by the tests."""
 
 import asyncio
+import functools
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, Self
 
+from rollmill.core.config.data import DataSource
 from rollmill.core.config.grading import Grading
 from rollmill.core.config.sandbox import Sandbox
+from rollmill.core.errors import ConfigError
 from rollmill.core.ids import digest
-from rollmill.core.task import Task
+from rollmill.core.task import COLUMN_INPUTS, Task
+from rollmill.environments.base import Environment, Outcome, Reader, Setup
+from rollmill.environments.bash import rows
 from rollmill.environments.bash.grader import Grader, solves
+from rollmill.environments.bash.installation import installation_digest
 from rollmill.environments.bash.interpreter import find_interpreter
 from rollmill.environments.bash.protection import names_tests
 from rollmill.environments.bash.replies import find_patch
 from rollmill.environments.bash.repository import Repositories, Unusable
+from rollmill.environments.bash.sandbox import check_sandbox
 from rollmill.environments.bash.session import BashSession, Scheduler
 from rollmill.environments.bash.testimony import passes_listed
 from rollmill.environments.bash.trial import Trial
-from rollmill.environments.protocol import Outcome
+from rollmill.tasks.overlap import overlap_flags, question_key
+from rollmill.tasks.rows import Row
 
 OBSERVATION_VERSION = 1  # raise it when the same commands could show an agent something else
 _NO_PROGRAM = re.compile(
@@ -35,7 +44,12 @@ _NO_START = re.compile(
 )
 
 
-class BashEnvironment:
+class BashEnvironment(Environment):
+    inputs = COLUMN_INPUTS
+    synonyms = rows.SYNONYMS
+    answer_name = "patch"
+    votes = False  # two patches that do the same are seldom the same text
+
     def __init__(
         self, sandbox: Sandbox, grading: Grading, *, cache: Path | None = None, jobs: int = 1
     ) -> None:
@@ -43,6 +57,35 @@ class BashEnvironment:
         self._grader = Grader(sandbox, grading.timeout_s, cache, jobs)
         self._repositories = Repositories()
         self._schedulers: dict[asyncio.AbstractEventLoop, Scheduler] = {}
+
+    @classmethod
+    def create(cls, options: Mapping[str, Any], setup: Setup) -> Self:
+        own = {name: getattr(setup, name) for name in ("sandbox", "grading", "cache", "jobs")}
+        return super().create(own | dict(options), setup)
+
+    def check_machine(self) -> None:
+        check_sandbox(self._sandbox)
+
+    def installed(self) -> object:
+        try:
+            return installation_digest(self._sandbox)
+        except ConfigError as error:  # for the jobs to report, as a run that needs none of them can go on
+            return str(error)
+
+    def reader(self, source: DataSource) -> Reader:
+        return functools.partial(rows.task_fields, rows.Clones(source))
+
+    def identity(self, task: Task) -> tuple[str, ...]:
+        return Path(task.repo or "").name, task.question, task.evidence
+
+    def watched_files(self, source: DataSource, own: Sequence[Row]) -> Iterable[Path]:
+        return rows.watched_files(source, own)
+
+    def annotate(self, chosen: Sequence[Task], every: Sequence[Task]) -> list[Task]:
+        flags = overlap_flags(
+            every, lambda task: (self.identity(task)[0].casefold(), question_key(task.question))
+        )
+        return [replace(task, flags=[*task.flags, *flags(task)]) for task in chosen]
 
     def audit(self, tasks: Sequence[Task]) -> list[Task]:
         """Runs each task's tests without a patch. Tests that fail or never end leave something to fix."""
@@ -69,8 +112,6 @@ class BashEnvironment:
     def extract(self, reply: str) -> str | None:
         return find_patch(reply)
 
-    extract_revision = extract
-
     def grade(self, attempts: Sequence[tuple[Task, str | None]]) -> list[Outcome]:
         return self._grader.grade(attempts)
 
@@ -92,6 +133,7 @@ class BashEnvironment:
         return [OBSERVATION_VERSION, settings, find_interpreter(self._sandbox.python).version[:2]]
 
     def close(self) -> None:
+        self._grader.close()
         while self._schedulers:
             self._schedulers.popitem()[1].close()
 

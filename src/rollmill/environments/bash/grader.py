@@ -13,12 +13,12 @@ from rollmill.core.ids import digest
 from rollmill.core.progress import Progress
 from rollmill.core.records import Status
 from rollmill.core.task import Task
+from rollmill.environments.base import Outcome
 from rollmill.environments.bash.installation import installation_digest
 from rollmill.environments.bash.kills import undisturbed
 from rollmill.environments.bash.repository import Repositories, Repository, Unusable
 from rollmill.environments.bash.testimony import alters_runner, passes_listed, really_ran, without_dodges
 from rollmill.environments.bash.trial import Trial, run_trial
-from rollmill.environments.protocol import Outcome
 from rollmill.store.cache import RowCache
 
 Item = TypeVar("Item")
@@ -31,7 +31,7 @@ RULE = "tests"
 class Grader:
     def __init__(self, sandbox: Sandbox, timeout_s: float, cache: Path | None, jobs: int) -> None:
         self._sandbox, self._timeout_s, self._cache, self._jobs = sandbox, timeout_s, cache, max(jobs, 1)
-        self._repositories = Repositories()
+        self._repositories, self._threads = Repositories(), ThreadPoolExecutor(self._jobs, "tests")
 
     def digests(self, tasks: Sequence[Task]) -> list[str | Unusable]:
         """Of each task's repository as it is now."""
@@ -126,8 +126,11 @@ class Grader:
         )
 
     def _in_parallel(self, work: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
-        with ThreadPoolExecutor(self._jobs) as pool:
-            return list(pool.map(work, items))
+        """All callers share the threads, as tests that crowd each other would run out of time."""
+        return list(self._threads.map(work, items))
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
 
 
 def solves(task: Task, trial: Trial, before: Trial) -> bool:

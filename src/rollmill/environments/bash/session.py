@@ -8,12 +8,12 @@ from typing import TypeVar
 
 from rollmill.core.config.sandbox import Sandbox
 from rollmill.core.cores import usable_cores
+from rollmill.environments.base import Session, Step
 from rollmill.environments.bash.files import EXECUTABLE, File
 from rollmill.environments.bash.inside.supervisor import MAX_WRITTEN_BYTES
 from rollmill.environments.bash.replies import find_command
 from rollmill.environments.bash.repository import Repository
 from rollmill.environments.bash.workspace import Result, Workspace
-from rollmill.environments.protocol import Step
 
 Value = TypeVar("Value")
 
@@ -49,7 +49,7 @@ class Scheduler:
         self._threads.shutdown(wait=False)
 
 
-class BashSession:
+class BashSession(Session):
     """The sandbox starts at the first command, so an episode that is waiting for a model holds none."""
 
     def __init__(self, sandbox: Sandbox, repository: Repository, scheduler: Scheduler) -> None:

@@ -5,7 +5,7 @@ import sqlite3
 from contextlib import suppress
 
 from rollmill.environments.sql.messages import Limits
-from rollmill.tasks.database import connect_read_only
+from rollmill.environments.sql.read_only import connect_read_only
 
 _READS = frozenset({sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE})
 # These only read. They are reached through `pragma_table_info(...)` and the like, and by full-text tables.

@@ -6,8 +6,8 @@ from pathlib import Path
 from rollmill.core.errors import InputError
 from rollmill.core.ids import digest
 from rollmill.environments.sql.messages import Database
+from rollmill.environments.sql.read_only import database_files
 from rollmill.store.digests import remembered_digest
-from rollmill.tasks.database import database_files
 
 
 def locate(path: str | None) -> Database:

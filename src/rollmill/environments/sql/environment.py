@@ -1,39 +1,98 @@
 """Text-to-SQL tasks on read-only SQLite."""
 
+import functools
+import json
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, Self
 
+from rollmill.core.config.data import DataSource
+from rollmill.core.config.exports import SQL_PLACEHOLDER
 from rollmill.core.config.grading import Grading
-from rollmill.core.task import Task
-from rollmill.environments.protocol import Outcome, Session
+from rollmill.core.task import COLUMN_INPUTS, Task
+from rollmill.environments.base import Environment, Outcome, Reader, Session, Setup
+from rollmill.environments.sql import rows
 from rollmill.environments.sql.audit import audit
 from rollmill.environments.sql.databases import content_digests, locate
 from rollmill.environments.sql.executor import SQLITE_VERSION, Executor
 from rollmill.environments.sql.extraction import final_sql, first_sql
 from rollmill.environments.sql.grader import Attempt, grade
 from rollmill.environments.sql.messages import Query
+from rollmill.environments.sql.overlap import Overlap
+from rollmill.environments.sql.predictions.one_line import one_line
 from rollmill.environments.sql.preview import describe
+from rollmill.environments.sql.ready_prompts import ReadyPrompts
 from rollmill.environments.sql.session import REMINDER, SqlSession
+from rollmill.tasks.rows import Row
+from rollmill.tasks.selection import Auditor
 
 # More than a small job has cores, so that a few endless queries do not hold up every other episode.
 MIN_EXPLORERS = 8
+# A syntax error. A blank would shift Spider's lines, and BIRD's grader would match it to an empty gold.
+NO_ANSWER = "NO ANSWER"
+BIRD_SEPARATOR = "\t----- bird -----\t"
 
 
-class SqlEnvironment:
-    """Any thread may use it. Executions are stored under `cache` when one is given."""
+class SqlEnvironment(Environment):
+    """Any thread may use it."""
+
+    inputs = COLUMN_INPUTS
+    synonyms = rows.SYNONYMS
+    answer_name = "sql"
+    prediction_suffixes = (".json", ".sql")  # BIRD's and Spider's
 
     def __init__(self, grading: Grading, *, cache: Path | None = None, jobs: int = 1) -> None:
-        self._grading, self._cache = grading, cache
+        self.setup, self._grading, self._cache = Setup(grading=grading), grading, cache
         self._executor = Executor(grading, cache=cache, jobs=jobs)
-        explorers = max(jobs, MIN_EXPLORERS)
-        self._explorer = Executor(grading, cache=None, jobs=explorers)
+        self._explorer = Executor(grading, cache=None, jobs=max(jobs, MIN_EXPLORERS))
         self._exploring_threads = ThreadPoolExecutor(self._explorer.workers, "sql-session")
+
+    @classmethod
+    def create(cls, options: Mapping[str, Any], setup: Setup) -> Self:
+        return super().create(
+            {"grading": setup.grading, "cache": setup.cache, "jobs": setup.jobs, **options}, setup
+        )
+
+    def reader(self, source: DataSource) -> Reader:
+        return functools.partial(rows.task_fields, rows.Locator(source))
+
+    def identity(self, task: Task) -> tuple[str, ...]:
+        return task.db_id or "", task.question, task.evidence
+
+    def watched_files(self, source: DataSource, own: Sequence[Row]) -> Iterable[Path]:
+        return rows.watched_files(source, own)
 
     def audit(self, tasks: Sequence[Task]) -> list[Task]:
         return audit(self._executor, self._grading, tasks, self._cache)
+
+    def auditor(self, source: DataSource, tasks: Sequence[Task]) -> Auditor:
+        """A missing database is a better reason to exclude a task than a missing prompt."""
+        if source.prompts is None:
+            return self.audit
+        prompts = ReadyPrompts(source, source.prompts, tasks)
+        return lambda chosen: [prompts.attach(task) for task in self.audit(chosen)]
+
+    def annotate(self, chosen: Sequence[Task], every: Sequence[Task]) -> list[Task]:
+        from rollmill.environments.sql.schema.text import with_schema_text  # which imports pyarrow
+
+        overlap, described = Overlap(every), with_schema_text(chosen, self.setup.schema_text, self._cache)
+        return [replace(task, flags=[*task.flags, *overlap.flags(task)]) for task in described]
+
+    def solution(self, task: Task) -> str | None:
+        return task.gold_sql and self.setup.exports.gold_reply.replace(SQL_PLACEHOLDER, task.gold_sql.strip())
+
+    def predictions(self, tasks: Sequence[Task], answers: Mapping[str, str]) -> list[str]:
+        bird, spider = {}, []
+        for task in tasks:
+            sql = answers.get(task.task_id, NO_ANSWER)
+            spider.append(f"{one_line(sql) or NO_ANSWER}\n")
+            whole = one_line(sql) if BIRD_SEPARATOR.rstrip() in sql else sql
+            bird[task.position] = f"{whole}{BIRD_SEPARATOR}{task.db_id or ''}"
+        return [json.dumps(bird, indent=1), "".join(spider)]
 
     def extract(self, reply: str) -> str | None:
         return first_sql(reply, is_plan=True) if self._grading.pick == "first" else final_sql(reply)

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rollmill.core.config.grading import Grading
 from rollmill.core.errors import InfrastructureError
@@ -20,6 +21,9 @@ from rollmill.environments.sql.messages import (
     Unreadable,
 )
 from rollmill.environments.sql.pool import Pool
+
+if TYPE_CHECKING:
+    from rollmill.store.cache import RowCache
 
 SQLITE_VERSION = sqlite3.sqlite_version
 MAX_SQL_CHARACTERS = 1_000_000
@@ -42,7 +46,8 @@ class Executor:
         self._pool = Pool(self._limits, max(jobs, 1))
         self.workers = self._pool.size
         self._cache = cache
-        self._recent = _Recent()
+        self._recent, self._opening, self._closing = _Recent(), threading.Lock(), ExitStack()
+        self._shelf: RowCache[Execution] | None = None
 
     def run(
         self,
@@ -57,11 +62,9 @@ class Executor:
         with ExitStack() as stack:
             shelf = None
             if self._cache and digests and missing:
-                from rollmill.store.cache import RowCache
-
-                shelf = stack.enter_context(RowCache(self._cache, "executions", "sqlite", Execution))
+                shelf = self._open_shelf(self._cache)
                 keys = {q: digest(digests[q.database], q.sql, self._limits, SQLITE_VERSION) for q in missing}
-                stored = shelf.get(keys.values())
+                stored = shelf.get(keys.values(), as_first_seen=True)
                 found |= {query: stored[key] for query, key in keys.items() if key in stored}
                 missing = [query for query in missing if query not in found]
             for position, reply in stack.enter_context(closing(self._pool.run(missing))):
@@ -89,6 +92,16 @@ class Executor:
 
     def close(self) -> None:
         self._pool.close()
+        self._closing.close()
+
+    def _open_shelf(self, cache: Path) -> "RowCache[Execution]":
+        """It stays open, so that many small batches do not leave a file each."""
+        from rollmill.store.cache import RowCache
+
+        with self._opening:
+            if self._shelf is None:
+                self._shelf = self._closing.enter_context(RowCache(cache, "executions", "sqlite", Execution))
+            return self._shelf
 
 
 def _unfit(sql: str) -> Execution | None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from rollmill.core.sql_tokens import tokens
+from rollmill.environments.sql.lexer import tokens
 from rollmill.environments.sql.prose import bare_sql, starts_query, starts_statement
 from rollmill.prompts.replies import Reply, is_quoted, parse_reply
 

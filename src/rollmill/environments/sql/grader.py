@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from rollmill.core.config.grading import Grading
 from rollmill.core.progress import Progress
-from rollmill.environments.protocol import Outcome
+from rollmill.environments.base import Outcome
 from rollmill.environments.sql import rules
 from rollmill.environments.sql.executor import SQLITE_VERSION, Executor
 from rollmill.environments.sql.messages import Comparison, Database, Execution, Query, RuleName, Score

@@ -2,7 +2,7 @@
 
 import re
 
-from rollmill.core.sql_tokens import tokens
+from rollmill.environments.sql.lexer import tokens
 
 _COMMENTS = r"(?:\s|--[^\n]*+|/\*.*?\*/)*+"
 _QUERY = r"""(?:\(\s*+){0,8}(?:SELECT\b|VALUES\s*+\(

@@ -3,8 +3,8 @@
 import re
 from collections import Counter
 
-from rollmill.core.sql_tokens import tokens
 from rollmill.environments.sql.column_matching import SearchTooLongError, match_in_any_order, match_in_order
+from rollmill.environments.sql.lexer import tokens
 from rollmill.environments.sql.messages import Execution, Row, RuleName, Score, decode_rows
 
 RIGHT, WRONG = Score(1.0, True), Score(0.0, False)

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
-from rollmill.environments.protocol import Step
+from rollmill.environments.base import Session, Step
 from rollmill.environments.sql.extraction import final_sql, submitted_sql
 
 REMINDER = (
@@ -11,7 +11,7 @@ REMINDER = (
 )
 
 
-class SqlSession:
+class SqlSession(Session):
     def __init__(self, feedback_on: Callable[[str], Awaitable[tuple[str, float]]]) -> None:
         """`feedback_on` also gives the seconds that the query took."""
         self._feedback_on = feedback_on

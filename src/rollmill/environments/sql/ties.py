@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rollmill.core.sql_tokens import tokens
+from rollmill.environments.sql.lexer import tokens
 
 
 @dataclass

@@ -19,9 +19,9 @@ from typing import TypeVar
 
 import msgspec
 
-from rollmill.core.sql_tokens import tokens
 from rollmill.environments.sql import rules
 from rollmill.environments.sql.connection import ReadOnlyConnection, lenient_text
+from rollmill.environments.sql.lexer import tokens
 from rollmill.environments.sql.messages import (
     FRAME_HEADER_BYTES,
     Comparison,

@@ -59,7 +59,7 @@ function rolloutBody(story, rollout) {
   return [
     messages.length && fold("prompt", ["Prompt"], prompt),
     ...(turns ?? [block("Reply", rollout.text || "(empty)")]),
-    rollout.answer && (story.environment === "bash" ? patchBlock(rollout.answer) : block("SQL", rollout.answer)),
+    rollout.answer && (story.environment === "bash" ? patchBlock(rollout.answer) : block(story.gold_sql ? "SQL" : "Answer", rollout.answer)),
     block("Result", rollout.preview || rollout.feedback, "observed result"),
     pairList(story, pairsOf(story, rollout)),
     element("p", "quiet", `${tokens}temperature ${rollout.temperature}, finish reason: ${rollout.finish_reason}`),
@@ -101,6 +101,7 @@ function storyBody(story) {
     story.question.length > 160 && block("Question", story.question),
     block("Evidence", story.evidence),
     block("Gold SQL", story.gold_sql),
+    block("Target", story.target_json),
     branches.get(null),
     pairList(story, story.pairs),
   ];

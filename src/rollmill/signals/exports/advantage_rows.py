@@ -13,9 +13,17 @@ from rollmill.signals.exports.stored_groups import Group, Row, assistant, origin
 
 
 def advantage_rows(
-    groups: Iterable[Group], renderer: Renderer, settings: Exports, counts: Counter[str]
+    groups: Iterable[Group],
+    whole: Iterable[Sample],
+    renderer: Renderer,
+    settings: Exports,
+    counts: Counter[str],
 ) -> Iterator[Row]:
-    """A row for each training sequence. Adds to `counts` what a reader of the rows could not see."""
+    """A row for each training sequence. Adds to `counts` what a reader of the rows could not see.
+
+    `whole` has the samples with their tokens, in the same order. They are read one by one, being large.
+    """
+    remaining = iter(whole)
     for group in groups:
         counts.update(groups=1, constant_groups=int(not group.is_mixed))
         if settings.drop_constant_groups and not group.is_mixed:
@@ -26,7 +34,7 @@ def advantage_rows(
         for member, advantage in zip(
             group.members, advantages(scores, scale=settings.scale_advantages), strict=True
         ):
-            sample = member.sample
+            sample = next(each for each in remaining if each.sample_id == member.sample.sample_id)
             sequences = [_one_turn(sample, prompt_ids, renderer)] if one_turn else sample.segments or []
             segments = [segment for segment in sequences if any(segment.loss_mask)]
             retokenized = bool(segments) and _lacked_ids(sample, renderer)
@@ -38,7 +46,9 @@ def advantage_rows(
                     "sample_id": sample.sample_id,
                     "segment": position,
                     "segments": len(segments),
-                    "messages": [*group.prompt.messages, *(turns or assistant(sample.text))],
+                    "messages": []
+                    if position
+                    else [*group.prompt.messages, *(turns or assistant(sample.text))],
                     "reward": member.score,
                     "advantage": advantage,
                     "token_ids": segment.token_ids,
@@ -47,7 +57,7 @@ def advantage_rows(
                     "retokenized": retokenized,
                     "temperature": sample.temperature,
                     "finish_reason": sample.finish_reason,
-                    "patch": (sample.answer or "") if group.task.environment == "bash" else None,
+                    "patch": (sample.answer or "") if group.task.repo else None,
                 }
 
 

@@ -1,11 +1,12 @@
-"""SFT rows that answer a first stage's prompts with the gold SQL, for a cold start."""
+"""SFT rows that answer a first stage's prompts with right replies, for a cold start."""
 
 from collections.abc import Iterator
 
 from rollmill.core.config import Config
-from rollmill.core.config.exports import SQL_PLACEHOLDER
 from rollmill.core.config.stages import Stage
 from rollmill.core.progress import say
+from rollmill.environments.blame import blaming
+from rollmill.environments.loader import Environments
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.render import opening_messages, opening_stage
 from rollmill.signals.exports.manifest import write_manifest
@@ -33,14 +34,16 @@ def write_gold_sft(config: Config) -> None:
 
 
 def _gold_rows(config: Config, stage: Stage) -> Iterator[Row]:
-    for task in trainable_tasks(config):
-        if task.gold_sql and opening_stage(config, task) == stage:
-            yield {
-                "prompt": opening_messages(config, task),
-                "completion": assistant(
-                    config.exports.gold_reply.replace(SQL_PLACEHOLDER, task.gold_sql.strip())
-                ),
-                "task_id": task.task_id,
-                "family": task.family,
-                "stage": stage.name,
-            }
+    with Environments.of(config) as environments:
+        environment = environments[stage.environment]
+        for task in trainable_tasks(config):
+            with blaming(environment, "solution", f"task '{task.task_id}'"):
+                reply = environment.solution(task) if opening_stage(config, task) == stage else None
+            if reply:
+                yield {
+                    "prompt": opening_messages(config, task),
+                    "completion": assistant(str(reply)),
+                    "task_id": task.task_id,
+                    "family": task.family,
+                    "stage": stage.name,
+                }

@@ -49,7 +49,12 @@ def _data(config: Config) -> Row:
         "trainable_tasks": len(tasks),
         "tasks_digest": digest(
             {
-                task.task_id: (task.question, task.evidence, task.gold_sql, task.content_digest)
+                task.task_id: (
+                    task.question,
+                    task.evidence,
+                    task.gold_sql or task.target_json,
+                    task.content_digest,
+                )
                 for task in tasks
             }
         ),

@@ -208,7 +208,7 @@ def _why_not(config: Config, key: str, stage: Stage) -> str | None:
     if TRAIN_SPLIT not in config.splits:
         return "only the `train` split is exported, and `data` has none."
     if key == "gold_sft" and stage not in opening_stages(config):
-        return f"gold SQL answers only a first stage of one turn, which '{stage.name}' is not."
+        return f"a gold reply answers only a first stage of one turn, which '{stage.name}' is not."
     if key == "groups" and mixes_temperatures(stage):
         return (
             f"stage '{stage.name}' mixes temperatures, so its samples come from several policies "

@@ -9,7 +9,7 @@ from rollmill.core.config import Config
 from rollmill.core.plan import Tree
 from rollmill.core.progress import say
 from rollmill.prompts.renderer import Renderer
-from rollmill.rollout.stored import model_files
+from rollmill.rollout.stored import model_files, shards
 from rollmill.signals.exports.advantage_rows import advantage_rows
 from rollmill.signals.exports.check import check_export
 from rollmill.signals.exports.completions import kto_rows, sft_rows
@@ -94,10 +94,13 @@ class _Writer:
         config, dataset = self._config, self._dataset
         if dataset.kind == "pairs":
             return self._measured(pair_rows(config, self._tree, dataset.path.stem, dataset.stage.name))
-        groups = stored_groups(config, self._tree, dataset.stage, tokens=dataset.kind == "groups")
+        groups = stored_groups(config, self._tree, dataset.stage)
         match dataset.kind:
             case "groups":
-                return advantage_rows(groups, self._renderer, config.exports, self._counts)
+                whole = (
+                    each for shard in shards(config, self._tree) for each in shard.samples(dataset.stage.name)
+                )
+                return advantage_rows(groups, whole, self._renderer, config.exports, self._counts)
             case "kto":
                 return self._measured(kto_rows(groups))
             case "sft":

@@ -11,7 +11,7 @@ from rollmill.core.config.references import require_known
 from rollmill.core.generation import Message
 from rollmill.core.progress import say
 from rollmill.core.task import TRAIN_SPLIT, Task
-from rollmill.environments.sql.ground_truth import pack
+from rollmill.environments.ground_truth import pack
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.render import opening_messages, opening_stage
 from rollmill.rollout.stored import model_files
@@ -84,9 +84,7 @@ def _write_validation(config: Config) -> None:
         tasks = {task.task_id: task for task in islice(usable, STAND_INS if split == TRAIN_SPLIT else None)}
         if tasks:
             break
-    write_rows(
-        layout.rl_validation, VerlRow, _verl_rows(config, tasks, (_row(config, t) for t in tasks.values()))
-    )
+    write_rows(layout.rl_validation, VerlRow, _verl_rows(tasks, (_row(config, t) for t in tasks.values())))
     caveat = ", which is not held out: its score only shows that training runs" * (split == TRAIN_SPLIT)
     say(f"{layout.rl_validation}: {len(tasks):,} prompts of '{split}' for verl to validate on{caveat}")
 
@@ -107,7 +105,7 @@ def fill_rl_folder(folder: RlFolder, mixed: Container[str] | None = None) -> dic
     write_jsonl(
         folder.prompts, (_row(config, task) for task in trainable_tasks(config) if task.task_id in tasks)
     )
-    write_rows(folder.parquet, VerlRow, _verl_rows(config, tasks, written_rows(folder.prompts)))
+    write_rows(folder.parquet, VerlRow, _verl_rows(tasks, written_rows(folder.prompts)))
     write_text(folder.compute_score, COMPUTE_SCORE)
 
     def rows_of(stage: str) -> Iterator[Row]:
@@ -159,14 +157,14 @@ def _select(config: Config, mixed: Container[str] | None) -> tuple[dict[str, Tas
     return kept, left_out
 
 
-def _verl_rows(config: Config, tasks: dict[str, Task], rows: Iterable[Row]) -> Iterator[VerlRow]:
+def _verl_rows(tasks: dict[str, Task], rows: Iterable[Row]) -> Iterator[VerlRow]:
     for index, row in enumerate(rows):
         task = tasks[row["task_id"]]
         yield VerlRow(
             data_source=task.family,
             prompt=row["prompt"],
             ability=task.environment,
-            reward_model=RewardModel("rule", pack(task, config.grading)),
+            reward_model=RewardModel("rule", pack(task)),
             extra_info=ExtraInfo(index, task.task_id, task.family, task.split),
         )
 

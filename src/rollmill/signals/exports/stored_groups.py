@@ -42,12 +42,12 @@ class Group:
         return len({member.score for member in self.members}) > 1
 
 
-def stored_groups(config: Config, tree: Tree, stage: Stage, *, tokens: bool = False) -> Iterator[Group]:
-    """The groups of the stage's trainable tasks."""
+def stored_groups(config: Config, tree: Tree, stage: Stage) -> Iterator[Group]:
+    """The groups of the stage's trainable tasks, without tokens."""
     answering = [above for above in ancestors(config, stage) if above.output == "answer"]
     for shard in shards(config, tree):
         prompts = ByTask(shard.prompts(stage.name))
-        samples, credit = ByTask(shard.samples(stage.name, tokens=tokens)), ByTask(shard.credit())
+        samples, credit = ByTask(shard.samples(stage.name, tokens=False)), ByTask(shard.credit())
         grades = [ByTask(shard.grades(each.name)) for each in (*answering, stage)]
         for task_id, task in shard.tasks().items():
             members = _members(

@@ -11,8 +11,8 @@ from rollmill.core.task import Task
 from rollmill.environments.sql.prose import starts_query
 from rollmill.tasks.delimited import column_key
 from rollmill.tasks.files import Record, read_records
+from rollmill.tasks.overlap import question_key
 from rollmill.tasks.rows import ID_COLUMNS, Row
-from rollmill.tasks.words import question_key
 
 PREDICTION_COLUMNS = ("pred_sql", "predicted_sql", "prediction")
 ALONE = "(a value by itself)"  # the field of a line, or of a JSON value that is no object

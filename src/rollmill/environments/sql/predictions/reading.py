@@ -7,6 +7,7 @@ from typing import Any
 from rollmill.core.config.data import DataSource
 from rollmill.core.errors import InputError
 from rollmill.core.task import Task
+from rollmill.environments.reading import read_questions
 from rollmill.environments.sql.predictions.answers import (
     ALONE,
     PREDICTION_COLUMNS,
@@ -16,11 +17,10 @@ from rollmill.environments.sql.predictions.answers import (
 )
 from rollmill.environments.sql.predictions.hardness import spider_hardness
 from rollmill.environments.sql.prose import starts_query
+from rollmill.environments.sql.rows import SYNONYMS, Locator, gold_sql
 from rollmill.tasks.delimited import HEADER_WITHIN_LINES
 from rollmill.tasks.fields import task_records
 from rollmill.tasks.files import Record, read_records
-from rollmill.tasks.loading import read_tasks
-from rollmill.tasks.locations import Locator
 from rollmill.tasks.rows import Row
 
 _NEEDS_DATA = "A benchmark's own prediction file needs --data with its questions."
@@ -43,7 +43,7 @@ def read_pairs(path: Path, databases: Path) -> list[Prediction]:
             raise InputError(f"{path} holds queries alone, so it needs --data with their questions.")
         row, sql = Row(record), answer_in(record, _NEEDS_DATA).sql
         # Beside `gold_sql`, a column called `sql` or `query` is something else.
-        gold = row.text("gold_sql") if "goldsql" in record.by_key() else row.gold_sql()
+        gold = row.text("gold_sql") if "goldsql" in record.by_key() else gold_sql(row)
         predictions.append(
             Prediction(record.fields, locator.database(row)[1], gold, sql, row.name("difficulty"))
         )
@@ -63,7 +63,7 @@ def read_benchmark(path: Path, questions: Path, databases: Path) -> list[Predict
         tasks = _gold_file_tasks(source)
         levels = [task.difficulty for task in tasks]
     else:
-        tasks, records = read_tasks([source]), task_records(source)
+        tasks, records = read_questions([source]), task_records(source, SYNONYMS)
         levels = [
             t.difficulty or spider_hardness(r.fields.get("sql")) for t, r in zip(tasks, records, strict=True)
         ]

@@ -8,13 +8,13 @@ from pathlib import Path
 from rollmill.core.config.data import SchemaText
 from rollmill.core.progress import Progress
 from rollmill.core.task import Task
-from rollmill.tasks.budget import estimate_tokens, fit
-from rollmill.tasks.descriptions import ColumnName, Description, Descriptions, column_name
-from rollmill.tasks.structure import Column, Table, read_tables, reading
-from rollmill.tasks.styles import STYLES, Notes
-from rollmill.tasks.value_search import Found, Search, column_id, terms_of, value_search
-from rollmill.tasks.values import Value
-from rollmill.tasks.words import name_words, words
+from rollmill.environments.sql.schema.budget import estimate_tokens, fit
+from rollmill.environments.sql.schema.descriptions import ColumnName, Description, Descriptions, column_name
+from rollmill.environments.sql.schema.structure import Column, Table, read_tables, reading
+from rollmill.environments.sql.schema.styles import STYLES, Notes
+from rollmill.environments.sql.schema.value_search import Found, Search, column_id, terms_of, value_search
+from rollmill.environments.sql.schema.values import Value
+from rollmill.environments.sql.schema.words import name_words, words
 
 
 def with_schema_text(tasks: Sequence[Task], settings: SchemaText, cache: Path | None = None) -> list[Task]:

@@ -5,7 +5,7 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 
-from rollmill.tasks.styles import Notes
+from rollmill.environments.sql.schema.styles import Notes
 
 # Tokenizers join a space to the word or mark after it, but not to a digit or another space.
 _PIECE = re.compile(r"[A-Z]?[a-z]{1,4}|[A-Z]{1,2}|[^ ]| (?=[\d ])")

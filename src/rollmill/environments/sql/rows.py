@@ -1,31 +1,91 @@
-"""Where a task's database or repository is. One that is absent gets the path where it was expected."""
+"""A text-to-SQL row as a task. A database that is absent gets the path where it was expected."""
 
 import os
-import re
-import subprocess
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from rollmill.core.config.data import DataSource
 from rollmill.core.errors import ConfigError
-from rollmill.tasks.rows import DATABASE_COLUMNS, Row
+from rollmill.environments.sql.prompt_files import local_prompt_files
+from rollmill.environments.sql.read_only import database_files
+from rollmill.environments.sql.schema.descriptions import description_files
+from rollmill.tasks.delimited import column_key
+from rollmill.tasks.fields import QUESTION_COLUMNS, suggesting_fields
+from rollmill.tasks.rows import Row, is_blank
 
 DATABASE_SUFFIXES = (".sqlite", ".db", ".sqlite3")
-_SWE_SMITH_ID = re.compile(r".+__.+\.[0-9a-f]{8}\..+")  # owner__name.commit.kind_of_bug
+DATABASE_COLUMNS = ("db_id", "database", "db")
+GOLD_COLUMNS = ("sql", "gold_sql", "query")
+SYNONYMS = (
+    QUESTION_COLUMNS,
+    GOLD_COLUMNS,
+    DATABASE_COLUMNS,
+    ("db_path",),
+    ("evidence", "external_knowledge"),
+    ("schema", "schema_sequence"),
+)
+_NEEDED = (QUESTION_COLUMNS, GOLD_COLUMNS, (*DATABASE_COLUMNS, "db_path"))
+_GOLD_KEYS = [column_key(name) for name in GOLD_COLUMNS]
+
+
+def task_fields(locator: "Locator", row: Row) -> dict[str, Any]:
+    with suggesting_fields(row, _NEEDED):
+        question, gold = row.required("question"), gold_sql(row)
+        db_id, db_path = locator.database(row)
+    name, schema = row.first(("schema_sequence", "schema"))  # an object is shown as Python prints it
+    return row.labels() | {
+        "question": question,
+        "evidence": row.text("evidence", "external_knowledge") or "",
+        "schema": row.checked(name, str(schema)) if schema else "",
+        "db_id": db_id,
+        "db_path": db_path,
+        "gold_sql": gold,
+        "excluded": None if gold else f"no_gold: {row.record.where} has a blank query",
+    }
+
+
+def gold_sql(row: Row) -> str | None:
+    """None where the column is there but blank."""
+    found = [
+        (_GOLD_KEYS.index(key), name, value)
+        for name, value in row.record.fields.items()
+        if (key := column_key(name)) in _GOLD_KEYS and not _is_parse_tree(value)
+    ]
+    if not found:
+        raise row.record.error(row.absence(GOLD_COLUMNS))
+    for _, name, value in sorted(found):
+        if not is_blank(value):
+            if not isinstance(value, str):
+                raise row.record.error(f"`{name}` should be the text of a query, not {value!r:.60}.")
+            return row.checked(name, value)
+    return None
+
+
+def watched_files(source: DataSource, rows: Sequence[Row]) -> Iterator[Path]:
+    locator, databases = Locator(source), set()
+    for row in rows:
+        with suggesting_fields(row, _NEEDED):
+            databases.add(locator.database(row)[1])
+    for database in map(Path, filter(os.path.isfile, databases)):
+        yield from (*map(Path, database_files(database)), *description_files(database))
+    yield from local_prompt_files(source.prompts) if source.prompts else ()
+
+
+def _is_parse_tree(value: Any) -> bool:
+    """Spider's `sql` field, also once it has been printed into a CSV cell."""
+    return isinstance(value, dict) or (isinstance(value, str) and value.startswith("{"))
 
 
 class Locator:
     """Resolves the rows of one task file, looking for each distinct name once."""
 
     def __init__(self, source: DataSource) -> None:
-        for key, place in (("databases", source.databases), ("repos", source.repos)):
-            if place is not None and not place.exists():
-                raise ConfigError(f"data: `{key}` of {source.path} is {place}, which does not exist.")
+        if (place := source.databases) and not place.exists():
+            raise ConfigError(f"data: `databases` of {source.path} is {place}, which does not exist.")
         self._source = source
         self._databases: dict[tuple[str | None, str | None], tuple[str, str]] = {}
-        self._repos: dict[str, str] = {}
-        self._branches: dict[str, set[str]] = {}
         self._sole_id: str | None = None
         self._spellings: dict[str, set[str]] = {}
         for entry in source.databases.glob("*") if source.databases else ():
@@ -41,30 +101,6 @@ class Locator:
             self._databases[named] = db_id or path.stem, _absolute(path)
         return self._databases[named]
 
-    def repo(self, row: Row) -> str:
-        name = row.name("repo") or row.required("repo")
-        if name not in self._repos:
-            places = self._relative(name)
-            if clones := self._source.repos:
-                short = name.rpartition("/")[2]
-                places = [clones / name, clones / name.replace("/", "__"), clones / short, *places]
-                if clones.resolve().name in (short, name.replace("/", "__")) and (clones / ".git").exists():
-                    places.insert(0, clones)  # before django/django, the package inside the clone
-            self._repos[name] = os.path.realpath(_first(places, os.path.isdir))
-        return self._repos[name]
-
-    def commit(self, row: Row) -> str | None:
-        """SWE-smith keeps each bug on a branch named by `instance_id`. Other rows may name a commit."""
-        commit, instance = row.name("base_commit"), row.name("instance_id")
-        if instance and is_swe_smith(row) and not commit:
-            return instance
-        if instance and (is_swe_smith(row) or not commit):
-            if (repo := self.repo(row)) not in self._branches:
-                self._branches[repo] = _branch_names(repo)
-            if instance in self._branches[repo]:
-                return instance
-        return commit
-
     def _as_on_disk(self, db_id: str) -> str:
         """Names that worked on Windows or macOS may differ from the files in case or Unicode form."""
         spellings = self._spellings.get(_folded(db_id), set())
@@ -72,7 +108,7 @@ class Locator:
 
     def _find_database(self, row: Row, db_id: str | None, db_path: str | None) -> Path:
         root = self._source.databases
-        places = self._relative(db_path) if db_path else []
+        places = row.places(db_path) if db_path else []
         if root is None:
             if not places:
                 raise row.record.error(
@@ -89,7 +125,7 @@ class Locator:
             places = _named(root, db_id)
         else:
             return _only_database(row, root)
-        return _first(places, os.path.isfile)
+        return next(filter(os.path.isfile, places), places[0])
 
     def _require_one_database(self, row: Row, name: str | None) -> None:
         self._sole_id = self._sole_id or name
@@ -103,23 +139,6 @@ class Locator:
         spellings = dict.fromkeys([written, written.replace("\\", "/")])
         paths = [Path(os.path.expanduser(spelling)) for spelling in spellings]  # noqa: PTH111, never raises
         return [folder / path for path in paths for folder in (Path(), self._source.path.parent)]
-
-
-def is_swe_smith(row: Row) -> bool:
-    instance = row.name("instance_id")
-    by_name = (row.name("repo") or "").startswith("swesmith/") or "swesmith" in (row.name("image_name") or "")
-    return bool(instance and (by_name or _SWE_SMITH_ID.fullmatch(instance)))
-
-
-def _branch_names(repo: str) -> set[str]:
-    """Empty for a folder that git cannot read, which the audit reports."""
-    folder = f"{repo}/.git" if os.path.exists(f"{repo}/.git") else repo  # noqa: PTH110, never raises
-    command = ["git", f"--git-dir={folder}", "for-each-ref", "--format=%(refname)"]
-    try:
-        listed = subprocess.run([*command, "refs/heads", "refs/remotes"], capture_output=True).stdout
-    except OSError:
-        return set()
-    return {re.sub(r"^refs/(heads|remotes/[^/]+)/", "", ref) for ref in os.fsdecode(listed).splitlines()}
 
 
 def _named(root: Path, db_id: str) -> list[Path]:
@@ -144,10 +163,6 @@ def _only_database(row: Row, root: Path) -> Path:
 
 def _folded(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold()
-
-
-def _first(places: list[Path], exists: Callable[[Path], bool]) -> Path:
-    return next(filter(exists, places), places[0])
 
 
 def _absolute(file: Path) -> str:

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rollmill.tasks.structure import Column, Table, quoted, skipping_unusable
-from rollmill.tasks.words import words
+from rollmill.environments.sql.schema.structure import Column, Table, quoted, skipping_unusable
+from rollmill.environments.sql.schema.words import words
 
 MAX_VALUE_CHARACTERS = 50
 MAX_ROWS = 10_000_000

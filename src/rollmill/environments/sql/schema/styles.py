@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from rollmill.tasks.structure import Column, ForeignKey, Table, quoted
-from rollmill.tasks.values import Value
+from rollmill.environments.sql.schema.structure import Column, ForeignKey, Table, quoted
+from rollmill.environments.sql.schema.values import Value
 
 # The SQLite keywords that cannot stand as a bare name, or that mean something else there.
 _RESERVED = frozenset(

@@ -2,7 +2,7 @@
 
 import re
 
-from rollmill.core.sql_tokens import tokens
+from rollmill.environments.sql.lexer import tokens
 
 # Spider's grader also cuts a line at a tab.
 _BREAKS = "\t\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"

@@ -11,11 +11,13 @@ from typing import Any
 
 from rollmill.core.config.data import DataSource
 from rollmill.core.task import Task
+from rollmill.environments.sql.prompt_files import fetch_prompt_files
+from rollmill.environments.sql.rows import DATABASE_COLUMNS
+from rollmill.environments.sql.schema.structure import names_in
+from rollmill.environments.sql.schema.words import words
 from rollmill.tasks.files import Record, read_records
-from rollmill.tasks.prompt_files import fetch_prompt_files
-from rollmill.tasks.rows import DATABASE_COLUMNS, Row
-from rollmill.tasks.structure import names_in
-from rollmill.tasks.words import question_key, words
+from rollmill.tasks.overlap import question_key
+from rollmill.tasks.rows import Row
 
 MISS = "no_ready_prompt"
 

@@ -7,7 +7,7 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from rollmill.core.sql_tokens import tokens
+from rollmill.environments.sql.lexer import tokens
 
 _BEFORE_VALUE = {"=", "<", ">", "like", "between"}
 _BEFORE_TABLE = {"from", "join", ","}

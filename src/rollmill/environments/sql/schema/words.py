@@ -34,8 +34,3 @@ def search_terms(question: str) -> frozenset[str]:
     terms = set(words(question)) - (_FILLER - capitalised)
     plurals = [term for term in terms if len(term) > 3 and term.endswith("s")]
     return frozenset(terms.union(re.sub("ies$", "ys", term)[:-1] for term in plurals))
-
-
-def question_key(question: str) -> str:
-    """Equal for questions that differ only in case, spacing or the mark at the end."""
-    return "".join(unicodedata.normalize("NFKC", question).casefold().split()).rstrip("?.!\u3002")

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from rollmill.core.ids import digest
 from rollmill.core.task import Task
+from rollmill.environments.sql.schema.structure import Column, Table
+from rollmill.environments.sql.schema.values import Value, find_examples, has_null
+from rollmill.environments.sql.schema.words import search_terms
 from rollmill.store.cache import RowCache
-from rollmill.tasks.structure import Column, Table
-from rollmill.tasks.values import Value, find_examples, has_null
-from rollmill.tasks.words import search_terms
 
 SEARCH_VERSION = 1  # raise it when the same database and question could give other values
 

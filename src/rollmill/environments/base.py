@@ -1,0 +1,221 @@
+"""What an environment is. The built-in ones and a user's own are subclasses of the same class."""
+
+import math
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self, SupportsFloat
+
+from rollmill.core.config.data import DataSource, SchemaText
+from rollmill.core.config.exports import Exports
+from rollmill.core.config.grading import Grading
+from rollmill.core.config.sandbox import Sandbox
+from rollmill.core.ids import digest
+from rollmill.core.records import Status
+from rollmill.core.task import Task
+from rollmill.environments.blame import blaming
+from rollmill.tasks.fields import Synonyms, suggesting_fields
+from rollmill.tasks.overlap import overlap_flags
+from rollmill.tasks.rows import Row
+from rollmill.tasks.selection import Auditor
+
+Reader = Callable[[Row], dict[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """The settings of a run that an environment may need, and what its job may use."""
+
+    grading: Grading = field(default_factory=Grading)
+    sandbox: Sandbox = field(default_factory=Sandbox)
+    schema_text: SchemaText = field(default_factory=SchemaText)
+    exports: Exports = field(default_factory=Exports)
+    cache: Path | None = None
+    jobs: int = 1
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Outcome:
+    """One graded answer. Later stages may see `feedback`, `error` and `preview`."""
+
+    status: Status
+    reward: float
+    correct: bool
+    feedback: str
+    error: str | None = None
+    preview: str | None = None
+    result_digest: str | None = None  # equal for answers that count as one in a vote
+    rule: str
+    sqlite_version: str | None = None
+    flags: tuple[str, ...] = ()  # reasons to doubt the answer, whatever its reward
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Step:
+    action: str | None  # what the reply asked to run
+    observation: str | None  # None once the agent has submitted
+    seconds: float = field(default=0.0, compare=False)  # of the action itself, without any wait for its turn
+
+
+class Session:
+    """One episode's private state. This one takes the first reply as the answer."""
+
+    async def step(self, reply: str) -> Step:
+        return Step(action=None, observation=None)
+
+    async def answer(self) -> str | None:
+        """What the episode has produced so far. With None, the answer is sought in its last reply."""
+        return None
+
+
+class Environment:
+    """A kind of task: how a row is read, what a model may see, and how an answer is scored.
+
+    Only `score` is required. A bad answer scores zero, and a fault of the environment itself raises.
+    """
+
+    inputs: Sequence[str] = ("question",)  # the fields that templates see. The others form the target
+    answer_name = "answer"  # what templates and the report call an answer
+    votes = True  # whether equal answers can be told, so that a vote means something
+    prediction_suffixes: Sequence[str] = ()  # of the files that `predictions` fills
+    synonyms: Synonyms = ()  # every field that a row may have, where they are fixed
+    setup: Setup
+
+    # What most environments define.
+
+    def read(self, row: dict[str, Any]) -> Mapping[str, Any]:
+        """The task's fields, given those in the file."""
+        return row
+
+    def audit(self, tasks: Sequence[Task]) -> list[Task]:
+        """The same tasks in order, with `excluded` set on those that cannot run, and any `flags`."""
+        return list(tasks)
+
+    def extract(self, reply: str) -> Any:
+        """The answer in a reply without its reasoning, or None."""
+        return reply.strip() or None
+
+    def score(self, task: Task, answer: Any) -> float:
+        """1 is correct. It is not called for None, which scores 0."""
+        raise NotImplementedError
+
+    def score_batch(self, tasks: Sequence[Task], answers: Sequence[Any]) -> Iterable[float]:
+        """Define this in place of `score` where many answers are quicker together."""
+        raise NotImplementedError
+
+    def feedback(self, task: Task, answer: Any) -> str:
+        """What later stages may see of this answer, as `draft.feedback`."""
+        return ""
+
+    def solution(self, task: Task) -> str | None:
+        """A right reply, for SFT before any sampling."""
+        return None
+
+    # What the built-in environments define as well.
+
+    @classmethod
+    def create(cls, options: Mapping[str, Any], setup: Setup) -> Self:
+        environment = cls(**options)
+        environment.setup = setup
+        return environment
+
+    def check_machine(self) -> None:
+        """Raises if this machine lacks something that episodes or grading need."""
+
+    def installed(self) -> object:
+        """Changes with the programs that grading uses, so that a repair reruns it."""
+        return None
+
+    def reader(self, source: DataSource) -> Reader:
+        """A function from each row of one file to the fields of its `Task`."""
+
+        def fields(row: Row) -> dict[str, Any]:
+            with blaming(self, "read", row.record.where):
+                read = dict(self.read(dict(row.record.fields)))
+            row = Row(replace(row.record, fields=read))
+            with suggesting_fields(row, [(name,) for name in self.inputs]):
+                return row.parted(self.inputs)
+
+        return fields
+
+    def identity(self, task: Task) -> tuple[str, ...]:
+        """What makes two rows the same question. A task without an id gets one from this."""
+        return tuple(map(str, task.inputs.values()))
+
+    def watched_files(self, source: DataSource, own: Sequence[Row]) -> Iterable[Path]:
+        """The files of its `own` rows in `source` whose change calls for a new audit."""
+        return ()
+
+    def auditor(self, source: DataSource, tasks: Sequence[Task]) -> Auditor:
+        """What audits the chosen ones among a file's `tasks`."""
+        return self.audit
+
+    def annotate(self, chosen: Sequence[Task], every: Sequence[Task]) -> list[Task]:
+        """Completes the chosen tasks, with flags for what they share with any other that was read."""
+        flags = overlap_flags(every, self.identity)
+        return [replace(task, flags=[*task.flags, *flags(task)]) for task in chosen]
+
+    def extract_revision(self, reply: str) -> Any:
+        """`extract`, for a stage that has an answer above it."""
+        return self.extract(reply)
+
+    def grade(self, attempts: Sequence[tuple[Task, Any]]) -> list[Outcome]:
+        """One outcome for each task and answer, in order. An answer may be None."""
+        scores = iter(self._scores([attempt for attempt in attempts if attempt[1] is not None]))
+        return [
+            self._outcome(task, answer, 0.0 if answer is None else next(scores)) for task, answer in attempts
+        ]
+
+    @asynccontextmanager
+    async def session(self, task: Task) -> AsyncIterator[Session]:
+        yield Session()
+
+    def episode_settings(self) -> object:
+        """Whatever shapes observations, for an episode's cache key."""
+        return None
+
+    def predictions(self, tasks: Sequence[Task], answers: Mapping[str, str]) -> list[str]:
+        """The text of each file that the benchmark's own grader reads, given the answers by task id."""
+        return []
+
+    def close(self) -> None:
+        """Frees processes and connections."""
+
+    def _scores(self, attempts: Sequence[tuple[Task, Any]]) -> list[float]:
+        if attempts and type(self).score_batch is not Environment.score_batch:
+            tasks, answers = map(list, zip(*attempts, strict=True))
+            subject = f"{len(tasks):,} answers, the first to task '{tasks[0].task_id}'"
+            with blaming(self, "score_batch", subject, calls=len(tasks)):
+                scores = [_number(score) for score in self.score_batch(tasks, answers)]
+                if len(scores) != len(tasks):
+                    raise ValueError(f"it gave {len(scores):,} scores")
+            return scores
+        scores = []
+        for task, answer in attempts:
+            with blaming(self, "score", f"task '{task.task_id}'"):
+                scores.append(_number(self.score(task, answer)))
+        return scores
+
+    def _outcome(self, task: Task, answer: Any, reward: float) -> Outcome:
+        with blaming(self, "feedback", f"task '{task.task_id}'"):
+            feedback = "No answer was found." if answer is None else self.feedback(task, answer)
+        return Outcome(
+            status="no_sql" if answer is None else "ok",
+            reward=reward,
+            correct=reward >= 1,
+            feedback=str(feedback or ""),
+            result_digest=None if answer is None else digest(as_text(answer)),
+            rule=type(self).__name__,
+        )
+
+
+def as_text(answer: object) -> str:
+    """An answer as tables hold it."""
+    return str(answer).encode(errors="replace").decode()
+
+
+def _number(score: object) -> float:
+    if not isinstance(score, SupportsFloat) or not math.isfinite(float(score)):
+        raise ValueError(f"a score must be a finite number, and it gave {score!r:.60}")
+    return float(score)

@@ -1,0 +1,116 @@
+"""An issue's row as a task. A repository that is absent gets the path where it was expected."""
+
+import os
+import re
+import shlex
+import subprocess
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rollmill.core.config.data import DataSource
+from rollmill.core.errors import ConfigError
+from rollmill.tasks.fields import QUESTION_COLUMNS, suggesting_fields
+from rollmill.tasks.rows import Row
+
+_FIELDS = ("repo", "base_commit", "test_command", "protected", "test_patch", "FAIL_TO_PASS", "PASS_TO_PASS")
+SYNONYMS = (QUESTION_COLUMNS, ("evidence", "external_knowledge"), *((name,) for name in _FIELDS))
+_NEEDED = (QUESTION_COLUMNS, ("repo",))
+_CACHE_FOLDERS = {".git", "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
+_SWE_SMITH_ID = re.compile(r".+__.+\.[0-9a-f]{8}\..+")  # owner__name.commit.kind_of_bug
+
+
+def task_fields(clones: "Clones", row: Row) -> dict[str, Any]:
+    columns = ("issue", "problem_statement", "question")
+    unwritten = _is_swe_smith(row) and row.text(*columns) is None  # its bugs get their issues in a later step
+    with suggesting_fields(row, _NEEDED):
+        question, repo = "" if unwritten else row.required(*columns), clones.repo(row)
+    is_list = isinstance(row.first(("test_command",))[1], list)
+    return row.labels() | {
+        "question": question,
+        "excluded": f"no_issue: {row.record.where} has a blank `problem_statement`" if unwritten else None,
+        "evidence": row.text("evidence") or "",
+        "repo": repo,
+        "base_commit": clones.commit(row),
+        "test_command": (shlex.join(row.texts("test_command")) or None)
+        if is_list
+        else row.text("test_command"),
+        "protected": row.texts("protected", separators="\n,;"),
+        "test_patch": row.text("test_patch"),
+        "fail_to_pass": row.texts("FAIL_TO_PASS"),
+        "pass_to_pass": row.texts("PASS_TO_PASS"),
+    }
+
+
+def watched_files(source: DataSource, rows: Sequence[Row]) -> Iterator[Path]:
+    clones, repos = Clones(source), set()
+    for row in rows:
+        with suggesting_fields(row, _NEEDED):
+            repos.add((clones.repo(row), clones.commit(row) is not None))
+    for repo, at_commit in repos:
+        yield from _history_files(Path(repo)) if at_commit else _working_files(repo)
+
+
+class Clones:
+    """Finds the repositories of one task file, looking for each distinct name once."""
+
+    def __init__(self, source: DataSource) -> None:
+        if (place := source.repos) and not place.exists():
+            raise ConfigError(f"data: `repos` of {source.path} is {place}, which does not exist.")
+        self._source = source
+        self._repos: dict[str, str] = {}
+        self._branches: dict[str, set[str]] = {}
+
+    def repo(self, row: Row) -> str:
+        name = row.name("repo") or row.required("repo")
+        if name not in self._repos:
+            places = row.places(name)
+            if clones := self._source.repos:
+                short = name.rpartition("/")[2]
+                places = [clones / name, clones / name.replace("/", "__"), clones / short, *places]
+                if clones.resolve().name in (short, name.replace("/", "__")) and (clones / ".git").exists():
+                    places.insert(0, clones)  # before django/django, the package inside the clone
+            self._repos[name] = os.path.realpath(next(filter(os.path.isdir, places), places[0]))
+        return self._repos[name]
+
+    def commit(self, row: Row) -> str | None:
+        """SWE-smith keeps each bug on a branch named by `instance_id`. Other rows may name a commit."""
+        commit, instance = row.name("base_commit"), row.name("instance_id")
+        if instance and _is_swe_smith(row) and not commit:
+            return instance
+        if instance and (_is_swe_smith(row) or not commit):
+            if (repo := self.repo(row)) not in self._branches:
+                self._branches[repo] = _branch_names(repo)
+            if instance in self._branches[repo]:
+                return instance
+        return commit
+
+
+def _is_swe_smith(row: Row) -> bool:
+    instance = row.name("instance_id")
+    by_name = (row.name("repo") or "").startswith("swesmith/") or "swesmith" in (row.name("image_name") or "")
+    return bool(instance and (by_name or _SWE_SMITH_ID.fullmatch(instance)))
+
+
+def _branch_names(repo: str) -> set[str]:
+    """Empty for a folder that git cannot read, which the audit reports."""
+    folder = f"{repo}/.git" if os.path.exists(f"{repo}/.git") else repo  # noqa: PTH110, never raises
+    command = ["git", f"--git-dir={folder}", "for-each-ref", "--format=%(refname)"]
+    try:
+        listed = subprocess.run([*command, "refs/heads", "refs/remotes"], capture_output=True).stdout
+    except OSError:
+        return set()
+    return {re.sub(r"^refs/(heads|remotes/[^/]+)/", "", ref) for ref in os.fsdecode(listed).splitlines()}
+
+
+def _working_files(repo: str) -> Iterator[Path]:
+    for folder, subfolders, names in os.walk(repo):
+        subfolders[:] = set(subfolders) - _CACHE_FOLDERS
+        yield from (Path(folder, name) for name in names)
+
+
+def _history_files(repo: Path) -> Iterator[Path]:
+    """A commit never changes, but a fetch can supply a missing one or move a branch."""
+    git = repo / ".git" if os.path.isdir(repo / ".git") else repo  # noqa: PTH112, never raises
+    yield from (git / name for name in (".git", "HEAD", "FETCH_HEAD", "packed-refs", "shallow"))
+    yield from _working_files(str(git / "refs"))

@@ -1,0 +1,185 @@
+"""From replies to outcomes: in this process for a built-in environment, and in workers for a user's.
+
+A worker runs the user's code on its main thread, where signals work, and can be ended if that code hangs.
+"""
+
+import math
+import os
+import queue
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from rollmill.core.errors import RollmillError, UserCodeError
+from rollmill.core.task import Task
+from rollmill.environments import blame
+from rollmill.environments.base import Environment, Outcome, Setup, as_text
+from rollmill.environments.loader import Definition, Environments, make_environment
+
+MOST_AT_ONCE = 256
+_START = "import sys; sys.path[:] = sys.argv[3:]; from rollmill.environments.judges import serve; serve()"
+
+
+class Submission(NamedTuple):
+    """What a sample hands in."""
+
+    task: Task
+    content: str | None  # a reply without its reasoning, in which the answer is sought
+    answer: str | None = None  # of an episode that has produced one
+    revises: bool = False  # an answer stands above it
+
+
+class Judged(NamedTuple):
+    answer: str | None
+    outcome: Outcome
+
+
+class Judge:
+    """Any thread may call it."""
+
+    def __init__(self, name: str, definition: Definition | None, setup: Setup) -> None:
+        self._environment = None if definition else make_environment(name, None, setup)
+        self._start, self._jobs = (name, definition, setup), setup.jobs
+        self._workers: list[_Worker] = []
+        self._idle = queue.SimpleQueue[_Worker]()
+        self._threads = ThreadPoolExecutor(setup.jobs, "judge")
+
+    def __call__(self, submissions: Sequence[Submission]) -> list[Judged]:
+        distinct = {_likeness(submission): submission for submission in submissions}
+        waiting = list(distinct.values())
+        if self._environment:
+            judged = judge(self._environment, waiting)
+        else:
+            size = min(math.ceil(len(waiting) / self._jobs), MOST_AT_ONCE) or 1
+            parts = (waiting[start : start + size] for start in range(0, len(waiting), size))
+            judged = [each for part in self._threads.map(self._in_a_worker, parts) for each in part]
+        by_likeness = dict(zip(distinct, judged, strict=True))
+        return [by_likeness[_likeness(submission)] for submission in submissions]
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.close()
+        if self._environment:
+            self._environment.close()
+
+    def _in_a_worker(self, submissions: Sequence[Submission]) -> list[Judged]:
+        try:
+            worker = self._idle.get_nowait()
+        except queue.Empty:
+            self._workers.append(worker := _Worker(*self._start))
+        judged = worker.ask(submissions)
+        self._idle.put(worker)
+        return judged
+
+
+class Judges:
+    """A run's judges by environment, each made when it is first asked for."""
+
+    def __init__(self, environments: Environments) -> None:
+        self.environments = environments
+        self._made: dict[str, Judge] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        while self._made:
+            self._made.popitem()[1].close()
+
+    def __getitem__(self, name: str) -> Judge:
+        if name not in self._made:
+            self._made[name] = Judge(name, self.environments.defined.get(name), self.environments.setup)
+        return self._made[name]
+
+
+def _likeness(submission: Submission) -> tuple[object, ...]:
+    return submission.task.task_id, *submission[1:]
+
+
+def judge(environment: Environment, submissions: Sequence[Submission]) -> list[Judged]:
+    answers = []
+    for task, content, answer, revises in submissions:
+        with blame.blaming(environment, "extract", f"task '{task.task_id}'"):
+            extract = environment.extract_revision if revises else environment.extract
+            answers.append(extract(content) if answer is None and content is not None else answer)
+    attempts = [(submission.task, answer) for submission, answer in zip(submissions, answers, strict=True)]
+    with blame.blaming(environment, "grade", f"{len(attempts):,} answers", calls=0):
+        outcomes = environment.grade(attempts)
+        return [
+            Judged(None if answer is None else as_text(answer), outcome)
+            for answer, outcome in zip(answers, outcomes, strict=True)
+        ]
+
+
+class _Worker:
+    def __init__(self, name: str, definition: Definition | None, setup: Setup) -> None:
+        self._name, self._limit_s = name, setup.grading.timeout_s
+        self._notes = tempfile.TemporaryFile()  # noqa: SIM115, closed with the worker
+        self._pipe, theirs = Pipe()
+        with theirs:
+            shared = (theirs.fileno(), self._notes.fileno())
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _START, *map(str, shared), *map(os.path.abspath, sys.path)],
+                pass_fds=shared,
+                stdin=subprocess.DEVNULL,
+                cwd=definition.folder if definition and Path(definition.folder).is_dir() else None,
+            )
+        self._pipe.send((name, definition, setup))
+
+    def ask(self, submissions: Sequence[Submission]) -> list[Judged]:
+        try:
+            with suppress(BrokenPipeError, ConnectionResetError):  # its last words are waiting to be read
+                self._pipe.send(submissions)
+            reply: list[Judged] | RollmillError = self._pipe.recv()
+        except (EOFError, OSError):
+            reply = UserCodeError(self._last_words())
+        if isinstance(reply, RollmillError):
+            self.close()
+            raise reply
+        return reply
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._pipe.close()
+        self._notes.close()
+
+    def _last_words(self) -> str:
+        code = self._process.wait()
+        call, _, stack = os.pread(self._notes.fileno(), 65536, 0).decode(errors="replace").partition("\0")
+        call = call or f"Environment '{self._name}' failed"
+        if not stack.startswith("Timeout"):
+            return f"{call}: its process ended with status {code}. It may have crashed or run out of memory."
+        frames = re.findall(r'File "(.+)", line (\d+) in (.+)', stack.rpartition("Thread 0x")[2])
+        # The innermost frame may be a library's. The user's is the last before our own.
+        ours = next((at for at, frame in enumerate(frames) if frame[0].startswith(blame.PACKAGE)), 0)
+        file, line, _ = frames[max(ours - 1, 0)]
+        return (
+            f"{call}, at {file}, line {line}: it had not returned after {self._limit_s:g} s. Raise "
+            "`grading.timeout_s` if it is only slow. If an answer can make it hang, bound that work yourself."
+        )
+
+
+def serve() -> None:
+    """A worker's whole life. It ends when its parent closes the pipe."""
+    pipe = Connection(int(sys.argv[1]))
+    with suppress(EOFError, OSError, KeyboardInterrupt):
+        name, definition, setup = pipe.recv()
+        blame.watchdog = blame.Watchdog(int(sys.argv[2]), setup.grading.timeout_s)
+        try:
+            environment = make_environment(name, definition, setup)
+            while True:
+                judged = judge(environment, pipe.recv())
+                sys.stdout.flush()  # of the user's prints, which ending the process would lose
+                pipe.send(judged)
+        except RollmillError as error:
+            sys.stdout.flush()
+            pipe.send(error)

@@ -115,7 +115,7 @@ def flip_a_bit(path, place):
     ],
 )
 def test_a_flipped_bit_is_named_by_readers_that_go_through_duckdb(moved, table, read):
-    for path in moved.output.glob(f"round0/*/stages/planner/{table}/0.parquet"):
+    for path in moved.output.glob(f"round0/**/{table}/0.parquet"):
         flip_a_bit(path, 30)
     with pytest.raises(InputError, match=rf"{table}/0\.parquet cannot be read"):
         read(moved)

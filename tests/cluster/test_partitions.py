@@ -8,7 +8,7 @@ import yaml
 from rollmill.cli.profile import profile_requests
 from rollmill.core.config import parse_config
 from rollmill.core.errors import ConfigError
-from rollmill.dag.slurm import Partition, Request, check_requests, partitions
+from rollmill.dag.slurm import JobRequest, Partition, check_requests, partitions
 from support.project import CHECKOUT
 
 SINFO = """\
@@ -53,13 +53,13 @@ def test_each_partition_has_its_best_nodes_gpus_and_its_time_limit(known):
     ],
 )
 def test_what_a_partition_cannot_give_is_doubted(known, partition, gpus, minutes, doubt):
-    doubts = check_requests([Request("generate", partition, gpus, minutes)], known)
+    doubts = check_requests([JobRequest("generate", partition, gpus, minutes)], known)
     assert [doubt in each for each in doubts] == ([True] if doubt else [])
 
 
 def test_a_misspelt_partition_is_refused(known):
     with pytest.raises(ConfigError, match=r"`generate` is 'acel'.*Did you mean 'accel'"):
-        check_requests([Request("generate", "debug,acel", 1, 10)], known)
+        check_requests([JobRequest("generate", "debug,acel", 1, 10)], known)
 
 
 def test_a_rules_own_resources_replace_the_profiles_defaults(tmp_path):
@@ -69,9 +69,9 @@ def test_a_rules_own_resources_replace_the_profiles_defaults(tmp_path):
     settings["models"]["coder"]["gpus"] = 2
     config = parse_config(settings | {"warm_start": {"planner": {"method": "sft"}}})
     assert profile_requests(config, tmp_path) == [
-        Request("prepare", "cpu", 0, 60),
-        Request("generate", "gpu", 2, 240),
-        Request("train", "gpu", 1, 480),
+        JobRequest("prepare", "cpu", 0, 60),
+        JobRequest("generate", "gpu", 2, 240),
+        JobRequest("train", "gpu", 1, 480),
     ]
 
 
@@ -95,4 +95,4 @@ def test_a_rules_own_resources_replace_the_profiles_defaults(tmp_path):
 def test_other_ways_to_write_a_profile_are_read_or_left_unjudged(tmp_path, profile, expected):
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(profile))
     config = parse_config(yaml.safe_load((CHECKOUT / "examples/bird.yaml").read_text()))
-    assert profile_requests(config, tmp_path) == [Request(*each) for each in expected]
+    assert profile_requests(config, tmp_path) == [JobRequest(*each) for each in expected]

@@ -9,7 +9,7 @@ from rollmill.core.progress import say
 from rollmill.core.task import TRAIN_SPLIT
 from rollmill.prompts.templates import builtin_templates
 
-Settings = dict[str, Any]
+RawConfig = dict[str, Any]
 
 # The planner's template is only the MATS layout, so a user's own is rightly equal to it.
 OWN_WORDING = ("validator", "unified-validator", "fixer")
@@ -26,7 +26,7 @@ class Driver:
     planner_format: str
     prompt_dir: Path | None
 
-    def settings(self, source: Settings, revision: str) -> Settings:
+    def settings(self, source: RawConfig, revision: str) -> RawConfig:
         stages = self._stages()
         return {
             "preset": "mats",
@@ -42,12 +42,12 @@ class Driver:
             return None
         return host if "://" in host else f"http://{host}"
 
-    def _model(self, name: str, revision: str) -> Settings:
+    def _model(self, name: str, revision: str) -> RawConfig:
         chat_format = self.planner_format if name == "planner" else "qwen"
         server = {"engine": "server", "url": self._url(name), "served_name": name}
         return server | {"revision": revision, "chat_format": chat_format}
 
-    def _stages(self) -> list[Settings]:
+    def _stages(self) -> list[RawConfig]:
         if not self._url("planner"):
             raise InputError("--planner_host is required, such as http://localhost:8100.")
         planner = self._stage("planner", "planner", self._template("planner"))
@@ -56,7 +56,7 @@ class Driver:
         fixers = [self._stage("fixer", "fixer", self._template("fixer"))] if self._url("fixer") else []
         return [planner, *(stage | {"output": "critique"} for stage in self._validators()), *fixers]
 
-    def _validators(self) -> list[Settings]:
+    def _validators(self) -> list[RawConfig]:
         select, condition = self._url("validator_sel"), self._url("validator_cond")
         if select and condition:
             prompt = self._template("validator")
@@ -71,7 +71,7 @@ class Driver:
             return [self._stage("validator", "validator", self._template("unified-validator", "validator"))]
         return []
 
-    def _stage(self, name: str, role: str, prompt: str) -> Settings:
+    def _stage(self, name: str, role: str, prompt: str) -> RawConfig:
         sampling = {"temperature": self.temperature, "top_p": self.top_p, "max_tokens": self.max_tokens[role]}
         return {"name": name, "model": name, "prompt": prompt, "k": self.k[role]} | sampling
 
@@ -100,8 +100,8 @@ def _temperatures(listed: str) -> list[float]:
         raise InputError(f"--mixed_temp: expected numbers such as 0.5,0.7,1.0, not '{listed}'.") from None
 
 
-def _pair_sets(stages: list[Settings]) -> list[Settings]:
-    pair_sets: list[Settings] = [{"name": "planner-indep", "stage": "planner", "signal": "reward"}]
+def _pair_sets(stages: list[RawConfig]) -> list[RawConfig]:
+    pair_sets: list[RawConfig] = [{"name": "planner-indep", "stage": "planner", "signal": "reward"}]
     if stages[-1]["name"] == "fixer":
         pair_sets += [
             {"name": f"{s['name']}-collab", "stage": s["name"], "signal": "value"} for s in stages[:-1]

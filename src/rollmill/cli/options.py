@@ -16,8 +16,10 @@ if TYPE_CHECKING:
 ConfigFile = Annotated[Path | None, typer.Option(help="By default config.yaml, if there is one.")]
 ResultsFolder = Annotated[Path, typer.Option("--results", "-r", help="The results folder.")]
 ModelName = Annotated[str, typer.Option(help="The tokenizer and chat template: a hub name or a folder.")]
-ChatTemplate = Annotated[Path | None, typer.Option(help="A Jinja file in place of the model's own template.")]
-ChatFormat = Annotated[
+ChatTemplateOption = Annotated[
+    Path | None, typer.Option(help="A Jinja file in place of the model's own template.")
+]
+ChatFormatOption = Annotated[
     Literal["qwen", "llama3"] | None,
     typer.Option(help="A bare chat format in place of the model's template."),
 ]

@@ -7,10 +7,10 @@ from rollmill.core.config import Config
 from rollmill.core.config.loading import read_settings
 from rollmill.core.errors import InputError
 from rollmill.dag.files import Dag
-from rollmill.dag.slurm import Request, request
+from rollmill.dag.slurm import JobRequest, request
 
 
-def profile_requests(config: Config, profile: Path) -> list[Request]:
+def profile_requests(config: Config, profile: Path) -> list[JobRequest]:
     """`prepare` stands for every rule that the profile does not name."""
     if not profile.exists():
         raise InputError(f"{profile} does not exist. Give --profile the path of the profile's folder.")

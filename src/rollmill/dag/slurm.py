@@ -31,7 +31,7 @@ class Partition:
 
 
 @dataclass(frozen=True)
-class Request:
+class JobRequest:
     """What the jobs of one rule ask for."""
 
     rule: str
@@ -48,7 +48,7 @@ class JobMemory:
     has_accounting: bool  # which `sacct` needs
 
 
-def request(rule: str, resources: Mapping[str, Any]) -> Request | None:
+def request(rule: str, resources: Mapping[str, Any]) -> JobRequest | None:
     """None where it cannot be judged: on another cluster, or with a partition that is yet to be computed."""
     partition = str(resources.get("slurm_partition") or "").strip("'\"")
     elsewhere = any(resources.get(key) for key in ("cluster", "clusters", "slurm_cluster"))
@@ -57,7 +57,7 @@ def request(rule: str, resources: Mapping[str, Any]) -> Request | None:
     runtime = re.fullmatch(r"(\d+) ?([mhd]?)", str(resources.get("runtime")).strip("'\""))
     minutes = int(runtime[1]) * {"h": 60, "d": 24 * 60}.get(runtime[2], 1) if runtime else None
     gpus = str(resources.get("gpu"))
-    return Request(rule, partition, int(gpus) if gpus.isdecimal() else 0, minutes)
+    return JobRequest(rule, partition, int(gpus) if gpus.isdecimal() else 0, minutes)
 
 
 def partitions() -> dict[str, Partition]:
@@ -76,7 +76,7 @@ def job_memory() -> JobMemory:
     return JobMemory(int(settings.get("MinJobAge", DEFAULT_MIN_JOB_AGE_S)), storage.endswith("slurmdbd"))
 
 
-def check_requests(requests: Iterable[Request], known: dict[str, Partition]) -> list[str]:
+def check_requests(requests: Iterable[JobRequest], known: dict[str, Partition]) -> list[str]:
     """Raises for what SLURM would refuse. Returns the doubts that a site's own rules may settle."""
     doubts = []
     for asked in requests:

@@ -25,7 +25,7 @@ USUAL_VLLMS = ("vllm-env/bin/vllm", str(Path(sys.executable).with_name("vllm")),
 
 
 @dataclass(frozen=True)
-class Step:
+class CheckStep:
     name: str
     packages: tuple[str, ...]
     check: Callable[[], str]  # returns what it found, or raises
@@ -53,9 +53,9 @@ def main() -> int:
     return 0 if all(passed) else 1
 
 
-def _steps(scratch: Path, device: str, vllm: str | None) -> list[Step]:
-    def step(name: str, packages: tuple[str, ...], module: str, function: str, *arguments: str) -> Step:
-        return Step(name, packages, partial(_call, module, function, scratch / name, device, *arguments))
+def _steps(scratch: Path, device: str, vllm: str | None) -> list[CheckStep]:
+    def step(name: str, packages: tuple[str, ...], module: str, function: str, *arguments: str) -> CheckStep:
+        return CheckStep(name, packages, partial(_call, module, function, scratch / name, device, *arguments))
 
     return [
         step("device", ("torch",), "device", "check_device"),
@@ -81,7 +81,7 @@ def _call(module: str, function: str, *arguments: object) -> str:
     return str(getattr(import_module(f"rollmill.gpu_check.{module}"), function)(*arguments))
 
 
-def _passes(step: Step, log: io.StringIO) -> bool:
+def _passes(step: CheckStep, log: io.StringIO) -> bool:
     """What a step prints is shown only if it fails. Steps share `log`, as libraries keep their first one."""
     started, passed, details = time.monotonic(), False, ""
     log.seek(0)

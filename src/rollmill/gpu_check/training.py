@@ -18,7 +18,7 @@ from rollmill.training.examples import Encoder, Example
 from rollmill.training.fit import Fit
 from rollmill.training.model_folder import model_config
 from rollmill.training.settings import resolve
-from rollmill.training.weights import Workspace, cached_weights
+from rollmill.training.weights import TrainingFolder, cached_weights
 
 GOOD, BAD = "SELECT name FROM orders", "ls && cat main.py"
 QUESTIONS = ("How many rows are there?", "Which name has the highest price? Read the schema.")
@@ -55,7 +55,7 @@ class _Lesson:
         )
         account: dict[str, Any] = {}
 
-        def fit(workspace: Workspace) -> None:
+        def fit(workspace: TrainingFolder) -> None:
             run = Fit(
                 key=method,
                 settings=settings,

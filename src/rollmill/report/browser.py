@@ -45,7 +45,7 @@ class Embedded:
         for count, story in enumerate(read_stories(connection, tree.tree, task_ids), 1):
             self.counts[tree.tree] = count
             entry = _clipped(msgspec.to_builtins(story)) | {"prompts": {}}
-            for group_id in dict.fromkeys(rollout.group_id for rollout in story.rollouts.values()):
+            for group_id in dict.fromkeys(sample.group_id for sample in story.samples.values()):
                 entry["prompts"][group_id] = messages = []
                 for message in prompts.get(group_id, ()):
                     lines = _clipped(message["content"]).split("\n")

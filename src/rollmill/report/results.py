@@ -12,7 +12,7 @@ from rollmill.core.errors import InputError, suggest
 from rollmill.report.duck import Connection, literal
 from rollmill.report.reader import VIEWS, add_view, open_catalog, refuse_damage
 from rollmill.report.stories import Story, read_prompts, read_stories
-from rollmill.report.views import View, group_view, rollout_view, task_list, task_view
+from rollmill.report.views import View, group_view, sample_view, task_list, task_view
 
 if TYPE_CHECKING:
     import polars as pl
@@ -62,11 +62,11 @@ class Results:
                 return group_view(story, name, scale=scale)
             if kind == "task" and path is None and not group:
                 return task_view(story, scale=scale)
-            rollout = story.rollouts[name if kind == "sample" else _sample_at(story, str(path or 0))]
+            sample = story.samples[name if kind == "sample" else _sample_at(story, str(path or 0))]
             if group:
-                return group_view(story, rollout.group_id, scale=scale)
+                return group_view(story, sample.group_id, scale=scale)
             prompts = read_prompts(connection, self.folder, found, [task_id])
-            return rollout_view(story, rollout, prompts.get(rollout.group_id, []))
+            return sample_view(story, sample, prompts.get(sample.group_id, []))
 
 
 @contextmanager

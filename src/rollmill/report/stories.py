@@ -16,7 +16,7 @@ Part = TypeVar("Part")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Place:
+class ShownNode:
     path: str
     parent: str | None
     stage: str
@@ -24,7 +24,7 @@ class Place:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rollout:
+class ShownSample:
     """A sample with its grade and credit."""
 
     sample_id: str
@@ -67,8 +67,8 @@ class Story:
     db_id: str | None
     flags: list[str]
     accuracy: float
-    places: list[Place] = field(default_factory=list)  # each after its parent, depth first
-    rollouts: dict[str, Rollout] = field(default_factory=dict)
+    places: list[ShownNode] = field(default_factory=list)  # each after its parent, depth first
+    samples: dict[str, ShownSample] = field(default_factory=dict)
     pairs: list[Preference] = field(default_factory=list)
 
 
@@ -79,24 +79,24 @@ def read_stories(connection: Connection, tree: str, task_ids: Sequence[str]) -> 
         return f"(FROM {table} WHERE tree = {literal(tree)} AND {_among(task_ids)})"
 
     def read(kind: type[Part], source: str) -> list[tuple[str, Part]]:
-        lists = {"places", "rollouts", "pairs"}
+        lists = {"places", "samples", "pairs"}
         names = {"task_id", *(each.name for each in fields(kind))} - lists  # type: ignore[arg-type]
         # An older catalog lacks the newer columns.
         rows = records(connection, f"SELECT COLUMNS('^({'|'.join(names)})$') FROM {source}")
         return [(row["task_id"], msgspec.convert(row, kind)) for row in rows]
 
     stories = dict(read(Story, f"{own('scores')} JOIN {_tasks(task_ids)} USING (task_id) WHERE is_final"))
-    for task_id, place in sorted(read(Place, own("nodes")), key=lambda row: _steps(row[1].path)):
+    for task_id, place in sorted(read(ShownNode, own("nodes")), key=lambda row: _steps(row[1].path)):
         stories[task_id].places.append(place)
     graded = (
         f"{own('samples')} JOIN (SELECT sample_id, value FROM {own('credit')}) USING (sample_id) "
         "JOIN (SELECT sample_id, answer, outcome, feedback, preview, verdict, reward "
         f"FROM {own('grades')}) AS grade USING (sample_id)"
     )
-    for task_id, rollout in read(
-        Rollout, f"(SELECT * EXCLUDE (answer), grade.answer FROM {graded}) ORDER BY group_id, index"
+    for task_id, sample in read(
+        ShownSample, f"(SELECT * EXCLUDE (answer), grade.answer FROM {graded}) ORDER BY group_id, index"
     ):
-        stories[task_id].rollouts[rollout.sample_id] = rollout
+        stories[task_id].samples[sample.sample_id] = sample
     for task_id, pair in read(Preference, f"{own('pairs')} ORDER BY pair_set, chosen_id, rejected_id"):
         stories[task_id].pairs.append(pair)
     return [stories[task_id] for task_id in task_ids]

@@ -1,4 +1,4 @@
-"""A task, a group and a rollout, drawn for a terminal or a notebook."""
+"""A task, a group and a sample, drawn for a terminal or a notebook."""
 
 import io
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from rich.text import Text
 from rich.tree import Tree
 
 from rollmill.core.generation import Message
-from rollmill.report.stories import Place, Rollout, Story
+from rollmill.report.stories import ShownNode, ShownSample, Story
 from rollmill.report.terminal import plain_table, printable
 from rollmill.report.wording import ABSENT, OUTCOMES, counted, percent
 from rollmill.signals.advantages import advantages
@@ -56,19 +56,19 @@ def task_list(rows: Sequence[tuple[str, float, str]], tree: str, total: int) -> 
 
 def task_view(story: Story, *, scale: bool) -> View:
     """A lone group of episodes reads better as a table than as a tree."""
-    rollouts = list(story.rollouts.values())
-    if all(place.parent is None for place in story.places) and rollouts[0].turns is not None:
-        return group_view(story, rollouts[0].group_id, scale=scale)
+    samples = list(story.samples.values())
+    if all(place.parent is None for place in story.places) and samples[0].turns is not None:
+        return group_view(story, samples[0].group_id, scale=scale)
     root = Tree("", hide_root=True, guide_style="dim")
     branches: dict[str | None, Tree] = {None: root}
     for place in story.places:
         branches[place.path] = branches[place.parent].add(_branch(place, story))
     hint = Text("Add a path, such as " + story.places[-1].path.rstrip(".-") + ", to read that sample.", "dim")
-    return View(*_heading(story), root, *_pairs(story, set(story.rollouts)), Text(), hint)
+    return View(*_heading(story), root, *_pairs(story, set(story.samples)), Text(), hint)
 
 
 def group_view(story: Story, group_id: str, *, scale: bool) -> View:
-    members = [rollout for rollout in story.rollouts.values() if rollout.group_id == group_id]
+    members = [sample for sample in story.samples.values() if sample.group_id == group_id]
     scores = [member.value if member.reward is None else member.reward for member in members]
     paths, episodes = _paths(story), members[0].turns is not None
     product = "patch" if story.environment == "bash" else "answer"
@@ -88,28 +88,26 @@ def group_view(story: Story, group_id: str, *, scale: bool) -> View:
     return View(*_heading(story), title, table, *_pairs(story, {member.sample_id for member in members}))
 
 
-def rollout_view(story: Story, rollout: Rollout, prompt: Sequence[Message]) -> View:
+def sample_view(story: Story, sample: ShownSample, prompt: Sequence[Message]) -> View:
     table = plain_table("#", "written by", "message", labels=3)
     table.leading = 1
     for message in prompt:
         author = "model" if message["role"] == "assistant" else "prompt"
         table.add_row("", _text(f"{author} ({message['role']})", "dim"), _text(message["content"], "dim"))
-    if rollout.turns is None:
-        table.add_row("1", Text("model", "bold"), _text(rollout.text))
+    if sample.turns is None:
+        table.add_row("1", Text("model", "bold"), _text(sample.text))
     replies = 0
-    for turn in rollout.turns or ():
+    for turn in sample.turns or ():
         if turn.role == "assistant":
             replies += 1
             ran = Text.assemble("\nran: ", _text(turn.action, "bold cyan")) if turn.action else Text()
             table.add_row(str(replies), Text("model", "bold"), _text(turn.content) + ran)
         else:
             table.add_row("", "environment", _text(turn.content))
-    facts = f"sample {rollout.sample_id}, temperature {rollout.temperature:g}, "
-    facts += f"finish reason: {rollout.finish_reason}"
-    title = Group(_scored(_paths(story)[rollout.sample_id], rollout), Text(facts, "dim"), Text())
-    return View(
-        *_heading(story), title, table, *_product(story, rollout), *_pairs(story, {rollout.sample_id})
-    )
+    facts = f"sample {sample.sample_id}, temperature {sample.temperature:g}, "
+    facts += f"finish reason: {sample.finish_reason}"
+    title = Group(_scored(_paths(story)[sample.sample_id], sample), Text(facts, "dim"), Text())
+    return View(*_heading(story), title, table, *_product(story, sample), *_pairs(story, {sample.sample_id}))
 
 
 def _heading(story: Story) -> Iterator[RenderableType]:
@@ -130,31 +128,31 @@ def _heading(story: Story) -> Iterator[RenderableType]:
     yield Text()
 
 
-def _branch(place: Place, story: Story) -> RenderableType:
+def _branch(place: ShownNode, story: Story) -> RenderableType:
     if place.sample_id is None:
         return Text(f"{place.path} {place.stage} skipped", "dim")
-    rollout = story.rollouts[place.sample_id]
-    patch = story.environment == "bash" and rollout.outcome
-    said = _patch_size(rollout.answer) if patch else _excerpt(rollout.answer or rollout.text)
-    return Group(_scored(place.path, rollout), _text(said, "dim"))
+    sample = story.samples[place.sample_id]
+    patch = story.environment == "bash" and sample.outcome
+    said = _patch_size(sample.answer) if patch else _excerpt(sample.answer or sample.text)
+    return Group(_scored(place.path, sample), _text(said, "dim"))
 
 
-def _scored(path: str, rollout: Rollout) -> Text:
-    reward = "" if rollout.reward is None else f"  reward {_score(rollout.reward)}"
-    cut = "  cut off" if rollout.finish_reason in ("length", "context") else ""
-    figures = f"{reward}  value {_score(rollout.value)}{cut}"
-    return Text.assemble((path, "bold"), f" {rollout.stage}  ", _outcome(rollout), figures)
+def _scored(path: str, sample: ShownSample) -> Text:
+    reward = "" if sample.reward is None else f"  reward {_score(sample.reward)}"
+    cut = "  cut off" if sample.finish_reason in ("length", "context") else ""
+    figures = f"{reward}  value {_score(sample.value)}{cut}"
+    return Text.assemble((path, "bold"), f" {sample.stage}  ", _outcome(sample), figures)
 
 
-def _product(story: Story, rollout: Rollout) -> Iterator[RenderableType]:
-    if story.environment == "bash" and rollout.outcome:
-        lines = (rollout.answer or "").splitlines()
-        yield Text(f"\nPatch: {_patch_size(rollout.answer)}", "bold")
+def _product(story: Story, sample: ShownSample) -> Iterator[RenderableType]:
+    if story.environment == "bash" and sample.outcome:
+        lines = (sample.answer or "").splitlines()
+        yield Text(f"\nPatch: {_patch_size(sample.answer)}", "bold")
         yield Text("\n").join(_text(line, _DIFF_COLOURS.get(line[:1], "")) for line in lines)
-    elif rollout.answer:
+    elif sample.answer:
         yield Text("\nSQL" if story.gold_sql else "\nAnswer", "bold")
-        yield _text(rollout.answer)
-    if result := rollout.preview or rollout.feedback:
+        yield _text(sample.answer)
+    if result := sample.preview or sample.feedback:
         yield Text("\nResult", "bold")
         yield _text(result)
 
@@ -173,10 +171,10 @@ def _paths(story: Story) -> Mapping[str, str]:
     return {place.sample_id: place.path for place in reversed(story.places) if place.sample_id}
 
 
-def _outcome(rollout: Rollout) -> Text:
-    if rollout.outcome is None:
-        return Text(f"says {rollout.verdict}" if rollout.verdict else "no verdict", "cyan")
-    return Text(OUTCOMES[rollout.outcome], _COLOURS.get(rollout.outcome, "red"))
+def _outcome(sample: ShownSample) -> Text:
+    if sample.outcome is None:
+        return Text(f"says {sample.verdict}" if sample.verdict else "no verdict", "cyan")
+    return Text(OUTCOMES[sample.outcome], _COLOURS.get(sample.outcome, "red"))
 
 
 def _patch_size(patch: str | None) -> str:

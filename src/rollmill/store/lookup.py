@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from rollmill.store.segments import Segment, version_of
+from rollmill.store.segments import SegmentFile, version_of
 
 RETRIES = 100
 RECENT_BYTES, RECENT_GROUPS = 48_000_000, 32
@@ -49,7 +49,7 @@ class Lookup:
     def _index(self, name: str) -> "_Index":
         known = self._indexes.get(name)
         if known is None or known.segment.version != version_of(known.segment.path.stat()):
-            known = self._indexes[name] = _Index(Segment(self._folder / name))
+            known = self._indexes[name] = _Index(SegmentFile(self._folder / name))
         return known
 
     def _find(self, asked: Collection[str]) -> dict[str, bytes]:
@@ -89,7 +89,7 @@ class Lookup:
 class _Index:
     """The sorted hashes of one file's keys, and the row group of each."""
 
-    def __init__(self, segment: Segment) -> None:
+    def __init__(self, segment: SegmentFile) -> None:
         self.segment = segment
         parts = {group: _hashes(rows["key"].to_pylist()) for group, rows in segment.groups(columns=["key"])}
         hashes = np.concatenate([_hashes([]), *parts.values()])

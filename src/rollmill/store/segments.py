@@ -52,7 +52,7 @@ def merge(folder: Path, own: Collection[Path]) -> None:
             return
         between = [segment for segment in segments(folder) if first <= segment <= others[-1]]
         for segment in between:
-            Segment(segment).footer()  # sets aside a file that does not open
+            SegmentFile(segment).footer()  # sets aside a file that does not open
         if not all(segment.exists() for segment in own):  # merged by another, or torn
             return
         with replacing(first) as scratch:
@@ -65,7 +65,7 @@ def _winners(between: list[Path], own: Collection[Path]) -> Iterator[pa.Table]:
     """Values are read too, since a key whose value is damaged must not hide its later copy."""
     seen = set[str]()
     for path in between:
-        for _, rows in Segment(path).groups() if path.exists() or path in own else ():
+        for _, rows in SegmentFile(path).groups() if path.exists() or path in own else ():
             keys = rows["key"].to_pylist()
             if path in own:
                 yield rows.filter(pa.array([key not in seen for key in keys], pa.bool_()))
@@ -73,7 +73,7 @@ def _winners(between: list[Path], own: Collection[Path]) -> Iterator[pa.Table]:
 
 
 def read_keys(path: Path) -> list[str]:
-    return [key for _, rows in Segment(path).groups(columns=["key"]) for key in rows["key"].to_pylist()]
+    return [key for _, rows in SegmentFile(path).groups(columns=["key"]) for key in rows["key"].to_pylist()]
 
 
 def version_of(stat: os.stat_result) -> tuple[int, ...]:
@@ -81,7 +81,7 @@ def version_of(stat: os.stat_result) -> tuple[int, ...]:
     return stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
-class Segment:
+class SegmentFile:
     """One version of one file. Once that is gone or replaced, reading raises `FileNotFoundError`.
 
     A damaged row group is passed over and the file stays, so that no row goes missing after a job has

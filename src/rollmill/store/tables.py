@@ -18,18 +18,18 @@ from rollmill.store.atomic import replacing
 from rollmill.store.checksums import BLANK_CHECKSUM, fails_checksum, fill_checksum
 from rollmill.store.versions import require_readable, stamped
 
-Record = TypeVar("Record")
+Stored = TypeVar("Stored")
 
 BATCH_ROWS, BATCH_BYTES = 1024, 4_000_000
 _SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_(), bytes: pa.binary()}
 
 
-class TableWriter(Generic[Record]):
+class TableWriter(Generic[Stored]):
     """Streams rows to disk. The table appears when the `with` block succeeds."""
 
-    def __init__(self, path: Path, kind: type[Record]) -> None:
+    def __init__(self, path: Path, kind: type[Stored]) -> None:
         self.count, self._path, self._schema = 0, path, schema_of(kind)
-        self._batch: list[Record] = []
+        self._batch: list[Stored] = []
         self._bytes = 0
 
     def __enter__(self) -> Self:
@@ -39,7 +39,7 @@ class TableWriter(Generic[Record]):
     def __exit__(self, *failure: Any) -> None:
         self._writing.__exit__(*failure)
 
-    def add(self, rows: Iterable[Record]) -> None:
+    def add(self, rows: Iterable[Stored]) -> None:
         for row in rows:
             self._batch.append(row)
             self._bytes += len(msgspec.msgpack.encode(row))
@@ -62,7 +62,7 @@ class TableWriter(Generic[Record]):
             fill_checksum(scratch)
 
 
-def write_rows(path: Path, kind: type[Record], rows: Iterable[Record]) -> int:
+def write_rows(path: Path, kind: type[Stored], rows: Iterable[Stored]) -> int:
     """A generator of rows need not fit in memory. Returns their number."""
     with TableWriter(path, kind) as writer:
         writer.add(rows)
@@ -71,12 +71,12 @@ def write_rows(path: Path, kind: type[Record], rows: Iterable[Record]) -> int:
 
 def read_rows(
     path: Path,
-    kind: type[Record],
+    kind: type[Stored],
     *,
     without: Collection[str] = (),
     where: Callable[[pa.RecordBatch], Sequence[bool]] | None = None,
     task_order: Iterable[str] | None = None,
-) -> Iterator[Record]:
+) -> Iterator[Stored]:
     """Streams a table. Columns named in `without`, or added since it was written, get their defaults.
 
     With `task_order`, a table whose rows do not follow it is refused before its first row.

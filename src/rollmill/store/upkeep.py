@@ -21,7 +21,7 @@ ABANDONED_AFTER_S = 24 * 3600
 
 
 @dataclass(frozen=True)
-class Shelf:
+class CacheFolder:
     folder: Path
     label: str
     rows: int | None  # None for weights
@@ -37,7 +37,7 @@ class Shelf:
         return self.rows is None and is_locked(self.folder.with_suffix(LOCK_SUFFIX))
 
 
-def shelves(cache: Path) -> list[Shelf]:
+def shelves(cache: Path) -> list[CacheFolder]:
     if not cache.is_dir():
         raise InputError(f"There is no cache at {cache}. Name its folder, or the config that uses it.")
     return [
@@ -45,11 +45,11 @@ def shelves(cache: Path) -> list[Shelf]:
     ]
 
 
-def remove(shelf: Shelf) -> None:
+def remove(shelf: CacheFolder) -> None:
     shutil.rmtree(shelf.folder)
 
 
-def tidy(shelf: Shelf) -> None:
+def tidy(shelf: CacheFolder) -> None:
     """Merges a shelf's files and deletes torn and abandoned ones. No readable row is lost."""
     if shelf.rows is None:
         return
@@ -61,14 +61,14 @@ def tidy(shelf: Shelf) -> None:
     os.utime(shelf.folder, (shelf.last_used, shelf.last_used))  # tidying is not a use
 
 
-def _shelf(folder: Path) -> Shelf:
+def _shelf(folder: Path) -> CacheFolder:
     last_used, label_file = folder.stat().st_mtime, folder / LABEL_FILE
     label = label_file.read_text(encoding="utf-8", errors="replace") if label_file.exists() else ""
     keys = {key for segment in segments.segments(folder) for key in segments.read_keys(segment)}
     stats = list(_file_stats(folder))
     if folder.suffix == TRAINING_SUFFIX:  # a new checkpoint does not touch the folder itself
         label, last_used = "unfinished training", max([last_used, *(stat.st_mtime for stat in stats)])
-    return Shelf(
+    return CacheFolder(
         folder=folder,
         label=label,
         rows=None if folder.parent.name == "models" else len(keys),

@@ -15,7 +15,7 @@ from rollmill.store.atomic import write_jsonl
 from rollmill.training.engine_settings import prepare_for_engines
 from rollmill.training.examples import Example
 from rollmill.training.model_folder import add_tokenizer, merge_adapter
-from rollmill.training.weights import Workspace
+from rollmill.training.weights import TrainingFolder
 
 
 def run_command(
@@ -25,7 +25,7 @@ def run_command(
     *,
     base: Path,
     renderer: Renderer,
-    workspace: Workspace,
+    workspace: TrainingFolder,
     seed: int,
     lease: Lease,
 ) -> None:
@@ -69,7 +69,7 @@ def _with_template(base: Path, renderer: Renderer, view: Path) -> Path:
     return view
 
 
-def _complete_output(key: str, base: Path, renderer: Renderer, workspace: Workspace) -> None:
+def _complete_output(key: str, base: Path, renderer: Renderer, workspace: TrainingFolder) -> None:
     output = workspace.output
     if not ADAPTER.missing(file_names(output)):
         merge_adapter(base, output.rename(workspace.scratch / "adapter"), output)

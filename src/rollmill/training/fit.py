@@ -23,7 +23,7 @@ from rollmill.training.examples import Example
 from rollmill.training.grpo_reward import Reward
 from rollmill.training.model_folder import add_tokenizer, load_model, merge_adapter, save_model
 from rollmill.training.settings import Settings
-from rollmill.training.weights import Workspace
+from rollmill.training.weights import TrainingFolder
 
 with warnings.catch_warnings(action="ignore"):  # TRL calls ORPO experimental
     from rollmill.training.trainers import CONFIG_CLASSES, Dpo, Grpo, Orpo, Sft
@@ -40,7 +40,7 @@ class Fit:
     examples: Sequence[Example]
     base: Path
     renderer: Renderer
-    workspace: Workspace
+    workspace: TrainingFolder
     checkpoint_steps: int
     use_gpu: bool
     threads: int

@@ -30,7 +30,7 @@ from rollmill.training.grpo_reward import execution_reward
 from rollmill.training.model_folder import merge_adapter, model_config, text_settings
 from rollmill.training.rows import exported_rows, train_tasks
 from rollmill.training.settings import Settings, resolve
-from rollmill.training.weights import Workspace, cached_weights, link
+from rollmill.training.weights import TrainingFolder, cached_weights, link
 
 RECORD_NAME = "training.json"
 
@@ -138,7 +138,7 @@ class Training:
             self.config.grading.model_dump(mode="json") if recipe.method == "grpo" else None,
         )
 
-    def run(self, workspace: Workspace) -> None:
+    def run(self, workspace: TrainingFolder) -> None:
         recipe, base = self.recipe, self.base_folder
         say(f"{self.key}: {recipe.method} on {len(self.examples):,} rows, for {self.round.name}.")
         with training_gpus(recipe, self.model) as lease:
@@ -167,7 +167,7 @@ class Training:
         }
         write_json(workspace.output / RECORD_NAME, record | account)
 
-    def _fit(self, base: Path, workspace: Workspace, *, has_gpu: bool) -> dict[str, Any]:
+    def _fit(self, base: Path, workspace: TrainingFolder, *, has_gpu: bool) -> dict[str, Any]:
         from rollmill.training.fit import Fit, cuda_works
 
         use_gpu = has_gpu and cuda_works()

@@ -13,7 +13,7 @@ from rollmill.store.upkeep import LOCK_SUFFIX, TRAINING_SUFFIX
 
 
 @dataclass(frozen=True)
-class Workspace:
+class TrainingFolder:
     """Where one key is trained. It outlives a killed job, so the next one finds the checkpoints."""
 
     root: Path
@@ -33,7 +33,7 @@ class Workspace:
         return self.scratch / "output"
 
 
-def cached_weights(cache: Path, key: str, train: Callable[[Workspace], None], *, label: str) -> Path:
+def cached_weights(cache: Path, key: str, train: Callable[[TrainingFolder], None], *, label: str) -> Path:
     """The folder of `key`. If there is none yet, `train` is called to fill `Workspace.output`."""
     folder = cache.absolute() / "models" / key
     root = folder.with_suffix(TRAINING_SUFFIX)
@@ -45,7 +45,7 @@ def cached_weights(cache: Path, key: str, train: Callable[[Workspace], None], *,
                 say(f"{label}: these weights were trained before and are reused.")
                 os.utime(folder)  # pruning goes by last use
             else:
-                workspace = Workspace(root, lock)
+                workspace = TrainingFolder(root, lock)
                 if workspace.scratch.exists():
                     shutil.rmtree(workspace.scratch)
                 workspace.output.mkdir(parents=True)

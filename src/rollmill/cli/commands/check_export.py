@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from rollmill.cli.options import ChatFormat, ChatTemplate, ModelName, model_and_renderer
+from rollmill.cli.options import ChatFormatOption, ChatTemplateOption, ModelName, model_and_renderer
 
 
 def check_export(
@@ -18,8 +18,8 @@ def check_export(
     max_length: Annotated[
         int | None, typer.Option(min=1, help="In tokens. By default, the trainer's.")
     ] = None,
-    chat_template: ChatTemplate = None,
-    chat_format: ChatFormat = None,
+    chat_template: ChatTemplateOption = None,
+    chat_format: ChatFormatOption = None,
 ) -> None:
     """Show what a trainer would drop, cut or tokenise wrongly in a file. Exits 1 if anything."""
     from rollmill.signals.exports import check

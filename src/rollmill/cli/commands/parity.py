@@ -5,15 +5,15 @@ from typing import Annotated
 
 import typer
 
-from rollmill.cli.options import ChatFormat, ChatTemplate, ModelName, model_and_renderer
+from rollmill.cli.options import ChatFormatOption, ChatTemplateOption, ModelName, model_and_renderer
 from rollmill.core.errors import InfrastructureError, InputError
 
 
 def parity(
     model: ModelName,
     trace: Annotated[Path, typer.Option(help="JSONL rows of `messages` and `tools`, or verifiers' traces.")],
-    chat_template: ChatTemplate = None,
-    chat_format: ChatFormat = None,
+    chat_template: ChatTemplateOption = None,
+    chat_format: ChatFormatOption = None,
     url: Annotated[str | None, typer.Option(help="A running vLLM server, to ask its /tokenize too.")] = None,
     served_name: Annotated[str | None, typer.Option(help="The server's name for the model.")] = None,
     api_key_env: Annotated[str | None, typer.Option(help="The variable that holds the server's key.")] = None,
@@ -25,7 +25,7 @@ def parity(
     import asyncio
 
     from rollmill.engines.server.client import open_server
-    from rollmill.prompts.parity.comparison import Comparison, Report
+    from rollmill.prompts.parity.comparison import ParityCheck, Report
     from rollmill.prompts.parity.trace import read_conversations
 
     if url is None and (served_name or api_key_env):
@@ -35,7 +35,7 @@ def parity(
     configured, ours = model_and_renderer(
         model, chat_template=chat_template, chat_format=chat_format, **server
     )
-    comparison = Comparison(configured, ours, renderer)
+    comparison = ParityCheck(configured, ours, renderer)
 
     async def run() -> Report:
         if url is None:

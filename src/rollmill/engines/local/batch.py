@@ -8,7 +8,7 @@ import torch
 from rollmill.core.config.models import Model
 from rollmill.core.errors import InfrastructureError, InputError
 from rollmill.core.generation import Completion, ModelFiles, Request
-from rollmill.engines.local.group import Group
+from rollmill.engines.local.group import Decoding
 from rollmill.engines.local.kernels import prepack_linear_layers
 from rollmill.engines.local.loading import load
 from rollmill.engines.local.packed import PackedRunner, can_pack
@@ -29,7 +29,7 @@ class Batch:
             self._runner = PackedRunner(network, model.gpu_memory_share)
         else:
             self._runner = PlainRunner(network)
-        self._running: dict[int, Group] = {}
+        self._running: dict[int, Decoding] = {}
 
     def step(self, requests: Mapping[int, Request]) -> dict[int, list[Completion]]:
         """Makes one pass over the unanswered requests, oldest first, and returns those that it finished."""
@@ -58,7 +58,7 @@ class Batch:
         if len(prompt) >= self._loaded.context_length:
             return [Completion(text="", finish_reason="context", prompt_tokens=len(prompt))] * request.n
         seeds = range(request.seed, request.seed + request.n)
-        self._running[ticket] = Group(self._loaded, prompt, request.sampling, seeds, self._model.logprobs)
+        self._running[ticket] = Decoding(self._loaded, prompt, request.sampling, seeds, self._model.logprobs)
         self._runner.add(self._running[ticket])
         return None
 

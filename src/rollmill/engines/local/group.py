@@ -19,7 +19,7 @@ class _Row:
     completion: Completion | None = None
 
 
-class Group:
+class Decoding:
     """Rows that have drawn the same tokens so far are one branch, which the model computes once."""
 
     def __init__(

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
-from rollmill.engines.local.group import Group
+from rollmill.engines.local.group import Decoding
 
 # Layers of plain softmax attention, each tested against the model's own `generate`.
 ARCHITECTURES = (
@@ -167,7 +167,7 @@ class PackedRunner:
         AttentionInterface.register("rollmill_packed", _attend)
         network.set_attn_implementation("rollmill_packed")
         self._network, self._device = network, network.device
-        self._running: dict[Group, _Memory] = {}
+        self._running: dict[Decoding, _Memory] = {}
         self._finished: deque[_Memory] = deque(maxlen=MEMORIES_KEPT)
         self._prefill_tokens, self._budget_bytes = CPU_PREFILL_TOKENS, CPU_MEMORY_BYTES
         if self._device.type == "cuda":
@@ -180,7 +180,7 @@ class PackedRunner:
         memories = self._running.values()
         return all(m.prefilled for m in memories) and sum(m.size_bytes for m in memories) < self._budget_bytes
 
-    def add(self, group: Group) -> None:
+    def add(self, group: Decoding) -> None:
         memory = _Memory(group.prompt, self._device)
         if known := self._all():
             memory.inherit(max(known, key=memory.shared_length))
@@ -188,7 +188,7 @@ class PackedRunner:
         while self._finished and sum(m.size_bytes for m in self._all()) > self._budget_bytes:
             self._finished.popleft()
 
-    def remove(self, group: Group) -> None:
+    def remove(self, group: Decoding) -> None:
         self._finished.append(self._running.pop(group))
 
     def step(self) -> None:

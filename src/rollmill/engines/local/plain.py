@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from rollmill.core.errors import InputError
-from rollmill.engines.local.group import Group
+from rollmill.engines.local.group import Decoding
 
 
 class PlainRunner:
@@ -17,16 +17,16 @@ class PlainRunner:
             raise InputError(f"The `transformers` engine cannot run '{kind}' models. Use `engine: vllm`.")
         self._network = network
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
-        self._group: Group | None = None
+        self._group: Decoding | None = None
         self._cache: Any = None
 
     def has_room(self) -> bool:
         return self._group is None
 
-    def add(self, group: Group) -> None:
+    def add(self, group: Decoding) -> None:
         self._group = group
 
-    def remove(self, group: Group) -> None:
+    def remove(self, group: Decoding) -> None:
         self._group = self._cache = None
 
     def step(self) -> None:

@@ -11,7 +11,7 @@ import msgspec
 from rollmill.core.config.models import Model
 from rollmill.core.errors import InfrastructureError
 from rollmill.core.progress import REPORT_EVERY_S, say
-from rollmill.engines.server.pace import Turn
+from rollmill.engines.server.pace import Permit
 from rollmill.engines.server.routing import Router, Server, pause_s
 from rollmill.engines.server.transport import Busy, Silent, Transport
 from rollmill.engines.server.wire import Blank, Fault, Refusal
@@ -77,7 +77,7 @@ class Dispatcher:
         self, server: Server, route: str, content: bytes, stretch: int
     ) -> bytes | Refusal | None:
         """None if the server should be chosen anew."""
-        turn: Turn | None = None
+        turn: Permit | None = None
         server.in_flight += 1
         try:
             if (turn := await server.pace.enter()) is None:

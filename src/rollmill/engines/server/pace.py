@@ -18,7 +18,7 @@ GROWTH = 0.5  # requests more in flight for each answer
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class Permit:
     """Leave to send one request."""
 
     opening: int | None  # None if it passed a closed gate
@@ -30,7 +30,7 @@ class Pace:
         self.strikes = 0  # openings since the last answer that ended with every request refused
         self.has_served = False
         self._first_strike_at = 0.0
-        self._waiting: deque[asyncio.Future[Turn | None]] = deque()
+        self._waiting: deque[asyncio.Future[Permit | None]] = deque()
         self._active = self._peak = self._era = 0
         self._window = self._ceiling = math.inf  # the second is what the server answers in time
         self._closed, self._pause_s = False, FIRST_PAUSE_S
@@ -44,9 +44,9 @@ class Pace:
         """For how long the server has refused everything."""
         return time.monotonic() - self._first_strike_at if self.strikes else 0.0
 
-    async def enter(self) -> Turn | None:
+    async def enter(self) -> Permit | None:
         """None once the server has refused everything, as the caller may know a better one."""
-        waiter: asyncio.Future[Turn | None] = asyncio.get_running_loop().create_future()
+        waiter: asyncio.Future[Permit | None] = asyncio.get_running_loop().create_future()
         self._waiting.append(waiter)
         self._admit()
         try:
@@ -61,7 +61,7 @@ class Pace:
         self._active -= 1
         self._admit()
 
-    def served(self, turn: Turn) -> None:
+    def served(self, turn: Permit) -> None:
         self.strikes, self.has_served = 0, True
         self._ceiling += 1 / self._ceiling
         self._passes_work |= turn.opening is None
@@ -70,7 +70,7 @@ class Pace:
         elif self._passes_work or (self._opening % PASS_TRIAL_EVERY == 0 and not self._tried_a_pass):
             self._passes, self._tried_a_pass = self._passes + 1, True
 
-    def refused(self, turn: Turn, wait_s: float) -> None:
+    def refused(self, turn: Permit, wait_s: float) -> None:
         if turn.opening is None:
             self._passes, self._passes_work = 0, False
         if turn.opening != self._opening:
@@ -88,7 +88,7 @@ class Pace:
                 if not (waiter := self._waiting.popleft()).done():
                     waiter.set_result(None)
 
-    def overran(self, turn: Turn) -> None:
+    def overran(self, turn: Permit) -> None:
         """Halves the requests in flight once, however many of them ran out of time together."""
         if turn.era == self._era:
             self._ceiling, self._peak = max(self._peak / 2, 1), 0
@@ -115,7 +115,7 @@ class Pace:
                 self._taken += 1
             self._active += 1
             self._peak = max(self._peak, self._active)
-            waiter.set_result(Turn(None if self._closed else self._opening, self._era))
+            waiter.set_result(Permit(None if self._closed else self._opening, self._era))
 
     def _has_place(self) -> bool:
         allowed = self._passes > 0 if self._closed else self._active + 1 <= self._window

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from rollmill.core.config.sandbox import Sandbox
 from rollmill.core.errors import InfrastructureError
 from rollmill.environments.bash.files import REGULAR, File
-from rollmill.environments.bash.workspace import Result, Workspace
+from rollmill.environments.bash.workspace import CommandResult, Workspace
 
 
 def run_in_sandbox(
@@ -15,7 +15,7 @@ def run_in_sandbox(
     *,
     timeout_s: float = 10,
     sandbox: Sandbox | None = None,
-) -> Result:
+) -> CommandResult:
     """Runs a shell command among `files`, a mapping from paths to text, with no network."""
     with Workspace(sandbox or Sandbox()) as workspace:
         workspace.start(

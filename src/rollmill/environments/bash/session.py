@@ -13,7 +13,7 @@ from rollmill.environments.bash.files import EXECUTABLE, File
 from rollmill.environments.bash.inside.supervisor import MAX_WRITTEN_BYTES
 from rollmill.environments.bash.replies import find_command
 from rollmill.environments.bash.repository import Repository
-from rollmill.environments.bash.workspace import Result, Workspace
+from rollmill.environments.bash.workspace import CommandResult, Workspace
 
 Value = TypeVar("Value")
 
@@ -76,7 +76,7 @@ class BashSession(Session):
     async def close(self) -> None:
         await asyncio.shield(self._scheduler.start(self._workspace.close))
 
-    def _run(self, command: str) -> tuple[Result, bool]:
+    def _run(self, command: str) -> tuple[CommandResult, bool]:
         """Also says whether it ran `submit`, as in `pytest && submit`."""
         workspace, repository = self._workspace, self._repository
         if not self._started:
@@ -93,7 +93,7 @@ class BashSession(Session):
             return self._repository.patch_to(root / "repo")
 
 
-def describe(result: Result, sandbox: Sandbox, timeout_s: float) -> str:
+def describe(result: CommandResult, sandbox: Sandbox, timeout_s: float) -> str:
     headline = {
         "exited": f"Exit code {result.code}.",
         "timeout": f"Stopped after the time limit of {timeout_s:g} s.",

@@ -30,7 +30,7 @@ _MARSHAL_VERSION = 2  # which every Python 3 reads
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class CommandResult:
     ending: Ending
     code: int
     output: str
@@ -84,10 +84,10 @@ class Workspace:
         if not first.succeeded:
             raise InfrastructureError(f"The sandbox cannot run bash: {first.output}")
 
-    def run(self, command: str, timeout_s: float, extra: Mapping[str, str] | None = None) -> Result:
+    def run(self, command: str, timeout_s: float, extra: Mapping[str, str] | None = None) -> CommandResult:
         encoded = command.encode(errors="replace")
         if b"\0" in encoded or len(encoded) > MAX_COMMAND_BYTES:
-            return Result(
+            return CommandResult(
                 "exited", 126, f"A command holds no NUL and at most {MAX_COMMAND_BYTES:,} bytes.", 0
             )
         variables = _variables(self._sandbox, self.interpreter, self.root) | dict(extra or {})
@@ -99,7 +99,9 @@ class Workspace:
         ending, code, seconds, written, kept = REPLY.unpack(header)
         if not ending.endswith(b"\0"):  # an error message where a reply should be
             raise _Lost(header + self._receive(4000, exactly=False))
-        return Result(ending.rstrip(b"\0").decode(), code, self._text(self._receive(kept), written), seconds)
+        return CommandResult(
+            ending.rstrip(b"\0").decode(), code, self._text(self._receive(kept), written), seconds
+        )
 
     @contextmanager
     def inspect(self) -> Iterator[Path]:

@@ -16,7 +16,7 @@ from rollmill.environments.sql.ties import tie_probes
 _EXCLUSIONS = {"timeout": "gold_timeout", "too_large": "gold_too_large", "no_sql": "no_gold"}
 _GOLD_FLAGS = ("empty_gold", "null_gold", "tie_at_limit", "unstable_gold")
 
-Finding = tuple[str | None, list[str]]  # the exclusion and the flags
+GoldFinding = tuple[str | None, list[str]]  # the exclusion and the flags
 
 
 def audit(executor: Executor, grading: Grading, tasks: Sequence[Task], cache: Path | None) -> list[Task]:
@@ -29,7 +29,7 @@ def audit(executor: Executor, grading: Grading, tasks: Sequence[Task], cache: Pa
         for task in tasks
     ]
     distinct = sorted(dict.fromkeys(filter(None, golds)), key=lambda query: query.database.path)
-    findings: dict[Query, Finding] = {}
+    findings: dict[Query, GoldFinding] = {}
     for chunk, advance in chunks("Checking gold queries", distinct):
         findings.update(_examine(executor, chunk, digests, advance))
 
@@ -70,7 +70,7 @@ def _examine(
     golds: Sequence[Query],
     digests: Mapping[Database, str],
     advance: Callable[[float], None],
-) -> Iterator[tuple[Query, Finding]]:
+) -> Iterator[tuple[Query, GoldFinding]]:
     ran = executor.run(golds, digests, lambda share: advance(share / 2))
     probes = {
         gold: [Query(gold.database, sql) for sql in tie_probes(gold.sql, len(execution.columns))]
@@ -88,7 +88,7 @@ def gold_exclusion(failed: Execution) -> str:
     return f"{_EXCLUSIONS.get(failed.status, 'gold_error')}: {failed.error}"
 
 
-def _finding(gold: Execution, probes: list[Execution]) -> Finding:
+def _finding(gold: Execution, probes: list[Execution]) -> GoldFinding:
     if gold.status != "ok":
         return gold_exclusion(gold), []
     tied = any(probe.status == "ok" and probe.set_digest != gold.set_digest for probe in probes)

@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from rollmill.environments.sql.messages import Row
+from rollmill.environments.sql.messages import ResultRow
 
-Column = Row
+ResultColumn = ResultRow
 
 # The problem is as hard as graph isomorphism, so tables can be built to defeat any search.
 SPARE_CELL_VISITS = 5_000_000
@@ -15,11 +15,11 @@ class SearchTooLongError(Exception):
     pass
 
 
-def match_in_order(gold: list[Row], answer: list[Row]) -> bool:
+def match_in_order(gold: list[ResultRow], answer: list[ResultRow]) -> bool:
     return _columns(gold) == _columns(answer)
 
 
-def match_in_any_order(gold: list[Row], answer: list[Row]) -> bool:
+def match_in_any_order(gold: list[ResultRow], answer: list[ResultRow]) -> bool:
     if Counter(gold) == Counter(answer):
         return True
     wanted, offered = _by_content(gold), _by_content(answer)
@@ -36,13 +36,13 @@ def match_in_any_order(gold: list[Row], answer: list[Row]) -> bool:
     return _Search(steps, len(gold)).succeeds()
 
 
-def _columns(rows: list[Row]) -> Counter[Column]:
+def _columns(rows: list[ResultRow]) -> Counter[ResultColumn]:
     return Counter(zip(*rows, strict=True))
 
 
-def _by_content(rows: list[Row]) -> dict[object, list[Column]]:
+def _by_content(rows: list[ResultRow]) -> dict[object, list[ResultColumn]]:
     """Distinct columns, grouped by what no reordering changes: their values and their number of copies."""
-    groups = defaultdict[object, list[Column]](list)
+    groups = defaultdict[object, list[ResultColumn]](list)
     for column, copies in _columns(rows).items():
         groups[copies, frozenset(Counter(column).items())].append(column)
     return groups
@@ -51,7 +51,7 @@ def _by_content(rows: list[Row]) -> dict[object, list[Column]]:
 class _Search:
     """Pairs columns one by one. Rows equal so far share a label, and the two tables' labels must agree."""
 
-    def __init__(self, steps: list[tuple[Column, list[Column]]], rows: int) -> None:
+    def __init__(self, steps: list[tuple[ResultColumn, list[ResultColumn]]], rows: int) -> None:
         self._steps, self._rows = steps, rows
         self._used: set[int] = set()
         self._visits_left = SPARE_CELL_VISITS + rows * sum(len(candidates) for _, candidates in steps)

@@ -12,11 +12,11 @@ from rollmill.core.config.grading import Grading
 from rollmill.core.errors import InfrastructureError
 from rollmill.core.ids import digest
 from rollmill.environments.sql.messages import (
-    Comparison,
     Database,
     Execution,
     Limits,
     Query,
+    QueryPair,
     Score,
     Unreadable,
 )
@@ -81,7 +81,7 @@ class Executor:
             advance(1)
         return found
 
-    def compare(self, comparisons: Sequence[Comparison]) -> dict[Comparison, Score | Execution]:
+    def compare(self, comparisons: Sequence[QueryPair]) -> dict[QueryPair, Score | Execution]:
         scores = {}
         with closing(self._pool.run(comparisons)) as replies:
             for position, reply in replies:

@@ -8,7 +8,7 @@ from rollmill.core.progress import Progress
 from rollmill.environments.base import Outcome
 from rollmill.environments.sql import rules
 from rollmill.environments.sql.executor import SQLITE_VERSION, Executor
-from rollmill.environments.sql.messages import Comparison, Database, Execution, Query, RuleName, Score
+from rollmill.environments.sql.messages import Database, Execution, Query, QueryPair, RuleName, Score
 from rollmill.environments.sql.preview import describe
 
 Item = TypeVar("Item")
@@ -80,17 +80,17 @@ def _grade_chunk(
     ]
     ran = executor.run((query for three in queries for query in three), digests, advance)
 
-    scores: list[Score | Execution | Comparison] = []
+    scores: list[Score | Execution | QueryPair] = []
     for gold, answer, _ in queries:
         if ran[gold].status == ran[answer].status == "ok":
             score = rules.score(rule, gold.sql, ran[gold], ran[answer])
-            scores.append(score or Comparison(gold.database, gold.sql, answer.sql, rule))
+            scores.append(score or QueryPair(gold.database, gold.sql, answer.sql, rule))
         else:
             scores.append(ran[answer])
-    compared = executor.compare([score for score in scores if isinstance(score, Comparison)])
+    compared = executor.compare([score for score in scores if isinstance(score, QueryPair)])
 
     for (gold, _, as_written), pending in zip(queries, scores, strict=True):
-        result = compared[pending] if isinstance(pending, Comparison) else pending
+        result = compared[pending] if isinstance(pending, QueryPair) else pending
         score = result if isinstance(result, Score) else rules.WRONG
         status = "ok" if isinstance(result, Score) else result.status
         shown = ran[as_written]

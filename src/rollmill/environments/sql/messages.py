@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 Cell = int | float | str | bytes | None
-Row = tuple[Cell, ...]
+ResultRow = tuple[Cell, ...]
 RuleName = Literal["bird", "spider", "soft_f1", "official_soft_f1"]
 
 FRAME_HEADER_BYTES = 4
@@ -28,7 +28,7 @@ class Query(msgspec.Struct, frozen=True, array_like=True, tag=True):
     sql: str
 
 
-class Comparison(msgspec.Struct, frozen=True, array_like=True, tag=True):
+class QueryPair(msgspec.Struct, frozen=True, array_like=True, tag=True):
     """Runs both queries and scores them on the spot, for results that cannot be kept."""
 
     database: Database
@@ -65,8 +65,8 @@ class Unreadable(msgspec.Struct, frozen=True, tag=True):
     damaged: bool  # the fault is in the file, so trying again will not help
 
 
-Request = Query | Comparison
-Reply = Execution | Score | Unreadable
+WorkerRequest = Query | QueryPair
+WorkerReply = Execution | Score | Unreadable
 
 
 def frame(message: object) -> bytes:
@@ -74,5 +74,5 @@ def frame(message: object) -> bytes:
     return len(body).to_bytes(FRAME_HEADER_BYTES) + body
 
 
-def decode_rows(encoded: bytes) -> list[Row]:
+def decode_rows(encoded: bytes) -> list[ResultRow]:
     return list(map(tuple, msgspec.msgpack.decode(encoded)))

@@ -18,7 +18,14 @@ import msgspec
 from rollmill.core.errors import InfrastructureError
 from rollmill.core.memory import requested_mb
 from rollmill.core.progress import say
-from rollmill.environments.sql.messages import FRAME_HEADER_BYTES, Execution, Limits, Reply, Request, frame
+from rollmill.environments.sql.messages import (
+    FRAME_HEADER_BYTES,
+    Execution,
+    Limits,
+    WorkerReply,
+    WorkerRequest,
+    frame,
+)
 from rollmill.environments.sql.worker import INTERPRETER_MB
 
 BATCH_REQUESTS = 64
@@ -31,7 +38,7 @@ _BOOT = (
     "from rollmill.environments.sql.worker import main; main(int(sys.argv[1]), sys.argv[2])"
 )
 _IMPORT_ROOTS = (str(Path(__file__).parents[3]), str(Path(msgspec.__file__).parents[1]))
-_decode = msgspec.msgpack.Decoder(Reply | None).decode
+_decode = msgspec.msgpack.Decoder(WorkerReply | None).decode
 
 
 @cache  # so that a job warns once
@@ -65,18 +72,18 @@ class _Worker:
         self.reused = False
         self.owed: deque[int] = deque()  # positions of the requests that it has yet to answer
 
-    def send(self, requests: list[Request]) -> None:
+    def send(self, requests: list[WorkerRequest]) -> None:
         unsent = memoryview(frame(requests))
         with suppress(BrokenPipeError):  # its death shows when the replies are read
             while unsent:
                 unsent = unsent[self._requests.write(unsent) :]
 
-    def receive(self) -> list[Reply | None] | None:
+    def receive(self) -> list[WorkerReply | None] | None:
         """The replies that are complete, or None if the process has ended."""
         if not (data := self.replies.read(1 << 16)):
             return None
         self._received += data
-        replies: list[Reply | None] = []
+        replies: list[WorkerReply | None] = []
         while len(self._received) >= (end := FRAME_HEADER_BYTES + self._announced_bytes()):
             replies.append(_decode(self._received[FRAME_HEADER_BYTES:end]))
             del self._received[:end]
@@ -102,7 +109,7 @@ class Pool:
         self._lent: set[_Worker] = set()
         self._closed = False
 
-    def run(self, requests: Sequence[Request]) -> Generator[tuple[int, Reply], None, None]:
+    def run(self, requests: Sequence[WorkerRequest]) -> Generator[tuple[int, WorkerReply], None, None]:
         """Each request's position and reply, as they arrive."""
         waiting, deaths = deque(range(len(requests))), Counter[int]()
         busy: dict[int, _Worker] = {}
@@ -142,7 +149,7 @@ class Pool:
             while True:
                 self._idle.pop().stop()
 
-    def _after_death(self, worker: _Worker, deaths: Counter[int]) -> Iterator[tuple[int, Reply]]:
+    def _after_death(self, worker: _Worker, deaths: Counter[int]) -> Iterator[tuple[int, WorkerReply]]:
         """Only the worker's own timer says something about the query. After any other death it runs again."""
         code = self._discard(worker)
         if not worker.owed:

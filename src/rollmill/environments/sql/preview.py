@@ -4,14 +4,14 @@ from typing import Literal
 
 from rollmill.environments.sql.messages import Cell, Execution, decode_rows
 
-Style = Literal["table", "pandas"]
+PreviewStyle = Literal["table", "pandas"]
 
 SHOWN_COLUMNS = 10
 SHOWN_CHARACTERS = 60  # of one value
 PANDAS_CHARACTERS = 300  # of the whole frame
 
 
-def describe(execution: Execution, style: Style) -> tuple[str, str | None]:
+def describe(execution: Execution, style: PreviewStyle) -> tuple[str, str | None]:
     """The feedback, and the preview in it if the query ran."""
     if execution.status != "ok":
         return f"Error: {execution.error}", None

@@ -5,7 +5,7 @@ from collections import Counter
 
 from rollmill.environments.sql.column_matching import SearchTooLongError, match_in_any_order, match_in_order
 from rollmill.environments.sql.lexer import tokens
-from rollmill.environments.sql.messages import Execution, Row, RuleName, Score, decode_rows
+from rollmill.environments.sql.messages import Execution, ResultRow, RuleName, Score, decode_rows
 
 RIGHT, WRONG = Score(1.0, True), Score(0.0, False)
 NO_SQL = Execution("no_sql", "no SQL query was found")
@@ -52,7 +52,9 @@ def score(rule: RuleName, gold_sql: str, gold: Execution, answer: Execution) -> 
     return score_rows(rule, gold_sql, decode_rows(gold.rows), decode_rows(answer.rows))
 
 
-def score_rows(rule: RuleName, gold_sql: str, gold: list[Row], answer: list[Row]) -> Score | Execution:
+def score_rows(
+    rule: RuleName, gold_sql: str, gold: list[ResultRow], answer: list[ResultRow]
+) -> Score | Execution:
     if rule == "spider":
         try:
             return RIGHT if spider_match(gold, answer, ordered="order by" in gold_sql.lower()) else WRONG
@@ -63,7 +65,7 @@ def score_rows(rule: RuleName, gold_sql: str, gold: list[Row], answer: list[Row]
     return Score(float(partial), correct)
 
 
-def spider_match(gold: list[Row], answer: list[Row], *, ordered: bool) -> bool:
+def spider_match(gold: list[ResultRow], answer: list[ResultRow], *, ordered: bool) -> bool:
     """Equal lists, or multisets, of rows under some order of the columns."""
     if not gold or len(gold) != len(answer) or len(gold[0]) != len(answer[0]):
         return not gold and not answer
@@ -74,12 +76,12 @@ def spider_match(gold: list[Row], answer: list[Row], *, ordered: bool) -> bool:
     return match_in_order(gold, answer) if ordered else match_in_any_order(gold, answer)
 
 
-def _sorted_as_text(row: Row) -> Row:
+def _sorted_as_text(row: ResultRow) -> ResultRow:
     """The official grader's first check. It tells (1, 10) from (1.0, 10), and so must we."""
     return tuple(sorted(row, key=lambda cell: f"{cell!s}{type(cell)}"))
 
 
-def soft_f1(gold: list[Row], answer: list[Row], *, official: bool = False) -> float:
+def soft_f1(gold: list[ResultRow], answer: list[ResultRow], *, official: bool = False) -> float:
     """BIRD's partial credit: distinct rows are paired by position, and their values compared as sets.
 
     The official figure counts a right value as often as it is repeated, which a trained model would exploit.

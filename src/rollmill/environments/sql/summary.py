@@ -6,7 +6,7 @@ from itertools import chain
 
 import msgspec
 
-from rollmill.environments.sql.messages import Cell, Execution, Row
+from rollmill.environments.sql.messages import Cell, Execution, ResultRow
 
 KEPT_RESULT_BYTES = 256_000
 HEAD_ROWS, TAIL_ROWS = 5, 2
@@ -15,13 +15,13 @@ SHOWN_CELL_LENGTH = 300
 _encode = msgspec.msgpack.Encoder().encode
 
 
-def summarise(columns: tuple[str, ...], chunks: Iterable[list[Row]], *, unstable: bool) -> Execution:
+def summarise(columns: tuple[str, ...], chunks: Iterable[list[ResultRow]], *, unstable: bool) -> Execution:
     """Holds only the distinct rows, encoded, which is a fraction of what the rows themselves would take."""
     distinct: set[bytes] = set()
     in_order = hashlib.sha256()
-    kept: list[Row] = []
-    head: list[Row] = []
-    tail: list[Row] = []
+    kept: list[ResultRow] = []
+    head: list[ResultRow] = []
+    tail: list[ResultRow] = []
     count = size = 0
     for chunk in chunks:
         encoded = _encode(chunk)
@@ -48,7 +48,7 @@ def summarise(columns: tuple[str, ...], chunks: Iterable[list[Row]], *, unstable
     )
 
 
-def _whole_floats_as_integers(row: Row) -> list[Cell]:
+def _whole_floats_as_integers(row: ResultRow) -> list[Cell]:
     """9 and 9.0 are equal, so they must be encoded alike."""
     return [
         int(cell) if type(cell) is float and cell.is_integer() and -(2**63) <= cell < 2**63 else cell
@@ -56,7 +56,7 @@ def _whole_floats_as_integers(row: Row) -> list[Cell]:
     ]
 
 
-def _shortened(rows: list[Row]) -> list[list[Cell]]:
+def _shortened(rows: list[ResultRow]) -> list[list[Cell]]:
     return [
         [cell[:SHOWN_CELL_LENGTH] if isinstance(cell, str | bytes) else cell for cell in row] for row in rows
     ]

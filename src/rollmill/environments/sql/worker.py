@@ -24,20 +24,20 @@ from rollmill.environments.sql.connection import ReadOnlyConnection, lenient_tex
 from rollmill.environments.sql.lexer import tokens
 from rollmill.environments.sql.messages import (
     FRAME_HEADER_BYTES,
-    Comparison,
     Database,
     Execution,
     Limits,
     Query,
-    Reply,
-    Request,
-    Row,
+    QueryPair,
+    ResultRow,
     Unreadable,
+    WorkerReply,
+    WorkerRequest,
     frame,
 )
 from rollmill.environments.sql.summary import summarise
 
-Result = TypeVar("Result")
+Read = TypeVar("Read")
 
 KEPT_CONNECTIONS = 16
 CHUNK_ROWS = 1000
@@ -60,7 +60,7 @@ class Runner:
         self._connection = lru_cache(KEPT_CONNECTIONS)(self._connect)
         self.gold_rows = lru_cache(1)(self._rows)
 
-    def answer(self, request: Request) -> Reply:
+    def answer(self, request: WorkerRequest) -> WorkerReply:
         try:
             if isinstance(request, Query):
                 return self._run(request.database, request.sql, self._summarise)
@@ -73,13 +73,13 @@ class Runner:
             signal.setitimer(signal.ITIMER_PROF, 0)
         return Execution("too_large", f"the query needs more than {self._limits.memory_mb:,} MB of memory")
 
-    def _compare(self, request: Comparison) -> Reply:
+    def _compare(self, request: QueryPair) -> WorkerReply:
         gold = self.gold_rows(request.database, request.gold_sql)
         rows = self._rows(request.database, request.sql)
         signal.setitimer(signal.ITIMER_PROF, 0)
         return rules.score_rows(request.rule, request.gold_sql, gold, rows)
 
-    def _rows(self, database: Database, sql: str) -> list[Row]:
+    def _rows(self, database: Database, sql: str) -> list[ResultRow]:
         return self._run(
             database, sql, lambda cursor, _: [row for rows in self._chunks(cursor) for row in rows]
         )
@@ -88,7 +88,7 @@ class Runner:
         columns = tuple(column[0] for column in cursor.description)
         return summarise(columns, self._chunks(cursor), unstable=unstable)
 
-    def _chunks(self, cursor: sqlite3.Cursor) -> Iterator[list[Row]]:
+    def _chunks(self, cursor: sqlite3.Cursor) -> Iterator[list[ResultRow]]:
         count = 0
         while chunk := cursor.fetchmany(CHUNK_ROWS):
             count += len(chunk)
@@ -104,7 +104,7 @@ class Runner:
         except (sqlite3.Error, OSError) as error:
             raise _FailedError(_unreadable(error)) from None
 
-    def _run(self, database: Database, sql: str, read: Callable[[sqlite3.Cursor, bool], Result]) -> Result:
+    def _run(self, database: Database, sql: str, read: Callable[[sqlite3.Cursor, bool], Read]) -> Read:
         connection = self._connection(database)
         signal.setitimer(signal.ITIMER_PROF, self._limits.timeout_s)
         try:
@@ -146,7 +146,7 @@ def main(parent: int, encoded_limits: str) -> None:
     limits = msgspec.json.decode(encoded_limits, type=Limits)
     _thread.start_new_thread(_end_with, (parent,))
     _confine(limits)
-    runner, decoder = Runner(limits), msgspec.msgpack.Decoder(list[Request])
+    runner, decoder = Runner(limits), msgspec.msgpack.Decoder(list[WorkerRequest])
     requests, replies = sys.stdin.buffer, sys.stdout.buffer
     gc.freeze()
     gc.set_threshold(100_000)  # rows hold no cycles

@@ -57,7 +57,7 @@ class Report:
         yield "Every path gives the same tokens." if self.agrees else "The paths give different tokens."
 
 
-class Comparison:
+class ParityCheck:
     """`family` names a renderer of the renderers package. By default it goes by the model's name."""
 
     def __init__(self, model: Model, renderer: Renderer, family: str | None = None) -> None:

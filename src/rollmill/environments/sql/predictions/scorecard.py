@@ -11,13 +11,15 @@ from rich.text import Text
 from rollmill.core.config.grading import Grading
 from rollmill.environments.sql.executor import SQLITE_VERSION
 from rollmill.environments.sql.predictions.reading import Prediction
-from rollmill.environments.sql.predictions.verdicts import Verdict
+from rollmill.environments.sql.predictions.verdicts import PredictionGrade
 
 _LEVELS = ("simple", "easy", "moderate", "medium", "challenging", "hard", "extra")
 
 
-def scorecard(predictions: Sequence[Prediction], verdicts: Sequence[Verdict], grading: Grading) -> Group:
-    by_level = defaultdict[str, list[Verdict]](list)
+def scorecard(
+    predictions: Sequence[Prediction], verdicts: Sequence[PredictionGrade], grading: Grading
+) -> Group:
+    by_level = defaultdict[str, list[PredictionGrade]](list)
     if any(row.difficulty for row in predictions):
         for row, verdict in zip(predictions, verdicts, strict=True):
             by_level[row.difficulty or "unlabelled"].append(verdict)
@@ -38,7 +40,7 @@ def scorecard(predictions: Sequence[Prediction], verdicts: Sequence[Verdict], gr
     return Group(Text(title), table, *map(Text, lines))
 
 
-def _figures(verdicts: Sequence[Verdict], partial: bool) -> list[str]:
+def _figures(verdicts: Sequence[PredictionGrade], partial: bool) -> list[str]:
     correct, reward = sum(v.correct for v in verdicts), sum(v.reward for v in verdicts)
     totals = (len(verdicts), sum(not verdict.excluded for verdict in verdicts))
     figures = [f"{correct:,}", *(f"{correct / total:.2%} of {total:,}" if total else "-" for total in totals)]

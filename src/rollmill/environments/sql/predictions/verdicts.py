@@ -18,7 +18,7 @@ from rollmill.store.atomic import replacing
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class PredictionGrade:
     correct: bool
     status: Status
     reward: float
@@ -26,7 +26,7 @@ class Verdict:
     excluded: str | None  # why no prediction could have been right
 
 
-def judge(predictions: Sequence[Prediction], grading: Grading, jobs: int) -> list[Verdict]:
+def judge(predictions: Sequence[Prediction], grading: Grading, jobs: int) -> list[PredictionGrade]:
     with closing(Executor(grading, cache=None, jobs=jobs)) as executor:
         databases, unusable = open_databases(executor, dict.fromkeys(row.db_path for row in predictions))
         if not databases:
@@ -49,14 +49,16 @@ def judge(predictions: Sequence[Prediction], grading: Grading, jobs: int) -> lis
     for position, row in enumerate(predictions):
         if outcome := outcomes.get(position):
             excluded = gold_exclusion(golds[broken[position]]) if position in broken else None
-            verdicts.append(Verdict(outcome.correct, outcome.status, outcome.reward, outcome.error, excluded))
+            verdicts.append(
+                PredictionGrade(outcome.correct, outcome.status, outcome.reward, outcome.error, excluded)
+            )
         else:
-            verdicts.append(Verdict(False, "gold_error", 0.0, None, unusable[row.db_path]))
+            verdicts.append(PredictionGrade(False, "gold_error", 0.0, None, unusable[row.db_path]))
     return verdicts
 
 
 def write_verdicts(
-    path: Path, predictions: Sequence[Prediction], verdicts: Sequence[Verdict], rule: str
+    path: Path, predictions: Sequence[Prediction], verdicts: Sequence[PredictionGrade], rule: str
 ) -> None:
     with replacing(path) as scratch, scratch.open("w") as file:
         for row, verdict in zip(predictions, verdicts, strict=True):

@@ -62,7 +62,7 @@ def prune(
     typer.echo(f"{'Would delete' if dry_run else 'Deleted'} {len(doomed)} of {len(found)} shelves.")
 
 
-def _named(found: list["Shelf"], name: str) -> "Shelf":
+def _named(found: list["CacheFolder"], name: str) -> "CacheFolder":
     matches = [shelf for shelf in found if shelf.name.startswith(name)]
     if len(matches) != 1:
         raise InputError(f"'{name}' matches {len(matches)} shelves. Copy one name from `rollmill cache`.")
@@ -79,7 +79,7 @@ def _locate(context: typer.Context, folder: Path | None, configfile: Path | None
     return load_config(configfile).cache_folder if configfile else Path("results/cache")
 
 
-def _print(shelves: list["Shelf"]) -> None:
+def _print(shelves: list["CacheFolder"]) -> None:
     from rich.console import Console
     from rich.filesize import decimal
     from rich.table import Column, Table

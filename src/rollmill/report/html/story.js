@@ -68,7 +68,7 @@ function rolloutBody(story, rollout) {
 
 function placeRow(story, place) {
   const name = [element("b", "", place.path), element("span", "", place.stage)];
-  const rollout = story.rollouts[place.sample_id];
+  const rollout = story.samples[place.sample_id];
   if (!rollout) return element("div", "skipped", ...name, element("span", "", "skipped"));
   const pairs = pairsOf(story, rollout).length;
   const figures = [

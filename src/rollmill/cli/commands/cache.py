@@ -10,7 +10,7 @@ from rollmill.cli.options import ConfigFile, config_path
 from rollmill.core.errors import InputError
 
 if TYPE_CHECKING:
-    pass
+    from rollmill.store.upkeep import CacheFolder
 
 Folder = Annotated[Path | None, typer.Option("--cache", help="The cache. By default, the config's.")]
 

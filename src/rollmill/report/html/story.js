@@ -27,10 +27,10 @@ function patchBlock(patch) {
   return shown;
 }
 
-function badge(rollout) {
-  const verdict = rollout.verdict ? `says ${rollout.verdict}` : "no verdict";
-  const name = rollout.outcome ? data.outcomes[rollout.outcome] : verdict;
-  return element("span", "key", element("i", rollout.outcome ?? "neutral"), name);
+function badge(sample) {
+  const verdict = sample.verdict ? `says ${sample.verdict}` : "no verdict";
+  const name = sample.outcome ? data.outcomes[sample.outcome] : verdict;
+  return element("span", "key", element("i", sample.outcome ?? "neutral"), name);
 }
 
 function pathOf(story, sampleId) {
@@ -45,44 +45,44 @@ function pairList(story, pairs) {
   return items.length && element("div", "block pairs", element("h5", "", "Pairs"), element("ul", "", ...items));
 }
 
-function pairsOf(story, rollout) {
-  return story.pairs.filter((pair) => [pair.chosen_id, pair.rejected_id].includes(rollout.sample_id));
+function pairsOf(story, sample) {
+  return story.pairs.filter((pair) => [pair.chosen_id, pair.rejected_id].includes(sample.sample_id));
 }
 
-function rolloutBody(story, rollout) {
-  const messages = story.prompts[rollout.group_id];
+function sampleBody(story, sample) {
+  const messages = story.prompts[sample.group_id];
   const prompt = () => messages.map((each) => block(each.role, each.lines.map((at) => data.lines[at]).join("\n")));
-  const turns = rollout.turns?.map((turn) =>
+  const turns = sample.turns?.map((turn) =>
     turn.role === "assistant" ? block("Model", turn.content) : block("Environment", turn.content, "observed"),
   );
-  const tokens = rollout.completion_tokens === null ? "" : `${rollout.completion_tokens} tokens, `;
+  const tokens = sample.completion_tokens === null ? "" : `${sample.completion_tokens} tokens, `;
   return [
     messages.length && fold("prompt", ["Prompt"], prompt),
-    ...(turns ?? [block("Reply", rollout.text || "(empty)")]),
-    rollout.answer && (story.environment === "bash" ? patchBlock(rollout.answer) : block(story.gold_sql ? "SQL" : "Answer", rollout.answer)),
-    block("Result", rollout.preview || rollout.feedback, "observed result"),
-    pairList(story, pairsOf(story, rollout)),
-    element("p", "quiet", `${tokens}temperature ${rollout.temperature}, finish reason: ${rollout.finish_reason}`),
+    ...(turns ?? [block("Reply", sample.text || "(empty)")]),
+    sample.answer && (story.environment === "bash" ? patchBlock(sample.answer) : block(story.gold_sql ? "SQL" : "Answer", sample.answer)),
+    block("Result", sample.preview || sample.feedback, "observed result"),
+    pairList(story, pairsOf(story, sample)),
+    element("p", "quiet", `${tokens}temperature ${sample.temperature}, finish reason: ${sample.finish_reason}`),
   ];
 }
 
 function placeRow(story, place) {
   const name = [element("b", "", place.path), element("span", "", place.stage)];
-  const rollout = story.samples[place.sample_id];
-  if (!rollout) return element("div", "skipped", ...name, element("span", "", "skipped"));
-  const pairs = pairsOf(story, rollout).length;
+  const sample = story.samples[place.sample_id];
+  if (!sample) return element("div", "skipped", ...name, element("span", "", "skipped"));
+  const pairs = pairsOf(story, sample).length;
   const figures = [
-    rollout.reward !== null && `reward ${rollout.reward.toFixed(2)}`,
-    `value ${rollout.value.toFixed(2)}`,
+    sample.reward !== null && `reward ${sample.reward.toFixed(2)}`,
+    `value ${sample.value.toFixed(2)}`,
     pairs && `${pairs} pair${pairs > 1 ? "s" : ""}`,
   ];
   const heading = [
     ...name,
-    badge(rollout),
+    badge(sample),
     element("span", "quiet", figures.filter(Boolean).join(" · ")),
-    element("code", "excerpt", (rollout.answer || rollout.text).slice(0, 300)),
+    element("code", "excerpt", (sample.answer || sample.text).slice(0, 300)),
   ];
-  return fold("rollout", heading, () => rolloutBody(story, rollout));
+  return fold("rollout", heading, () => sampleBody(story, sample));
 }
 
 function shellWord(text) {

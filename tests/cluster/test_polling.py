@@ -5,8 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rollmill.dag.slurm import JobMemory
-from rollmill.dag.slurm_polling import keep_up
+from rollmill.dag.slurm import JobMemory, keep_up
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,14 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+# The packages whose private parts rollmill relies on. pyproject.toml pins the same ranges.
+TESTED_RANGES = {
+    "snakemake": ">=9.27,<9.28",
+    "snakemake-executor-plugin-slurm": ">=2.8,<2.9",
+    "torch": ">=2.13,<2.14",
+    "trl": ">=1.20,<1.21",
+}
+
 
 class RollmillError(Exception):
     """Its message names the cause and, where one is known, the fix."""
@@ -32,6 +40,15 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if close := difflib.get_close_matches(word.lower(), known, n=1):
         return f"Did you mean '{close[0]}'?"
     return f"Choose from: {', '.join(known)}." if known else "None is defined."
+
+
+def require_private(package: str, owner: object, *names: str) -> None:
+    """Overriding or setting an attribute that a package has dropped would silently do nothing."""
+    if missing := [name for name in names if not hasattr(owner, name)]:
+        raise InfrastructureError(
+            f"The installed {package} has no `{missing[0]}`, which rollmill relies on. "
+            f"Install a tested version: pip install '{package}{TESTED_RANGES[package]}'"
+        )
 
 
 @contextmanager

@@ -11,7 +11,6 @@ from rollmill.dag import failures, slurm
 from rollmill.dag.files import Dag
 from rollmill.dag.leftovers import remove_leftovers
 from rollmill.dag.preflight import check_machine
-from rollmill.dag.slurm_polling import keep_up
 from rollmill.store.atomic import write_text
 
 
@@ -26,9 +25,9 @@ def on_start(dag: Dag, workflow: Any) -> None:
             trains=any(job.rule.name == "train" for job in jobs),
             on_cluster=workflow.non_local_exec,
         )
-        if run := _slurm_run(workflow):
-            _check_slurm(dag, run, jobs)
-            _watch_slurm(workflow)
+        if executor := slurm.plugin_executor(workflow):
+            _check_slurm(dag, executor.run_uuid, jobs)
+            _watch_slurm(executor)
     _stop_on_hangup()
     failures.forget(dag.layout)
     remove_leftovers(dag)
@@ -43,21 +42,14 @@ def on_success(dag: Dag, workflow: Any) -> None:
 
 def on_error(dag: Dag, workflow: Any) -> None:
     failures.show(dag.layout)
-    if run := _slurm_run(workflow):
-        with suppress(InfrastructureError):
-            for ending in slurm.endings(run):
+    with suppress(InfrastructureError):
+        if executor := slurm.plugin_executor(workflow):
+            for ending in slurm.endings(executor.run_uuid):
                 say(f"rollmill: {ending}")
 
 
 def _stages_of(dag: Dag, job: Any) -> list[str]:
     return [stage.name for stage in dag.config.stages] if dag.config.fuse else [job.wildcards.stage]
-
-
-def _slurm_run(workflow: Any) -> str | None:
-    """The name that the SLURM plugin gives this run's jobs. Snakemake has no public way to ask for it."""
-    if not (workflow.non_local_exec and workflow.executor_plugin.name == "slurm"):
-        return None
-    return getattr(getattr(workflow.scheduler, "_executor", None), "run_uuid", None)
 
 
 def _check_slurm(dag: Dag, run: str, jobs: list[Any]) -> None:
@@ -76,9 +68,9 @@ def _check_slurm(dag: Dag, run: str, jobs: list[Any]) -> None:
     write_text(record, "\n".join([*unsettled, run]))
 
 
-def _watch_slurm(workflow: Any) -> None:
+def _watch_slurm(executor: Any) -> None:
     try:
-        keep_up(workflow.scheduler._executor, slurm.job_memory())
+        slurm.keep_up(executor, slurm.job_memory())
     except InfrastructureError as error:
         say(f"Warning: MinJobAge was not read. If it is 180 s or less, the run may wait for ever. {error}")
 

@@ -7,10 +7,16 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTr
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 from trl.trainer import add_fused_lm_head
 
+from rollmill.core.errors import require_private
 from rollmill.prompts.renderer import Renderer
 from rollmill.training.examples import IGNORED_LABEL
 
 CONFIG_CLASSES = {"sft": SFTConfig, "orpo": ORPOConfig, "dpo": DPOConfig, "grpo": GRPOConfig}
+
+require_private("trl", SFTTrainer, "_prepare_dataset")
+require_private("trl", DPOTrainer, "_prepare_dataset")
+require_private("trl", ORPOTrainer, "tokenize_row", "concatenated_forward", "concatenated_inputs")
+require_private("trl", GRPOTrainer, "_tokenize_prompts", "_generate_single_turn")
 
 
 class Sft(SFTTrainer):  # type: ignore[misc]

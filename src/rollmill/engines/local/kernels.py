@@ -5,16 +5,21 @@ from typing import Any
 
 import torch
 
+from rollmill.core.errors import require_private
+
 TYPICAL_ROWS = 16
 
 
 def prepack_linear_layers(network: Any) -> None:
     """Lays each weight out once as oneDNN wants it, where a plain product rearranges it on every call.
 
-    These are the operators that `torch.compile` emits. They are private, so their absence is no error.
+    These are the operators that `torch.compile` emits.
     """
     usable = network.device.type == "cpu" and network.dtype == torch.float32
-    if not usable or not _operators_work():
+    if not usable or not torch.backends.mkldnn.is_available():
+        return
+    require_private("torch", torch.ops.mkldnn, "_reorder_linear_weight", "_linear_pointwise")
+    if not _operators_work():
         return
     for layer in network.modules():
         if type(layer) is torch.nn.Linear:
@@ -36,5 +41,5 @@ def _operators_work() -> bool:
     try:
         with torch.inference_mode():
             return bool(torch.allclose(_packed(layer)(rows), layer(rows), atol=1e-5))
-    except (AttributeError, RuntimeError):
+    except RuntimeError:  # oneDNN does not serve every processor
         return False

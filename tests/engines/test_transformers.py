@@ -221,7 +221,7 @@ def test_a_gpu_that_was_asked_for_is_not_silently_a_cpu(tiny, monkeypatch):
 def test_tokens_are_drawn_in_proportion(settings, expected):
     import torch
 
-    from rollmill.engines.local.sampler import Distribution
+    from rollmill.engines.local.group import Distribution
 
     distribution = Distribution(
         torch.tensor([0.1, 0.5, 0.15, 0.25]).log(), Sampling(max_tokens=1, **settings)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollmill.core.errors import InputError
-from rollmill.prompts.parity.extension import extension_difference
+from rollmill.prompts.parity.comparison import extension_difference
 from rollmill.prompts.parity.trace import read_conversations
 from support.chats import DIALOGUE, FLAT_TOOL, QUESTION, renderer_of, said, with_template
 

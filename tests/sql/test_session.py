@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from rollmill.core.errors import InfrastructureError
-from rollmill.environments.sql.session import REMINDER
+from rollmill.environments.sql.environment import REMINDER
 from support.shop import ENDLESS, sql_task
 
 

@@ -9,9 +9,8 @@ from rollmill.core.errors import InputError
 from rollmill.core.task import Task
 from rollmill.environments.sql.read_only import connect_read_only
 from rollmill.environments.sql.schema import structure
-from rollmill.environments.sql.schema.budget import estimate_tokens
 from rollmill.environments.sql.schema.descriptions import Descriptions
-from rollmill.environments.sql.schema.text import with_schema_text
+from rollmill.environments.sql.schema.text import estimate_tokens, with_schema_text
 from support.task_files import make_database
 
 SCHOOLS = """

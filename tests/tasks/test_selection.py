@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
-from rollmill.environments.sql.shapes import sql_shape
-from rollmill.tasks.findings import audit_table
+from rollmill.environments.sql.overlap import sql_shape
+from rollmill.rollout.prepare import audit_table
 from support.task_files import CARS, exclude_missing, make_database, prepare, question, write_jsonl
 
 MANY = [question(f"Question {n}?", db_id="gone" if n % 3 else "pets") for n in range(300)]

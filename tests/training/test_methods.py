@@ -11,8 +11,8 @@ from rollmill.core.plan import Round
 from rollmill.prompts.renderer import Renderer
 from rollmill.signals.exports.paths import training_file
 from rollmill.store.atomic import write_jsonl
-from rollmill.training.checkpoints import latest_checkpoint
 from rollmill.training.job import train_stage
+from rollmill.training.weights import latest_checkpoint
 from support.project import question
 from support.tiny_model import BOS, CHATML
 

@@ -1,12 +1,14 @@
 """Writes `report.html`: one file that needs no network."""
 
+import math
 from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import jinja2
 
 from rollmill.core.config import Config
 from rollmill.report import wording
-from rollmill.report.axes import axis_over
 from rollmill.report.browser import embed
 from rollmill.report.duck import records
 from rollmill.report.figures import Summary, read_summary
@@ -15,6 +17,9 @@ from rollmill.store.atomic import write_text
 from rollmill.store.layout import Layout
 
 EXCLUSIONS_LISTED = 30
+
+_STEPS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.25, 0.5, 1.0)
+MOST_STEPS = 5
 
 
 def write_report(config: Config) -> None:
@@ -72,3 +77,26 @@ def _templates() -> jinja2.Environment:
     templates.filters["number"] = "{:,}".format
     templates.globals |= {"axis_over": axis_over, "OUTCOMES": wording.OUTCOMES, "FINDINGS": wording.FINDINGS}
     return templates
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A chart's scale. Charts are plain HTML, so that they reflow and follow the colour scheme."""
+
+    ticks: list[float]
+
+    def at(self, value: float) -> str:
+        """A CSS length."""
+        return f"{100 * (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]):.2f}%"
+
+
+def axis_over(intervals: Iterable[tuple[float, float]]) -> Axis:
+    """Round ticks that hold zero and every interval. The values lie between -1 and 1."""
+    ends = [0.0, *(end for interval in intervals for end in interval)]
+    for step in _STEPS:
+        first, last = math.floor(min(ends) / step + 1e-9), math.ceil(max(ends) / step - 1e-9)
+        if last - first <= MOST_STEPS:
+            break
+    if first == last:
+        first, last = -1, 1
+    return Axis([round(index * step, 3) for index in range(first, last + 1)])

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +16,19 @@ from transformers import PrinterCallback, TrainerCallback
 
 from rollmill.core.errors import ConfigError, InfrastructureError, suggest
 from rollmill.core.progress import REPORT_EVERY_S, say
+from rollmill.core.task import Task
 from rollmill.prompts.renderer import Renderer
-from rollmill.training.checkpoints import latest_checkpoint
+from rollmill.reward import TaskRewarder
 from rollmill.training.engine_settings import prepare_for_engines, stop_ids
 from rollmill.training.examples import Example
-from rollmill.training.grpo_reward import Reward
 from rollmill.training.model_folder import add_tokenizer, load_model, merge_adapter, save_model
 from rollmill.training.settings import Settings
-from rollmill.training.weights import TrainingFolder
+from rollmill.training.weights import TrainingFolder, latest_checkpoint
 
 with warnings.catch_warnings(action="ignore"):  # TRL calls ORPO experimental
     from rollmill.training.trainers import CONFIG_CLASSES, Dpo, Grpo, Orpo, Sft
+
+Reward = Callable[..., list[float]]
 
 
 def cuda_works() -> bool:
@@ -191,3 +193,17 @@ class _StepLines(TrainerCallback):  # type: ignore[misc]
             self._reported = time.monotonic()
             figures = ", ".join(f"{name} {logs[name]:.4f}" for name in ("loss", "reward") if name in logs)
             say(f"{self._key}: {step}, {figures}")
+
+
+def execution_reward(tasks: Iterable[Task], stop: tuple[str, ...], jobs: int) -> Reward:
+    """GRPO's reward: `TaskRewarder`, on replies that end where an engine would have ended them."""
+    rewarder = TaskRewarder(tasks, jobs=jobs)
+
+    def execution(completions: list[str], task_id: list[str], **_: Any) -> list[float]:
+        return rewarder(completions=[_before_stop(reply, stop) for reply in completions], task_id=task_id)
+
+    return execution
+
+
+def _before_stop(reply: str, stop: tuple[str, ...]) -> str:
+    return reply[: min((reply.index(each) for each in stop if each in reply), default=len(reply))]

@@ -1,13 +1,19 @@
 """The training job: one stage's weights for one round."""
 
-from collections.abc import Mapping
+import asyncio
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from rollmill.core.config import Config
 from rollmill.core.config.models import Model
+from rollmill.core.config.references import require_known
 from rollmill.core.config.stages import Stage
 from rollmill.core.config.training import Recipe
 from rollmill.core.errors import ConfigError, InputError
@@ -15,20 +21,19 @@ from rollmill.core.generation import ModelFiles
 from rollmill.core.ids import digest, file_digest
 from rollmill.core.plan import Plan, Round
 from rollmill.core.progress import say
-from rollmill.core.task import Task
+from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.engines.fetching import local_model
+from rollmill.engines.gpus import Lease, lease_gpus, visible_gpus
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.stored import model_files
 from rollmill.signals.exports.paths import training_file
 from rollmill.store.atomic import write_json
 from rollmill.store.layout import Layout
+from rollmill.store.tables import read_rows
 from rollmill.training.command import run_command
-from rollmill.training.devices import training_gpus
 from rollmill.training.engine_settings import save_stop_ids
 from rollmill.training.examples import Encoder, Example, within_length
-from rollmill.training.grpo_reward import execution_reward
 from rollmill.training.model_folder import merge_adapter, model_config, text_settings
-from rollmill.training.rows import exported_rows, train_tasks
 from rollmill.training.settings import Settings, resolve
 from rollmill.training.weights import TrainingFolder, cached_weights, link
 
@@ -168,7 +173,7 @@ class Training:
         write_json(workspace.output / RECORD_NAME, record | account)
 
     def _fit(self, base: Path, workspace: TrainingFolder, *, has_gpu: bool) -> dict[str, Any]:
-        from rollmill.training.fit import Fit, cuda_works
+        from rollmill.training.fit import Fit, cuda_works, execution_reward
 
         use_gpu = has_gpu and cuda_works()
         if not use_gpu and self.recipe.job_gpus(self.model.job_gpus):
@@ -202,3 +207,46 @@ class Training:
 def _declared_context(folder: Path) -> int | None:
     context: int | None = text_settings(model_config(folder)).get("max_position_embeddings")
     return context
+
+
+@contextmanager
+def training_gpus(recipe: Recipe, model: Model) -> Iterator[Lease]:
+    """Leased, so that training does not land on a GPU that an engine is using.
+
+    Inside, this process and its children see the leased GPUs alone. CUDA must not have started yet.
+    """
+    count = recipe.job_gpus(model.job_gpus)
+    if recipe.gpus is None and model.gpus is None and not count:
+        count = min(len(visible_gpus()), 1)  # as the transformers engine does
+    with asyncio.Runner() as runner:
+        held = AsyncExitStack()
+        lease = runner.run(held.enter_async_context(lease_gpus(count, share=1.0)))
+        before = os.environ.get("CUDA_VISIBLE_DEVICES")
+        os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # the order that leases are numbered in
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(lease.devices)
+        try:
+            yield lease
+        finally:
+            if before is None:
+                del os.environ["CUDA_VISIBLE_DEVICES"]
+            else:
+                os.environ["CUDA_VISIBLE_DEVICES"] = before
+            runner.run(held.aclose())
+
+
+def train_tasks(config: Config, key: str, recipe: Recipe) -> dict[str, Task]:
+    """The train split's tasks that are in the recipe's families, by id."""
+    stored = read_rows(Layout(config.output).tasks, Task, without=("schema", "ready_prompt"))
+    tasks = [task for task in stored if task.split == TRAIN_SPLIT]
+    for family in recipe.families or ():
+        require_known(f"{key}.families", "family of train tasks", family, {task.family for task in tasks})
+    return {task.task_id: task for task in tasks if task.family in (recipe.families or (task.family,))}
+
+
+def exported_rows(path: Path, tasks: Mapping[str, Task]) -> Iterator[dict[str, Any]]:
+    try:
+        with path.open("rb") as lines:
+            rows = (msgspec.json.decode(line, type=dict[str, Any]) for line in lines)
+            yield from (row for row in rows if row["task_id"] in tasks)
+    except (OSError, KeyError, msgspec.DecodeError) as error:
+        raise InputError(f"{path} cannot be read ({error}). Delete it and run the workflow again.") from None

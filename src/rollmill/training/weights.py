@@ -1,5 +1,6 @@
 """Trained weights in the cache, under the key of their inputs. A folder there is always complete."""
 
+import json
 import os
 import shutil
 from collections.abc import Callable
@@ -78,3 +79,15 @@ def _flush(folder: Path) -> None:
         if path.is_file():
             with path.open("rb") as file:
                 os.fsync(file.fileno())
+
+
+def latest_checkpoint(folder: Path) -> Path | None:
+    """Where an interrupted run resumes. Removes any that a kill cut short, as transformers would fail on it."""
+    whole = {}
+    for checkpoint in folder.glob("checkpoint-*"):
+        try:
+            # The trainer writes this file last.
+            whole[json.loads((checkpoint / "trainer_state.json").read_bytes())["global_step"]] = checkpoint
+        except (FileNotFoundError, ValueError):
+            shutil.rmtree(checkpoint)
+    return whole[max(whole)] if whole else None

@@ -41,8 +41,7 @@ def grade(
     from rollmill.core.config.grading import Grading
     from rollmill.core.cores import usable_cores
     from rollmill.environments.sql.predictions.reading import read_benchmark, read_pairs
-    from rollmill.environments.sql.predictions.scorecard import scorecard
-    from rollmill.environments.sql.predictions.verdicts import judge, write_verdicts
+    from rollmill.environments.sql.predictions.verdicts import judge, scorecard, write_verdicts
 
     given = {
         "timeout_s": timeout,

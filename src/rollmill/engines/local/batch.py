@@ -9,8 +9,7 @@ from rollmill.core.config.models import Model
 from rollmill.core.errors import InfrastructureError, InputError
 from rollmill.core.generation import Completion, ModelFiles, Request
 from rollmill.engines.local.group import Decoding
-from rollmill.engines.local.kernels import prepack_linear_layers
-from rollmill.engines.local.loading import load
+from rollmill.engines.local.loading import load, prepack_linear_layers
 from rollmill.engines.local.packed import PackedRunner, can_pack
 from rollmill.engines.local.plain import PlainRunner
 

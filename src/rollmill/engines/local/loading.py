@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,12 @@ import torch
 import transformers
 
 from rollmill.core.config.models import Model
-from rollmill.core.errors import InputError
+from rollmill.core.errors import InputError, require_private
 from rollmill.core.generation import ModelFiles
 
 UNLIMITED_CONTEXT = 1 << 30
+
+TYPICAL_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -69,3 +72,38 @@ def _with_adapter(network: Any, adapter: Path) -> Any:
         adapted = PeftModel.from_pretrained(network, adapter)
     # Merging is faster, but in 16 bits it rounds a small update away.
     return adapted.merge_and_unload() if network.dtype == torch.float32 else adapted.get_base_model()
+
+
+def prepack_linear_layers(network: Any) -> None:
+    """Lays each weight out once as oneDNN wants it, where a plain product rearranges it on every call.
+
+    These are the operators that `torch.compile` emits.
+    """
+    usable = network.device.type == "cpu" and network.dtype == torch.float32
+    if not usable or not torch.backends.mkldnn.is_available():
+        return
+    require_private("torch", torch.ops.mkldnn, "_reorder_linear_weight", "_linear_pointwise")
+    if not _operators_work():
+        return
+    for layer in network.modules():
+        if type(layer) is torch.nn.Linear:
+            layer.forward = _packed(layer)
+            layer.weight = None
+
+
+def _packed(layer: Any) -> Any:
+    weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), TYPICAL_ROWS)
+    return partial(_multiply, weight, layer.bias)
+
+
+def _multiply(weight: torch.Tensor, bias: torch.Tensor | None, rows: torch.Tensor) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+
+def _operators_work() -> bool:
+    layer, rows = torch.nn.Linear(8, 4), torch.ones(1, 2, 8)
+    try:
+        with torch.inference_mode():
+            return bool(torch.allclose(_packed(layer)(rows), layer(rows), atol=1e-5))
+    except RuntimeError:  # oneDNN does not serve every processor
+        return False

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from bisect import bisect_left
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -18,7 +19,6 @@ from rollmill.engines.availability import api_key
 from rollmill.engines.server import wire
 from rollmill.engines.server.dispatch import Dispatcher
 from rollmill.engines.server.routing import Server, pause_s
-from rollmill.engines.server.stops import Decode, cut_at_stops
 from rollmill.engines.server.transport import Busy, allow_connections
 from rollmill.engines.server.wire import Blank, Capacity, Fault, Refusal
 from rollmill.prompts.renderer import Renderer
@@ -28,6 +28,8 @@ REQUESTS_PER_SLOT = 1.5  # so that one always waits
 FIRST_CONTACT_S = 15.0
 BLANKS_TO_BELIEVE = 3
 ONE_TOKEN = Sampling(temperature=0, max_tokens=1)
+
+Decode = Callable[[Sequence[int]], str]
 
 
 def client_for(model: Model, folder: str | None = None) -> "Client":
@@ -210,3 +212,16 @@ class Client:
                 if (names := await self.served_names(server)) and self._name not in names:
                     hint = f" Correct `served_name`. {suggest(self._name, names[:20])}"
         return InfrastructureError(f"{server.url} {refusal}.{hint}")
+
+
+def cut_at_stops(reply: Completion, stops: Sequence[str], decode: Decode | None) -> Completion:
+    """As if sampling had ended with the first stop string. Without a tokenizer, the ids are dropped."""
+    found = [(start + len(stop), start, stop) for stop in stops if (start := reply.text.find(stop)) >= 0]
+    if not found:
+        return reply
+    _, start, stop = min(found)
+    cut = replace(reply, text=reply.text[:start], finish_reason="stop", token_ids=None, logprobs=None)
+    if (ids := reply.token_ids) is None or decode is None:
+        return cut
+    kept = bisect_left(range(len(ids)), True, key=lambda count: stop in decode(ids[:count]))
+    return replace(cut, token_ids=ids[:kept], logprobs=reply.logprobs and reply.logprobs[:kept])

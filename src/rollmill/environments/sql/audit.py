@@ -1,7 +1,7 @@
 """Runs each gold query before any model does, and says what is wrong with it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rollmill.core.config.grading import Grading
@@ -10,8 +10,8 @@ from rollmill.core.task import Task
 from rollmill.environments.sql.databases import content_digests, locate
 from rollmill.environments.sql.executor import Executor, UnreadableDatabaseError
 from rollmill.environments.sql.grader import chunks, graded_text
+from rollmill.environments.sql.lexer import tokens
 from rollmill.environments.sql.messages import Database, Execution, Query
-from rollmill.environments.sql.ties import tie_probes
 
 _EXCLUSIONS = {"timeout": "gold_timeout", "too_large": "gold_too_large", "no_sql": "no_gold"}
 _GOLD_FLAGS = ("empty_gold", "null_gold", "tie_at_limit", "unstable_gold")
@@ -94,3 +94,38 @@ def _finding(gold: Execution, probes: list[Execution]) -> GoldFinding:
     tied = any(probe.status == "ok" and probe.set_digest != gold.set_digest for probe in probes)
     raised = (gold.row_count == 0, gold.only_null, tied, gold.unstable)
     return None, [flag for flag, applies in zip(_GOLD_FLAGS, raised, strict=True) if applies]
+
+
+@dataclass
+class _Scope:
+    """The statement, or one pair of parentheses in it."""
+
+    columns: int = 1
+    in_select_list: bool = False
+    ordered: bool = False
+
+
+def tie_probes(sql: str, columns: int) -> list[str]:
+    """For each LIMIT, the query with ties broken one way and the other. Without a tie, all agree with it."""
+    if "limit" not in sql.lower():
+        return []
+    probes, scopes = [], [_Scope()]
+    for token in tokens(sql):
+        word, scope = token[0].upper(), scopes[-1]
+        if word == "(":
+            scopes.append(_Scope())
+        elif word == ")" and len(scopes) > 1:
+            scopes.pop()
+        elif word == "SELECT":
+            scopes[-1] = _Scope(in_select_list=True)
+        elif word == "," and scope.in_select_list:
+            scope.columns += 1
+        elif word in ("FROM", "WHERE", "GROUP", "ORDER"):
+            scope.in_select_list, scope.ordered = False, word == "ORDER"
+        elif word == "LIMIT":
+            width = columns if len(scopes) == 1 else scope.columns
+            for direction in ("ASC", "DESC"):
+                keys = ", ".join(f"{position + 1} {direction}" for position in range(width))
+                clause = f"{',' if scope.ordered else ' ORDER BY'} {keys} "
+                probes.append(sql[: token.start()] + clause + sql[token.start() :])
+    return probes

@@ -3,7 +3,7 @@
 import functools
 import json
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -14,19 +14,18 @@ from rollmill.core.config.data import DataSource
 from rollmill.core.config.exports import SQL_PLACEHOLDER
 from rollmill.core.config.grading import Grading
 from rollmill.core.task import COLUMN_INPUTS, Task
-from rollmill.environments.base import Environment, Outcome, Reader, Session, Setup
+from rollmill.environments.base import Environment, Outcome, Reader, Session, Setup, Step
 from rollmill.environments.sql import rows
 from rollmill.environments.sql.audit import audit
 from rollmill.environments.sql.databases import content_digests, locate
 from rollmill.environments.sql.executor import SQLITE_VERSION, Executor
-from rollmill.environments.sql.extraction import final_sql, first_sql
+from rollmill.environments.sql.extraction import final_sql, first_sql, submitted_sql
 from rollmill.environments.sql.grader import Attempt, grade
 from rollmill.environments.sql.messages import Query
 from rollmill.environments.sql.overlap import Overlap
 from rollmill.environments.sql.predictions.one_line import one_line
 from rollmill.environments.sql.preview import describe
 from rollmill.environments.sql.ready_prompts import ReadyPrompts
-from rollmill.environments.sql.session import REMINDER, SqlSession
 from rollmill.tasks.rows import Row
 from rollmill.tasks.selection import Auditor
 
@@ -35,6 +34,11 @@ MIN_EXPLORERS = 8
 # A syntax error. A blank would shift Spider's lines, and BIRD's grader would match it to an empty gold.
 NO_ANSWER = "NO ANSWER"
 BIRD_SEPARATOR = "\t----- bird -----\t"
+
+REMINDER = (
+    "No query found. Put one in a code block to see its result, "
+    "or write `Final SQL query:` before the block to submit it."
+)
 
 
 class SqlEnvironment(Environment):
@@ -131,3 +135,25 @@ class SqlEnvironment(Environment):
         self._executor.close()
         self._explorer.close()
         self._exploring_threads.shutdown(cancel_futures=True)
+
+
+class SqlSession(Session):
+    """An episode in which the agent explores a database before it answers. It is never given the gold."""
+
+    def __init__(self, feedback_on: Callable[[str], Awaitable[tuple[str, float]]]) -> None:
+        """`feedback_on` also gives the seconds that the query took."""
+        self._feedback_on = feedback_on
+        self._latest: str | None = None
+
+    async def step(self, reply: str) -> Step:
+        submitted = submitted_sql(reply)
+        sql = submitted or final_sql(reply)
+        if sql is None:
+            return Step(action=None, observation=REMINDER)
+        self._latest = sql
+        observation, seconds = (None, 0.0) if submitted else await self._feedback_on(sql)
+        return Step(action=sql, observation=observation, seconds=seconds)
+
+    async def answer(self) -> str | None:
+        """The submitted query. An episode that a limit cuts short is graded on its latest."""
+        return self._latest

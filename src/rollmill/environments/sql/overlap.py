@@ -1,15 +1,24 @@
 """Flags that compare a task with the others: repeats, and what train shares with the held-out splits."""
 
 import functools
+import itertools
 import os
+import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rollmill.core.task import TRAIN_SPLIT, Task
+from rollmill.environments.sql.lexer import tokens
 from rollmill.environments.sql.schema.structure import names_in
-from rollmill.environments.sql.shapes import sql_shape
 from rollmill.tasks.overlap import question_key
+
+_BEFORE_VALUE = {"=", "<", ">", "like", "between"}
+_BEFORE_TABLE = {"from", "join", ","}
+_QUOTES = '"`[]'
+_RANGE = ["between", "?", "and"]
+_IMPLIED = {"inner", "outer", "asc", ";"}
+_VALUE_LIST = re.compile(r"\?(?: , \?)+")
 
 
 class Overlap:
@@ -62,3 +71,40 @@ def _place(task: Task) -> str:
 
 def _name(place: str, db_id: str | None) -> str:
     return (db_id or Path(place).name).casefold()
+
+
+def sql_shape(sql: str) -> str:
+    """The query without literals, aliases, comments, quoting, case or spacing.
+
+    A scan of tokens is enough to compare shapes, and unlike a parse it is cheap and works on invalid SQL.
+    """
+    shape = ["", ""]
+    for token in _without_aliases([token[0] for token in tokens(sql.lower()) if token[0] not in _IMPLIED]):
+        if token[0] in "'.0123456789" or (token[0] == '"' and _expects_value(shape)):
+            if shape[-1] == "-" and shape[-2] in _BEFORE_VALUE:
+                shape.pop()
+            shape.append("?")
+        else:
+            shape.append(token.strip(_QUOTES))
+    return _VALUE_LIST.sub("?", " ".join(shape[2:]).replace("< >", "! =").replace("= =", "="))
+
+
+def _without_aliases(words: list[str]) -> Iterator[str]:
+    """Drops `AS name`, a table's alias without `AS`, and the `name.` before a column."""
+    qualifiers = {token for token, after in itertools.pairwise(words) if after == "."}
+    aliases = {after for token, after in itertools.pairwise(words) if token == "as"} - {"("}
+    padded = ["", "", *words, ""]
+    for earlier, previous, token, after in zip(padded, padded[1:], words, padded[3:], strict=False):
+        follows_table = earlier in _BEFORE_TABLE and previous not in (*_BEFORE_TABLE, ".", "(")
+        declares = (previous == "as" and token != "(") or (follows_table and token in qualifiers)
+        if declares or after == "." or token in (".", "as"):
+            continue
+        if previous == ".":
+            yield token.strip(_QUOTES) or token
+        else:
+            yield "@" if previous == "by" and token in aliases else token
+
+
+def _expects_value(shape: list[str]) -> bool:
+    """Spider writes strings in double quotes, which elsewhere hold names."""
+    return shape[-1] in _BEFORE_VALUE or shape[-2:] in (["in", "("], ["?", ","]) or shape[-3:] == _RANGE

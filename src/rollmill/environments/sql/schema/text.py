@@ -1,20 +1,25 @@
 """The text that describes a task's database. It depends on the question and evidence, never on the gold."""
 
+import bisect
+import functools
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rollmill.core.config.data import SchemaText
 from rollmill.core.progress import Progress
 from rollmill.core.task import Task
-from rollmill.environments.sql.schema.budget import estimate_tokens, fit
 from rollmill.environments.sql.schema.descriptions import ColumnName, Description, Descriptions, column_name
 from rollmill.environments.sql.schema.structure import Column, Table, read_tables, reading
 from rollmill.environments.sql.schema.styles import STYLES, Notes
 from rollmill.environments.sql.schema.value_search import Found, Search, column_id, terms_of, value_search
 from rollmill.environments.sql.schema.values import Value
 from rollmill.environments.sql.schema.words import name_words, words
+
+# Tokenizers join a space to the word or mark after it, but not to a digit or another space.
+_PIECE = re.compile(r"[A-Z]?[a-z]{1,4}|[A-Z]{1,2}|[^ ]| (?=[\d ])")
 
 
 def with_schema_text(tasks: Sequence[Task], settings: SchemaText, cache: Path | None = None) -> list[Task]:
@@ -86,7 +91,7 @@ def _texts(
         if settings.max_tokens is not None:
             terms = terms_of(task)
             relatedness = [profile.relatedness(matched, terms) for profile in profiles]
-            yield fit(notes, relatedness, render, settings.max_tokens)
+            yield fit_to_budget(notes, relatedness, render, settings.max_tokens)
             continue
         if (key := tuple(notes)) not in rendered:
             rendered[key] = render(notes)
@@ -116,3 +121,42 @@ def _is_serial_number(table: Table, column: Column, values: Sequence[Value]) -> 
         column.name in key.columns for key in table.foreign_keys
     )
     return is_key and all(isinstance(value, int) for value in values)
+
+
+def estimate_tokens(text: str) -> int:
+    """Errs high: one for every four letters of a word, two capitals, digit, mark or non-ASCII byte."""
+    lines = text.split("\n")
+    return sum(map(_line_tokens, lines)) + len(lines) - 1
+
+
+def fit_to_budget(
+    notes: Sequence[Notes], relatedness: Sequence[int], render: Callable[[list[Notes]], str], max_tokens: int
+) -> str:
+    """Drops as little as it can: values, then descriptions, each from the least related column up.
+
+    Tables, columns and keys always stay, so the result can still be over the budget.
+    """
+    order = sorted(range(len(notes)), key=lambda at: (relatedness[at], -at))
+    with_values = [at for at in order if notes[at].values]
+    described = [at for at in order if notes[at].description]
+
+    @functools.cache
+    def after(drops: int) -> str:
+        kept = list(notes)
+        for at in with_values[:drops]:
+            kept[at] = Notes(kept[at].description, (), kept[at].has_null)
+        for at in described[: max(0, drops - len(with_values))]:
+            kept[at] = Notes("", (), kept[at].has_null)
+        return render(kept)
+
+    def fits(drops: int) -> bool:
+        return estimate_tokens(after(drops)) <= max_tokens
+
+    return after(
+        0 if fits(0) else bisect.bisect_left(range(len(with_values) + len(described)), True, key=fits)
+    )
+
+
+@functools.lru_cache(maxsize=8192)
+def _line_tokens(line: str) -> int:
+    return len(_PIECE.findall(line)) + len(line.encode()) - len(line)

@@ -6,7 +6,7 @@ rule read_tasks:
         [source.path for source in dag.config.data],
         dag.memory_marker(),
     output:
-        layout.questions,
+        questions=layout.questions,
     localrule: True
     params:
         settings=lambda wildcards: dag.triggers.read_tasks(),
@@ -17,9 +17,9 @@ rule read_tasks:
 rule prepare:
     """Selects the tasks, checks their gold and writes their schema text."""
     input:
-        layout.questions,
+        questions=layout.questions,
     output:
-        layout.tasks,
+        tasks=layout.tasks,
     localrule: dag.needs_hub_to_prepare
     threads: 8
     params:
@@ -33,7 +33,7 @@ rule fetch_model:
     input:
         dag.memory_marker(),
     output:
-        layout.fetched_model("{model}"),
+        description=layout.fetched_model("{model}"),
     localrule: True
     params:
         settings=lambda wildcards: dag.triggers.fetch_model(wildcards.model),

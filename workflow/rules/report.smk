@@ -4,11 +4,11 @@
 rule catalog:
     input:
         layout.questions,
-        layout.tasks,
         [dag.tree_tables(tree.name) for tree in dag.plan.trees],
         [dag.pair_tables(tree.name) for tree in dag.plan.train_trees],
+        tasks=layout.tasks,
     output:
-        layout.catalog,
+        catalog=layout.catalog,
     threads: 4
     params:
         settings=dag.triggers.catalog(),
@@ -21,7 +21,7 @@ rule report:
         layout.catalog,
     output:
         layout.summary,
-        report(layout.report, category="Results"),
+        page=report(layout.report, category="Results"),
     script:
         "../scripts/report.py"
 

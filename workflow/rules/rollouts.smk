@@ -83,7 +83,7 @@ rule trajectories:
         layout.tasks,
         lambda wildcards: dag.tree_tables(wildcards.tree),
     output:
-        layout.trajectories("{tree}"),
+        trajectories=layout.trajectories("{tree}"),
     script:
         "../scripts/trajectories.py"
 

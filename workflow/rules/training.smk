@@ -3,10 +3,11 @@
 
 rule train:
     input:
-        layout.tasks,
-        lambda wildcards: dag.training_inputs(wildcards.round, wildcards.stage),
+        tasks=layout.tasks,
+        base=lambda wildcards: dag.training_base(wildcards.round, wildcards.stage),
+        rows=lambda wildcards: dag.training_rows(wildcards.round, wildcards.stage),
     output:
-        layout.trained_model("{round}", "{stage}"),
+        description=layout.trained_model("{round}", "{stage}"),
     threads: 8
     resources:
         gpu=lambda wildcards: dag.training_gpus(wildcards.round, wildcards.stage),

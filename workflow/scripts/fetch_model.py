@@ -2,4 +2,4 @@ from rollmill.dag.job import running
 from rollmill.rollout.prepare import write_model_files
 
 with running(snakemake) as job:
-    write_model_files(job.config, job.model)
+    write_model_files(job.config, job.model, output=job.output["description"])

@@ -2,4 +2,4 @@ from rollmill.dag.job import running
 from rollmill.rollout.prepare import write_tasks
 
 with running(snakemake) as job:
-    write_tasks(job.config, job.threads)
+    write_tasks(job.config, job.threads, questions=job.input["questions"], output=job.output["tasks"])

@@ -4,4 +4,4 @@ from rollmill.report.summary import write_summary
 
 with running(snakemake) as job:
     write_summary(job.config)
-    write_report(job.config)
+    write_report(job.config, output=job.output["page"])

@@ -2,4 +2,4 @@ from rollmill.dag.job import running
 from rollmill.signals.trajectories import write_trajectories
 
 with running(snakemake) as job:
-    write_trajectories(job.config, job.tree)
+    write_trajectories(job.config, job.tree, output=job.output["trajectories"])

@@ -4,18 +4,19 @@ import gc
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
 from rollmill.core.config import Config, parse_config
-from rollmill.core.errors import RollmillError
+from rollmill.core.errors import InputError, RollmillError
 from rollmill.core.memory import set_requested_mb
 from rollmill.core.plan import Plan, Round, Tree
 from rollmill.core.progress import say
 from rollmill.dag import failures
+from rollmill.dag.files import Dag
 from rollmill.store.layout import Layout
 
 if TYPE_CHECKING:
@@ -27,6 +28,8 @@ class Job:
     config: Config
     values: dict[str, str]  # wildcards and params
     threads: int
+    input: dict[str, Path]  # the single files that the rule names
+    output: dict[str, Path]
 
     @property
     def stage(self) -> str:
@@ -62,7 +65,10 @@ def running(snakemake: Any) -> Iterator[Job]:
     name = ".".join([snakemake.rule, *wildcards.values()]).replace("/", ".")
     with redirect_stderr(cast(TextIO, _Tee(sys.stderr, layout.log(name)))):
         try:
-            yield Job(config, dict(snakemake.params.items()) | wildcards, snakemake.threads)
+            values = dict(snakemake.params.items()) | wildcards
+            job = Job(config, values, snakemake.threads, _named(snakemake.input), _named(snakemake.output))
+            _check_outputs(job, snakemake.rule, snakemake.output)
+            yield job
         except KeyboardInterrupt:
             raise SystemExit(130) from None
         except Exception as error:
@@ -71,6 +77,23 @@ def running(snakemake: Any) -> Iterator[Job]:
             failures.note(layout, name, cause)
             raise SystemExit(1) from None
     failures.note(layout, name, None)
+
+
+def _named(files: Any) -> dict[str, Path]:
+    return {name: Path(file) for name, file in files.items() if isinstance(file, str)}
+
+
+def _check_outputs(job: Job, rule: str, declared: Iterable[str]) -> None:
+    """A script is handed its named outputs. Snakemake would miss any other only after all the work."""
+    unnamed = [path for path in map(Path, declared) if path not in job.output.values()]
+    if not unnamed or (written := Dag(job.config).written_by(rule, job.values)) is None:
+        return
+    places = {path.resolve() for path in written}
+    if stray := next((path for path in unnamed if path.resolve() not in places), None):
+        raise InputError(
+            f"Rule {rule} declares the output {stray}, which its job does not write. It writes under "
+            f"{job.config.output}: to move the results, change `output` in the config."
+        )
 
 
 class _Tee:

@@ -22,26 +22,27 @@ ROW_GROUP_ROWS = 16_384
 _OUTCOME = "CASE WHEN correct THEN 'correct' WHEN status = 'ok' THEN 'wrong' ELSE status END AS outcome"
 
 
-def write_catalog(config: Config, threads: int = 1) -> None:
+def write_catalog(
+    config: Config, threads: int = 1, *, tasks: Path | None = None, output: Path | None = None
+) -> None:
     layout = Layout(config.output)
+    tasks, output = tasks or layout.tasks, output or layout.catalog
     try:
-        with replacing(layout.catalog) as scratch, connect(threads) as connection:
+        with replacing(output) as scratch, connect(threads) as connection:
             options = f"TYPE duckdb, ROW_GROUP_SIZE {ROW_GROUP_ROWS}, STORAGE_VERSION 'v1.2.0'"
             connection.execute(f"ATTACH {literal(scratch.absolute())} AS results ({options}); USE results")
             # Trying every codec on each column costs more than the rest of the copy.
             connection.execute("SET force_compression = 'zstd'; SET preserve_insertion_order = false")
             connection.execute(";".join(["BEGIN", *schema.definitions()]))
             _describe_run(connection, config)
-            connection.execute(
-                f"INSERT INTO tasks BY NAME SELECT {_slim('tasks')} FROM {scan([layout.tasks])}"
-            )
+            connection.execute(f"INSERT INTO tasks BY NAME SELECT {_slim('tasks')} FROM {scan([tasks])}")
             for tree in Plan(config).trees:
                 _copy_tree(connection, config, tree)
             connection.execute("COMMIT; CHECKPOINT results")
             # Left by a killed session on the old file, DuckDB would replay it onto the new one.
-            Path(f"{layout.catalog}.wal").unlink(missing_ok=True)
+            Path(f"{output}.wal").unlink(missing_ok=True)
     except (duckdb.IOException, duckdb.OutOfMemoryException, duckdb.TransactionException) as error:
-        raise InfrastructureError(f"Cannot build {layout.catalog}: {error}") from error
+        raise InfrastructureError(f"Cannot build {output}: {error}") from error
 
 
 def _describe_run(connection: Connection, config: Config) -> None:

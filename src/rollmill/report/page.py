@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import jinja2
 
@@ -22,7 +23,7 @@ _STEPS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.25, 0.5, 1.0)
 MOST_STEPS = 5
 
 
-def write_report(config: Config) -> None:
+def write_report(config: Config, *, output: Path | None = None) -> None:
     summary = read_summary(config.output)
     with open_catalog(config.output) as connection:
         embedded = embed(connection, config.output, summary)
@@ -43,7 +44,7 @@ def write_report(config: Config) -> None:
         embedded=embedded,
         exclusions=exclusions,
     )
-    write_text(Layout(config.output).report, text)
+    write_text(output or Layout(config.output).report, text)
 
 
 def _tokens(summary: Summary) -> dict[str, dict[str, Counter[str]]]:

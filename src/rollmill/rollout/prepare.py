@@ -4,6 +4,7 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from rich import box
 from rich.console import Console, Group, RenderableType
@@ -26,7 +27,7 @@ from rollmill.store.tables import read_rows, write_rows
 _EXAMPLE_CHARACTERS = 300
 
 
-def write_questions(config: Config) -> None:
+def write_questions(config: Config, *, output: Path | None = None) -> None:
     layout, tasks = Layout(config.output), questions_of(config)
     layout.unread_templates.unlink(missing_ok=True)
     marks = functools.cache(lambda model: _open_thought(config, model))
@@ -35,7 +36,7 @@ def write_questions(config: Config) -> None:
         stages = config.stages_for(task.environment, task.family)
         return replace(task, open_thought=mark) if stages and (mark := marks(stages[0].model)) else task
 
-    write_rows(layout.questions, Task, map(told, tasks))
+    write_rows(output or layout.questions, Task, map(told, tasks))
 
 
 def _open_thought(config: Config, name: str) -> str:
@@ -50,16 +51,17 @@ def _open_thought(config: Config, name: str) -> str:
         return ""
 
 
-def write_model_files(config: Config, name: str) -> None:
-    write_json(
-        Layout(config.output).fetched_model(name), fetch_model(config.models[name], config.cache_folder)
-    )
+def write_model_files(config: Config, name: str, *, output: Path | None = None) -> None:
+    files = fetch_model(config.models[name], config.cache_folder)
+    write_json(output or Layout(config.output).fetched_model(name), files)
 
 
-def write_tasks(config: Config, threads: int = 1) -> None:
+def write_tasks(
+    config: Config, threads: int = 1, *, questions: Path | None = None, output: Path | None = None
+) -> None:
     layout = Layout(config.output)
-    tasks = tasks_of(config, list(read_rows(layout.questions, Task)), threads)
-    write_rows(layout.tasks, Task, tasks)
+    tasks = tasks_of(config, list(read_rows(questions or layout.questions, Task)), threads)
+    write_rows(output or layout.tasks, Task, tasks)
     print_audit(config, tasks)
 
 

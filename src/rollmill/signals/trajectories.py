@@ -1,6 +1,7 @@
 """The tree as JSON lines: one a task, with an entry for each leaf."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from rollmill.core.config import Config
 from rollmill.core.plan import Tree
@@ -11,9 +12,9 @@ from rollmill.store.atomic import write_jsonl
 from rollmill.store.layout import Layout
 
 
-def write_trajectories(config: Config, tree: Tree) -> None:
+def write_trajectories(config: Config, tree: Tree, *, output: Path | None = None) -> None:
     lines = (line for shard in shards(config, tree) for line in _lines(shard))
-    write_jsonl(Layout(config.output).trajectories(tree.name), lines)
+    write_jsonl(output or Layout(config.output).trajectories(tree.name), lines)
 
 
 def _lines(shard: Shard) -> Iterator[dict[str, object]]:

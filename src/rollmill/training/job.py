@@ -40,9 +40,19 @@ from rollmill.training.weights import TrainingFolder, cached_weights, link
 RECORD_NAME = "training.json"
 
 
-def train_stage(config: Config, round: Round, stage: str, *, threads: int) -> None:
-    """Describes in `Layout.trained_model` the weights that `round` samples from, training them if need be."""
-    training = Training(config, round, config.stage(stage), threads)
+def train_stage(
+    config: Config,
+    round: Round,
+    stage: str,
+    *,
+    threads: int,
+    tasks: Path | None = None,
+    base: Path | None = None,
+    rows: Path | None = None,
+    output: Path | None = None,
+) -> None:
+    """Describes in `output` the weights that `round` samples from, training them if need be."""
+    training = Training(config, round, config.stage(stage), threads, tasks, base, rows)
     if training.examples:
         folder = cached_weights(config.cache_folder, training.weights_key, training.run, label=training.key)
         if not training.renderer.stop:
@@ -55,7 +65,7 @@ def train_stage(config: Config, round: Round, stage: str, *, threads: int) -> No
         say(
             f"{training.key}: {training.why_no_rows} {round.name} keeps the weights of {round.previous.name}."
         )
-    description = Layout(config.output).trained_model(round.name, stage)
+    description = output or Layout(config.output).trained_model(round.name, stage)
     link(description.with_suffix(""), folder)
     write_json(description, files)
 
@@ -66,6 +76,10 @@ class Training:
     round: Round
     stage: Stage
     threads: int
+    # Each of these is by default where the layout puts it.
+    tasks_file: Path | None = None
+    base_file: Path | None = None
+    rows_file: Path | None = None
 
     @cached_property
     def recipe(self) -> Recipe:
@@ -84,6 +98,8 @@ class Training:
 
     @cached_property
     def base(self) -> ModelFiles:
+        if self.base_file:
+            return msgspec.json.decode(self.base_file.read_bytes(), type=ModelFiles)
         return model_files(self.config, self.round.previous, self.stage.name)
 
     @property
@@ -101,12 +117,13 @@ class Training:
 
     @cached_property
     def tasks(self) -> Mapping[str, Task]:
-        return train_tasks(self.config, self.key, self.recipe)
+        return train_tasks(self.tasks_file or Layout(self.config.output).tasks, self.key, self.recipe)
 
     @cached_property
     def examples(self) -> list[Example]:
         """In an order that depends on their content alone, and so not on shards or the order of files."""
-        rows = exported_rows(training_file(self.config, self.round, self.stage.name), self.tasks)
+        path = self.rows_file or training_file(self.config, self.round, self.stage.name)
+        rows = exported_rows(path, self.tasks)
         fitting = within_length(
             self.key,
             self.recipe,
@@ -234,9 +251,9 @@ def training_gpus(recipe: Recipe, model: Model) -> Iterator[Lease]:
             runner.run(held.aclose())
 
 
-def train_tasks(config: Config, key: str, recipe: Recipe) -> dict[str, Task]:
+def train_tasks(path: Path, key: str, recipe: Recipe) -> dict[str, Task]:
     """The train split's tasks that are in the recipe's families, by id."""
-    stored = read_rows(Layout(config.output).tasks, Task, without=("schema", "ready_prompt"))
+    stored = read_rows(path, Task, without=("schema", "ready_prompt"))
     tasks = [task for task in stored if task.split == TRAIN_SPLIT]
     for family in recipe.families or ():
         require_known(f"{key}.families", "family of train tasks", family, {task.family for task in tasks})

@@ -82,7 +82,7 @@ def _flush(folder: Path) -> None:
 
 
 def latest_checkpoint(folder: Path) -> Path | None:
-    """Where an interrupted run resumes. Removes any that a kill cut short, as transformers would fail on it."""
+    """Where a run resumes. Removes any that a kill cut short, which transformers would pick and fail on."""
     whole = {}
     for checkpoint in folder.glob("checkpoint-*"):
         try:

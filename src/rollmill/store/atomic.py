@@ -1,13 +1,14 @@
-"""Files that appear whole or not at all."""
+"""Files that appear whole or not at all, and JSON lines read back from one."""
 
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from rollmill.core.errors import InfrastructureError
+from rollmill.core.errors import InfrastructureError, InputError
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -55,6 +56,17 @@ def write_jsonl(path: Path, rows: Iterable[object]) -> int:
             file.write(_one_line(msgspec.json.encode(row)))
             count += 1
     return count
+
+
+def read_jsonl(path: Path) -> Iterator[Any]:
+    """A row at a time, since an export can be larger than memory."""
+    with path.open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                if line.strip():
+                    yield msgspec.json.decode(line.removeprefix(b"\xef\xbb\xbf"))
+            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+                raise InputError(f"{path}, line {number}: not valid JSON: {error}.") from None
 
 
 def _one_line(encoded: bytes) -> bytes:

@@ -27,7 +27,7 @@ from rollmill.engines.gpus import Lease, lease_gpus, visible_gpus
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.stored import model_files
 from rollmill.signals.exports.paths import training_file
-from rollmill.store.atomic import write_json
+from rollmill.store.atomic import read_jsonl, write_json
 from rollmill.store.layout import Layout
 from rollmill.store.tables import read_rows
 from rollmill.training.command import run_command
@@ -262,8 +262,6 @@ def train_tasks(path: Path, key: str, recipe: Recipe) -> dict[str, Task]:
 
 def exported_rows(path: Path, tasks: Mapping[str, Task]) -> Iterator[dict[str, Any]]:
     try:
-        with path.open("rb") as lines:
-            rows = (msgspec.json.decode(line, type=dict[str, Any]) for line in lines)
-            yield from (row for row in rows if row["task_id"] in tasks)
-    except (OSError, KeyError, msgspec.DecodeError) as error:
+        yield from (row for row in read_jsonl(path) if row["task_id"] in tasks)
+    except (OSError, KeyError, TypeError, InputError) as error:
         raise InputError(f"{path} cannot be read ({error}). Delete it and run the workflow again.") from None

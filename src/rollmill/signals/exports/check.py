@@ -15,6 +15,7 @@ from rollmill.prompts.parity.causes import between_turns, leading_count
 from rollmill.prompts.parity.difference import Difference, Tokens, shared_prefix_length
 from rollmill.prompts.renderer import Renderer
 from rollmill.signals.exports.trainers import Sequences, Trainer, sequences_of
+from rollmill.store.atomic import read_jsonl
 from rollmill.store.tables import open_table
 
 
@@ -139,11 +140,5 @@ def _records(path: Path) -> Iterator[Any]:
         with open_table(path) as table:
             for batch in table.iter_batches(1024):
                 yield from batch.to_pylist()
-        return
-    with path.open("rb") as lines:
-        for number, line in enumerate(lines, 1):
-            try:
-                if line.strip():
-                    yield msgspec.json.decode(line.removeprefix(b"\xef\xbb\xbf"))
-            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-                raise InputError(f"{path}, line {number}: not valid JSON: {error}.") from None
+    else:
+        yield from read_jsonl(path)

@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import msgspec
-
 from rollmill.core.config import Config
 from rollmill.core.config.models import Model
 from rollmill.core.config.stages import Stage
@@ -12,13 +10,13 @@ from rollmill.core.progress import say
 from rollmill.prompts.chat_formats import CHAT_FORMATS
 from rollmill.prompts.renderer import Renderer
 from rollmill.signals.exports.stored_groups import Row
+from rollmill.store.atomic import read_jsonl
 
 REPLY_COLUMNS = ("completion", "chosen", "rejected")
 
 
 def written_rows(path: Path) -> Iterator[Row]:
-    with path.open("rb") as lines:
-        yield from map(msgspec.json.decode, lines)
+    return read_jsonl(path)
 
 
 def as_strings(rows: Iterable[Row], model: Model, renderer: Renderer) -> Iterator[Row]:

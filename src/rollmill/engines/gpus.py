@@ -13,11 +13,14 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from rollmill.core.config.models import Model
 from rollmill.core.errors import InfrastructureError
 from rollmill.core.progress import say
 from rollmill.store.locks import locked, try_lock
+
+if TYPE_CHECKING:  # `make gpu-check` imports this file on machines that may lack pydantic
+    from rollmill.core.config.models import Model
 
 SHARED_CAPACITY = 0.95  # each process needs some memory beyond its share
 POLL_S = 0.1
@@ -60,7 +63,7 @@ def query_gpus(fields: str) -> list[str]:
     return [line.strip() for line in listed.splitlines() if line.strip()]
 
 
-def place_on_gpus(models: Sequence[Model]) -> list[list[int]]:
+def place_on_gpus(models: Sequence["Model"]) -> list[list[int]]:
     """The GPUs, counted from 0, of each model that one job holds. Models share a GPU where they fit."""
     taken: list[float] = []
     places: dict[int, list[int]] = {}

@@ -142,6 +142,12 @@ def test_a_config_as_windows_saves_it(tmp_path, encoding):
     assert load_config(tmp_path / "c.yaml").output.name == "résultats"
 
 
+def test_a_stray_byte_in_a_comment_does_not_stop_a_config(tmp_path):
+    comments = "# Renée\n".encode() + b"# What\x92s new\n"
+    (tmp_path / "c.yaml").write_bytes(comments + (CHECKOUT / "config.yaml").read_bytes())
+    assert load_config(tmp_path / "c.yaml") == load_config(CHECKOUT / "config.yaml")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -165,6 +165,10 @@ def test_windows_text_that_resembles_utf8_is_read(read, text):
     assert fields(read(f"question\n{text}\n".encode("windows-1252"))) == [{"question": text}]
 
 
+def test_utf16_whose_bytes_resemble_utf8_is_read(read):
+    assert fields(read("question\n\ua9c3\n".encode("utf-16"))) == [{"question": "\ua9c3"}]
+
+
 def test_valid_utf8_is_kept_however_garbled_it_looks(read):
     assert fields(read("question\nRenÃ©e\n")) == [{"question": "RenÃ©e"}]
 

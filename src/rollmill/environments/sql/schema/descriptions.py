@@ -74,7 +74,7 @@ def _table_files(database: Path) -> list[Path]:
 def _read_catalogue(path: Path) -> dict[str, Any]:
     """A file of the same name but another shape is someone else's, and describes nothing."""
     try:
-        entries = json.loads(read_text(path, allow_garbled=True))
+        entries = json.loads(read_text(path))
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{path}: not valid JSON: {error}. {_WAY_OUT}") from None
     if not isinstance(entries, list):
@@ -99,7 +99,7 @@ def _catalogue_meanings(path: Path, entry: dict[str, Any]) -> dict[ColumnName, s
 def _table_notes(path: Path) -> Iterator[tuple[ColumnName, list[str]]]:
     """Each column's plain name, description and value description."""
     try:
-        text = read_text(path, allow_garbled=True)  # a benchmark's notes are not the user's to mend
+        text = read_text(path)
         rows = [row for row in csv.reader(io.StringIO(text, newline=None)) if any(row)]
     except csv.Error as error:
         raise InputError(f"{path}: not valid CSV: {error}. {_WAY_OUT}") from None

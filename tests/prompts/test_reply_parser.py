@@ -75,6 +75,12 @@ def test_a_broken_call_is_no_call(text):
         ("End with `</think>`, then", "<think>", Reply("", "End with `</think>`, then", unfinished=True)),
         ("```sql\nSELECT 0\n</think>```sql\n1\n```", "", Reply("```sql\n1\n```", "```sql\nSELECT 0")),
         ("<answer>0</answer> or", "<think>", Reply("", "<answer>0</answer> or", unfinished=True)),
+        ("SELECT 0 goes in <think>. So</think>", "", Reply("", "SELECT 0 goes in <think>. So")),
+        ("Use </think> tags. SELECT 0", "<think>", Reply("", "Use </think> tags. SELECT 0", unfinished=True)),
+        ("a</think>No <think> tags: SELECT 1", "<think>", Reply("No <think> tags: SELECT 1", "a")),
+        ("<|begin_of_thought|>SELECT 0", "", Reply("", "SELECT 0", unfinished=True)),
+        ("a<|end_of_thought|><|begin_of_solution|>b<|end_of_solution|>", "", Reply("b", "a")),
+        ("<|channel|>final <|constrain|>sql<|message|>SELECT 1", "", Reply("SELECT 1")),
         ("analysisHm.assistantfinalSELECT 1", "", Reply("SELECT 1", "Hm.")),
         ("analysisHm, SELECT 0", "", Reply("", "Hm, SELECT 0", unfinished=True)),
         ("analysis: SELECT [think] FROM t\n", "", Reply("analysis: SELECT [think] FROM t\n")),
@@ -91,7 +97,11 @@ def test_a_reply_without_marks_is_unchanged_or_wholly_a_thought(text):
 
 
 @pytest.mark.parametrize(
-    "unit", ["<think>", "</think>", "'<think>' ", "```</think>", '{"a":', "<function=f>"]
+    "unit",
+    [
+        *("<think>", "</think>", "'<think>' ", "```</think>", '{"a":'),
+        *("<function=f>", "<function=", "<function=f><parameter=p>"),
+    ],
 )
 def test_a_long_degenerate_reply_is_read(unit):
     assert extract_sql(unit * 10_000) is None

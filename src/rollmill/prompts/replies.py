@@ -18,6 +18,7 @@ _THOUGHTS = {
     r"(?-i:\[THINK\])": r"(?-i:\[/THINK\])",
     r"<\|channel>thought": r"<channel\|>",
     r"<\|START_THINKING\|>": r"<\|END_THINKING\|>",
+    r"<\|begin_of_thought\|>": r"<\|end_of_thought\|>",
 }
 # These closers end any message, so one alone does not show that a thought came before it.
 _CHANNELS = {
@@ -32,21 +33,27 @@ _OPENER = "|".join(f"({opener})" for opener in _THOUGHTS | _CHANNELS)
 _MARK = re.compile(f"{_OPENER}|{'|'.join(_THOUGHTS.values())}", re.IGNORECASE)
 _LAST_OPENER = re.compile(rf"(?:{_OPENER})\s*\Z", re.IGNORECASE)
 _FRAME = re.compile(
-    r"<\|start\|>assistant|(?:<\|channel\|>(?:final|commentary)| ?to=user)<\|message\|>"
+    r"<\|start\|>assistant"
+    r"|(?:<\|channel\|>(?:final|commentary)| ?to=user)(?: ?<\|constrain\|>\w+)?<\|message\|>"
+    r"|<\|(?:begin|end)_of_solution\|>"
     r"|<\|(?:START_RESPONSE|END_RESPONSE|message_model|content_text|end_message|content_model_end_sampling)\|>"
     r"|(?:<\|(?:im_end|endoftext|eot_id|eot|end|return)\|>|<turn\|>|<end_of_turn>)\s*\Z"
 )
 _ANSWER_AT_END = re.compile(r"</(answer|solution|final_answer|sql)>\s*\Z", re.IGNORECASE)
-_QUOTED = re.compile(r"""(?<!\w)(?:'(?:[^'\n]|'')*+'|"[^"\n]*+"|(?<!`)`[^`\n]++`(?!`))(?!\w)""")
+_QUOTED = re.compile(
+    r"""(?<!\w)(?:'(?:[^'\n]|'')*+'|"[^"\n]*+"|(?<!`)`[^`\n]++`(?!`))(?!\w)"""
+    r"|(?<=\w) </?\w+>(?:[.,;)]| (?:tags?|and)\b)"  # as in "between <think> and </think> tags"
+)
 _FENCE = re.compile(r"`{3,}+(\w?)")
 _NEARBY = 400  # characters on each side of a mark
 
 _CALL = {"name": "{name}", "arguments": "{content}"}
-_XML_ARGUMENT = r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
+# A value stops at the next opening tag, or each unclosed one would cost a pass over the rest of the reply.
+_XML_ARGUMENT = r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>(?:(?!<parameter=).)*?)\n?</parameter>"
 # By the mark that tells them apart, as fields of transformers' response templates.
 _CALL_FORMATS: dict[str, dict[str, Any]] = {
     "<function=": {
-        "open_pattern": r"<function=(?P<name>[^\n>]+)>",
+        "open_pattern": r"<function=(?P<name>[^<>\n]+)>",
         "close": "</function>",
         "content": "xml-inline",
         "content_args": {"tag_pattern": _XML_ARGUMENT},

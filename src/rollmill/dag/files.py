@@ -1,7 +1,6 @@
 """The files and resources of each rule."""
 
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
@@ -22,11 +21,6 @@ from rollmill.store.layout import Layout, PairTable, StageTable, TreeTable
 
 FUSED_GRADERS = 3
 _STAGE_TABLES: tuple[StageTable, ...] = ("prompts", "nodes", "samples", "grades")
-_WRITES: dict[str, tuple[StageTable, ...]] = {
-    "render": ("prompts", "nodes"),
-    "generate": ("samples",),
-    "grade": ("grades",),
-}
 _TREE_TABLES: tuple[TreeTable, ...] = ("standings", "leaves", "credit", "scores")
 _PAIR_TABLES: tuple[PairTable, ...] = ("pairs", "pair_yield")
 
@@ -123,30 +117,6 @@ class Dag:
 
     def training_rows(self, round_name: str, stage: str) -> Path:
         return exports.training_file(self.config, self.plan.round(round_name), stage)
-
-    def written_by(self, rule: str, values: Mapping[str, str]) -> list[Path] | None:
-        """What a job of this rule writes where the layout says. None for any other rule."""
-        tree, shard = values.get("tree", ""), values.get("shard", "")
-        match rule:
-            case "generate" if self.config.fuse:
-                return self.stage_tables(tree, shard)
-            case "render" | "generate" | "grade":
-                return [self.layout.stage_table(tree, values["stage"], t, shard) for t in _WRITES[rule]]
-            case "credit":
-                return [self.layout.tree_table(tree, table, shard) for table in _TREE_TABLES]
-            case "choose_pairs":
-                return self.pair_tables(tree, shard)
-            case "rl_prompts":
-                return self.rl_prompt_files()
-            case "gold_sft":
-                return self.gold_sft_files()
-            case "report":
-                return [self.layout.summary]
-            case _ if tree and rule.startswith("export_"):
-                return self.export_files(self.plan.tree(tree))
-            case _ if tree and rule.startswith("predictions_"):
-                return self.prediction_files(self.plan.tree(tree))
-        return None
 
     def generate_threads(self, stage: str, *, on_cluster: bool) -> int:
         """Snakemake lowers these to the cores that it has."""

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO, cast
+from typing import TYPE_CHECKING, Any, TextIO, cast, get_args
 
 from rollmill.core.config import Config, parse_config
 from rollmill.core.errors import InputError, RollmillError
@@ -16,11 +16,16 @@ from rollmill.core.memory import set_requested_mb
 from rollmill.core.plan import Plan, Round, Tree
 from rollmill.core.progress import say
 from rollmill.dag import failures
-from rollmill.dag.files import Dag
-from rollmill.store.layout import Layout
+from rollmill.store.layout import Layout, PairTable, StageTable, TreeTable
 
 if TYPE_CHECKING:
     from rollmill.rollout.stored import Shard
+
+_STAGE_TABLES: dict[str, tuple[StageTable, ...]] = {
+    "render": ("prompts", "nodes"),
+    "generate": ("samples",),
+    "grade": ("grades",),
+}
 
 
 @dataclass(frozen=True)
@@ -86,7 +91,7 @@ def _named(files: Any) -> dict[str, Path]:
 def _check_outputs(job: Job, rule: str, declared: Iterable[str]) -> None:
     """A script is handed its named outputs. Snakemake would miss any other only after all the work."""
     unnamed = [path for path in map(Path, declared) if path not in job.output.values()]
-    if not unnamed or (written := Dag(job.config).written_by(rule, job.values)) is None:
+    if not unnamed or (written := _written_by(job, rule)) is None:
         return
     places = {path.resolve() for path in written}
     if stray := next((path for path in unnamed if path.resolve() not in places), None):
@@ -94,6 +99,35 @@ def _check_outputs(job: Job, rule: str, declared: Iterable[str]) -> None:
             f"Rule {rule} declares the output {stray}, which its job does not write. It writes under "
             f"{job.config.output}: to move the results, change `output` in the config."
         )
+
+
+def _written_by(job: Job, rule: str) -> list[Path] | None:
+    """Where the layout has this job write. None for a rule that is not ours."""
+    config, layout = job.config, Layout(job.config.output)
+    tree, shard = job.values.get("tree", ""), job.values.get("shard", "")
+    if rule == "generate" and config.fuse:
+        return [
+            layout.stage_table(tree, s.name, t, shard) for s in config.stages for t in get_args(StageTable)
+        ]
+    if rule in _STAGE_TABLES:
+        return [layout.stage_table(tree, job.stage, table, shard) for table in _STAGE_TABLES[rule]]
+    if rule == "credit":
+        return [layout.tree_table(tree, table, shard) for table in get_args(TreeTable)]
+    if rule == "choose_pairs":
+        return [layout.pair_table(tree, p.name, t, shard) for p in config.pairs for t in get_args(PairTable)]
+    from rollmill.dag.files import Dag  # too slow an import for the many jobs above
+
+    dag = Dag(config)
+    if tree and rule.startswith("export_"):
+        return dag.export_files(job.tree)
+    if tree and rule.startswith("predictions_"):
+        return dag.prediction_files(job.tree)
+    single = {
+        "rl_prompts": dag.rl_prompt_files(),
+        "gold_sft": dag.gold_sft_files(),
+        "report": [layout.summary],
+    }
+    return single.get(rule)
 
 
 class _Tee:

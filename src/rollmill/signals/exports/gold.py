@@ -11,10 +11,10 @@ from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.render import opening_messages, opening_stage
 from rollmill.signals.exports.manifest import write_manifest
 from rollmill.signals.exports.paths import gold_datasets, gold_folder, gold_sft_files
-from rollmill.signals.exports.rendered import as_strings, remind_of_template, written_rows
+from rollmill.signals.exports.rendered import as_strings, remind_of_template
 from rollmill.signals.exports.rl import trainable_tasks
 from rollmill.signals.exports.stored_groups import Row, assistant
-from rollmill.store.atomic import write_jsonl
+from rollmill.store.atomic import read_jsonl, write_jsonl
 
 
 def write_gold_sft(config: Config) -> None:
@@ -26,9 +26,7 @@ def write_gold_sft(config: Config) -> None:
         remind_of_template(config, dataset.stage, dataset.path)
         if dataset.rendered:
             model = config.models[dataset.stage.model]
-            write_jsonl(
-                dataset.rendered, as_strings(written_rows(dataset.path), model, Renderer(model, None))
-            )
+            write_jsonl(dataset.rendered, as_strings(read_jsonl(dataset.path), model, Renderer(model, None)))
     if facts:
         write_manifest(config, gold_folder(config), gold_sft_files(config), facts)
 

@@ -23,9 +23,9 @@ from rollmill.signals.exports.paths import (
     require_train,
     rl_folder,
 )
-from rollmill.signals.exports.rendered import as_strings, remind_of_template, written_rows
+from rollmill.signals.exports.rendered import as_strings, remind_of_template
 from rollmill.signals.exports.stored_groups import Row
-from rollmill.store.atomic import write_jsonl, write_text
+from rollmill.store.atomic import read_jsonl, write_jsonl, write_text
 from rollmill.store.layout import Layout
 from rollmill.store.tables import read_rows, write_rows
 
@@ -105,12 +105,12 @@ def fill_rl_folder(folder: RlFolder, mixed: Container[str] | None = None) -> dic
     write_jsonl(
         folder.prompts, (_row(config, task) for task in trainable_tasks(config) if task.task_id in tasks)
     )
-    write_rows(folder.parquet, VerlRow, _verl_rows(tasks, written_rows(folder.prompts)))
+    write_rows(folder.parquet, VerlRow, _verl_rows(tasks, read_jsonl(folder.prompts)))
     write_text(folder.compute_score, COMPUTE_SCORE)
 
     def rows_of(stage: str) -> Iterator[Row]:
         own = {task_id for task_id, task in tasks.items() if opening_stage(config, task).name == stage}
-        return (row for row in written_rows(folder.prompts) if row["task_id"] in own)
+        return (row for row in read_jsonl(folder.prompts) if row["task_id"] in own)
 
     for name, path in folder.by_stage.items():
         write_jsonl(path, rows_of(name))

@@ -1,16 +1,25 @@
 """Turns a fault in a user's code into an error that names the task, the file and the line. Never a zero."""
 
 import faulthandler
+import inspect
 import os
+import re
+import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from rollmill.core.errors import RollmillError, UserCodeError
 
-PACKAGE = str(Path(__file__).parents[1])
+Frame = tuple[str, object]  # a file and a line
+
+PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+# Code without a file, ours, and Python's own.
+_NOT_THEIRS = re.compile(
+    f"<frozen |<string>|{re.escape(PACKAGE)}|{re.escape(sysconfig.get_path('stdlib'))}/(?!site-packages)"
+)
 _LONGEST_LIMIT_S = 1e6
 
 
@@ -18,7 +27,7 @@ _LONGEST_LIMIT_S = 1e6
 class Watchdog:
     """Ends the process when a call outlasts `limit_s`, even one that never lets go of the interpreter.
 
-    The file `notes` then holds a line on the call that was running, and its stack.
+    The file `notes` then holds the call that was running, its limit and its stack.
     """
 
     notes: int  # a file descriptor
@@ -28,10 +37,9 @@ class Watchdog:
     def watching(self, call: str, calls: int) -> Iterator[None]:
         os.ftruncate(self.notes, 0)
         os.lseek(self.notes, 0, os.SEEK_SET)
-        os.write(self.notes, f"{call}\0".encode(errors="replace"))
-        faulthandler.dump_traceback_later(
-            min(self.limit_s * calls, _LONGEST_LIMIT_S), file=self.notes, exit=True
-        )
+        limit_s = min(self.limit_s * calls, _LONGEST_LIMIT_S)
+        os.write(self.notes, f"{call}\0{limit_s:g}\0".encode(errors="replace"))
+        faulthandler.dump_traceback_later(limit_s, file=self.notes, exit=True)
         try:
             yield
         finally:
@@ -55,16 +63,27 @@ def blaming(owner: object, method: str, subject: str, *, calls: int = 1) -> Iter
     except RollmillError:
         raise
     except (Exception, SystemExit) as error:
-        code = getattr(getattr(kind, method, None), "__code__", None)
+        code = getattr(inspect.unwrap(getattr(kind, method)), "__code__", None)
         if code and code.co_filename.startswith(PACKAGE):
             raise  # our own fault keeps its traceback
-        home = (code.co_filename, code.co_firstlineno) if code else None
+        home = [(code.co_filename, code.co_firstlineno)] if code else []
         raise UserCodeError(f"{call}{describe(error, home)}") from error
 
 
-def describe(error: BaseException, home: tuple[str, int] | None) -> str:
-    """The error with its last line in the user's file, or with `home` itself if it was raised outside."""
-    frames = traceback.extract_tb(error.__traceback__)
-    lines = [frame.lineno for frame in frames if home and frame.filename == home[0]]
-    place = f", at {home[0]}, line {lines[-1] if lines else home[1]}" if home else ""
-    return f"{place}: {type(error).__name__}: {error}"
+def describe(error: BaseException, home: Sequence[Frame] = ()) -> str:
+    """The error and its place, which is `home` if we raised it about what the user's code returned."""
+    frames: list[Frame] = [(each.filename, each.lineno) for each in traceback.extract_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError) and error.filename:
+        frames.append((error.filename, error.lineno))
+    return f"{place(frames[::-1]) or place(home)}: {type(error).__name__}: {error}"
+
+
+def is_library(file: str) -> bool:
+    return bool(_NOT_THEIRS.match(file)) or "-packages/" in file
+
+
+def place(frames: Sequence[Frame]) -> str:
+    """Of frames from the innermost out, the first of the user's own, else where their library was entered."""
+    theirs = [frame for frame in frames if not _NOT_THEIRS.match(frame[0])]
+    own = [frame for frame in theirs if not is_library(frame[0])] or theirs[-1:]
+    return f", at {own[0][0]}, line {own[0][1]}" if own else ""

@@ -7,12 +7,16 @@ import math
 import os
 import queue
 import re
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -24,6 +28,7 @@ from rollmill.environments.base import Environment, Outcome, Setup, as_text
 from rollmill.environments.loader import Definition, Environments, make_environment
 
 MOST_AT_ONCE = 256
+_GLANCE_S = 0.5
 _START = "import sys; sys.path[:] = sys.argv[3:]; from rollmill.environments.judges import serve; serve()"
 
 
@@ -59,7 +64,14 @@ class Judge:
         else:
             size = min(math.ceil(len(waiting) / self._jobs), MOST_AT_ONCE) or 1
             parts = (waiting[start : start + size] for start in range(0, len(waiting), size))
-            judged = [each for part in self._threads.map(self._in_a_worker, parts) for each in part]
+            busy = set[_Worker]()
+            try:
+                answered = self._threads.map(partial(self._in_a_worker, busy), parts)
+                judged = [each for part in answered for each in part]
+            finally:  # after a fault or Ctrl-C, nobody waits for the other parts
+                with suppress(KeyError):
+                    while True:
+                        busy.pop().end()
         by_likeness = dict(zip(distinct, judged, strict=True))
         return [by_likeness[_likeness(submission)] for submission in submissions]
 
@@ -70,12 +82,14 @@ class Judge:
         if self._environment:
             self._environment.close()
 
-    def _in_a_worker(self, submissions: Sequence[Submission]) -> list[Judged]:
+    def _in_a_worker(self, busy: "set[_Worker]", submissions: Sequence[Submission]) -> list[Judged]:
         try:
             worker = self._idle.get_nowait()
         except queue.Empty:
             self._workers.append(worker := _Worker(*self._start))
+        busy.add(worker)
         judged = worker.ask(submissions)
+        busy.remove(worker)  # raises if the caller has given up and ended it
         self._idle.put(worker)
         return judged
 
@@ -121,7 +135,7 @@ def judge(environment: Environment, submissions: Sequence[Submission]) -> list[J
 
 class _Worker:
     def __init__(self, name: str, definition: Definition | None, setup: Setup) -> None:
-        self._name, self._limit_s = name, setup.grading.timeout_s
+        self._name = name
         self._notes = tempfile.TemporaryFile()  # noqa: SIM115, closed with the worker
         self._pipe, theirs = Pipe()
         with theirs:
@@ -130,14 +144,20 @@ class _Worker:
                 [sys.executable, "-c", _START, *map(str, shared), *map(os.path.abspath, sys.path)],
                 pass_fds=shared,
                 stdin=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is ours to handle, and its children end with it
                 cwd=definition.folder if definition and Path(definition.folder).is_dir() else None,
             )
-        self._pipe.send((name, definition, setup))
+        self._pipe.send((os.getpid(), name, definition, setup))
 
     def ask(self, submissions: Sequence[Submission]) -> list[Judged]:
         try:
             with suppress(BrokenPipeError, ConnectionResetError):  # its last words are waiting to be read
                 self._pipe.send(submissions)
+            while not self._pipe.poll(_GLANCE_S):
+                if self._process.poll() is not None:
+                    self.end()  # a process that it started holds the pipe open
+                    if not self._pipe.poll(_GLANCE_S):
+                        raise EOFError
             reply: list[Judged] | RollmillError = self._pipe.recv()
         except (EOFError, OSError):
             reply = UserCodeError(self._last_words())
@@ -146,33 +166,38 @@ class _Worker:
             raise reply
         return reply
 
+    def end(self) -> None:
+        if not self._pipe.closed:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
     def close(self) -> None:
-        self._process.kill()
+        self.end()
         self._process.wait()
         self._pipe.close()
         self._notes.close()
 
     def _last_words(self) -> str:
         code = self._process.wait()
-        call, _, stack = os.pread(self._notes.fileno(), 65536, 0).decode(errors="replace").partition("\0")
-        call = call or f"Environment '{self._name}' failed"
+        notes = os.pread(self._notes.fileno(), 65536, 0).decode(errors="replace")
+        call, limit, stack = (notes or f"Environment '{self._name}' failed\0\0").rsplit("\0", 2)
         if not stack.startswith("Timeout"):
             return f"{call}: its process ended with status {code}. It may have crashed or run out of memory."
-        frames = re.findall(r'File "(.+)", line (\d+) in (.+)', stack.rpartition("Thread 0x")[2])
-        # The innermost frame may be a library's. The user's is the last before our own.
-        ours = next((at for at, frame in enumerate(frames) if frame[0].startswith(blame.PACKAGE)), 0)
-        file, line, _ = frames[max(ours - 1, 0)]
+        frames = re.findall(r'File "(.+)", line (\d+) in ', stack.rpartition("Thread 0x")[2])
+        # It prints a path's other characters as escapes.
+        frames = [(file.encode().decode("unicode_escape", "replace"), line) for file, line in frames]
         return (
-            f"{call}, at {file}, line {line}: it had not returned after {self._limit_s:g} s. Raise "
+            f"{call}{blame.place(frames)}: it had not returned after {limit} s. Raise "
             "`grading.timeout_s` if it is only slow. If an answer can make it hang, bound that work yourself."
         )
 
 
 def serve() -> None:
-    """A worker's whole life. It ends when its parent closes the pipe."""
+    """A worker's whole life. It ends with its parent."""
     pipe = Connection(int(sys.argv[1]))
-    with suppress(EOFError, OSError, KeyboardInterrupt):
-        name, definition, setup = pipe.recv()
+    with suppress(EOFError, OSError):
+        parent, name, definition, setup = pipe.recv()
+        threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
         blame.watchdog = blame.Watchdog(int(sys.argv[2]), setup.grading.timeout_s)
         try:
             environment = make_environment(name, definition, setup)
@@ -183,3 +208,9 @@ def serve() -> None:
         except RollmillError as error:
             sys.stdout.flush()
             pipe.send(error)
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(_GLANCE_S)
+    os.killpg(0, signal.SIGKILL)

@@ -1,12 +1,14 @@
 """Environments by name. Only this module knows the built-in ones."""
 
+import ast
 import base64
 import importlib
 import inspect
+import itertools
 import pickle
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -18,7 +20,7 @@ from rollmill.core.config.sandbox import Sandbox
 from rollmill.core.errors import ConfigError, RollmillError, UserCodeError, suggest
 from rollmill.core.ids import digest, file_digest
 from rollmill.environments.base import Environment, Setup
-from rollmill.environments.blame import blaming, describe
+from rollmill.environments.blame import blaming, describe, is_library
 from rollmill.tasks.rows import Row
 
 BUILT_IN = {
@@ -122,7 +124,8 @@ def place_of(environment: object) -> str:
     import cloudpickle  # type: ignore[import-untyped]
 
     module = inspect.getmodule(environment if isinstance(environment, type) else type(environment))
-    by_value = module and module.__name__ != "__main__" and not _is_installed(module)
+    file = getattr(module, "__file__", None)
+    by_value = module and file and module.__name__ != "__main__" and not is_library(file)
     if by_value:  # another process may not find its file
         cloudpickle.register_pickle_by_value(module)
     try:
@@ -161,8 +164,7 @@ def _load(key: str, definition: Definition) -> Any:
     except RollmillError:
         raise
     except (Exception, SystemExit) as error:
-        home = (str(path), getattr(error, "lineno", None) or 1) if source.endswith(".py") else None
-        raise UserCodeError(f"{key}: {source} cannot be loaded{describe(error, home)}") from error
+        raise UserCodeError(f"{key}: {source} cannot be loaded{describe(error)}") from error
     if not isinstance(found := getattr(module, name, None), type):
         classes = [each for each, value in vars(module).items() if isinstance(value, type)]
         raise ConfigError(f"{key}: {source} has no class '{name}'. {suggest(name, classes)}")
@@ -185,18 +187,30 @@ def _run_file(path: Path) -> types.ModuleType:
 
 
 def _source_files(kind: type) -> list[Path]:
-    """The class's own files, and those of the user's modules that they import."""
-    modules = [sys.modules[each.__module__] for each in kind.__mro__ if each.__module__ in sys.modules]
-    modules = [module for module in modules if not module.__name__.startswith(("rollmill.", "__main__"))]
-    for module in modules:
-        if not _is_installed(module):
-            used = {inspect.getmodule(value) for value in list(vars(module).values())}
-            modules += [each for each in used if each and each not in modules and not _is_installed(each)]
-    files = (getattr(module, "__file__", None) for module in modules)
-    return sorted({Path(file) for file in files if file and Path(file).is_file()})
+    """The class's own files, and those of the user's modules that they import, even inside a function."""
+    kinds = [each for each in kind.__mro__ if each.__module__.split(".")[0] not in ("rollmill", "__main__")]
+    own = [getattr(sys.modules.get(each.__module__), "__file__", None) for each in kinds]
+    # A pickled class has no module here, but its methods know their file.
+    own += [f.__code__.co_filename for each in kinds for f in vars(each).values() if inspect.isfunction(f)]
+    files = [Path(file) for file in own if file and file.endswith(".py") and Path(file).is_file()]
+    roots = [Path(root).absolute() for root in sys.path if not is_library(f"{root}/")]
+    for file in files:
+        if not is_library(str(file)):
+            files += {each for each in _imported(file, roots) if each.is_file()} - {*files}
+    return sorted(set(files))
 
 
-def _is_installed(module: types.ModuleType) -> bool:
-    file = getattr(module, "__file__", None) or sys.prefix
-    is_ours = module.__name__.partition(".")[0] in ("rollmill", *sys.stdlib_module_names)
-    return is_ours or file.startswith(sys.prefix) or "-packages" in file
+def _imported(file: Path, roots: Sequence[Path]) -> Iterator[Path]:
+    """Every file that its import statements could mean."""
+    try:
+        nodes = ast.walk(ast.parse(file.read_bytes()))
+    except (SyntaxError, ValueError):  # reported when it is imported
+        return
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            level, package = getattr(node, "level", 0), getattr(node, "module", None) or ""
+            for folder, alias in itertools.product(file.parents[level - 1 : level] or roots, node.names):
+                parts = f"{package}.{alias.name}".strip(".").split(".")
+                for part in parts if parts[0] != "rollmill" else ():
+                    folder /= part
+                    yield from (folder.with_suffix(".py"), folder / "__init__.py")

@@ -119,7 +119,8 @@ def _heading(story: Story) -> Iterator[RenderableType]:
     facts.add_column(overflow="fold")
     for name, fact in (
         ("evidence", story.evidence),
-        ("gold", story.gold_sql or story.target_json),
+        ("gold", story.gold_sql),
+        ("target", story.target_json),
         ("accuracy", percent(story.accuracy)),
     ):
         if fact:

@@ -2,7 +2,7 @@
 const PAGE = 20;
 const TRAITS = ["family", "difficulty", "db_id"];
 const byId = (id) => document.getElementById(id);
-const rolloutsOf = (story) => Object.values(story.rollouts);
+const samplesOf = (story) => Object.values(story.samples);
 const treeLabels = new Map([...byId("filter-tree").options].map((option) => [option.value, option.dataset.label]));
 
 const RESULTS = new Map([
@@ -13,13 +13,13 @@ const RESULTS = new Map([
   ["flagged", (story) => story.flags.length > 0],
   ...Object.entries(data.outcomes)
     .filter(([outcome]) => outcome !== "correct")
-    .map(([outcome, name]) => [`some ${name}`, (story) => rolloutsOf(story).some((each) => each.outcome === outcome)]),
+    .map(([outcome, name]) => [`some ${name}`, (story) => samplesOf(story).some((each) => each.outcome === outcome)]),
 ]);
 
 function searchable(story) {
   const said = (each) => [each.text, each.answer, each.feedback, ...(each.turns ?? []).map((turn) => turn.content)];
-  const own = [story.task_id, story.question, story.evidence, story.gold_sql, story.db_id, ...story.flags];
-  return (story.haystack ??= [...own, ...rolloutsOf(story).flatMap(said)].join("\n").toLowerCase());
+  const own = [story.task_id, story.question, story.evidence, story.gold_sql, story.target_json, story.db_id, ...story.flags];
+  return (story.haystack ??= [...own, ...samplesOf(story).flatMap(said)].join("\n").toLowerCase());
 }
 
 function storyRow(story) {

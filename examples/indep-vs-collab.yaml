@@ -4,6 +4,7 @@
 #     rollmill run --configfile examples/indep-vs-collab.yaml --cores 16 --resources gpu=4
 output: results/indep-vs-collab
 shards: 4
+fuse: true  # which `confidence` needs in order to draw more
 data:
   - {split: train, path: bird/train/train.json, databases: bird/train/train_databases, sample: 4000}
   - {split: dev, path: bird/dev/dev.json, databases: bird/dev/dev_databases}
@@ -13,14 +14,15 @@ models:
     engine: vllm
     model: Qwen/Qwen2.5-Coder-1.5B-Instruct
     gpus: 1
+    gpu_memory_share: 0.3  # after round 0, a job holds three sets of weights on one GPU
     command: vllm-env/bin/vllm serve  # docs/engines.md says how to make vllm-env
 stages:
-  - {name: planner, model: coder, prompt: planner, k: 4, temperature: 0.7, top_p: 0.9}
-  - {name: validator, model: coder, prompt: validator, output: critique, k: 2}
+  - {name: planner, model: coder, prompt: planner, k: 4, max_k: 16, temperature: 0.7, top_p: 0.9}
+  - {name: validator, model: coder, prompt: validator, output: critique, k: 2, max_k: 12}
   - {name: fixer, model: coder, prompt: fixer, k: 2}
 pairs:
   - {name: planner-indep, stage: planner, signal: reward}
-  - {name: planner-collab, stage: planner, signal: value}
+  - {name: planner-collab, stage: planner, signal: value, confidence: 0.95}
   - {name: fixer, stage: fixer, signal: reward}
 
 # The instruct model needs no warm start. Each stage gets its own weights; the validator keeps the base's.

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -16,11 +17,13 @@ from rollmill.core.config import parse_config
 from rollmill.core.errors import ConfigError, InputError, RollmillError, UserCodeError
 from rollmill.dag.preflight import check_inputs
 from rollmill.reward.verl import compute_score
-from support.cast import spent
+from support.cast import by_seed, spent
 from support.exported import export
-from support.project import CHECKOUT, Project, served
-from support.repositories import needs_bubblewrap
+from support.manual import blocks
+from support.project import CHECKOUT, Project, question, served
+from support.repositories import FIX, UNITTEST, fenced, make_task, needs_bubblewrap
 from support.scripted_server import ScriptedServer
+from support.tiny_model import make_tiny_model, make_tokenizer
 
 SUMS = [{"question": f"What is {n} + {n}?", "answer": f"Double it.\n#### {2 * n}"} for n in (1, 2, 3)]
 
@@ -157,7 +160,7 @@ def test_a_wrong_entry_is_refused_before_any_job(project, entry, complaint):
 
 def test_a_template_cannot_name_the_target(project):
     (project.folder / "solve.jinja").write_text("{{ question }} {% if false %}{{ answer }}{% endif %}")
-    with pytest.raises(ConfigError, match="unknown variable 'answer'. Templates never see the target"):
+    with pytest.raises(ConfigError, match=r"unknown variable 'answer'. Templates never see the target"):
         rollmill.run(project.settings)
 
 
@@ -192,7 +195,7 @@ def test_rows_can_be_reshaped_and_audited_by_a_class_that_has_no_file(tmp_path, 
 
 def test_a_row_without_an_input_names_its_line_and_the_way_out(project):
     project.write_questions("other", [{"question": "Fine?", "answer": "1"}, {"problem": "?", "answer": "1"}])
-    with pytest.raises(InputError, match="line 2: no `question`.*`fields`"):
+    with pytest.raises(InputError, match=r"line 2: no `question`.*`fields`"):
         read_tasks("other.jsonl", environment="maths.py:Maths")
     project.write_questions("other", [{"problem": {"text": "?"}, "answer": "1"}])
     (task,) = read_tasks("other.jsonl", environment="maths.py:Maths", fields={"question": "problem.text"})
@@ -232,3 +235,140 @@ def test_every_gsm8k_solution_scores_one_and_a_neighbours_rarely_does(shared_dat
     reward = TaskRewarder(tasks)
     assert reward(completions=solutions, task_id=ids) == [1] * 1319
     assert sum(reward(completions=solutions[1:], task_id=ids[:-1])) < 40
+
+
+def test_a_critique_has_its_own_sections_and_decides_who_revises(project):
+    def cast(model, prompt, seed):
+        if "Review" not in prompt:
+            return pupil(model, prompt, 0 if "Again" in prompt else seed)
+        verdict = "incorrect" if "3.0" in prompt or "5.0" in prompt else "correct"
+        return f"<units>Fine. Conclude: correct.</units><sum>Odd. Conclude: {verdict}.</sum>"
+
+    (project.folder / "review.jinja").write_text("Review {{ draft.answer }} for {{ question }}")
+    (project.folder / "again.jinja").write_text("Again: {{ question }} {{ critique.sections.sum }}")
+    solver = project.settings["stages"][0]
+    project.settings["stages"] += [
+        solver
+        | {"name": "critic", "prompt": "review.jinja", "output": "critique", "sections": ["units", "sum"]},
+        solver | {"name": "again", "prompt": "again.jinja", "when": "critique.verdict == 'incorrect'"},
+    ]
+    del project.settings["data"][1]
+    with ScriptedServer(cast) as server:
+        project.settings["models"]["m"] = served(server)
+        project.grow()
+    prompts = project.table("*/train/stages/again/prompts/*")["text"]
+    assert len(prompts) == 2 and all("? Odd. Conclude: incorrect." in text for text in prompts)
+    assert project.table("*/train/stages/again/grades/*")["reward"].to_list() == [1] * 8
+
+
+def test_a_session_gives_many_turns_which_are_played_again_after_an_edit(project, tmp_path):
+    def play(number):
+        project.write_questions("train", [{"question": "Guess my number.", "answer": number}])
+        project.grow()
+        (turns,) = project.table("*/train/stages/solver/samples/*")["turns"].to_list()
+        return [turn["content"] for turn in turns], project.table("*/train/stages/*/grades/*")[
+            "reward"
+        ].item()
+
+    (source := project.folder / "own.py").write_text(blocks("docs/environments.md", "python")[2])
+    project.settings["environments"]["maths"] = {"class": "own.py:Guess"}
+    del project.settings["data"][1]
+    project.settings["stages"][0] |= {"max_turns": 5, "k": 1}
+    tokenizer = make_tokenizer(tmp_path / "tokenizer")
+    with ScriptedServer(
+        lambda _, prompt, seed: str(1 + prompt.count("Higher")), tokenizer=tokenizer
+    ) as server:
+        project.settings["models"]["m"] = served(server, model=str(tokenizer), chat_format=None)
+        assert play(3) == (["1", "Higher.", "2", "Higher.", "3"], 1)
+        assert play(2) == (["1", "Higher.", "2"], 1)
+        source.write_text(source.read_text().replace("Higher.", "Higher!"))
+        assert play(2) == (["1", "Higher!", "2"], 1)
+
+
+def test_sql_and_a_users_environment_share_a_run_and_a_reward(project):
+    project.write_questions("shop", [question(1)])
+    project.settings["data"].append({"split": "train", "path": "shop.jsonl", "databases": "databases"})
+    project.settings["stages"].append({"name": "planner", "model": "m", "prompt": "planner", "k": 2})
+    project.settings["pairs"].append({"name": "planner", "stage": "planner"})
+    with ScriptedServer(lambda *asked: (by_seed if "cost" in asked[1] else pupil)(*asked)) as server:
+        project.settings["models"]["m"] = served(server)
+        results = rollmill.run(parse_config(project.settings | {"fuse": True}))
+    assert results.sql("SELECT DISTINCT accuracy FROM scores").rows() == [(0.5,)]
+    assert [len(project.lines(f"export/round0/pairs/{name}.jsonl")) for name in ("solver", "planner")] == [
+        4,
+        1,
+    ]
+    tasks = load_tasks("results")
+    replies = ["2", "5", "SELECT 2.5"]
+    assert TaskRewarder(tasks)(completions=replies, task_id=[task.task_id for task in tasks]) == [1, 0, 1]
+
+
+def test_inputs_keep_their_types_and_may_have_any_name(project, server):
+    with_class(project, 'inputs = ("n", "terms", "größe")\ndef score(self, task, answer):\n    return 1')
+    rows = [{"n": 0, "terms": [1, 2.5], "Größe": "大", "right answer": 10**30}]
+    project.write_questions("train", rows)
+    del project.settings["data"][1]
+    (project.folder / "solve.jinja").write_text("What is {{ n + 1 }} and {{ terms | sum }} {{ größe }}")
+    project.grow()
+    assert "What is 1 and 3.5 大" in server.requests[0]["prompt"]
+    assert load_tasks("results")[0].target == {"right answer": 10**30}
+
+
+def test_a_run_that_fails_raises_with_the_users_line(project):
+    with_class(project, "def score(self, task, answer):\n    return task.target['missing']")
+    project.settings["fuse"] = True
+    with pytest.raises(RollmillError, match=r"Own.score failed on task '\w+', at .*own.py, line 4: KeyError"):
+        rollmill.run(project.write_config())
+
+
+@needs_bubblewrap
+def test_a_critic_sees_a_bash_patch_and_nothing_of_its_reward(tmp_path):
+    def cast(model, prompt, seed):
+        if "Review this patch" in prompt:
+            return f"Conclude: {'correct' if '+    return a + b' in prompt else 'incorrect'}."
+        return fenced(FIX.replace("+", "*") if seed % 2 else FIX)
+
+    task, tokenizer = make_task(tmp_path), make_tokenizer(tmp_path / "tokenizer")
+    (tmp_path / "all.jinja").write_text("{{ draft | pprint }}")
+    stage = {"model": "m", "environment": "bash"}
+    stages = [
+        stage | {"name": "agent", "prompt": "bash-agent", "k": 2, "max_turns": 1, "max_tokens": 99},
+        stage | {"name": "critic", "prompt": "bash-critic", "output": "critique", "max_tokens": 99},
+        stage | {"name": "nosy", "prompt": "all.jinja", "output": "critique", "max_tokens": 99},
+    ]
+    with ScriptedServer(cast, tokenizer=tokenizer) as server:
+        model = served(server, model=str(tokenizer), chat_format=None)
+        project = Project(tmp_path, train=1, models={"m": model}, stages=stages)
+        project.write_questions(
+            "train", [{"issue": task.question, "repo": task.repo, "test_command": UNITTEST}]
+        )
+        project.grow()
+    assert sorted(project.table("*/train/stages/agent/grades/*")["reward"]) == [0, 1]
+    assert sorted(project.table("*/train/stages/critic/grades/*")["verdict"]) == ["correct", "incorrect"]
+    one, other = project.table("*/train/stages/nosy/prompts/*")["text"]
+    alike = [re.sub(r"a [+*] b|index \S+", "", text) for text in (one, other)]
+    assert one != other and alike[0] == alike[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", [{"method": "dpo", "data": "solver"}, {"method": "grpo"}])
+def test_a_warm_start_from_solutions_and_a_round_of_training(project, recipe):
+    body = "def score(self, task, answer):\n    return answer == '1'\n"
+    with_class(project, body + "def solution(self, task):\n    return str(task.position % 2)")
+    (project.folder / "solve.jinja").write_text("Guess.")
+    project.settings["stages"][0] |= {"k": 8, "max_tokens": 4}
+    memorise = {"method": "sft", "weights": "full", "learning_rate": 0.01, "epochs": 50, "accumulation": 1}
+    project.settings |= {
+        "models": {"m": {"model": str(make_tiny_model(project.folder / "tiny"))}},
+        "rounds": 2,
+        "fuse": True,
+        "warm_start": {"solver": memorise},
+        "train": {"solver": recipe | {"weights": "full", "learning_rate": 1e-3, "epochs": 5}},
+        "evaluation": {"greedy": False, "k": 64},
+    }
+    rollmill.run(project.settings)
+    right = [
+        project.table(f"{name}/test/stages/solver/grades/*")["correct"].sum()
+        for name in ("base", "round0", "round1")
+    ]
+    assert right[0] < right[1] < right[2]

@@ -89,7 +89,7 @@ def test_models_that_do_not_fit_are_refused_with_the_reason(monkeypatch):
     models = {name: vllm(0.9, name=name) for name in ("planner", "fixer")}
     settings = {"fuse": True, "data": [{"split": "train", "path": "x"}], "models": models, "stages": stages}
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    with pytest.raises(ConfigError, match="takes 2 GPUs, and this machine shows 1.*gpu_memory_share"):
+    with pytest.raises(ConfigError, match=r"takes 2 GPUs, and this machine shows 1.*gpu_memory_share"):
         _check_fused_gpus(Dag(parse_config(settings)))
     models["fixer"] = models["planner"]
     assert Dag(parse_config(settings)).fused_gpus("round0/train") == 1

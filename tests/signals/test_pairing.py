@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from rollmill.core.config.stages import PairSet
 from rollmill.core.records import Credit, Grade, Sample
-from rollmill.signals.pairing import Candidate, choose_pairs
+from rollmill.rollout.pairing import ScoredSample, choose_pairs
 
 
 def group(*members, draft_correct=None):
@@ -17,7 +17,7 @@ def group(*members, draft_correct=None):
             **ids, index=index, temperature=1, model="", cache_key="", text=text, finish_reason=ending
         )
         credit = Credit(**ids, reward=score, value=score, draft_id=None, leaves=[])
-        candidates.append(Candidate(sample, Grade(**ids, **extra), credit, score, draft_correct))
+        candidates.append(ScoredSample(sample, Grade(**ids, **extra), credit, score, draft_correct))
     return candidates
 
 

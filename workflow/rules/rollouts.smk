@@ -41,6 +41,7 @@ else:
             layout.tasks,
             layout.stage_table("{tree}", "{stage}", "prompts", "{shard}"),
             lambda wildcards: dag.model(wildcards.tree, wildcards.stage),
+            lambda wildcards: dag.tables_to_adapt(wildcards.tree, wildcards.stage, wildcards.shard),
         output:
             layout.stage_table("{tree}", "{stage}", "samples", "{shard}"),
         threads: lambda wildcards: dag.generate_threads(wildcards.stage, on_cluster=workflow.non_local_exec)

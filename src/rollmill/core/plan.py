@@ -1,11 +1,12 @@
 """The rounds and trees that a configuration asks for, and the settings and weights of each."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
 from rollmill.core.config import Config
-from rollmill.core.config.references import ancestors
-from rollmill.core.config.stages import Stage
+from rollmill.core.config.references import ancestors, drawn_for
+from rollmill.core.config.stages import PairSet, Stage
 from rollmill.core.config.training import Recipe
 from rollmill.core.task import TRAIN_SPLIT
 
@@ -83,12 +84,20 @@ class Plan:
         stage, evaluation = self.config.stage(name), self.config.evaluation
         if tree.split == TRAIN_SPLIT:
             return stage
+        stage = stage.model_copy(update={"max_k": None})  # stopping at a success would bias the scores
         if tree.greedy:
             return stage.model_copy(update={"k": 1, "temperature": 0.0, "top_p": 1.0, "top_k": 0})
         changes = {"temperature": evaluation.temperature, "top_p": evaluation.top_p}
         if not ancestors(self.config, stage):
             changes["k"] = evaluation.k
         return stage.model_copy(update={key: value for key, value in changes.items() if value is not None})
+
+    def asking_for_more(self, tree: Tree, names: Collection[str]) -> list[PairSet]:
+        """The pair sets that can make one of these stages draw more than `k` in this tree."""
+        pair_sets = self.config.pairs if tree.split == TRAIN_SPLIT else ()
+        return [
+            each for each in pair_sets if any(stage.name in names for stage in drawn_for(self.config, each))
+        ]
 
     def recipes(self, round_: Round) -> dict[str, Recipe]:
         """The training, by stage, that turns the previous round's weights into this one's."""

@@ -21,7 +21,7 @@ class Prompt:
     group_id: str
     messages: list[Message]
     text: str  # the messages through the chat template, ready for the reply
-    indices: list[int]  # the samples that the tree needs
+    indices: list[int]  # the samples that the tree needs before any extra ones
     repeat: int = 0  # how many stages above put the same text to the same weights
 
 
@@ -35,6 +35,12 @@ class Node:
     parent: str | None  # the parent's path
     group_id: str | None  # None where `when` skipped the stage
     sample_id: str | None
+    extra: bool = False  # it lies beyond the first `k` of its group, or below such a node
+
+    @property
+    def index(self) -> int:
+        """Of its sample in the group."""
+        return int(self.path.rpartition(".")[2])
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,6 +57,7 @@ class Sample:
     finish_reason: str  # a FinishReason, or an episode's StopReason
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    extra: bool = False  # it was drawn after the first `k` of its group
     open_thought: str = ""  # the mark, such as <think>, with which the prompt began the reply's reasoning
 
     # One-turn samples: the reply alone.
@@ -101,7 +108,7 @@ class Grade:
 class Standing(Node):
     """A node, with the answer that stands there."""
 
-    weight: float  # its share of the task, level by level
+    weight: float  # its share of the task, level by level; 0 for an extra node
     answer_id: str | None  # its own sample or, for a critique or a skipped stage, the latest answer above
     correct: bool | None
     draft_id: str | None  # the answer that stood at its parent
@@ -164,11 +171,15 @@ class Pair:
     chosen_leaves: list[str]
     rejected_leaves: list[str]
     cross_prompt: bool  # the rejected side fixed the same draft after another critique
+    chosen_draws: int | None = None  # the independent draws that the pair rests on
+    chosen_total: float | None = None  # the sum of their rewards
+    rejected_draws: int | None = None
+    rejected_total: float | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PairYield:
-    """How one pair set fared on one shard. All are counts, so shards add up."""
+    """How one pair set fared on one shard. All are sums, so shards add up."""
 
     pair_set: str
     groups: int
@@ -181,6 +192,14 @@ class PairYield:
     single_leaf: int  # pairs that one leaf with another outcome would undo
     inverted: int  # pairs whose chosen answer is wrong while the rejected one is right
     cross_prompt: int = 0  # pairs whose sides had different prompts
+    samples: int = 0  # of its stage and, for a value, of the stages below
+    tokens: int = 0  # generated for those
+    chance_pairs: float = 0.0  # the value pairs that luck alone would give
+    tested_groups: int = 0  # with two draws below each of two members
+    certain_differences: int = 0  # groups in which two members differ and chance decides nothing below them
+    spread: float = 0.0  # the sum over tasks of an estimate of how far their members' true values vary
+    spread_squares: float = 0.0
+    spread_tasks: int = 0  # tasks whose estimate is not 0
 
 
 def sample_id(group_id: str, index: int) -> str:

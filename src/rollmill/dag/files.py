@@ -69,6 +69,12 @@ class Dag:
     def tables_above(self, tree: str, stage: str, shard: str) -> list[Path]:
         return self._tables_of(tree, ancestors(self.config, self.config.stage(stage)), shard)
 
+    def tables_to_adapt(self, tree: str, stage: str, shard: str) -> list[Path]:
+        """What a generate job reads in order to decide on extra samples."""
+        if not self.plan.stage(self.plan.tree(tree), stage).is_adaptive:
+            return []
+        return [self.layout.stage_table(tree, stage, "nodes", shard), *self.tables_above(tree, stage, shard)]
+
     def stage_tables(self, tree: str, shard: str) -> list[Path]:
         return self._tables_of(tree, list(self.config.stages), shard)
 
@@ -122,7 +128,7 @@ class Dag:
         """Snakemake lowers these to the cores that it has."""
         settings = self.config.stage(stage)
         model = self.config.models[settings.model]
-        own = 8 if model.engine == "transformers" else 4 if settings.many_turn else 1
+        own = 8 if model.engine == "transformers" else 4 if settings.many_turn or settings.is_adaptive else 1
         # vLLM keeps a server, a scheduler and a worker for each GPU busy, and a cluster confines it to what
         # was asked for. On a workstation, counting those would leave GPUs idle.
         return own + 2 + max(model.job_gpus, 1) if on_cluster and model.engine == "vllm" else own

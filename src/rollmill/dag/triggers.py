@@ -14,7 +14,7 @@ from importlib.metadata import version
 from pydantic import BaseModel
 
 from rollmill.core.config import Config
-from rollmill.core.config.references import ancestors
+from rollmill.core.config.references import ancestors, mixed_stages
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import exit_on_error
 from rollmill.core.ids import digest, stat_digest
@@ -111,7 +111,7 @@ class Triggers:
 
     def render(self, tree: str, name: str) -> str:
         stage = self.plan.stage(self.plan.tree(tree), name)
-        above = [_dump(each, {"name", "section"}) for each in ancestors(self._config, stage)]
+        above = [_dump(each, {"name", "section", "subtrees"}) for each in ancestors(self._config, stage)]
         return digest(
             self._wording(stage),
             above,
@@ -127,7 +127,14 @@ class Triggers:
             *(self._installed(stage) if stage.many_turn else ()),
             self._config.models[stage.model].context_length,
             self.fetch_model(stage.model),
+            *(self._adapting(tree, stage) if stage.is_adaptive else ()),
         )
+
+    def _adapting(self, tree: str, stage: Stage) -> list[object]:
+        """Such a job grades its samples, in order to decide on more."""
+        pair_sets = self.plan.asking_for_more(self.plan.tree(tree), [stage.name])
+        wishes = [each.model_dump(mode="json") for each in pair_sets], mixed_stages(self._config)
+        return [stage.max_k, wishes, _dump(self._config, {"budget"}), self.grade(stage.name)]
 
     def grade(self, name: str) -> str:
         stage = self._config.stage(name)
@@ -142,7 +149,7 @@ class Triggers:
         )
 
     def choose_pairs(self) -> str:
-        return digest(_dump(self._config, {"pairs", "seed"}))
+        return digest(_dump(self._config, {"pairs", "seed"}), [stage.max_k for stage in self._config.stages])
 
     def export(self) -> str:
         models = [self.fetch_model(stage.model) for stage in self._config.stages]
@@ -174,7 +181,7 @@ class Triggers:
 
     def _wording(self, stage: Stage) -> object:
         return stage.model_dump(
-            mode="json", exclude=_SAMPLING | {"episodes_at_once", "sections"}
+            mode="json", exclude=_SAMPLING | {"episodes_at_once", "sections", "max_k", "subtrees"}
         ), template_source(stage.prompt)
 
 

@@ -53,6 +53,7 @@ class StageFigures:
     prompt_tokens: int
     completion_tokens: int
     uncounted: int  # samples whose server gave no token count
+    extra_samples: int = 0  # of `samples`, those that `max_k` added. They are not among the `outcomes`
     flags: dict[str, int] = field(default_factory=dict)  # samples by the flags of their grades
 
 
@@ -71,6 +72,11 @@ class PairFigures:
     single_leaf: int
     inverted: int
     cross_prompt: int = 0
+    samples: int = 0  # of its stage and, for a value, of the stages below
+    tokens: int = 0  # generated for those
+    evidence: Literal["found", "none"] | None = None  # that values differ more than chance would make them
+    chance_pairs: float | None = None  # the pairs that chance alone would give
+    tested_groups: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from rollmill.core.config import Config
-from rollmill.core.config.stages import Stage
+from rollmill.core.config.references import descendants
+from rollmill.core.config.stages import PairSet, Stage
 from rollmill.core.records import UNFINISHED_THOUGHT
-from rollmill.report.figures import TreeFigures
-from rollmill.report.wording import counted, share
+from rollmill.report.figures import PairFigures, TreeFigures
+from rollmill.report.wording import counted, round_label, share
 
 MANY_UNFINISHED = 0.05
 
@@ -16,6 +17,11 @@ def notes(config: Config, trees: Sequence[TreeFigures]) -> Iterator[str]:
     for stage in config.stages:
         yield from _flagged(stage, trees)
     for rules in config.pairs:
+        for tree in trees:
+            figures = next((each for each in tree.pair_sets if each.pair_set == rules.name), None)
+            if figures and figures.evidence and figures.groups:
+                prefix = f"In {round_label(tree.round)}: " if config.rounds > 2 else ""
+                yield prefix + _evidence(config, rules, figures)
         own = [each for tree in trees for each in tree.pair_sets if each.pair_set == rules.name]
         if 0 < (pairs := sum(each.pairs for each in own)) == sum(each.cross_prompt for each in own):
             yield (
@@ -23,6 +29,39 @@ def notes(config: Config, trees: Sequence[TreeFigures]) -> Iterator[str]:
                 f"written for another prompt than the one it is exported with. Raise `k` of '{rules.stage}' "
                 "for pairs that share their prompt."
             )
+
+
+def _evidence(config: Config, rules: PairSet, figures: PairFigures) -> str:
+    stage = config.stage(rules.stage)
+    below = descendants(config, stage) or [stage]
+    last = next((each for each in reversed(below) if each.output == "answer"), stage)
+    drawn = next((each for each in below if any(each.temperatures)), below[0])
+    these = "critiques" if stage.output == "critique" else f"answers of '{stage.name}'"
+    pairs, chance = (
+        f"the {counted(figures.pairs, 'pair')} of '{rules.name}'",
+        round(figures.chance_pairs or 0),
+    )
+    remedy = ""
+    if not rules.confidence and figures.pairs and chance > figures.pairs / 20:
+        remedy = (
+            f" To keep only sure pairs, set `confidence: 0.95` on this set, a `max_k` on '{drawn.name}' "
+            "and `fuse: true`."
+        )
+    if figures.evidence == "found":
+        return (
+            f"The {last.name} does better after some {these} than after others. Chance alone would give "
+            f"about {chance:,} in place of {pairs}.{remedy}"
+        )
+    if not figures.tested_groups and figures.pairs:
+        return (
+            f"With one sample of '{drawn.name}' each, better {these} cannot be told from lucky ones, so "
+            f"{pairs} may be noise. Raise that stage's `k` to 2 or more."
+        )
+    verdict = f"{pairs} are probably noise, as chance alone would give about {chance:,}"
+    return (
+        f"The {last.name} does no better after some {these} than after others, as far as this run can tell: "
+        f"{verdict if figures.pairs else f'{rules.name!r} has no pairs'}.{remedy}"
+    )
 
 
 def _flagged(stage: Stage, trees: Sequence[TreeFigures]) -> Iterator[str]:

@@ -23,6 +23,7 @@ from rollmill.report.headline import headline
 from rollmill.report.notes import notes
 from rollmill.report.reader import open_catalog
 from rollmill.report.statistics import Cluster, accuracy_interval, pass_at_k
+from rollmill.signals.evidence import is_found
 from rollmill.store.atomic import write_json
 from rollmill.store.layout import Layout
 
@@ -47,6 +48,7 @@ def write_summary(config: Config) -> None:
                 slices[tree.name],
                 stages[tree.name],
                 pairs[tree.name],
+                sum(row["signal"] == "value" for rows in pairs.values() for row in rows),
             )
             for tree in plan.trees
         ]
@@ -76,6 +78,7 @@ def _tree(
     slices: Sequence[Row],
     stages: Sequence[Row],
     pairs: Sequence[Row],
+    tests: int,
 ) -> TreeFigures:
     by: dict[str, dict[str, Scores]] = defaultdict(dict)
     for (trait, label), rows in itertools.groupby(slices, lambda row: (row["trait"], row["label"])):
@@ -97,7 +100,16 @@ def _tree(
         else None,
         stages=[_stage(row, by["stage"].get(row["stage"])) for row in stages],
         by={trait: by[trait] for trait in TRAITS},
-        pair_sets=[PairFigures(**row) for row in pairs],
+        pair_sets=[_pair_set(row, tests) for row in pairs],
+    )
+
+
+def _pair_set(row: Row, tests: int) -> PairFigures:
+    sums = row.pop("spread"), row.pop("spread_squares"), row.pop("spread_tasks")
+    found = row.pop("certain_differences") or is_found(*sums, max(tests, 1))
+    tested = {"evidence": "found" if found else "none", "chance_pairs": round(row["chance_pairs"], 1)}
+    return PairFigures(
+        **row | (tested if row["signal"] == "value" else {"chance_pairs": None, "tested_groups": None})
     )
 
 
@@ -142,5 +154,8 @@ def _stage(row: Row, scores: Scores | None) -> StageFigures:
         outcomes=row["outcomes"] or {},
         flags=row["flags"] or {},
         finish_reasons=row["finish_reasons"] or {},
-        **{name: row[name] or 0 for name in ("samples", "prompt_tokens", "completion_tokens", "uncounted")},
+        **{
+            name: row[name] or 0
+            for name in ("samples", "extra_samples", "prompt_tokens", "completion_tokens", "uncounted")
+        },
     )

@@ -14,7 +14,7 @@ SEED_RANGE = 2**31 - 2**16
 
 
 @dataclass(frozen=True, slots=True)
-class Draw:
+class WantedSample:
     """One sample that the tree needs."""
 
     prompt: Prompt
@@ -22,6 +22,7 @@ class Draw:
     sampling: Sampling
     seed: int
     key: str
+    extra: bool
 
     @property
     def sample_id(self) -> str:
@@ -38,6 +39,7 @@ class Draw:
             temperature=self.sampling.temperature,
             model=model,
             cache_key=self.key,
+            extra=self.extra,
             open_thought=open_thought(prompt.text),
             **outcome,  # type: ignore[arg-type]
         )
@@ -45,7 +47,7 @@ class Draw:
 
 def draws_of(
     prompts: Iterable[Prompt], stage: Stage, *, stops: tuple[str, ...], model: str, seed: int
-) -> Iterator[Draw]:
+) -> Iterator[WantedSample]:
     """Keys leave out `k`, the stage's name, the shard and the parent, so changing those reuses every row."""
     samplings = [stage.sampling(index, stops) for index in range(len(stage.temperatures))]
     settings = [digest(model, sampling) for sampling in samplings]
@@ -59,4 +61,4 @@ def draws_of(
             # Greedy decoding has one outcome, so all its indices and seeds are one row.
             chance = (luck, index) if samplings[turn].temperature else None
             key = digest(subject, settings[turn], chance)
-            yield Draw(prompt, index, samplings[turn], first_seed + index, key)
+            yield WantedSample(prompt, index, samplings[turn], first_seed + index, key, index >= stage.k)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rollmill.core.config import Config
 from rollmill.core.config.models import Model
+from rollmill.core.config.references import ancestors, mixed_stages
 from rollmill.core.errors import InputError, RollmillError
 from rollmill.core.generation import ModelFiles
 from rollmill.core.plan import Plan, Tree
@@ -21,7 +22,7 @@ from rollmill.engines.pool import EnginePool
 from rollmill.environments.judges import Judges
 from rollmill.environments.loader import Environments
 from rollmill.prompts.renderer import Renderer
-from rollmill.rollout.draws import Draw
+from rollmill.rollout.draws import WantedSample
 from rollmill.rollout.grade import StageGrader
 from rollmill.rollout.prepare import print_audit, questions_of, tasks_of
 from rollmill.rollout.render import Brancher
@@ -44,6 +45,7 @@ class Cost:
     cached: int = 0
     prompt_tokens: int = 0  # of the distinct prompts that are still to be sampled
     exact: bool = True
+    most: int = 0  # generations, if every group draws all that its `max_k` allows
 
 
 def estimate(config: Config, jobs: int = 1) -> list[Cost]:
@@ -65,8 +67,22 @@ def estimate(config: Config, jobs: int = 1) -> list[Cost]:
                 trees = [TaskTree(task) for task in own[start : start + TASKS_AT_ONCE]]
                 for stage in stages:
                     stage.grow(trees)
-            costs += [stage.cost for stage in stages]
+            costs += [replace(each.cost, most=_most(plan, tree, each.cost, len(own))) for each in stages]
     return costs
+
+
+def _most(plan: Plan, tree: Tree, cost: Cost, tasks: int) -> int:
+    """Extra samples above multiply this stage's only where a value is wanted of them."""
+    config, stage = plan.config, plan.stage(tree, cost.stage)
+    above = [plan.stage(tree, each.name) for each in ancestors(config, stage)]
+    grown = [e for e in above if any(s.signal == "value" for s in plan.asking_for_more(tree, [e.name]))]
+    draws_on = stage.is_adaptive and (
+        plan.asking_for_more(tree, [stage.name]) or stage.name in mixed_stages(config)
+    )
+    own = cost.generations * (stage.max_k or 0) // stage.k if draws_on else cost.generations
+    fixed = math.prod(each.k for each in (*above, stage) if not each.paired_with)
+    below_extras = tasks * fixed * (math.prod((each.max_k or 0) / each.k for each in grown) - 1)
+    return own + round(below_extras)
 
 
 class _StageEstimate:
@@ -102,7 +118,7 @@ class _StageEstimate:
             known = all(sample.finish_reason for sample in tree.samples.values())
             self.cost.exact &= known
             nodes, prompts = (self._brancher if known else self._unconditional).branch(tree)
-            tree.add_level(stage, nodes)
+            tree.add_nodes(stage, nodes)
             is_cached = {}
             for draw, sample in self._sampler.cached(self._sampler.draws(tree.task, prompts)):
                 is_cached[draw.key] = sample is not None
@@ -127,7 +143,7 @@ class _StageEstimate:
         return round(characters * sum(map(len, self._renderer.encode_batch(some))) / sum(map(len, some)))
 
 
-def _placeholder(draw: Draw, files: ModelFiles) -> tuple[Sample, Grade]:
+def _placeholder(draw: WantedSample, files: ModelFiles) -> tuple[Sample, Grade]:
     """Unlike every other reply, and known by its lack of a finish reason."""
     sample = replace(draw.sample(files.fingerprint, text=draw.key[:12], finish_reason=""), open_thought="")
     ids = {"task_id": sample.task_id, "stage": sample.stage, "group_id": sample.group_id}

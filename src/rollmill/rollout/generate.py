@@ -7,31 +7,33 @@ import asyncio
 import itertools
 import signal
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, closing
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from rollmill.core.config.references import ancestors, mixed_stages
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import InfrastructureError
+from rollmill.core.plan import Plan
 from rollmill.core.progress import Progress, say
 from rollmill.core.records import Grade, Node, Prompt, Sample
 from rollmill.engines.pool import EnginePool
 from rollmill.environments.judges import Judges
 from rollmill.environments.loader import Environments
+from rollmill.rollout.budget import Purse
 from rollmill.rollout.grade import StageGrader
-from rollmill.rollout.loop import Level, grow_all
+from rollmill.rollout.loop import Branch, Level, grow_all
 from rollmill.rollout.render import brancher_for, renderer_for
 from rollmill.rollout.sampler import Sampler, stage_cache
 from rollmill.rollout.stored import Shard, model_files
-from rollmill.rollout.tree import ByTask, TaskTree
+from rollmill.rollout.tree import ByTask, TaskTree, task_trees
+from rollmill.rollout.undecided import Wish, undecided
 from rollmill.store.atomic import write_json
 from rollmill.store.cache import RowCache
 from rollmill.store.layout import StageTable
 from rollmill.store.tables import TableWriter
-
-Branch = Callable[[TaskTree], tuple[list[Node], list[Prompt]]]
 
 
 def generate_stage(shard: Shard, name: str, threads: int = 1) -> None:
@@ -54,6 +56,7 @@ async def _grow_until_agreed(shard: Shard, stages: Sequence[Stage], threads: int
 async def _grow(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: bool) -> bool:
     """Returns whether another run stored some of the same rows meanwhile."""
     config, label = shard.config, shard.label("all stages" if fused else stages[0].name)
+    spender = _Spender(shard, stages)
     async with AsyncExitStack() as stack:
         tables = [stack.enter_context(_StageTables(shard, stage, fused=fused)) for stage in stages]
         environments = stack.enter_context(Environments.of(config, threads))
@@ -71,12 +74,12 @@ async def _grow(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: b
                 config, stage, renderer, environments[stage.environment], engine, caches[cache.folder]
             )
             if fused:
-                grader = stack.enter_context(closing(StageGrader(config, stage, judges)))
-                levels.append(
-                    Level(stage, brancher_for(shard, stage, renderer, environments).branch, sampler, grader)
-                )
+                branch: Branch = brancher_for(shard, stage, renderer, environments).branch
             else:
-                levels.append(Level(stage, _stored_prompts(shard, stage), sampler, None))
+                branch = _stored_branch(shard, stage, with_nodes=spender.is_adaptive)
+            grades = fused or spender.is_adaptive  # unfused, only in order to decide
+            grader = stack.enter_context(closing(StageGrader(config, stage, judges))) if grades else None
+            levels.append(Level(stage, branch, sampler, grader))
         await stack.enter_async_context(pool)
         progress = Progress(f"{label}, tasks", len(shard.tasks()))
 
@@ -85,17 +88,42 @@ async def _grow(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: b
                 each.add(tree)
             progress.advance()
 
-        trees = map(TaskTree, shard.tasks().values())
-        await grow_all(trees, levels, finish, pool.changed, lambda: progress.advance(0))
+        trees = task_trees(shard, ancestors(config, stages[0]) if spender.is_adaptive else [])
+        tick, waits = lambda: progress.advance(0), spender.purse is not None
+        await grow_all(trees, levels, spender, finish, pool.changed, tick, all_at_once=waits)
         was_raced = any(cache.was_raced() for cache in caches.values())
     for level, written in zip(levels, tables, strict=True):
         _report(shard, level, written.endings, written.variety)
+    if config.budget and (purse := spender.purse):
+        unit = "tokens" if config.budget.tokens else "samples"
+        wanting = f", and {purse.refused:,} groups wanted more" if purse.refused else ""
+        say(f"{label}: {purse.spent:,} of the budget's {config.budget.limit:,} {unit} are spent{wanting}")
     return was_raced
 
 
-def _stored_prompts(shard: Shard, stage: Stage) -> Branch:
-    prompts = ByTask(shard.prompts(stage.name))
-    return lambda tree: ([], prompts.take(tree.task.task_id))
+def _stored_branch(shard: Shard, stage: Stage, *, with_nodes: bool) -> Branch:
+    nodes, prompts = ByTask(shard.nodes(stage.name) if with_nodes else []), ByTask(shard.prompts(stage.name))
+    return lambda tree, parents: (
+        (nodes.take(tree.task.task_id), prompts.take(tree.task.task_id)) if parents is None else ([], [])
+    )
+
+
+class _Spender:
+    """Asks where to draw more, and has the budget, if there is one, decide."""
+
+    def __init__(self, shard: Shard, stages: Sequence[Stage]) -> None:
+        config, adaptive = shard.config, [stage.name for stage in stages if stage.is_adaptive]
+        self._pair_sets = Plan(config).asking_for_more(shard.tree, adaptive)
+        self._mixed = [name for name in mixed_stages(config) if name in adaptive]
+        self.is_adaptive = bool(self._pair_sets or self._mixed)
+        self.purse = Purse(config.budget, len(shard.tasks())) if config.budget and self.is_adaptive else None
+
+    async def __call__(self, tree: TaskTree) -> list[Wish]:
+        # A task that is in no export would pay for nothing.
+        wishes = (
+            undecided(tree, self._pair_sets, self._mixed) if self.is_adaptive and tree.task.trainable else []
+        )
+        return await self.purse.grant(tree, wishes) if self.purse else wishes
 
 
 class _StageTables(ExitStack):

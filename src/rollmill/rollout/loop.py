@@ -2,18 +2,22 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rollmill.core.config.stages import Stage
 from rollmill.core.records import Node, Prompt
 from rollmill.rollout.grade import StageGrader
 from rollmill.rollout.sampler import Sampler
 from rollmill.rollout.tree import TaskTree
+from rollmill.rollout.undecided import Wish
 
 BYTES_IN_FLIGHT = 300_000_000
 LOOK_EVERY_S = 0.25
+
+Branch = Callable[[TaskTree, Sequence[Node] | None], tuple[list[Node], list[Prompt]]]
+Undecided = Callable[[TaskTree], Awaitable[list[Wish]]]
 
 
 @dataclass(frozen=True)
@@ -21,31 +25,47 @@ class Level:
     """What grows one stage. A job that leaves grading to a later job has no grader."""
 
     stage: Stage
-    branch: Callable[[TaskTree], tuple[list[Node], list[Prompt]]]
+    branch: Branch
     sampler: Sampler
     grader: StageGrader | None
 
 
-async def grow(tree: TaskTree, levels: Sequence[Level]) -> None:
+async def grow(tree: TaskTree, levels: Sequence[Level], undecided: Undecided) -> None:
+    levels = [level for level in levels if level.stage.applies_to(tree.task.environment, tree.task.family)]
+    await _descend(tree, levels, None, [])
+    while wishes := await undecided(tree):
+        await _descend(tree, levels, [], wishes)
+
+
+async def _descend(
+    tree: TaskTree, levels: Sequence[Level], parents: Sequence[Node] | None, wishes: Sequence[Wish]
+) -> None:
+    """Gives each stage its first `k` below the new nodes above it, and the extra samples that are wished."""
     for level in levels:
-        if level.stage.applies_to(tree.task.environment, tree.task.family):
-            nodes, prompts = level.branch(tree)
-            tree.add_level(level.stage, nodes, prompts)
-            samples = await level.sampler.fill(tree, prompts)
-            if level.grader:
-                tree.add_grades(await level.grader.grade_soon(tree.task, samples))
+        nodes, prompts = level.branch(tree, parents)
+        wished = [(node, wish) for wish in wishes for node in wish.nodes if node.stage == level.stage.name]
+        parents = [*nodes, *dict.fromkeys(node for node, wish in wished if wish.with_sequels)]
+        tree.add_nodes(level.stage, parents, prompts)
+        extras = [replace(tree.prompts[node.group_id or ""], indices=[node.index]) for node, _ in wished]
+        samples = await level.sampler.fill(tree, [*prompts, *extras])
+        if level.grader:
+            tree.add_grades(await level.grader.grade_soon(tree.task, samples))
 
 
 async def grow_all(
     trees: Iterable[TaskTree],
     levels: Sequence[Level],
+    undecided: Undecided,
     finish: Callable[[TaskTree], None],
     changed: asyncio.Event,
     tick: Callable[[], None],
+    *,
+    all_at_once: bool = False,
 ) -> None:
     """Starts a tree whenever the engines could use more work, and hands finished ones on in their order.
 
     `changed` is set when a request ends. `tick` is called every so often, whatever happens.
+    `all_at_once` is for trees that wait for each other, and lifts the bound on memory.
     """
     window = _Window()
     waiting = iter(trees)
@@ -55,8 +75,12 @@ async def grow_all(
             changed.clear()
             while tree := window.take_finished():
                 finish(tree)
-            if following and window.has_room and not any(level.sampler.is_backlogged for level in levels):
-                growth = group.create_task(grow(following, levels))
+            if (
+                following
+                and (all_at_once or window.has_room)
+                and not any(level.sampler.is_backlogged for level in levels)
+            ):
+                growth = group.create_task(grow(following, levels, undecided))
                 growth.add_done_callback(lambda _: changed.set())
                 window.add(following, growth)
                 following = next(waiting, None)

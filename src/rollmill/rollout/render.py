@@ -57,15 +57,19 @@ class Brancher:
         self._chat_format = config.models[stage.model].chat_format
         self._above = ancestors(config, stage)
 
-    def branch(self, tree: TaskTree) -> tuple[list[Node], list[Prompt]]:
-        """The stage's nodes below the tree's deepest level, and the distinct prompts that they need."""
+    def branch(
+        self, tree: TaskTree, parents: Sequence[Node] | None = None
+    ) -> tuple[list[Node], list[Prompt]]:
+        """The stage's nodes below `parents` or else the deepest level, and the distinct prompts they need."""
+        if parents is None and tree.levels:
+            parents = list(tree.levels[-1].values())
         stage, task = self._stage, tree.task
         nodes: list[Node] = []
         prompts: dict[str, Prompt] = {}
         asked = {sample.group_id for sample in tree.samples.values() if sample.model == self._fingerprint}
-        for lineage in tree.lineages() if tree.levels else [[]]:
-            parent = lineage[-1].path if lineage else None
-            node = functools.partial(Node, task_id=task.task_id, stage=stage.name, parent=parent)
+        for lineage in [[]] if parents is None else map(tree.lineage, parents):
+            parent, extra = (lineage[-1].path, lineage[-1].extra) if lineage else (None, False)
+            node = functools.partial(Node, task_id=task.task_id, stage=stage.name, parent=parent, extra=extra)
             prefix = f"{parent}." if parent else ""
             visible = self._variables(tree, lineage)
             if not self._template.applies(visible):
@@ -81,7 +85,9 @@ class Brancher:
         return nodes, list(prompts.values())
 
     def _variables(self, tree: TaskTree, lineage: Sequence[Node]) -> dict[str, object]:
-        sampled = {node.stage: node.sample_id for node in lineage}
+        sampled = {
+            node.stage: _shown(tree, stage, node) for stage, node in zip(tree.stages, lineage, strict=False)
+        }
         seen = [
             (above, ancestor_of(tree.samples[found], tree.grades[found], self._answer_name))
             if (found := sampled.get(above.name))
@@ -106,8 +112,20 @@ class Brancher:
     def _indices(self, lineage: Sequence[Node]) -> Sequence[int]:
         if lineage and lineage[-1].stage == self._stage.paired_with and lineage[-1].sample_id:
             # Evaluation may draw more samples of a first stage than its partner has.
-            return [int(lineage[-1].path.rpartition(".")[2]) % self._stage.k]
+            return [lineage[-1].index % self._stage.k]
         return range(self._stage.k)
+
+
+def _shown(tree: TaskTree, stage: Stage, node: Node) -> str | None:
+    """The sample that later prompts show for a node. Nodes that show the same share their subtree."""
+    if not (node.group_id and node.sample_id and stage.subtrees == "result"):
+        return node.sample_id
+    own = tree.grades[node.sample_id]
+    for index in range(tree.samples[node.sample_id].index if own.status == "ok" and own.result_digest else 0):
+        other = tree.grades.get(sample_id(node.group_id, index))
+        if other and (other.status, other.result_digest) == (own.status, own.result_digest):
+            return other.sample_id
+    return node.sample_id
 
 
 def _group_id(task: Task, stage: Stage, text: str) -> str:

@@ -18,7 +18,7 @@ from rollmill.engines.protocol import Engine, Tokenizing
 from rollmill.environments.base import Environment
 from rollmill.prompts.parity.server import check_server
 from rollmill.prompts.renderer import Renderer
-from rollmill.rollout.draws import Draw, draws_of
+from rollmill.rollout.draws import WantedSample, draws_of
 from rollmill.rollout.episode import Transcript, play
 from rollmill.rollout.shelves import Shelf, shelf_for
 from rollmill.rollout.tree import TaskTree
@@ -59,7 +59,7 @@ class Sampler:
     def is_backlogged(self) -> bool:
         return self._engine.is_backlogged or self._episodes_wanted > self._most_episodes
 
-    def draws(self, task: Task, prompts: Sequence[Prompt]) -> list[Draw]:
+    def draws(self, task: Task, prompts: Sequence[Prompt]) -> list[WantedSample]:
         draws = draws_of(
             prompts, self._stage, stops=self._renderer.stop, model=self._fingerprint, seed=self._seed
         )
@@ -68,18 +68,19 @@ class Sampler:
         return list(draws)
 
     async def fill(self, tree: TaskTree, prompts: Sequence[Prompt]) -> list[Sample]:
-        """Adds the samples to the tree, and returns them without their tokens."""
-        draws = self.draws(tree.task, prompts)
-        alike: dict[str, list[Draw]] = {}  # at temperature 0, every index is one row
+        """Adds the samples that the tree lacks, and returns them without their tokens."""
+        wanted = {draw.sample_id: draw for draw in self.draws(tree.task, prompts)}
+        draws = [draw for sample_id, draw in wanted.items() if sample_id not in tree.samples]
+        alike: dict[str, list[WantedSample]] = {}  # at temperature 0, every index is one row
         for draw in draws:
             alike.setdefault(draw.key, []).append(draw)
 
-        def keep(draw: Draw, row: Completion | Episode) -> None:
+        def keep(draw: WantedSample, row: Completion | Episode) -> None:
             self.shelf.note_wall(draw, row)
             for each in alike[draw.key]:
                 tree.add_sample(self._sample_of(each, row))
 
-        async def draw_anew(batch: list[Draw], follow_ups: dict[str, str]) -> None:
+        async def draw_anew(batch: list[WantedSample], follow_ups: dict[str, str]) -> None:
             for draw, row in zip(
                 batch, await self._compute(tree.task, batch, prompts, follow_ups), strict=True
             ):
@@ -101,7 +102,7 @@ class Sampler:
                     group.create_task(draw_anew(batch, follow_ups))
         return [tree.samples[draw.sample_id] for draw in draws]
 
-    def cached(self, draws: Sequence[Draw]) -> Iterator[tuple[Draw, Sample | None]]:
+    def cached(self, draws: Sequence[WantedSample]) -> Iterator[tuple[WantedSample, Sample | None]]:
         """Each draw with its sample, without tokens, if the cache has one that holds. It starts no engine."""
         for part in self._parts(draws):
             rows, follow_ups = self.shelf.look_up(part)
@@ -113,11 +114,11 @@ class Sampler:
                     row and replace(self._sample_of(draw, row), token_ids=None, logprobs=None, segments=None),
                 )
 
-    def _parts(self, draws: Sequence[Draw]) -> Sequence[Sequence[Draw]]:
+    def _parts(self, draws: Sequence[WantedSample]) -> Sequence[Sequence[WantedSample]]:
         """An episode is large, so only one at a time is read."""
         return [[draw] for draw in draws] if self._stage.many_turn else [draws]
 
-    def _sample_of(self, draw: Draw, row: Completion | Episode) -> Sample:
+    def _sample_of(self, draw: WantedSample, row: Completion | Episode) -> Sample:
         if isinstance(row, Completion):
             return draw.sample(
                 self._fingerprint,
@@ -142,7 +143,7 @@ class Sampler:
         )
 
     async def _compute(
-        self, task: Task, batch: Sequence[Draw], prompts: Sequence[Prompt], follow_ups: dict[str, str]
+        self, task: Task, batch: Sequence[WantedSample], prompts: Sequence[Prompt], follow_ups: dict[str, str]
     ) -> list[Completion | Episode]:
         self._started = self._started or self._engine.background(self._start(prompts))
         first, rows = batch[0], list[Completion | Episode]()
@@ -183,12 +184,16 @@ class Sampler:
         self._engine.count_requests(change * (not self._stage.many_turn))
 
 
-def _runs(missing: Sequence[Draw]) -> Iterator[list[Draw]]:
+def _runs(missing: Sequence[WantedSample]) -> Iterator[list[WantedSample]]:
     """What one request can ask for: one prompt, one temperature and consecutive seeds."""
-    run: list[Draw] = []
+    run: list[WantedSample] = []
     for draw in missing:
         last = run[-1] if run else None
-        if last and (draw.prompt, draw.sampling, draw.seed) != (last.prompt, last.sampling, last.seed + 1):
+        if last and (draw.prompt.text, draw.sampling, draw.seed) != (
+            last.prompt.text,
+            last.sampling,
+            last.seed + 1,
+        ):
             yield run
             run = []
         run.append(draw)

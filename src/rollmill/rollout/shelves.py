@@ -20,14 +20,14 @@ from rollmill.core.ids import digest
 from rollmill.engines.protocol import Engine
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.replies import open_thought, parse_reply
-from rollmill.rollout.draws import Draw
+from rollmill.rollout.draws import WantedSample
 from rollmill.store.cache import RowCache
 
 if TYPE_CHECKING:
     from rollmill.engines.server.client import Client
     from rollmill.engines.server.gauge import Gauge
 
-Cached = TypeVar("Cached", Completion, Episode)
+Cached = TypeVar("Cached", bound=Completion | Episode)
 
 CHARACTERS_PER_TOKEN = 3  # few enough that a reply of `max_tokens` is rarely taken for a shorter one
 
@@ -46,7 +46,7 @@ class Shelf(Generic[Cached]):
         self._model = model
         self.walls: dict[int | None, Wall] = {}  # the tightest that a row met in each context
 
-    def look_up(self, draws: Sequence[Draw]) -> tuple[dict[str, Cached], dict[str, str]]:
+    def look_up(self, draws: Sequence[WantedSample]) -> tuple[dict[str, Cached], dict[str, str]]:
         """By each draw's key: its latest row and, if that row may have lapsed, the key of the next."""
         rows: dict[str, Cached] = {}
         follow_ups: dict[str, str] = {}
@@ -63,7 +63,9 @@ class Shelf(Generic[Cached]):
             asked = following
         return rows, follow_ups
 
-    def lapsed(self, draws: Sequence[Draw], rows: Mapping[str, Cached], doubted: Collection[str]) -> set[str]:
+    def lapsed(
+        self, draws: Sequence[WantedSample], rows: Mapping[str, Cached], doubted: Collection[str]
+    ) -> set[str]:
         """The keys of those among `doubted` that must be drawn again. It may wait for a server."""
         return {
             draw.key
@@ -72,38 +74,40 @@ class Shelf(Generic[Cached]):
             and (_acted_on_a_thought(draw, rows[draw.key]) or self._has_more_room(draw, rows[draw.key]))
         }
 
-    async def put(self, engine: Engine, draw: Draw, row: Cached, follow_up: str | None) -> Cached:
+    async def put(self, engine: Engine, draw: WantedSample, row: Cached, follow_up: str | None) -> Cached:
         self.cache.put(follow_up or draw.key, row)
         return row
 
-    def note_wall(self, draw: Draw, row: Cached) -> None:
+    def note_wall(self, draw: WantedSample, row: Cached) -> None:
         """Only a server's context can change unseen."""
 
-    def _get(self, asked: Mapping[str, Draw]) -> Mapping[str, Cached]:
+    def _get(self, asked: Mapping[str, WantedSample]) -> Mapping[str, Cached]:
         # A greedy retry is the one row that this very job may have added.
         return self.cache.get(asked, as_first_seen=not any(draw.prompt.repeat for draw in asked.values()))
 
-    def _is_cramped(self, draw: Draw, row: Cached) -> bool:
+    def _is_cramped(self, draw: WantedSample, row: Cached) -> bool:
         return False
 
-    def _has_more_room(self, draw: Draw, row: Cached) -> bool:
+    def _has_more_room(self, draw: WantedSample, row: Cached) -> bool:
         return False
 
 
 class LocalReplies(Shelf[Completion]):
     """The config sets the context, so a cramped reply is filed under its length."""
 
-    def look_up(self, draws: Sequence[Draw]) -> tuple[dict[str, Completion], dict[str, str]]:
+    def look_up(self, draws: Sequence[WantedSample]) -> tuple[dict[str, Completion], dict[str, str]]:
         rows, _ = super().look_up(draws)
         others = {self._cramped_key(draw): draw for draw in draws if draw.key not in rows}
         return rows | {others[key].key: reply for key, reply in self._get(others).items()}, {}
 
-    async def put(self, engine: Engine, draw: Draw, row: Completion, follow_up: str | None) -> Completion:
+    async def put(
+        self, engine: Engine, draw: WantedSample, row: Completion, follow_up: str | None
+    ) -> Completion:
         return await super().put(
             engine, draw, row, self._cramped_key(draw) if _ended_early(draw, row) else None
         )
 
-    def _cramped_key(self, draw: Draw) -> str:
+    def _cramped_key(self, draw: WantedSample) -> str:
         return digest(draw.key, self._model.context_length)
 
 
@@ -116,13 +120,13 @@ class ServerShelf(Shelf[Cached], ABC):
         self._asking, self._moved = threading.Lock(), set[int | None]()
         self._fits, self._too_long = 0, math.inf  # lengths of witnesses
 
-    async def put(self, engine: Engine, draw: Draw, row: Cached, follow_up: str | None) -> Cached:
+    async def put(self, engine: Engine, draw: WantedSample, row: Cached, follow_up: str | None) -> Cached:
         row = replace(row, room=await self._room(cast("Client", engine), draw, row))
         if not follow_up or row != self.look_up([draw])[0].get(draw.key):  # a repeat only lengthens the chain
             self.cache.put(follow_up or draw.key, row)
         return row
 
-    def note_wall(self, draw: Draw, row: Cached) -> None:
+    def note_wall(self, draw: WantedSample, row: Cached) -> None:
         if self._is_cramped(draw, row):
             wall = self._wall(draw, row)
             if len(wall.witness) <= len(self.walls.get(wall.context_length, wall).witness):
@@ -134,10 +138,10 @@ class ServerShelf(Shelf[Cached], ABC):
 
         return Gauge(self._model)
 
-    def _is_cramped(self, draw: Draw, row: Cached) -> bool:
+    def _is_cramped(self, draw: WantedSample, row: Cached) -> bool:
         return row.room.cramped if row.room else self._looks_cramped(draw, row)
 
-    def _has_more_room(self, draw: Draw, row: Cached) -> bool:
+    def _has_more_room(self, draw: WantedSample, row: Cached) -> bool:
         with self._asking:
             gauge, wall = self._gauge, self._wall(draw, row)
             # To ask for a refused row again costs no more than to ask whether there is room for it.
@@ -149,10 +153,10 @@ class ServerShelf(Shelf[Cached], ABC):
                     self._too_long = min(self._too_long, len(wall.witness))
             return gauge.is_up and (just_ask or wall.context_length in self._moved)
 
-    def _wall(self, draw: Draw, row: Cached) -> Wall:
+    def _wall(self, draw: WantedSample, row: Cached) -> Wall:
         return Wall(row.room.context_length if row.room else None, self._witness(draw, row))
 
-    async def _room(self, client: "Client", draw: Draw, row: Cached) -> Room | None:
+    async def _room(self, client: "Client", draw: WantedSample, row: Cached) -> Room | None:
         if not self._looks_cramped(draw, row):
             return None
         if client.context_length or self._is_empty(row):
@@ -163,24 +167,24 @@ class ServerShelf(Shelf[Cached], ABC):
         return Room(len(witness) > self._fits)  # else the server caps its replies
 
     @abstractmethod
-    def _looks_cramped(self, draw: Draw, row: Cached) -> bool: ...
+    def _looks_cramped(self, draw: WantedSample, row: Cached) -> bool: ...
 
     @abstractmethod
     def _is_empty(self, row: Cached) -> bool: ...
 
     @abstractmethod
-    def _witness(self, draw: Draw, row: Cached) -> str | list[int]:
+    def _witness(self, draw: WantedSample, row: Cached) -> str | list[int]:
         """A prompt that does not fit the context which cramped the row."""
 
 
 class ServerReplies(ServerShelf[Completion]):
-    async def _room(self, client: "Client", draw: Draw, row: Completion) -> Room | None:
+    async def _room(self, client: "Client", draw: WantedSample, row: Completion) -> Room | None:
         limit = client.context_length
         if row.finish_reason == "length" and row.token_ids is None and row.prompt_tokens and limit:
             return Room(row.prompt_tokens + draw.sampling.max_tokens >= limit, limit)
         return await super()._room(client, draw, row)
 
-    def _looks_cramped(self, draw: Draw, row: Completion) -> bool:
+    def _looks_cramped(self, draw: WantedSample, row: Completion) -> bool:
         if row.finish_reason == "length" and row.token_ids is None:
             return len(row.text) < CHARACTERS_PER_TOKEN * draw.sampling.max_tokens
         return _ended_early(draw, row) or self._is_empty(row)
@@ -189,7 +193,7 @@ class ServerReplies(ServerShelf[Completion]):
         """The client asks again for a reply of no tokens, but older caches hold some."""
         return row.finish_reason == "context" or (not row.text and row.token_ids == [])
 
-    def _witness(self, draw: Draw, row: Completion) -> str:
+    def _witness(self, draw: WantedSample, row: Completion) -> str:
         return draw.prompt.text + ("" if self._is_empty(row) else _padded(row.text))
 
 
@@ -198,20 +202,20 @@ class ServerEpisodes(ServerShelf[Episode]):
         super().__init__(cache, model)
         self._renderer = renderer
 
-    def _looks_cramped(self, draw: Draw, row: Episode) -> bool:
+    def _looks_cramped(self, draw: WantedSample, row: Episode) -> bool:
         return row.stop_reason == "context"
 
     def _is_empty(self, row: Episode) -> bool:
         return not row.segments
 
-    def _witness(self, draw: Draw, row: Episode) -> list[int]:
+    def _witness(self, draw: WantedSample, row: Episode) -> list[int]:
         if self._is_empty(row):
             return self._renderer.encode(draw.prompt.text)
         unanswered = "" if row.turns[-1].role == "assistant" else row.turns[-1].content
         return row.segments[-1].token_ids + self._renderer.encode(_padded(unanswered))
 
 
-def _ended_early(draw: Draw, reply: Completion) -> bool:
+def _ended_early(draw: WantedSample, reply: Completion) -> bool:
     if reply.finish_reason == "length" and reply.token_ids is not None:
         return len(reply.token_ids) < draw.sampling.max_tokens
     return reply.finish_reason == "context"
@@ -222,7 +226,7 @@ def _padded(text: str) -> str:
     return text + " and" * (16 + len(text) // 400)
 
 
-def _acted_on_a_thought(draw: Draw, row: Completion | Episode) -> bool:
+def _acted_on_a_thought(draw: WantedSample, row: Completion | Episode) -> bool:
     """Releases before 0.3 ran what a model only mused about. Such an episode is no sample of the model."""
     opened_by = open_thought(draw.prompt.text)
     acted = (turn for turn in row.turns if turn.action) if isinstance(row, Episode) else ()

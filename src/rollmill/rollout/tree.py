@@ -35,11 +35,16 @@ class TaskTree:
     on_growth: Callable[[int], None] = lambda size: None
     _tokens: dict[str, bytes] = field(default_factory=dict)
 
-    def add_level(self, stage: Stage, nodes: Iterable[Node], prompts: Sequence[Prompt] = ()) -> None:
-        self.stages.append(stage)
-        self.levels.append({node.path: node for node in nodes})
-        self.prompts.update((prompt.group_id, prompt) for prompt in prompts)
-        self._grown(ROW_BYTES * len(self.levels[-1]) + sum(2 * sys.getsizeof(each.text) for each in prompts))
+    def add_nodes(self, stage: Stage, nodes: Iterable[Node], prompts: Sequence[Prompt] = ()) -> None:
+        """A stage that is new to the tree becomes its deepest level."""
+        if stage.name not in (names := [each.name for each in self.stages]):
+            self.stages.append(stage)
+            self.levels.append({})
+        level = self.levels[[*names, stage.name].index(stage.name)]
+        before, new = len(level), [each for each in prompts if each.group_id not in self.prompts]
+        level.update((node.path, node) for node in nodes)
+        self.prompts.update((prompt.group_id, prompt) for prompt in new)
+        self._grown(ROW_BYTES * (len(level) - before) + sum(2 * sys.getsizeof(each.text) for each in new))
 
     def add_sample(self, sample: Sample) -> None:
         """Tokens are packed until they are written, since as lists they take ten times the memory or more."""
@@ -59,10 +64,9 @@ class TaskTree:
 
     def samples_of(self, stage: str) -> list[Sample]:
         """In the order of their prompts and indices, whichever came first."""
-        own = (prompt for prompt in self.prompts.values() if prompt.stage == stage)
-        return [
-            self.samples[sample_id(each.group_id, index)] for each in own for index in sorted(each.indices)
-        ]
+        order = {group_id: position for position, group_id in enumerate(self.prompts)}
+        own = (sample for sample in self.samples.values() if sample.stage == stage)
+        return sorted(own, key=lambda sample: (order[sample.group_id], sample.index))
 
     def with_tokens(self, sample: Sample) -> Sample:
         if (packed := self._tokens.get(sample.sample_id)) is None:
@@ -75,13 +79,26 @@ class TaskTree:
         self.size += size
         self.on_growth(size)
 
-    def lineages(self) -> Iterator[list[Node]]:
-        """Every way from the root to the deepest level: a node for each of `stages`."""
-        for node in self.levels[-1].values() if self.levels else ():
-            lineage = [node]
-            for level in reversed(self.levels[:-1]):
-                lineage.insert(0, level[lineage[0].parent or ""])
-            yield lineage
+    def lineage(self, node: Node) -> list[Node]:
+        """The way from the root to the node: one for each stage."""
+        lineage = [node]
+        for level in reversed(self.levels[: node.path.count(".")]):
+            lineage.insert(0, level[lineage[0].parent or ""])
+        return lineage
+
+
+def extra_node(sibling: Node, index: int) -> Node:
+    """The node of an extra sample in the same group, below the same parent."""
+    assert sibling.group_id
+    return Node(
+        task_id=sibling.task_id,
+        stage=sibling.stage,
+        path=f"{sibling.parent}.{index}" if sibling.parent else str(index),
+        parent=sibling.parent,
+        group_id=sibling.group_id,
+        sample_id=sample_id(sibling.group_id, index),
+        extra=True,
+    )
 
 
 class ByTask(Generic[Record]):
@@ -124,7 +141,7 @@ def task_trees(shard: Shard, stages: Sequence[Stage]) -> Iterator[TaskTree]:
                 grades.take(task_id),
             )
             if stage.applies_to(task.environment, task.family):
-                tree.add_level(stage, own_nodes)
+                tree.add_nodes(stage, own_nodes)
                 tree.samples.update((sample.sample_id, sample) for sample in own_samples)
                 tree.add_grades(own_grades)
         yield tree

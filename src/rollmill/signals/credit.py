@@ -2,7 +2,7 @@
 
 from rollmill.core.records import Credit, Leaf, Standing, TaskScore
 from rollmill.environments.loader import Environments
-from rollmill.rollout.credit import credit_of, leaves_of, scores_of, standings_of
+from rollmill.rollout.credit import Ledger
 from rollmill.rollout.stored import Shard
 from rollmill.rollout.tree import task_trees
 from rollmill.store.tables import TableWriter
@@ -17,9 +17,8 @@ def write_credit(shard: Shard) -> None:
         TableWriter(shard.tree_path("scores"), TaskScore) as all_scores,
     ):
         for tree in task_trees(shard, shard.config.stages):
-            standings = standings_of(tree)
-            leaves = leaves_of(tree, standings)
-            all_standings.add(each for level in standings for each in level.values())
-            all_leaves.add(leaves)
-            all_credit.add(credit_of(tree, standings, leaves))
-            all_scores.add(scores_of(tree, standings, votes=environments[tree.task.environment].votes))
+            ledger = Ledger(tree)
+            all_standings.add(ledger.standings.values())
+            all_leaves.add(ledger.leaves)
+            all_credit.add(ledger.credit)
+            all_scores.add(ledger.scores(votes=environments[tree.task.environment].votes))

@@ -1,26 +1,26 @@
 """Builds every pair set of a shard, and counts what tells how far to trust each."""
 
-import dataclasses
+import typing
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from rollmill.core.config.stages import PairSet
-from rollmill.core.records import Credit, Leaf, Pair, PairYield
-from rollmill.rollout.credit import DIGITS
+from rollmill.core.records import Leaf, Pair, PairYield
+from rollmill.rollout.credit import DIGITS, Ledger
+from rollmill.rollout.pairing import ScoredSample, choose_pairs, contest, groups_of, margin
 from rollmill.rollout.stored import Shard
-from rollmill.rollout.tree import ByTask, TaskTree, task_trees
-from rollmill.signals.pairing import Candidate, choose_pairs, margin
+from rollmill.rollout.tree import task_trees
+from rollmill.signals.evidence import distinct_sequels, pairs_by_luck, spread
 from rollmill.store.tables import write_rows
 
 
 def write_pairs(shard: Shard) -> None:
     builders = [PairBuilder(rules, shard.config.seed) for rules in shard.config.pairs]
-    all_credit, all_leaves = ByTask(shard.credit()), ByTask(shard.leaves())
     for tree in task_trees(shard, shard.config.stages):
-        credit, leaves = all_credit.take(tree.task.task_id), all_leaves.take(tree.task.task_id)
         if tree.task.trainable:
+            ledger = Ledger(tree)
             for builder in builders:
-                builder.add(tree, credit, leaves)
+                builder.add(ledger)
     for builder in builders:
         write_rows(shard.pair_path(builder.rules.name, "pairs"), Pair, builder.pairs)
         write_rows(shard.pair_path(builder.rules.name, "pair_yield"), PairYield, [builder.pair_yield()])
@@ -30,47 +30,57 @@ class PairBuilder:
     def __init__(self, rules: PairSet, seed: int) -> None:
         self.rules, self._seed = rules, seed
         self.pairs: list[Pair] = []
-        self._counts = Counter[str]()
+        self._counts: dict[str, float] = Counter()  # type: ignore[assignment]
 
-    def add(self, tree: TaskTree, credit: Sequence[Credit], leaves: Sequence[Leaf]) -> None:
-        by_path = {leaf.path: leaf for leaf in leaves}
-        for group in self._groups(tree, credit):
-            signal = len({candidate.score for candidate in group}) > 1
-            pairs = choose_pairs(group, self.rules, self._seed) if signal else []
-            self._counts.update(groups=1, groups_without_signal=not signal, groups_with_pairs=bool(pairs))
+    def add(self, ledger: Ledger) -> None:
+        groups, leaves = groups_of(ledger, self.rules), {leaf.path: leaf for leaf in ledger.leaves}
+        for group in groups:
+            signal = len({each.score for each in group}) > 1
+            pairs, draws = self._choose(ledger, group) if signal else ([], None)
+            self._count(groups=1, groups_without_signal=not signal, groups_with_pairs=bool(pairs))
             for chosen, rejected in pairs:
-                self.pairs.append(self._pair(chosen, rejected))
-                self._counts.update(
+                self.pairs.append(self._pair(ledger, chosen, rejected, draws))
+                self._count(
                     pairs=1,
                     chosen_longer=len(chosen.text) > len(rejected.text),
                     chosen_characters=len(chosen.text),
                     rejected_characters=len(rejected.text),
                     single_leaf=self.rules.signal == "reward"
-                    or _hangs_on_one_answer(chosen, rejected, by_path),
+                    or (draws is None and _hangs_on_one_answer(chosen, rejected, leaves)),
                     inverted=bool(rejected.grade.correct and not chosen.grade.correct),
                     cross_prompt=self.pairs[-1].cross_prompt,
                 )
+        self._count_cost(ledger)
+        if self.rules.signal == "value":
+            self._count_evidence(ledger, groups)
 
     def pair_yield(self) -> PairYield:
-        counted = (field.name for field in dataclasses.fields(PairYield) if field.name != "pair_set")
-        return PairYield(pair_set=self.rules.name, **{name: int(self._counts[name]) for name in counted})
+        kinds = {name: kind for name, kind in typing.get_type_hints(PairYield).items() if name != "pair_set"}
+        return PairYield(
+            pair_set=self.rules.name, **{name: kind(self._counts[name]) for name, kind in kinds.items()}
+        )
 
-    def _groups(self, tree: TaskTree, credit: Sequence[Credit]) -> Iterable[list[Candidate]]:
-        groups: dict[str | None, list[Candidate]] = defaultdict(list)
-        for row in credit:
-            if row.stage == self.rules.stage:
-                groups[row.draft_id if self.rules.within == "draft" else row.group_id].append(
-                    Candidate(
-                        sample=tree.samples[row.sample_id],
-                        grade=tree.grades[row.sample_id],
-                        credit=row,
-                        score=row.value if self.rules.signal == "value" else row.reward or 0.0,
-                        draft_correct=tree.grades[row.draft_id].correct if row.draft_id else None,
-                    )
-                )
-        return groups.values()
+    def _choose(
+        self, ledger: Ledger, group: Sequence[ScoredSample]
+    ) -> tuple[list[tuple[ScoredSample, ScoredSample]], int | None]:
+        """The pairs and, for a duel, the draws that settled it."""
+        if (
+            not self.rules.confidence or ledger.tree.stages[-1].name == self.rules.stage
+        ):  # its values are certain
+            return choose_pairs(group, self.rules, self._seed), None
+        found = contest(ledger, group, self.rules)
+        if not found or found.state != "settled" or margin(*found.sides) < self.rules.min_margin:
+            return [], None
+        return [found.sides], found.draws
 
-    def _pair(self, chosen: Candidate, rejected: Candidate) -> Pair:
+    def _pair(self, ledger: Ledger, chosen: ScoredSample, rejected: ScoredSample, draws: int | None) -> Pair:
+        def evidence(side: ScoredSample) -> list[float]:
+            if self.rules.signal == "reward":
+                return [side.score]
+            sequels = ledger.sequels(side.sample.sample_id)
+            return sequels.values[: draws or sequels.first]
+
+        won, lost = evidence(chosen), evidence(rejected)
         return Pair(
             pair_set=self.rules.name,
             task_id=chosen.sample.task_id,
@@ -84,10 +94,38 @@ class PairBuilder:
             chosen_leaves=chosen.credit.leaves,
             rejected_leaves=rejected.credit.leaves,
             cross_prompt=chosen.sample.group_id != rejected.sample.group_id,
+            chosen_draws=len(won),
+            chosen_total=round(sum(won), DIGITS),
+            rejected_draws=len(lost),
+            rejected_total=round(sum(lost), DIGITS),
         )
 
+    def _count_cost(self, ledger: Ledger) -> None:
+        names = [stage.name for stage in ledger.tree.stages]
+        depth = names.index(self.rules.stage) if self.rules.stage in names else len(names)
+        needed = names[depth : None if self.rules.signal == "value" else depth + 1]
+        samples = [sample for sample in ledger.tree.samples.values() if sample.stage in needed]
+        self._count(samples=len(samples), tokens=sum(sample.completion_tokens or 0 for sample in samples))
 
-def _hangs_on_one_answer(chosen: Candidate, rejected: Candidate, leaves: Mapping[str, Leaf]) -> bool:
+    def _count_evidence(self, ledger: Ledger, groups: Sequence[Sequence[ScoredSample]]) -> None:
+        total = 0.0
+        for group in groups:
+            members = distinct_sequels(ledger, group)
+            found, certain = spread(members), {each.values[0] for each in members if not each.stage}
+            total += found or 0
+            self._count(
+                tested_groups=found is not None,
+                certain_differences=len(certain) > 1,
+                chance_pairs=pairs_by_luck(ledger, group, self.rules),
+            )
+        self._count(spread=total, spread_squares=total**2, spread_tasks=round(total, 9) != 0)
+
+    def _count(self, **counts: float) -> None:
+        for name, count in counts.items():
+            self._counts[name] += count
+
+
+def _hangs_on_one_answer(chosen: ScoredSample, rejected: ScoredSample, leaves: Mapping[str, Leaf]) -> bool:
     """Whether another outcome of one final answer, in all the leaves that share it, would undo the pair."""
     leverage: dict[tuple[str | None, float], float] = defaultdict(float)
     for sign, side in ((1, chosen), (-1, rejected)):
@@ -95,5 +133,5 @@ def _hangs_on_one_answer(chosen: Candidate, rejected: Candidate, leaves: Mapping
         total = sum(leaf.weight for leaf in below)
         for leaf in below:
             leverage[leaf.final_id, leaf.reward] += sign * leaf.weight / total
-    worst = max(share * (reward if share > 0 else reward - 1) for (_, reward), share in leverage.items())
-    return round(worst, DIGITS - 2) >= round(margin(chosen, rejected), DIGITS - 2)
+    shifts = (share * (reward if share > 0 else reward - 1) for (_, reward), share in leverage.items())
+    return round(max(shifts, default=0), DIGITS - 2) >= round(margin(chosen, rejected), DIGITS - 2)

@@ -37,6 +37,14 @@ def estimate(
     new, tokens = sum(c.generations - c.cached for c in costs), sum(c.prompt_tokens for c in costs)
     table.add_row("total", "", "", "", f"{'' if exact else '≤ '}{new:,}", f"{tokens:,}", style="bold")
     Console().print(table)
+    if adaptive := [cost for cost in costs if cost.most > cost.generations]:
+        least, most = sum(cost.generations for cost in costs), sum(cost.most for cost in costs)
+        typer.echo(f"With `max_k`, the run takes from {least:,} generations, as above, to at most {most:,}:")
+        for cost in adaptive:
+            typer.echo(f"  {cost.tree} {cost.stage}: {cost.generations:,} to {cost.most:,}")
+        if budget := config.budget:
+            unit = "tokens" if budget.tokens else "samples"
+            typer.echo(f"The budget ends each round's extra draws at {budget.limit:,} {unit}.")
     if not exact:
         typer.echo(
             "≤ assumes that all unsampled replies differ and every `when` holds.\n"

@@ -42,6 +42,9 @@ class Exports(Section):
     first stages that have a tokenizer and a `k` above 1."""
     scale_advantages: bool = False
     """Divide each advantage by its group's standard deviation."""
+    extra_draws: bool = False
+    """A group whose first `k` rewards are equal draws on, up to `max_k`, until one differs. It is then
+    written with all of those draws."""
     drop_constant_groups: bool = False
     """Leave out the groups whose rewards are all equal. They are counted either way."""
     families: Annotated[tuple[str, ...], Field(min_length=1)] | None = None

@@ -12,6 +12,7 @@ from rollmill.core.errors import ConfigError, suggest
 from rollmill.core.task import TRAIN_SPLIT
 
 BUILT_IN_ENVIRONMENTS = ("sql", "bash")
+FEWEST_TO_SETTLE = 5
 
 
 def check_references(config: Config) -> None:
@@ -22,6 +23,7 @@ def check_references(config: Config) -> None:
         _check_stage(config, f"stages[{position}]", stage, config.stages[:position])
     for position, pair_set in enumerate(config.pairs):
         _check_pair_set(config, f"pairs[{position}]", pair_set)
+    _check_budget(config)
     _check_rounds(config)
 
 
@@ -30,13 +32,23 @@ def advice(config: Config) -> list[str]:
     notes = []
     for position, pair_set in enumerate(config.pairs):
         stage = config.stage(pair_set.stage)
-        if stage.k == 1 and pair_set.within == "prompt":
+        drawn = next((each for each in descendants(config, stage) if any(each.temperatures)), None)
+        if pair_set.confidence and drawn and (most := drawn.max_k or drawn.k) < FEWEST_TO_SETTLE:
+            notes.append(
+                f"pairs[{position}]: each sample of '{drawn.name}' is one piece of evidence, and {most} can "
+                "seldom settle a pair. Give that stage a `max_k` such as 12."
+            )
+        if (stage.max_k or stage.k) == 1 and pair_set.within == "prompt":
             follows_critique = any(above.output == "critique" for above in ancestors(config, stage))
             fix = ", or set `within: draft` to pair fixes of one draft across its critiques"
             notes.append(
                 f"pairs[{position}]: stage '{stage.name}' has k: 1, so each group holds one sample and "
                 f"'{pair_set.name}' will be empty. Raise k{fix if follows_critique else ''}."
             )
+    used = {stage.name for pair_set in config.pairs for stage in drawn_for(config, pair_set)}
+    for position, stage in enumerate(config.stages):
+        if stage.is_adaptive and stage.name not in (*used, *mixed_stages(config)):
+            notes.append(f"stages[{position}].max_k: no pair set asks '{stage.name}' for more than `k`.")
     if config.pairs and TRAIN_SPLIT not in config.splits:
         notes.append("pairs: only the `train` split makes pairs, and `data` has none.")
     return notes
@@ -50,6 +62,37 @@ def ancestors(config: Config, stage: Stage) -> list[Stage]:
         if above.environment == stage.environment
         and (above.families is None or stage.families is None or set(above.families) & set(stage.families))
     ]
+
+
+def descendants(config: Config, stage: Stage) -> list[Stage]:
+    return [
+        below for below in config.stages if stage.name in (each.name for each in ancestors(config, below))
+    ]
+
+
+def drawn_for(config: Config, pair_set: PairSet) -> list[Stage]:
+    """The stages that this set can make draw more than `k`: its own or, for a duel, those below."""
+    stage = config.stage(pair_set.stage)
+    below = descendants(config, stage) if pair_set.confidence else []
+    # A duel draws at the first stage that chance decides, and one that is skipped or greedy decides nothing.
+    reach = next((at for at, each in enumerate(below) if _always_varies(each)), len(below))
+    return [each for each in below[: reach + 1] or [stage] if each.is_adaptive]
+
+
+def mixed_stages(config: Config) -> list[str]:
+    """The stages whose groups draw on until their rewards differ, for `exports.extra_draws`."""
+    stages = config.stages if config.exports.extra_draws else ()
+    exported = config.exports.groups
+    return [
+        stage.name
+        for stage in stages
+        if stage.is_adaptive and stage.output == "answer"
+        if (stage.many_turn or not ancestors(config, stage) if exported is None else stage.name in exported)
+    ]
+
+
+def _always_varies(stage: Stage) -> bool:
+    return any(stage.temperatures) and stage.when is None and stage.families is None
 
 
 def require_known(key: str, kind: str, name: str, known: Iterable[str]) -> None:
@@ -130,6 +173,23 @@ def _check_pair_set(config: Config, key: str, pair_set: PairSet) -> None:
         raise ConfigError(f"{key}.true_verdict: stage '{stage.name}' writes no critiques. Remove this key.")
     if pair_set.within == "draft" and not ancestors(config, stage):
         raise ConfigError(f"{key}.within: stage '{stage.name}' has no draft above it. Remove this key.")
+    drawn = drawn_for(config, pair_set)
+    if drawn and pair_set.signal == "value" and descendants(config, stage) and not config.fuse:
+        raise ConfigError(
+            f"{key}: '{pair_set.name}' draws more of '{drawn[0].name}', up to its `max_k`. A value is "
+            "known only once the later stages have run. Set `fuse: true`, so that one job grows them all."
+        )
+
+
+def _check_budget(config: Config) -> None:
+    if not config.budget:
+        return
+    if not any(stage.is_adaptive for stage in config.stages):
+        raise ConfigError("budget: it limits what is drawn beyond `k`, and no stage has a `max_k`. Add one.")
+    if config.shards > 1 or (len(config.stages) > 1 and not config.fuse):
+        raise ConfigError(
+            "budget: one job must see every group to share it out. Set `fuse: true` and `shards: 1`."
+        )
 
 
 def _check_rounds(config: Config) -> None:

@@ -11,7 +11,7 @@ from rollmill.core.config.grading import Grading
 from rollmill.core.config.models import Model
 from rollmill.core.config.sandbox import Sandbox
 from rollmill.core.config.section import Name, Place, Section
-from rollmill.core.config.stages import PairSet, Stage
+from rollmill.core.config.stages import Budget, PairSet, Stage
 from rollmill.core.config.training import Evaluation, Recipe
 
 
@@ -30,6 +30,8 @@ class Config(Section):
     """Your own environments by name. `class` is `file.py:Class` or `module:Class`; other keys go to it."""
     fuse: bool = False
     """One job grows every stage of its shard, so that no stage waits for the one before it to end."""
+    budget: Budget | None = None
+    """A limit on what `max_k` may add, which is then spent on the groups most likely to give a pair."""
     preset: Literal["mats"] | None = None
     """Defaults that suit MATS-style checkpoints."""
     output: Place = Path("results")

@@ -25,6 +25,10 @@ class Stage(Section):
     """An answer is executed and scored. A critique is read for its verdict."""
     k: Annotated[int, Field(ge=1, le=1024)] = 1
     """Samples of each prompt."""
+    max_k: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """After `k`, a group of the train split draws up to this many while a pair set still lacks its pair."""
+    subtrees: Literal["answer", "result"] = "answer"
+    """With `result`, answers that gave the same result share one subtree, whose prompts show the first."""
     temperature: NonNegativeFloat | Annotated[tuple[NonNegativeFloat, ...], Field(min_length=1)] = 0.7
     """With a list of T temperatures, sample i uses temperature i mod T."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -63,6 +67,24 @@ class Stage(Section):
         if self.section and self.output != "critique":
             raise complaint("section", "only a critique is wrapped in a tag. Add `output: critique`.")
         return self
+
+    @model_validator(mode="after")
+    def _can_draw_more(self) -> Self:
+        if self.max_k and self.max_k < self.k:
+            raise complaint("max_k", f"it is the most samples in all, so it must be at least `k`, {self.k}.")
+        if self.max_k and self.paired_with:
+            raise complaint(
+                "max_k", "a paired stage has one sample for each of its partner's. Remove this key."
+            )
+        if self.subtrees == "result" and self.output != "answer":
+            raise complaint(
+                "subtrees", "only an answer has a result. Move this key to the stage that answers."
+            )
+        return self
+
+    @property
+    def is_adaptive(self) -> bool:
+        return (self.max_k or 0) > self.k
 
     @property
     def variable(self) -> str:
@@ -117,3 +139,32 @@ class PairSet(Section):
     """Prefer the lowest score, the nearest text by edit distance, answers that failed to run, or any."""
     true_verdict: bool = False
     """A chosen critique's verdict must be true of its draft."""
+    confidence: Annotated[float, Field(ge=0.5, le=0.9999)] | None = None
+    """For `signal: value`, such as 0.95: of groups whose members are truly equal, at most 5% yield a pair."""
+
+    @model_validator(mode="after")
+    def _only_values_are_uncertain(self) -> Self:
+        if self.confidence and self.signal != "value":
+            raise complaint(
+                "confidence", "a sample's own reward is certain. Remove this key or add `signal: value`."
+            )
+        return self
+
+
+class Budget(Section):
+    """What one round may spend on the train split. The first `k` of each group are drawn in any case."""
+
+    samples: PositiveInt | None = None
+    """The most samples, cached ones included."""
+    tokens: PositiveInt | None = None
+    """The most generated tokens, cached ones included."""
+
+    @model_validator(mode="after")
+    def _has_one_unit(self) -> Self:
+        if bool(self.samples) == bool(self.tokens):
+            raise complaint("samples", "give either this or `tokens`.")
+        return self
+
+    @property
+    def limit(self) -> int:
+        return self.samples or self.tokens or 0

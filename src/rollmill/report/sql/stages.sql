@@ -1,4 +1,4 @@
--- Counts for each stage of each tree.
+-- Counts for each stage of each tree. Extra samples count as a cost, and in no rate.
 WITH placed AS (
     SELECT
         node.tree, node.stage,
@@ -14,22 +14,25 @@ WITH placed AS (
         count(parent) > 0 AS has_drafts
     FROM nodes AS node
     LEFT JOIN (SELECT tree, sample_id, verdict FROM grades WHERE verdict IS NOT NULL) USING (tree, sample_id)
+    WHERE NOT node.extra
     GROUP BY ALL
 ),
 sampled AS (
     SELECT
         tree, stage,
         count(*) AS samples,
+        count(*) FILTER (placed_first IS NULL) AS extra_samples,
         histogram(finish_reason) AS finish_reasons,
         sum(prompt_tokens) AS prompt_tokens,
         sum(completion_tokens) AS completion_tokens,
         count(*) - count(completion_tokens) AS uncounted
     FROM samples
+    LEFT JOIN (SELECT DISTINCT tree, sample_id, true AS placed_first FROM nodes WHERE NOT extra) USING (tree, sample_id)
     GROUP BY ALL
 ),
 graded AS (
     SELECT tree, stage, histogram(outcome) AS outcomes
-    FROM grades
+    FROM grades SEMI JOIN (FROM nodes WHERE NOT extra) USING (tree, sample_id)
     GROUP BY ALL
 ),
 flagged AS (

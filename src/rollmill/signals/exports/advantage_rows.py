@@ -24,7 +24,7 @@ def advantage_rows(
     `whole` has the samples with their tokens, in the same order. They are read one by one, being large.
     """
     remaining = iter(whole)
-    for group in groups:
+    for group in (each.for_advantages(extra_draws=settings.extra_draws) for each in groups):
         counts.update(groups=1, constant_groups=int(not group.is_mixed))
         if settings.drop_constant_groups and not group.is_mixed:
             continue

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from rollmill.core.generation import Message
-from rollmill.signals.exports.stored_groups import Group, Member, Row, assistant, origin, sampled_tokens
+from rollmill.rollout.pairing import ScoredSample
+from rollmill.signals.exports.stored_groups import Group, Row, assistant, origin, sampled_tokens
 
 
 def sft_rows(groups: Iterable[Group], per_group: int) -> Iterator[Row]:
@@ -22,16 +23,16 @@ def kto_rows(groups: Iterable[Group]) -> Iterator[Row]:
             yield from (row | {"label": label} for row in _rows(group, member, complete_only=label))
 
 
-def _is_good(member: Member) -> bool:
+def _is_good(member: ScoredSample) -> bool:
     """A right answer, or a critique that led to some reward and did not misjudge its draft."""
     if member.credit.reward is not None:
         return bool(member.grade.correct)
-    verdict, draft = member.grade.verdict, member.draft
-    misjudged = verdict is not None and draft is not None and (verdict == "correct") != draft.correct
+    verdict, draft = member.grade.verdict, member.draft_correct
+    misjudged = verdict is not None and draft is not None and (verdict == "correct") != draft
     return member.credit.value > 0 and not misjudged
 
 
-def _is_complete(member: Member) -> bool:
+def _is_complete(member: ScoredSample) -> bool:
     """A flag casts doubt on the whole sample. Otherwise, an episode's replies are judged one by one."""
     sample = member.sample
     return not member.grade.flags and (
@@ -43,15 +44,15 @@ def _ends_well(text: str, finish_reason: str | None) -> bool:
     return finish_reason == "stop" and bool(text.strip())
 
 
-def _distinct(members: Iterable[Member]) -> list[Member]:
-    first: dict[tuple[str, ...], Member] = {}
+def _distinct(members: Iterable[ScoredSample]) -> list[ScoredSample]:
+    first: dict[tuple[str, ...], ScoredSample] = {}
     for member in members:
         replies = [turn.content for turn in member.sample.turns or () if turn.role == "assistant"]
         first.setdefault((*replies, member.sample.text), member)
     return list(first.values())
 
 
-def _rows(group: Group, member: Member, *, complete_only: bool) -> Iterator[Row]:
+def _rows(group: Group, member: ScoredSample, *, complete_only: bool) -> Iterator[Row]:
     sample = member.sample
     for prompt, text, finish_reason in _replies(group, member):
         if _ends_well(text, finish_reason) if complete_only else text.strip():
@@ -65,7 +66,7 @@ def _rows(group: Group, member: Member, *, complete_only: bool) -> Iterator[Row]
             }
 
 
-def _replies(group: Group, member: Member) -> Iterator[tuple[list[Message], str, str | None]]:
+def _replies(group: Group, member: ScoredSample) -> Iterator[tuple[list[Message], str, str | None]]:
     """An episode gives a row for each reply, so that no trainer needs a mask from the chat template."""
     history, sample = group.prompt.messages, member.sample
     if sample.turns is None:

@@ -7,7 +7,7 @@ from typing import Literal, NoReturn
 
 from rollmill.core.config import Config
 from rollmill.core.config.exports import held_out_refusal
-from rollmill.core.config.references import ancestors, require_known
+from rollmill.core.config.references import ancestors, mixed_stages, require_known
 from rollmill.core.config.stages import Stage
 from rollmill.core.config.training import Recipe
 from rollmill.core.errors import ConfigError, InputError
@@ -152,7 +152,11 @@ def tree_datasets(config: Config, tree: Tree) -> list[Dataset]:
         if round_.previous == tree.round and recipe.method == "sft" and not _trains_on_gold(recipe, round_)
     ]
     # A later stage has many times the prompts, and each would have to be tokenised.
-    usual = [s for s in config.stages if s.many_turn or (s.k > 1 and s in opening_stages(config))]
+    usual = [
+        s
+        for s in config.stages
+        if s.many_turn or ((s.k > 1 or s.name in mixed_stages(config)) and s in opening_stages(config))
+    ]
     groups = [stage.name for stage in usual if not _why_not(config, "groups", stage)]
     by_kind: dict[Kind, Iterable[str]] = {
         "sft": [*exports.sft, *needed],
@@ -244,4 +248,4 @@ def _is_bare(config: Config, stage: Stage) -> bool:
 
 
 def mixes_temperatures(stage: Stage) -> bool:
-    return len(set(stage.temperatures[: stage.k])) > 1
+    return len(set(stage.temperatures[: stage.max_k or stage.k])) > 1

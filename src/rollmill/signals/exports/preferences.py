@@ -39,6 +39,10 @@ def pair_rows(config: Config, tree: Tree, pair_set: str, stage: str) -> Iterator
                     "rejected_score": pair.rejected_score,
                     "chosen_leaves": pair.chosen_leaves,
                     "rejected_leaves": pair.rejected_leaves,
+                    "chosen_draws": pair.chosen_draws,
+                    "chosen_total": pair.chosen_total,
+                    "rejected_draws": pair.rejected_draws,
+                    "rejected_total": pair.rejected_total,
                     "cross_prompt": pair.cross_prompt,
                     "sampled_tokens": sampled_tokens(chosen, rejected),
                 }

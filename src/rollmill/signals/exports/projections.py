@@ -61,7 +61,7 @@ def _mixed_tasks(config: Config, tree: Tree) -> set[str]:
         group.task.task_id
         for stage in opening_stages(config)
         for group in stored_groups(config, tree, stage)
-        if group.is_mixed
+        if group.for_advantages(extra_draws=False).is_mixed
     }
 
 

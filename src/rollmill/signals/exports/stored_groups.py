@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rollmill.core.config import Config
@@ -12,6 +12,7 @@ from rollmill.core.generation import Message
 from rollmill.core.plan import Tree
 from rollmill.core.records import Credit, Grade, Prompt, Sample
 from rollmill.core.task import Task
+from rollmill.rollout.pairing import ScoredSample
 from rollmill.rollout.stored import shards
 from rollmill.rollout.tree import ByTask
 
@@ -19,23 +20,18 @@ Row = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class Member:
-    sample: Sample
-    grade: Grade
-    credit: Credit
-    draft: Grade | None  # of the latest answer above it
-
-    @property
-    def score(self) -> float:
-        """Its reward or, for a critique, its value."""
-        return self.credit.value if self.credit.reward is None else self.credit.reward
-
-
-@dataclass(frozen=True, slots=True)
 class Group:
     task: Task
     prompt: Prompt
-    members: list[Member]
+    members: list[ScoredSample]
+
+    def for_advantages(self, *, extra_draws: bool) -> "Group":
+        """The first `k` or, if those are alike and `extra_draws` allows, all up to the first that differs."""
+        count = sum(not member.sample.extra for member in self.members)
+        differing = [at for at, member in enumerate(self.members) if member.score != self.members[0].score]
+        return replace(
+            self, members=self.members[: max(count, differing[0] + 1) if extra_draws and differing else count]
+        )
 
     @property
     def is_mixed(self) -> bool:
@@ -83,10 +79,14 @@ def sampled_tokens(*samples: Sample) -> int | None:
 
 def _members(
     samples: list[Sample], grades: Mapping[str, Grade], credits: Mapping[str, Credit]
-) -> dict[str, list[Member]]:
+) -> dict[str, list[ScoredSample]]:
     by_group = defaultdict(list)
     for sample in sorted(samples, key=lambda sample: sample.index):
         credit = credits[sample.sample_id]
         draft = grades.get(credit.draft_id or "")
-        by_group[sample.group_id].append(Member(sample, grades[sample.sample_id], credit, draft))
+        score = credit.value if credit.reward is None else credit.reward  # a critique has only a value
+        member = ScoredSample(
+            sample, grades[sample.sample_id], credit, score, draft.correct if draft else None
+        )
+        by_group[sample.group_id].append(member)
     return by_group

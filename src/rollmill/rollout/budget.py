@@ -1,0 +1,78 @@
+"""Spends what is left of a run's budget on the wishes that promise the most for their cost."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+
+from rollmill.core.config.stages import Budget, Stage
+from rollmill.core.ids import number
+from rollmill.rollout.tree import TaskTree
+from rollmill.rollout.undecided import Wish
+
+CHARACTERS_PER_TOKEN = 3  # where a server counts none
+FEWEST_GRANTED, SHARE_GRANTED = 256, 0.25  # at once: enough to fill an engine, few enough to be choosy
+
+_Waiting = tuple[TaskTree, list[Wish], "asyncio.Future[list[Wish]]"]
+
+
+class Purse:
+    """Decides only when every tree has ended or is waiting, so that timing has no say."""
+
+    def __init__(self, budget: Budget, trees: int) -> None:
+        self._budget, self._growing = budget, trees
+        self._spent: dict[str, int] = {}
+        self._waiting: list[_Waiting] = []
+        self.refused = 0  # wishes that were left when the budget ran out
+
+    @property
+    def spent(self) -> int:
+        return sum(self._spent.values())
+
+    async def grant(self, tree: TaskTree, wishes: list[Wish]) -> list[Wish]:
+        """Some of the wishes, or none once no more can be paid for."""
+        lengths = (
+            math.ceil(len(each.text) / CHARACTERS_PER_TOKEN)
+            if each.completion_tokens is None
+            else each.completion_tokens
+            for each in tree.samples.values()
+        )
+        self._spent[tree.task.task_id] = sum(lengths) if self._budget.tokens else len(tree.samples)
+        granted: asyncio.Future[list[Wish]] = asyncio.get_running_loop().create_future()
+        if wishes:
+            self._waiting.append((tree, wishes, granted))
+        else:
+            granted.set_result([])
+            self._growing -= 1
+        if len(self._waiting) == self._growing:
+            self._decide()
+        return await granted
+
+    def _decide(self) -> None:
+        priced = [
+            (self._most(tree.stages, wish), wish) for tree, wishes, _ in self._waiting for wish in wishes
+        ]
+        priced.sort(
+            key=lambda each: (-each[1].promise / each[0], number(each[1].nodes, each[1].with_sequels))
+        )
+        left, chosen = self._budget.limit - self.spent, set[Wish]()
+        for cost, wish in priced:
+            if cost <= left and len(chosen) < max(FEWEST_GRANTED, SHARE_GRANTED * len(priced)):
+                left -= cost * (wish not in chosen)
+                chosen.add(wish)
+        waiting, self._waiting = self._waiting, []
+        self.refused = 0 if chosen else self.refused + len(priced)
+        for tree, wishes, granted in waiting:
+            if (own := [wish for wish in wishes if wish in chosen]) or not chosen:
+                granted.set_result(own)
+            else:
+                self._waiting.append((tree, wishes, granted))
+
+    def _most(self, stages: Sequence[Stage], wish: Wish) -> int:
+        """What it can cost at most, so that the budget is never passed."""
+        total = 0
+        for node in wish.nodes:
+            depth, count = node.path.count("."), 1
+            for at, stage in enumerate(stages[depth : None if wish.with_sequels else depth + 1]):
+                count *= stage.k if at and not stage.paired_with else 1
+                total += count * (stage.turn_limit * stage.max_tokens if self._budget.tokens else 1)
+        return total

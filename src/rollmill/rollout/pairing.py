@@ -1,0 +1,145 @@
+"""Chooses the preference pairs of one group: by score alone, or by a duel."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from rapidfuzz.distance import Levenshtein
+
+from rollmill.core.config.stages import PairSet
+from rollmill.core.ids import number
+from rollmill.core.records import Credit, Grade, Sample
+from rollmill.rollout.credit import DIGITS, Ledger, Sequels
+from rollmill.rollout.duel import Duel, duel_for
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredSample:
+    sample: Sample
+    grade: Grade
+    credit: Credit
+    score: float
+    draft_correct: bool | None
+
+    @property
+    def text(self) -> str:
+        return self.sample.text.strip()
+
+
+@dataclass(frozen=True, slots=True)
+class Contest:
+    """A group's best member against its worst, as far as the tree has the draws."""
+
+    sides: tuple[ScoredSample, ScoredSample]
+    sequels: tuple[Sequels, Sequels]
+    duel: Duel | None  # None where both values are certain
+    draws: int
+    state: Literal["settled", "open", "given_up"]
+    promise: float = 0.0
+
+
+def groups_of(ledger: Ledger, rules: PairSet) -> list[list[ScoredSample]]:
+    groups: dict[str | None, list[ScoredSample]] = defaultdict(list)
+    tree = ledger.tree
+    for row in (each for each in ledger.credit if each.stage == rules.stage):
+        score = ledger.value(row.sample_id) if rules.signal == "value" else row.reward or 0.0
+        if score is not None:
+            draft_correct = tree.grades[row.draft_id].correct if row.draft_id else None
+            member = ScoredSample(
+                tree.samples[row.sample_id], tree.grades[row.sample_id], row, score, draft_correct
+            )
+            groups[row.draft_id if rules.within == "draft" else row.group_id].append(member)
+    return list(groups.values())
+
+
+def contest(ledger: Ledger, group: Sequence[ScoredSample], rules: PairSet) -> Contest | None:
+    """Replays the duel draw by draw, so draws that were made for another purpose change nothing."""
+    members = [each for each in group if not each.sample.extra and each.sample.finish_reason != "context"]
+    sequels = {each.sample.sample_id: ledger.sequels(each.sample.sample_id) for each in members}
+    drawn = [each for each in sequels.values() if each.stage]
+    first = min((each.first for each in drawn), default=1)
+    totals = {sample_id: round(sum(each.head(first)), DIGITS) for sample_id, each in sequels.items()}
+    ranked = sorted(members, key=lambda each: (-totals[each.sample.sample_id], not each.text))
+    best = next((each for each in ranked if _may_be_chosen(each, rules)), None)
+    others = [each for each in ranked if best and each.text != best.text]
+    if not best or not others:
+        return None
+    sides = best, min(others, key=lambda each: totals[each.sample.sample_id])
+    ahead, behind = (sequels[side.sample.sample_id] for side in sides)
+    if not (ahead.stage or behind.stage):
+        return Contest(sides, (ahead, behind), None, 1, "settled" if margin(*sides) > 0 else "given_up")
+    most = min(max(each.first, each.stage.max_k or 0) for each in (ahead, behind) if each.stage)
+    rivals = len({ledger.endings(each.sample.sample_id) for each in members})
+    duel = duel_for(max(rivals, 2), first, most, rules.confidence or 0)
+    at_hand = min(len(each.values) for each in (ahead, behind) if each.stage)
+    for draws in range(first, at_hand + 1):
+        lead = round(sum(ahead.head(draws)) - sum(behind.head(draws)), DIGITS)
+        if (state := duel.state(draws, lead)) != "open":
+            break
+    scored = (
+        replace(sides[0], score=_estimate(ahead, draws)),
+        replace(sides[1], score=_estimate(behind, draws)),
+    )
+    return Contest(scored, (ahead, behind), duel, draws, state, duel.promise(draws, lead))
+
+
+def _estimate(sequels: Sequels, draws: int) -> float:
+    """A duel ends at a lucky moment, so a plain mean would flatter its winner. This adds a win and a loss."""
+    return round((sum(sequels.head(draws)) + 1) / (draws + 2), DIGITS) if sequels.stage else sequels.values[0]
+
+
+def choose_pairs(
+    group: Sequence[ScoredSample], rules: PairSet, seed: int
+) -> list[tuple[ScoredSample, ScoredSample]]:
+    """Chosen and rejected sides: the best pair first, then those that reuse the fewest texts."""
+    replied = (each for each in reversed(group) if each.sample.finish_reason != "context")
+    distinct = {(e.sample.group_id, e.text, e.score, e.sample.finish_reason): e for e in replied}.values()
+    ranked = sorted(
+        (
+            (chosen, rejected)
+            for chosen in distinct
+            if _may_be_chosen(chosen, rules)
+            for rejected in distinct
+            if 0 < margin(chosen, rejected) >= rules.min_margin and chosen.text != rejected.text
+        ),
+        key=lambda pair: _rank(pair[0], pair[1], rules, seed),
+    )
+    pairs: list[tuple[ScoredSample, ScoredSample]] = []
+    uses = Counter[str]()
+    while ranked and len(pairs) < rules.max_per_group:
+        chosen, rejected = min(ranked, key=lambda pair: uses[pair[0].text] + uses[pair[1].text])
+        pairs.append((chosen, rejected))
+        texts = {chosen.text, rejected.text}
+        uses.update(texts)
+        ranked = [pair for pair in ranked if {pair[0].text, pair[1].text} != texts]
+    return pairs
+
+
+def margin(chosen: ScoredSample, rejected: ScoredSample) -> float:
+    return round(chosen.score - rejected.score, DIGITS)
+
+
+def _may_be_chosen(member: ScoredSample, rules: PairSet) -> bool:
+    if member.sample.finish_reason != "stop" or not member.text or member.grade.flags:
+        return False
+    truth = "correct" if member.draft_correct else "incorrect"
+    return not rules.true_verdict or member.grade.verdict == truth
+
+
+def _rank(chosen: ScoredSample, rejected: ScoredSample, rules: PairSet, seed: int) -> tuple[float, ...]:
+    preference: tuple[float, ...] = ()
+    match rules.rejected:
+        case "lowest":
+            preference = (rejected.score,)
+        case "errors_first":
+            preference = (rejected.grade.status in ("ok", None), rejected.score)
+        case "hardest":
+            preference = (Levenshtein.normalized_distance(chosen.text, rejected.text),)
+    return (
+        chosen.sample.group_id != rejected.sample.group_id,
+        -chosen.score,
+        not rejected.text,  # an empty reply teaches the least
+        *preference,
+        number(seed, chosen.sample.sample_id, rejected.sample.sample_id),
+    )

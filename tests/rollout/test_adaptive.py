@@ -1,0 +1,235 @@
+"""Drawing more than `k`: for a missing pair, for a duel, and within a budget."""
+
+import contextlib
+import itertools
+import random
+import re
+
+import pytest
+
+from rollmill.core.config import parse_config
+from rollmill.core.config.references import advice
+from rollmill.core.errors import ConfigError, InfrastructureError
+from rollmill.rollout.duel import duel_for, luck
+from rollmill.rollout.estimate import estimate
+from rollmill.signals.evidence import is_found
+from support.cast import by_seed, pipeline, spent
+from support.exported import WRONG, export, item_in, right
+from support.project import Project, served
+from support.scripted_server import Reply, ScriptedServer
+from support.tiny_model import make_tokenizer
+from support.worlds import World, planted, summarised, true_margins
+
+FIRST_RIGHT = {1: 1, 2: 4, 3: 99, 5: 3}  # by item, the index from which answers are right
+
+
+def late_bloomer():
+    first_seeds = {}
+
+    def reply(model, prompt, seed):
+        index, item = seed - first_seeds.setdefault(prompt, seed), item_in(prompt)
+        return right(item, f" -- {index}") if index >= FIRST_RIGHT[item] else f"{WRONG} -- {index}"
+
+    return reply
+
+
+def plans(folder, server, stage=None, **settings):
+    stages = [{"name": "planner", "model": "m", "prompt": "planner", "k": 2, "max_k": 8} | (stage or {})]
+    usual = {
+        "models": {"m": served(server)},
+        "stages": stages,
+        "pairs": [{"name": "set", "stage": "planner"}],
+    }
+    return Project(folder, train=3, dev=1, **usual | settings)
+
+
+def sizes(project, split="train", stage="planner"):
+    samples = project.table(f"round0/{split}/stages/{stage}/samples/*")
+    return sorted(samples.group_by("group_id").len()["len"])
+
+
+def rows(project, table):
+    return sorted(project.table(f"round0/train/{table}/*").to_dicts(), key=str)
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_a_group_draws_until_it_has_its_pair_and_scores_read_only_the_first_k(tmp_path, fuse):
+    with ScriptedServer(late_bloomer()) as server:
+        project = plans(tmp_path, server, fuse=fuse)
+        adaptive = summarised(project)["trees"]
+        assert (sizes(project), sizes(project, "dev")) == ([2, 5, 8], [2])
+        assert project.table("round0/train/pairs/set/*")["task_id"].n_unique() == 2
+        assert spent(server) == {"model": 17}
+
+        project.settings["stages"][0]["max_k"] = None
+        for tree, fixed in zip(adaptive, summarised(project)["trees"], strict=True):
+            assert tree["scores"] == fixed["scores"]
+            assert tree["stages"][0]["outcomes"] == fixed["stages"][0]["outcomes"]
+        project.settings["stages"][0]["k"] = 8
+        project.grow()
+        assert spent(server) == {"model": 32 - 17}
+
+
+def test_extra_fixes_leave_every_value_as_it_was(tmp_path):
+    with ScriptedServer(World(critique=0.3, base=0.3)) as server:
+        project = planted(tmp_path, server, 12)
+        project.grow()
+        fixed = rows(project, "pairs/set"), rows(project, "leaves")
+        project.settings["stages"][2]["max_k"] = 6
+        project.settings["pairs"].append({"name": "fixes", "stage": "fixer"})
+        for fuse in (True, False):
+            project.settings["fuse"] = fuse
+            project.grow()
+            assert (rows(project, "pairs/set"), rows(project, "leaves")) == fixed
+            assert max(sizes(project, stage="fixer")) == 6
+
+
+def test_a_value_set_grows_whole_subtrees_below_its_extra_members(tmp_path):
+    with ScriptedServer(World(critique=0.5, base=0.5)) as server:
+        project = planted(tmp_path, server, 12, validator={"max_k": 12})
+        project.grow()
+    assert len(rows(project, "pairs/set")) == 12
+    assert max(sizes(project, stage="validator")) > 2
+    assert sizes(project, stage="fixer") == [2] * sum(sizes(project, stage="validator"))
+
+
+def test_the_tree_depends_on_neither_timing_nor_shards_nor_a_crash(tmp_path):
+    world, settings = World(critique=0.6), {"confidence": 0.95, "fixer": {"max_k": 10}}
+    with ScriptedServer(world) as server:
+        (calm := planted(tmp_path / "calm", server, 30, **settings)).grow()
+        needed = sum(spent(server).values())
+
+    def unsteady(model, prompt, seed):
+        return Reply(world(model, prompt, seed), latency_s=seed % 3 / 200)
+
+    with ScriptedServer(unsteady, faults=lambda number, _: 400 if number == 170 else None) as server:
+        rough = planted(tmp_path / "rough", server, 30, **settings)
+        with pytest.raises(InfrastructureError):
+            rough.grow()
+        spent(server)
+        server.faults, rough.settings["shards"] = (), 3
+        rough.grow()
+        assert 0 < sum(spent(server).values()) < needed / 2
+    assert rows(calm, "pairs/set")
+    for table in ("pairs/set", "standings", "stages/fixer/samples"):
+        assert rows(rough, table) == rows(calm, table)
+
+
+def test_confident_pairs_are_truly_ordered_and_carry_their_evidence(tmp_path):
+    with ScriptedServer(world := World(critique=0.6)) as server:
+        project = planted(tmp_path, server, 150, confidence=0.95, fixer={"max_k": 12})
+        summary = summarised(project)
+    margins = true_margins(project, world, "validator")
+    assert len(margins) > 30 and sum(real > 0 for _, real in margins) >= 0.95 * len(margins)
+    for pair in rows(project, "pairs/set"):
+        assert (
+            pair["chosen_draws"]
+            == pair["rejected_draws"]
+            >= pair["chosen_total"] - pair["rejected_total"]
+            >= 3
+        )
+    assert summary["trees"][0]["pair_sets"][0]["evidence"] == "found"
+
+
+def test_pairs_of_pure_luck_are_called_noise(tmp_path):
+    with ScriptedServer(World(base=0.5)) as server:
+        summary = summarised(planted(tmp_path, server, 100))
+    (figures,) = summary["trees"][0]["pair_sets"]
+    assert figures["evidence"] == "none"
+    assert figures["chance_pairs"] == pytest.approx(figures["pairs"], rel=0.25)
+    assert re.match(
+        "The fixer does no better after some critiques.*probably noise.*`confidence", summary["notes"][0]
+    )
+
+
+def test_leaves_below_one_lucky_critique_are_one_piece_of_evidence_about_its_plan(tmp_path):
+    with ScriptedServer(World(critique=0.5, base=0.5)) as server:
+        stages = {"planner": {"k": 2}, "validator": {"max_k": 8}, "fixer": {"k": 6}}
+        summary = summarised(planted(tmp_path, server, 60, stage="planner", confidence=0.95, **stages))
+    (figures,) = summary["trees"][0]["pair_sets"]
+    assert (figures["pairs"] <= 3, figures["evidence"]) == (True, "none")
+
+
+@pytest.mark.parametrize(("members", "first", "most"), [(2, 2, 12), (4, 2, 8), (8, 1, 20), (3, 8, 8)])
+@pytest.mark.parametrize("outcomes", [(0, 1), (0, 0.5, 1), (0, 0.01, 0.99, 1), (0, 0, 1)])
+def test_equal_members_are_seldom_told_apart(members, first, most, outcomes):
+    duel, chance, settled, runs = duel_for(members, first, most, 0.95), random.Random(0), 0, 3000
+    for _ in range(runs):
+        totals = [sum(chance.choices(outcomes, k=first)) for _ in range(members)]
+        lead = max(totals) - min(totals)
+        for draws in itertools.count(first):
+            if (state := duel.state(draws, lead)) != "open":
+                break
+            lead += chance.choice(outcomes) - chance.choice(outcomes)
+        settled += state == "settled"
+    assert settled / runs <= 0.05
+    if outcomes == (0, 1):
+        assert settled / runs == pytest.approx(luck(duel, 0.5), abs=0.012)
+
+
+@pytest.mark.parametrize("tasks", [3, 5, 8, 40, 400])
+def test_no_effect_is_found_in_at_most_one_run_in_twenty(tasks):
+    chance = random.Random(tasks)
+    runs = ([chance.choice((-0.5, 0.5)) for _ in range(tasks)] for _ in range(2000))
+    assert sum(is_found(sum(run), tasks / 4, tasks, 1) for run in runs) <= 100
+
+
+@pytest.mark.parametrize(("budget", "expected"), [({"samples": 11}, [2, 4, 5]), ({"samples": 3}, [2, 2, 2])])
+def test_a_budget_goes_to_the_groups_that_have_failed_the_least(tmp_path, budget, expected):
+    with ScriptedServer(late_bloomer()) as server:
+        (project := plans(tmp_path, server, budget=budget)).grow()
+    assert sizes(project) == expected
+
+
+def test_a_budget_of_tokens_is_never_passed(tmp_path):
+    with ScriptedServer(late_bloomer()) as server:
+        (project := plans(tmp_path, server, {"max_tokens": 20}, budget={"tokens": 80})).grow()
+    lengths = [-(-len(text) // 3) for text in project.table("round0/train/stages/planner/samples/*")["text"]]
+    assert len(lengths) > 6 and 60 < sum(lengths) <= 80
+
+
+def test_the_estimate_gives_the_least_and_the_most(tmp_path, server):
+    project = plans(tmp_path, server)
+    with contextlib.chdir(tmp_path):
+        costs = estimate(parse_config(project.settings))
+    assert [(cost.generations, cost.most) for cost in costs] == [(6, 24), (2, 2)]
+
+
+@pytest.mark.parametrize(("extra_draws", "expected"), [(False, [2, 2, 2]), (True, [2, 2, 5])])
+def test_grpo_groups_hold_extra_draws_only_on_request(tmp_path, extra_draws, expected):
+    tokenizer = make_tokenizer(tmp_path / "tokenizer")
+    with ScriptedServer(late_bloomer(), tokenizer=tokenizer) as server:
+        project = plans(tmp_path, server, exports={"extra_draws": extra_draws})
+        project.settings["models"]["m"] |= {"model": tokenizer, "chat_format": None}
+        if extra_draws:
+            project.settings["pairs"] = []
+        export(project)
+    groups = [
+        list(g)
+        for _, g in itertools.groupby(
+            project.lines("export/round0/groups/planner.jsonl"), lambda r: r["task_id"]
+        )
+    ]
+    assert sorted(map(len, groups)) == expected
+    assert all(sum(row["advantage"] for row in group) == pytest.approx(0) for group in groups)
+
+
+@pytest.mark.parametrize(("subtrees", "critiques"), [("answer", 4), ("result", 2)])
+def test_answers_with_one_result_can_share_a_subtree(tmp_path, subtrees, critiques):
+    with ScriptedServer(by_seed) as server:
+        project = Project(tmp_path, train=1, **pipeline(server, k=(4, 1, 1)))
+        project.settings["stages"][0]["subtrees"] = subtrees
+        project.grow()
+        assert spent(server)["validator"] == critiques
+    assert len(rows(project, "leaves")) == 4
+
+
+def test_a_config_that_needs_fuse_or_more_draws_says_so(tmp_path, server):
+    settings = planted(tmp_path, server, 1, confidence=0.95).settings
+    assert "Give that stage a `max_k`" in advice(parse_config(settings))[0]
+    settings["stages"][2]["max_k"] = 12
+    assert advice(parse_config(settings)) == []
+    with pytest.raises(ConfigError, match="Set `fuse: true`"):
+        parse_config(settings | {"fuse": False})
+    with pytest.raises(ConfigError, match="`shards: 1`"):
+        parse_config(settings | {"shards": 2, "budget": {"samples": 9}})

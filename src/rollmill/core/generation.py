@@ -1,7 +1,8 @@
 """What is asked of a model and what comes back."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 # "context" means that the prompt alone overflowed the model's context, so nothing was sampled.
 FinishReason = Literal["stop", "length", "context"]
@@ -31,6 +32,11 @@ class Request:
     sampling: Sampling
     seed: int
     n: int = 1
+    # For engines that cannot use the rendered prompt.
+    messages: Sequence[Mapping[str, Any]] = ()  # what it was rendered from. A call's arguments are a mapping
+    tools: Sequence[Mapping[str, Any]] = ()  # in the nested form
+    task_id: str = ""
+    index: int = 0  # of the first completion in its group
 
 
 @dataclass(frozen=True, slots=True)

@@ -156,9 +156,10 @@ class Sampler:
                     answer = await session.answer()
                 rows.append(transcript.episode(ending, answer))
             else:
-                rows += await engine.complete(
-                    Request(first.prompt.text, first.sampling, first.seed, len(batch))
+                request = Request(
+                    first.prompt.text, first.sampling, first.seed, len(batch), first.prompt.messages
                 )
+                rows += await engine.complete(replace(request, task_id=task.task_id, index=first.index))
         finally:
             self._count_wanted(-1)
         return [

@@ -33,6 +33,20 @@ def test_the_tutorial_with_a_scripted_model(tmp_path):
 
 
 @pytest.mark.slow
+def test_your_own_environment_with_the_real_model(tmp_path):
+    page, project = "docs/environments.md", Project(tmp_path, train=0)
+    own, train, *_, from_python = blocks(page, "python")
+    (tmp_path / "maths.py").write_text(own)
+    for name, language in {"sums.jsonl": "json", "solve.jinja": "jinja", "config.yaml": "yaml"}.items():
+        (tmp_path / name).write_text(blocks(page, language)[0])
+    project.rollmill(*shlex.split(blocks(page, "sh")[0])[1:])
+    assert project.lines("export/round0/pairs/solver.jsonl")
+    assert "12 times 12" in (project.results / "report.html").read_text()
+    assert "rewards/execution_reward/mean" in project.execute([sys.executable, "-c", train]).stdout
+    project.execute([sys.executable, "-c", from_python])
+
+
+@pytest.mark.slow
 def test_another_workflow_uses_ours_as_a_module(tmp_path):
     with ScriptedServer(by_seed) as server:
         project = Project(tmp_path, **pipeline(server) | {"pairs": []})

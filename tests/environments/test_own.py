@@ -197,6 +197,9 @@ def test_a_row_without_an_input_names_its_line_and_the_way_out(project):
     project.write_questions("other", [{"question": "Fine?", "answer": "1"}, {"problem": "?", "answer": "1"}])
     with pytest.raises(InputError, match=r"line 2: no `question`.*`fields`"):
         read_tasks("other.jsonl", environment="maths.py:Maths")
+    project.write_questions("other", [{"question": " ", "answer": "1"}])
+    with pytest.raises(InputError, match="line 1: `question` holds no text"):
+        read_tasks("other.jsonl", environment="maths.py:Maths")
     project.write_questions("other", [{"problem": {"text": "?"}, "answer": "1"}])
     (task,) = read_tasks("other.jsonl", environment="maths.py:Maths", fields={"question": "problem.text"})
     assert task.inputs == {"question": "?"}
@@ -272,7 +275,7 @@ def test_a_session_gives_many_turns_which_are_played_again_after_an_edit(project
 
     (source := project.folder / "own.py").write_text(blocks("docs/environments.md", "python")[2])
     project.settings["environments"]["maths"] = {"class": "own.py:Guess"}
-    del project.settings["data"][1]
+    del project.settings["data"][1], project.settings["pairs"]
     project.settings["stages"][0] |= {"max_turns": 5, "k": 1}
     tokenizer = make_tokenizer(tmp_path / "tokenizer")
     with ScriptedServer(

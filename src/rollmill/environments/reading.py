@@ -88,6 +88,9 @@ def audited_tasks(
         definition, grading = environments.definition(name), environments.setup.grading
         known = {"grading": grading.model_dump_json(), "definition": definition and definition.encode()}
         every = [task for task in questions if task.environment == name]
+        if definition and type(environments[name]).session is not Environment.session:
+            code = (definition.place, definition.code, definition.options)  # these shape what an episode sees
+            tasks = [replace(t, content_digest=digest(*code, t.inputs_json, t.target_json)) for t in tasks]
         return [
             replace(task, **known, trainable=_is_trainable(task, untrainable))  # type: ignore[arg-type]
             for task in environments[name].annotate(tasks, every)

@@ -17,7 +17,7 @@ QUESTION_COLUMNS = ("question", "issue", "problem_statement")
 _COMMON = (ID_COLUMNS, ("family",), ("difficulty",), ("environment",))
 _ADVICE = (
     "If the file has names of its own, map ours to them with `fields` in its entry under `data`, "
-    "as in `fields: {question: Text, sql: label.query}`."
+    "as in `fields: {question: Text}`. Dots reach nested ones."
 )
 _ABSENT = object()
 

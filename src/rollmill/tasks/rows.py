@@ -85,6 +85,8 @@ class Row:
             if spelled is None or target.get(spelled) is None:
                 raise self.record.error(self.absence((name,)))
             shown[name] = target.pop(spelled)
+        if all(map(is_blank, shown.values())):
+            raise self.record.error(f"`{inputs[0]}` holds no text.")
         try:
             inputs_json, target_json = (_ENCODER.encode(part).decode() for part in (shown, target))
         except (TypeError, ValueError, RecursionError) as error:

@@ -28,6 +28,7 @@ from rollmill.engines.server.client import open_server
 from rollmill.engines.vllm.toolchain import shortcomings
 from rollmill.environments.bash.sandbox import check_sandbox
 from rollmill.rollout.prepare import questions_of
+from rollmill.tasks.replies import read_replies
 from rollmill.training.availability import check_training
 
 PATIENCE_S = 20
@@ -137,6 +138,8 @@ def _model(key: str, model: Model, on_cluster: bool) -> str:
     check_model(key, model, on_cluster=on_cluster)
     if model.engine == "vllm":
         return _managed_vllm(model, on_cluster)
+    if model.path:
+        return f"{sum(len(row.keyed()) for row in read_replies(model.path)):,} replies in {model.path}"
     if model.engine != "server":
         return f"{model.engine} is there to run {model.model}"
     for url in model.urls:

@@ -50,8 +50,13 @@ class Task:
     flags: list[str] = field(default_factory=list)
     trainable: bool = False
     grading: str | None = None  # the settings it was audited under, as JSON, which the reward then uses
+    reply_keys: list[str] = field(default_factory=list)  # of its replies, if its first stage is replayed
     open_thought: str = ""  # the mark, such as <think>, with which its first prompt begins the reasoning
     definition: str | None = None  # of a user's environment, as JSON, from which the reward makes it again
+
+    def first_draws(self, wanted: int) -> int:
+        """How many of the samples that are wanted of its first stage can be had."""
+        return min(wanted, len(self.reply_keys) or wanted)
 
     @property
     def inputs(self) -> dict[str, Any]:

@@ -37,6 +37,7 @@ _WEIGHTS = {
     "chat_format",
     "chat_template",
 }
+_CHAT_WEIGHTS = _WEIGHTS | {"api", "extra_body"}
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,13 @@ class Triggers:
     def prepare(self) -> str:
         environments = sorted({stage.environment for stage in self._config.stages})
         settings = _dump(self._config, {"seed", "schema_text", "audit", "grading", "sandbox"})
-        return digest(self.read_tasks(), settings, environments, *self._installed(*self._config.stages))
+        replayed = [
+            (stage.environment, stage.families, stat_digest([path]))
+            for stage in self._config.stages
+            if (path := self._config.models[stage.model].path)
+        ]
+        installed = self._installed(*self._config.stages)
+        return digest(self.read_tasks(), settings, environments, *installed, *replayed)
 
     def _installed(self, *stages: Stage) -> list[object]:
         return [self._installations[name] for name in sorted({stage.environment for stage in stages})]
@@ -105,7 +112,9 @@ class Triggers:
     @cached_property
     def _weights(self) -> dict[str, str]:
         return {
-            name: digest(_dump(model, _WEIGHTS), stat_digest(watched_files(model)))
+            name: digest(
+                _dump(model, _CHAT_WEIGHTS if model.is_chat else _WEIGHTS), stat_digest(watched_files(model))
+            )
             for name, model in self._config.models.items()
         }
 

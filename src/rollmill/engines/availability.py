@@ -26,6 +26,8 @@ def check_model_files(key: str, model: Model) -> None:
                 raise ConfigError(f"{key}.{field}: there is no folder {folder}. Give a folder or a hub name.")
             if missing := part.missing(checkpoints.file_names(folder)):
                 raise ConfigError(f"{key}.{field}: {folder} holds no {missing}.")
+    if model.path and not model.path.is_file():  # nor will a pipe do, as several jobs read it
+        raise ConfigError(f"{key}.path: there is no file {model.path.absolute()}.")
     if model.chat_template and not model.chat_template.is_file():
         raise ConfigError(f"{key}.chat_template: there is no file {model.chat_template.absolute()}.")
 

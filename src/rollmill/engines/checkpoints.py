@@ -108,6 +108,6 @@ ADAPTER = Part(_adapter_files, _missing_from_adapter)
 def sources(model: Model) -> Iterator[tuple[str, str, Part]]:
     """Each config key that names files, with its value and what must be found there."""
     if model.model is not None:
-        yield "model", model.model, TOKENIZER if model.engine == "server" else MODEL
+        yield "model", model.model, MODEL if model.loads_weights else TOKENIZER
     if model.adapter is not None:
         yield "adapter", model.adapter, ADAPTER

@@ -24,6 +24,11 @@ def fetch_model(model: Model, cache: Path) -> ModelFiles:
     if model.engine == "server":
         tokenizer = fetch_tokenizer(model.model) if model.model else None
         return ModelFiles(folder=tokenizer, fingerprint=server_fingerprint(model))
+    if model.path:
+        tokenizer = fetch_tokenizer(model.model) if model.model else None
+        return ModelFiles(
+            folder=tokenizer, fingerprint=digest("replay", remembered_digest(model.path, cache))
+        )
     assert model.model is not None
     folder = _fetch(model.model, model.revision, MODEL)
     weights = [folder / name for name in checkpoints.output_files(file_names(folder))]
@@ -66,7 +71,7 @@ def local_model(folder: Path, model: Model, cache: Path) -> ModelFiles:
 
 def is_fetched(model: Model) -> bool:
     """Whether fetching would download no weights, short of a new revision on the hub."""
-    if model.engine == "server" or model.model is None or local_folder(model.model):
+    if not model.loads_weights or model.model is None or local_folder(model.model):
         return True
     from rollmill.engines.hub import downloaded
 
@@ -75,7 +80,7 @@ def is_fetched(model: Model) -> bool:
 
 def watched_files(model: Model) -> list[Path]:
     """The local files whose change calls for fetching and rendering again."""
-    files = [model.chat_template] if model.chat_template else []
+    files = [path for path in (model.chat_template, model.path) if path]
     for _, name, part in checkpoints.sources(model):
         if folder := local_folder(name):
             files += _files(folder, part)
@@ -98,6 +103,8 @@ def _fetch(name: str, revision: str | None, part: Part) -> Path:
 
 
 def server_fingerprint(model: Model) -> str:
+    if model.is_chat:
+        return digest("chat", model.served_name, model.revision, model.extra_body or {})
     return digest("server", model.served_name or model.model, model.revision)
 
 

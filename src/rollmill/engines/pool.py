@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 from rollmill.core.config.models import Model
 from rollmill.core.generation import ModelFiles
 from rollmill.engines.gpus import Lease, lease_gpus, place_on_gpus, visible_gpus
-from rollmill.engines.protocol import Engine
+from rollmill.engines.protocol import Engine, Storage
 from rollmill.engines.registry import open_engine
 
 Value = TypeVar("Value")
@@ -48,9 +48,9 @@ class SharedEngine:
 
 
 class EnginePool:
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, storage: Storage | None = None) -> None:
         self.changed = asyncio.Event()  # set whenever an engine may have room for more
-        self._threads, self._stack = threads, AsyncExitStack()
+        self._threads, self._storage, self._stack = threads, storage, AsyncExitStack()
         self._engines: dict[tuple[str, str], SharedEngine] = {}
         self._tasks: list[asyncio.Task[Any]] = []
         self._leasing: asyncio.Task[dict[SharedEngine, Lease]] | None = None
@@ -74,12 +74,19 @@ class EnginePool:
         return task
 
     async def start(self, shared: SharedEngine) -> Engine:
-        local = [each for each in self._engines.values() if each.model.engine != "server"]
+        local = [each for each in self._engines.values() if each.model.loads_weights]
         lease = None
         if shared in local and len(local) > 1:
             self._leasing = self._leasing or self.background(self._lease_together(local))
             lease = (await asyncio.shield(self._leasing))[shared]
-        opening = open_engine(shared.model, shared.files, log=shared.log, threads=self._threads, lease=lease)
+        opening = open_engine(
+            shared.model,
+            shared.files,
+            log=shared.log,
+            threads=self._threads,
+            lease=lease,
+            storage=self._storage,
+        )
         return await self._stack.enter_async_context(opening)
 
     async def _lease_together(self, engines: Sequence[SharedEngine]) -> dict[SharedEngine, Lease]:

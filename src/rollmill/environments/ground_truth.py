@@ -14,7 +14,9 @@ _BLANKS = {"split": "", "family": "", "question": ""}
 def for_grading(task: Task) -> Task:
     """Without the text that only a prompt needs. A user's `score` may read the question."""
     question = task.question if task.definition else ""
-    return replace(task, question=question, evidence="", schema="", ready_prompt=None, source="")
+    return replace(
+        task, question=question, evidence="", schema="", ready_prompt=None, source="", reply_keys=[]
+    )
 
 
 def pack(task: Task) -> str:

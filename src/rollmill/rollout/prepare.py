@@ -20,7 +20,8 @@ from rollmill.environments.loader import Environments
 from rollmill.environments.reading import audited_tasks, read_questions
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.replies import open_thought
-from rollmill.store.atomic import write_json, write_text
+from rollmill.rollout.replay import with_replies
+from rollmill.store.atomic import write_json, write_jsonl, write_text
 from rollmill.store.layout import Layout
 from rollmill.store.tables import read_rows, write_rows
 
@@ -60,7 +61,12 @@ def write_tasks(
     config: Config, threads: int = 1, *, questions: Path | None = None, output: Path | None = None
 ) -> None:
     layout = Layout(config.output)
-    tasks = tasks_of(config, list(read_rows(questions or layout.questions, Task)), threads)
+    layout.unused_replies.unlink(missing_ok=True)
+    supplied, unused = with_replies(config, list(read_rows(questions or layout.questions, Task)))
+    if unused:
+        write_jsonl(layout.unused_replies, unused)
+        say(f"{layout.unused_replies} lists them all.")
+    tasks = _audited(config, supplied, threads, cached=True)
     write_rows(output or layout.tasks, Task, tasks)
     print_audit(config, tasks)
 
@@ -80,6 +86,10 @@ def questions_of(config: Config) -> list[Task]:
 
 
 def tasks_of(config: Config, questions: Sequence[Task], jobs: int = 1, *, cached: bool = True) -> list[Task]:
+    return _audited(config, with_replies(config, questions)[0], jobs, cached=cached)
+
+
+def _audited(config: Config, questions: Sequence[Task], jobs: int, *, cached: bool) -> list[Task]:
     with Environments.of(config, jobs, cached=cached) as environments:
         return audited_tasks(
             config.data,

@@ -77,7 +77,7 @@ class Brancher:
                 continue
             prompt = self._prompt(task, self._template.messages(visible), asked)
             prompt = prompts.setdefault(prompt.group_id, prompt)
-            for index in self._indices(lineage):
+            for index in self._indices(task, lineage):
                 group = prompt.group_id
                 nodes.append(node(path=f"{prefix}{index}", group_id=group, sample_id=sample_id(group, index)))
                 if index not in prompt.indices:
@@ -109,11 +109,11 @@ class Brancher:
             repeat=sum(_group_id(task, above, text) in asked for above in self._above) if asked else 0,
         )
 
-    def _indices(self, lineage: Sequence[Node]) -> Sequence[int]:
+    def _indices(self, task: Task, lineage: Sequence[Node]) -> Sequence[int]:
         if lineage and lineage[-1].stage == self._stage.paired_with and lineage[-1].sample_id:
             # Evaluation may draw more samples of a first stage than its partner has.
             return [lineage[-1].index % self._stage.k]
-        return range(self._stage.k)
+        return range(self._stage.k if lineage else task.first_draws(self._stage.k))
 
 
 def _shown(tree: TaskTree, stage: Stage, node: Node) -> str | None:

@@ -65,6 +65,8 @@ class Sampler:
         )
         if self._stage.many_turn:
             return [replace(draw, key=digest(draw.key, task.content_digest, self._limits)) for draw in draws]
+        if self._engine.model.engine == "replay":
+            return [replace(draw, key=task.reply_keys[draw.index]) for draw in draws]
         return list(draws)
 
     async def fill(self, tree: TaskTree, prompts: Sequence[Prompt]) -> list[Sample]:
@@ -125,7 +127,7 @@ class Sampler:
                 text=row.text,
                 finish_reason=row.finish_reason,
                 prompt_tokens=row.prompt_tokens,
-                completion_tokens=None if row.token_ids is None else len(row.token_ids),
+                completion_tokens=row.length,
                 token_ids=row.token_ids,
                 logprobs=row.logprobs,
             )

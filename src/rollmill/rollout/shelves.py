@@ -21,6 +21,7 @@ from rollmill.engines.protocol import Engine
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.replies import open_thought, parse_reply
 from rollmill.rollout.draws import WantedSample
+from rollmill.rollout.replay import ReplyFile
 from rollmill.store.cache import RowCache
 
 if TYPE_CHECKING:
@@ -33,6 +34,10 @@ CHARACTERS_PER_TOKEN = 3  # few enough that a reply of `max_tokens` is rarely ta
 
 
 def shelf_for(stage: Stage, model: Model, cache: RowCache[Any], renderer: Renderer) -> "Shelf[Any]":
+    if model.path:
+        return ReplayedReplies(cache, model, ReplyFile(model.path))
+    if model.is_chat:
+        return ChatRows(cache, model)
     if model.engine == "server":
         return ServerEpisodes(cache, model, renderer) if stage.many_turn else ServerReplies(cache, model)
     return Shelf(cache, model) if stage.many_turn else LocalReplies(cache, model)
@@ -90,6 +95,17 @@ class Shelf(Generic[Cached]):
 
     def _has_more_room(self, draw: WantedSample, row: Cached) -> bool:
         return False
+
+
+class ReplayedReplies(Shelf[Completion]):
+    """Every row is in the user's file, so none is drawn or cached."""
+
+    def __init__(self, cache: RowCache[Completion], model: Model, file: ReplyFile) -> None:
+        super().__init__(cache, model)
+        self._file = file
+
+    def look_up(self, draws: Sequence[WantedSample]) -> tuple[dict[str, Completion], dict[str, str]]:
+        return {draw.key: self._file.completion(draw) for draw in draws}, {}
 
 
 class LocalReplies(Shelf[Completion]):
@@ -213,6 +229,25 @@ class ServerEpisodes(ServerShelf[Episode]):
             return self._renderer.encode(draw.prompt.text)
         unanswered = "" if row.turns[-1].role == "assistant" else row.turns[-1].content
         return row.segments[-1].token_ids + self._renderer.encode(_padded(unanswered))
+
+
+class ChatRows(ServerShelf[Completion | Episode]):
+    """A probe would be paid for, so only the context that the server declares is believed."""
+
+    async def _room(self, client: "Client", draw: WantedSample, row: Completion | Episode) -> Room | None:
+        limit = client.context_length
+        if isinstance(row, Completion) and row.finish_reason == "length" and row.prompt_tokens and limit:
+            return Room(row.prompt_tokens + draw.sampling.max_tokens >= limit, limit)
+        return Room(True, limit) if self._looks_cramped(draw, row) else None
+
+    def _looks_cramped(self, draw: WantedSample, row: Completion | Episode) -> bool:
+        return (row.stop_reason if isinstance(row, Episode) else row.finish_reason) == "context"
+
+    def _is_empty(self, row: Completion | Episode) -> bool:
+        return not row.turns if isinstance(row, Episode) else row.finish_reason == "context"
+
+    def _witness(self, draw: WantedSample, row: Completion | Episode) -> str:
+        return ""
 
 
 def _ended_early(draw: WantedSample, reply: Completion) -> bool:

@@ -53,9 +53,11 @@ def _for_more_members(
     ledger: Ledger, group: Sequence[ScoredSample], stage: Stage, *, with_sequels: bool
 ) -> Iterator[Wish]:
     eldest = {each.sample.group_id: each.sample for each in reversed(group)}
+    most = stage.max_k or 0
+    most = ledger.tree.task.first_draws(most) if stage is ledger.tree.stages[0] else most
     for group_id, sample in reversed(eldest.items()):
         drawn = 1 + max(each.sample.index for each in group if each.sample.group_id == group_id)
-        indices = range(drawn, min(drawn + max(drawn // DRAWS_PER_STEP, 1), stage.max_k or 0))
+        indices = range(drawn, min(drawn + max(drawn // DRAWS_PER_STEP, 1), most))
         if indices and sample.finish_reason != "context" and any(stage.temperatures):
             nodes = tuple(extra_node(ledger.places[sample.sample_id][0], index) for index in indices)
             yield Wish(nodes, with_sequels, len(nodes) / (len(group) + 2))  # by Laplace's rule of succession

@@ -28,9 +28,19 @@ class Layout:
         return self.root / "tasks.parquet"
 
     @property
+    def unused_replies(self) -> Path:
+        """Exists while a replayed file has replies with no task, or requests that failed."""
+        return self.root / "unused_replies.jsonl"
+
+    @property
     def unread_templates(self) -> Path:
         """Exists while a first stage's chat template is out of reach, so that the next run tries again."""
         return self.root / "models" / "unread-templates.txt"
+
+    @property
+    def spending(self) -> Path:
+        """An account for each model behind a chat API."""
+        return self.root / "spending"
 
     def fetched_model(self, model: str) -> Path:
         return self.root / "models" / "fetched" / f"{model}.json"

@@ -6,17 +6,30 @@ from datetime import date
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    JsonValue,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
+from rollmill.core.config.price import Money, Price
 from rollmill.core.config.section import Place, Section, complaint
 
 _KEYS_OF_SOME_ENGINES = {
+    ("replay",): ("path",),
+    ("transformers", "vllm", "server"): ("revision", "gpus"),
     ("transformers",): ("batch_size",),
     ("transformers", "vllm"): ("adapter", "dtype", "context_length", "gpu_memory_share"),
     ("vllm",): ("command", "args", "tensor_parallel_size", "startup_timeout_s"),
     ("vllm", "server"): ("concurrency", "timeout_s", "retries"),
-    ("server",): ("url", "served_name", "api_key_env"),
+    ("server",): ("url", "served_name", "api_key_env", "api"),
 }
+_KEYS_OF_CHAT = ("extra_body", "requests_per_minute", "price", "max_cost")
+_FIELDS_SET_PER_REQUEST = ("model", "messages", "tools", "n", "stream")
 # Given in `args`, these would put the server out of step with the lease, the fingerprint or the client.
 _FLAGS_WITH_A_KEY = {
     "--model": "model",
@@ -42,10 +55,11 @@ Text = Annotated[str, Field(min_length=1)]
 class Model(Section):
     """One model and the engine that runs it."""
 
-    engine: Literal["transformers", "vllm", "server"] = "transformers"
-    """In process, a `vllm serve` that each job starts, or a server that is already running."""
+    engine: Literal["transformers", "vllm", "server", "replay"] = "transformers"
+    """In process, a `vllm serve` that each job starts, a server that is already running, or a file of
+    replies that were made elsewhere."""
     model: Text | None = None
-    """A hub name or a folder. For a `server` it names only the tokenizer and chat template."""
+    """A hub name or a folder. For a `server` or a `replay` it names only the tokenizer and chat template."""
     revision: Text | None = None
     """A hub revision. For a `server`, any label, which must change with the weights."""
     adapter: Text | None = None
@@ -94,6 +108,34 @@ class Model(Section):
     """`vllm`, `server`: how often one request is sent again before the job fails. A 429 or 503 does
     not count while the server is serving other requests."""
 
+    path: Place | None = None
+    """`replay`: the file of replies, as rows with `task_id` and `reply` or as OpenAI batch results."""
+
+    @property
+    def loads_weights(self) -> bool:
+        return self.engine in ("transformers", "vllm")
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self.model or self.chat_format or self.chat_template)
+
+    api: Literal["completions", "chat"] = "completions"
+    """`server`: `chat` sends messages to `/chat/completions`, as [hosted models](teachers.md) require.
+    It uses no tokenizer, so `model` only stands in for a missing `served_name`."""
+    extra_body: dict[str, JsonValue] | None = None
+    """`api: chat`: further fields of each request, such as `reasoning_effort`. A null removes a field.
+    They are part of the cache key."""
+    requests_per_minute: PositiveFloat | None = None
+    """`api: chat`: the most requests that all of a run's jobs together send in a minute."""
+    price: Price | None = None
+    """`api: chat`: what a million tokens cost, for `estimate`, the summary and `max_cost`."""
+    max_cost: Money | None = None
+    """`api: chat`: the run stops when this model has cost so much, over all runs into this `output`."""
+
+    @property
+    def is_chat(self) -> bool:
+        return self.api == "chat"
+
     @property
     def job_gpus(self) -> int:
         """The GPUs that a generate job asks a scheduler for."""
@@ -104,9 +146,18 @@ class Model(Section):
     @property
     def urls(self) -> tuple[str, ...]:
         """Each server's root, without `/v1`."""
+        return tuple(dict.fromkeys(root for root, _ in self._addresses()))
+
+    @property
+    def route_prefix(self) -> str:
+        """What stands between a server's root and a route such as `/models`."""
+        return next((prefix for _, prefix in self._addresses()), "/v1")
+
+    def _addresses(self) -> list[tuple[str, str]]:
         given = (self.url,) if isinstance(self.url, str) else self.url or ()
-        roots = (re.sub(r"/v1(/completions)?$", "", url.rstrip("/")) for url in given)
-        return tuple(dict.fromkeys(roots))
+        if self.is_chat:
+            return [_split_chat_url(url.rstrip("/")) for url in given]
+        return [(re.sub(r"/v1(/completions)?$", "", url.rstrip("/")), "/v1") for url in given]
 
     @property
     def flags(self) -> dict[str, list[str]]:
@@ -133,6 +184,13 @@ class Model(Section):
     def _split_as_a_shell_would(cls, given: Any) -> Any:
         return shlex.split(given) if isinstance(given, str) else given
 
+    @model_validator(mode="before")
+    @classmethod
+    def _name_no_tokenizer_for_chat(cls, given: Any) -> Any:
+        if isinstance(given, dict) and (given.get("engine"), given.get("api")) == ("server", "chat"):
+            return given | {"model": None, "served_name": given.get("served_name") or given.get("model")}
+        return given
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         for engines, keys in _KEYS_OF_SOME_ENGINES.items():
@@ -140,10 +198,18 @@ class Model(Section):
                 if getattr(self, key) != Model.model_fields[key].default:
                     fix = f"Remove it, or set `engine: {engines[-1]}`."
                     raise complaint(key, f"the `{self.engine}` engine does not use this key. {fix}")
+        for key in () if self.is_chat else _KEYS_OF_CHAT:
+            if getattr(self, key) is not None:
+                raise complaint(
+                    key, "only a `server` with `api: chat` uses this key. Remove it, or set that."
+                )
         if self.chat_template and self.chat_format:
             raise complaint("chat_format", "`chat_template` already says how to render. Remove one of them.")
         if self.engine == "server":
             self._check_server()
+        elif self.engine == "replay":
+            if self.path is None:
+                raise complaint("path", "a `replay` needs its file of replies, such as replies.jsonl.")
         elif self.model is None:
             raise complaint("model", "this key is required. Give a hub name or a folder.")
         elif self.engine == "vllm":
@@ -157,9 +223,13 @@ class Model(Section):
             raise complaint("url", "a `server` needs its address, such as http://localhost:8000.")
         for url in self.urls:
             _check_url(url)
-        if self.model is None and self.chat_format is None:
+        if self.is_chat:
+            self._check_chat()
+        elif self.model is None and self.chat_format is None:
             raise complaint(
-                "model", "name the server's tokenizer (a hub name or folder), or a `chat_format`."
+                "model",
+                "name the server's tokenizer (a hub name or folder), or a `chat_format`. "
+                "For a hosted model, set `api: chat`.",
             )
         if self.model is None and self.served_name is None:
             raise complaint("served_name", "this key is required where there is no `model`. Add it.")
@@ -175,6 +245,18 @@ class Model(Section):
         if self.api_key_env is not None and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", self.api_key_env):
             raise complaint("api_key_env", "expected a variable's name, such as VLLM_API_KEY, with no `$`.")
 
+    def _check_chat(self) -> None:
+        for key in ("chat_template", "chat_format"):
+            if getattr(self, key):
+                raise complaint(key, "with `api: chat` the server renders the messages. Remove this key.")
+        if self.max_cost is not None and self.price is None:
+            raise complaint("max_cost", "it needs a `price`, such as {input: 2.5, output: 10}.")
+        for field in _FIELDS_SET_PER_REQUEST:
+            if field in (self.extra_body or {}):
+                raise complaint("extra_body", f"rollmill decides `{field}` for each request. Remove it.")
+        if len({prefix for _, prefix in self._addresses()}) > 1:
+            raise complaint("url", "some of these addresses have their routes under /v1 and some do not.")
+
     def _check_vllm(self) -> None:
         if self.job_gpus % (self.tensor_parallel_size or 1):
             raise complaint("tensor_parallel_size", f"it must divide `gpus`, which is {self.gpus}.")
@@ -183,6 +265,14 @@ class Model(Section):
                 raise complaint("args", f"remove {flag} and use the key `{_FLAGS_WITH_A_KEY[flag]}`.")
             if flag in _FLAGS_SET_PER_JOB:
                 raise complaint("args", f"each job chooses its own {flag}. Remove it.")
+
+
+def _split_chat_url(url: str) -> tuple[str, str]:
+    """Hosts differ: `/v1`, `/api/paas/v4`, `/v1beta/openai`. Only an address with no version gets `/v1`."""
+    base = url.removesuffix("/chat/completions")
+    if base.endswith("/v1"):
+        return base.removesuffix("/v1"), "/v1"
+    return base, "" if base != url or re.search(r"[^/]/v\d", base) else "/v1"
 
 
 def _check_url(url: str) -> None:

@@ -140,7 +140,10 @@ def _check_stage(config: Config, key: str, stage: Stage, earlier: Sequence[Stage
         raise ConfigError(f"{key}.output: a critique needs a draft. Put a stage that answers before it.")
     if stage.when is not None and not above:
         raise ConfigError(f"{key}.when: a task's first stage always runs. Narrow it with `families`.")
-    if stage.many_turn and config.models[stage.model].model is None:
+    if config.models[stage.model].engine == "replay":
+        _check_replayed(key, stage, above)
+    model = config.models[stage.model]
+    if stage.many_turn and model.model is None and not model.is_chat:
         raise ConfigError(f"models.{stage.model}.model: episodes extend token ids. Name the tokenizer here.")
     for other in earlier:
         if other.prompt == stage.prompt and _pass_for_one_server(config, other.model, stage.model):
@@ -154,6 +157,19 @@ def _check_stage(config: Config, key: str, stage: Stage, earlier: Sequence[Stage
             raise ConfigError(f"{key}.paired_with: '{stage.paired_with}' must come right before this stage.")
         if above[-1].k != stage.k:
             raise ConfigError(f"{key}.k: paired stages need the same k. Set it to {above[-1].k}.")
+
+
+def _check_replayed(key: str, stage: Stage, above: Sequence[Stage]) -> None:
+    if above:
+        raise ConfigError(
+            f"{key}.model: only a first stage can be replayed, since a stored reply was not written about "
+            f"this run's samples of '{above[-1].name}'. To grade the file, make '{stage.name}' the first stage."
+        )
+    if stage.many_turn:
+        raise ConfigError(
+            f"{key}.model: a stage of many turns cannot be replayed, since each reply depends on what the "
+            "environment answered to the one before."
+        )
 
 
 def _pass_for_one_server(config: Config, *names: str) -> bool:
@@ -215,8 +231,10 @@ def _check_recipes(config: Config, section: str, recipes: Mapping[str, Recipe]) 
         key = f"{section}.{name}"
         require_known(key, "stage", name, (stage.name for stage in config.stages))
         stage = config.stage(name)
-        if config.models[stage.model].engine == "server":
-            raise ConfigError(f"{key}: a `server` cannot load new weights. Use `vllm` or `transformers`.")
+        if not (model := config.models[stage.model]).loads_weights:
+            raise ConfigError(
+                f"{key}: a `{model.engine}` cannot load new weights. Use `vllm` or `transformers`."
+            )
         if section == "warm_start" and (recipe.method != "sft" or recipe.data == "best"):
             raise ConfigError(
                 f"{key}: nothing is sampled before a warm start. Use `method: sft, data: gold`."

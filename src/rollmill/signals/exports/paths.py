@@ -201,6 +201,9 @@ def check_exports(config: Config) -> None:
             require_known(f"exports.{key}", "stage", name, (stage.name for stage in config.stages))
             if problem := _why_not(config, key, config.stage(name)):
                 raise ConfigError(f"exports.{key}: {problem}")
+    for stage in config.stages if config.exports.rendered else ():
+        if not config.models[stage.model].has_template:
+            raise ConfigError(f"exports.rendered: it needs a chat template. Set models.{stage.model}.model.")
     for stage in config.stages if config.exports.check else ():
         if config.models[stage.model].model is None:
             raise ConfigError(

@@ -1,0 +1,79 @@
+"""Stages whose replies were made elsewhere.
+
+The audit gives each task the keys of its replies, and the file then stands in for the stage's cache. So no
+engine starts, and no copy of a reply can outlive an edit.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from rollmill.core.config import Config
+from rollmill.core.errors import InputError
+from rollmill.core.generation import Completion
+from rollmill.core.task import Task
+from rollmill.prompts.replies import open_thought, parse_reply
+from rollmill.rollout.draws import WantedSample
+from rollmill.tasks.matching import Unused, match_replies
+from rollmill.tasks.replies import Reply, ReplyRow, read_replies
+
+
+def with_replies(config: Config, questions: Sequence[Task]) -> tuple[list[Task], list[Unused]]:
+    """Every question takes part in the matching, so `limit` and `sample` leave no reply without its task."""
+    files = {s.name: path for s in config.stages if (path := config.models[s.model].path)}
+    matches = {path: match_replies(read_replies(path), questions) for path in dict.fromkeys(files.values())}
+    for path, found in matches.items():
+        found.report(path)
+
+    def supplied(task: Task) -> Task:
+        stages = config.stages_for(task.environment, task.family)
+        path = files.get(stages[0].name) if stages else None
+        return _supplied(task, path, matches[path].rows.get(task.task_id, [])) if path else task
+
+    return list(map(supplied, questions)), [each for found in matches.values() for each in found.unused]
+
+
+def _supplied(task: Task, path: Path, rows: Sequence[ReplyRow]) -> Task:
+    if keys := [key for row in rows for key in row.keyed()]:
+        return replace(task, reply_keys=keys)
+    faults = (f"failed_request: {row.where}: {each.fault}" for row in rows for each in row.replies)
+    return replace(task, excluded=task.excluded or next(faults, f"no_reply: {path} has none for it"))
+
+
+class ReplyFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def completion(self, draw: WantedSample) -> Completion:
+        if (reply := self._replies.get(draw.key)) is None:
+            raise InputError(f"{self._path} has changed since this run read it. Run again.")
+        return Completion(
+            text=_text(reply, open_thought(draw.prompt.text)), finish_reason=reply.finish_reason
+        )
+
+    @cached_property
+    def _replies(self) -> dict[str, Reply]:
+        return {key: reply for row in read_replies(self._path) for key, reply in row.keyed().items()}
+
+
+def _text(reply: Reply, opened: str) -> str:
+    """As the model would have written it after a prompt that ends in `opened`."""
+    opener = opened or "<think>"
+    closer = f"\n{opener[0]}/{opener[1:]}\n\n"
+    is_cut = reply.finish_reason == "length"
+    if reply.reasoning and not parse_reply(reply.text).reasoning:
+        ending = "" if is_cut and not reply.text.strip() else closer + reply.text.lstrip()
+        text = ("" if opened else f"{opener}\n") + reply.reasoning.strip() + ending
+    elif opened and reply.text.lstrip().startswith(opened):
+        return reply.text.lstrip().removeprefix(opened).lstrip()
+    elif opened and not is_cut and parse_reply(reply.text, opened).unfinished:
+        text = closer + reply.text  # whoever saved it left the thought out
+    else:
+        return reply.text
+    if opened and not is_cut and parse_reply(text, opened).unfinished:
+        raise InputError(
+            f"The chat template opens a thought with {opened}, and a replayed reply does not close it. "
+            "Give the replies as the model wrote them, or remove `model` and `chat_template`."
+        )
+    return text

@@ -1,0 +1,186 @@
+"""Replies that were made elsewhere: plain rows, a driver's trees and OpenAI batch results."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path, PureWindowsPath
+from typing import Any, Literal
+
+from rollmill.core.errors import InputError
+from rollmill.core.ids import digest
+from rollmill.tasks.delimited import column_key
+from rollmill.tasks.fields import QUESTION_COLUMNS
+from rollmill.tasks.files import Record, read_records
+from rollmill.tasks.rows import ID_COLUMNS, Row, is_blank, printed
+
+_LISTS = ("samples", "responses", "completions", "generations", "choices", "planners", "trajectories")
+# A name of an earlier rank hides the later ones, as a raw reply does the query that was cut out of it.
+_RANKS = (
+    ("reply", "replies"),
+    ("response", "completion", "generation", *_LISTS),
+    ("pred_sql", "predicted_sql", "prediction", "predictions", "output", "outputs", "text"),
+)
+REPLY_COLUMNS = tuple(name for rank in _RANKS for name in rank)
+_PLURALS = ("replies", "predictions", "outputs", *_LISTS)
+_REASONING = ("reasoning", "reasoning_content", "thinking")
+_FINISH = ("finish_reason", "finish_reasons", "stop_reason")
+_WHOLE = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls", "function_call")
+_CUT_OFF = ("length", "max_tokens", "model_length")
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    text: str = ""
+    reasoning: str = ""
+    finish_reason: Literal["stop", "length"] = "stop"
+    fault: str | None = None  # why there is no reply, where the model is not to blame
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ReplyRow:
+    """One row's replies, and how it names their task."""
+
+    where: str
+    number: int  # among the file's rows
+    task_id: str | None
+    may_be_numbered: bool  # a batch's ids must differ, so a task's requests are often numbered
+    question: str | None
+    db_id: str | None
+    evidence: str | None
+    replies: list[Reply]
+
+    def keyed(self) -> dict[str, Reply]:
+        """The usable replies, each under a key that changes with its content."""
+        return {digest(self.number, at, each): each for at, each in enumerate(self.replies) if not each.fault}
+
+
+def read_replies(path: Path) -> list[ReplyRow]:
+    if not (rows := reply_rows(read_records(path, expect=(*REPLY_COLUMNS, "custom_id")))):
+        raise InputError(f"{path} holds no replies.")
+    return rows
+
+
+def reply_rows(records: Iterable[Record]) -> list[ReplyRow]:
+    return [_reply_row(Row(record), number) for number, record in enumerate(records)]
+
+
+def reply_column(record: Record) -> str | None:
+    """The field that holds a row's replies."""
+    fields = record.by_key()
+    present = [[name for name in rank if column_key(name) in fields] for rank in _RANKS]
+    for names in filter(None, present):
+        filled = [name for name in names if not is_blank(fields[column_key(name)])]
+        if len(filled) > 1:
+            raise record.error(
+                f"`{filled[0]}` or `{filled[1]}` could be the reply. Name the right one `reply`."
+            )
+        return (filled or names)[0]
+    return None
+
+
+def _reply_row(row: Row, number: int) -> ReplyRow:
+    question, path = row.text(*QUESTION_COLUMNS), row.name("db_path")
+    return ReplyRow(
+        where=row.record.where,
+        number=number,
+        # Beside a question, a mere `id` more likely counts the rows.
+        task_id=row.name(*ID_COLUMNS, "custom_id", *(() if question else ("id",))),
+        may_be_numbered=not row.filled(*ID_COLUMNS) and row.filled("custom_id"),
+        question=question,
+        db_id=row.name("db_id", "database", "db") or (path and PureWindowsPath(path).stem),
+        evidence=row.text("evidence", "external_knowledge"),
+        replies=list(_replies(row)),
+    )
+
+
+def _replies(row: Row) -> Iterator[Reply]:
+    record, error = row.record, row.first(("error",))[1]
+    column = reply_column(record)
+    value = record.get(column) if column else None
+    if isinstance(value, str) and column in _PLURALS and value.lstrip().startswith("["):
+        value = printed(value.strip())  # a table's cell
+    # Beside a reply, an `error` is more likely what its query gave.
+    if error and (is_blank(value) or isinstance(value, dict)):
+        yield Reply(fault=_described(error))
+    elif column is None:
+        is_request = row.filled("custom_id") and row.filled("body")
+        raise record.error(row.absence(("reply",)) + " It is a batch's request, not its result." * is_request)
+    elif isinstance(value, dict) and value.keys() & {"status_code", "body", "choices"}:
+        yield from _of_response(row, value)
+    elif column == "trajectories":
+        yield from _of_tree(row, value)
+    elif isinstance(value, list):
+        yield from _of_list(row, column, value)
+    else:
+        yield _one(row, value, record.fields)
+
+
+def _of_response(row: Row, response: dict[str, Any]) -> Iterator[Reply]:
+    body, status = response.get("body", response), response.get("status_code") or 200
+    body = body if isinstance(body, dict) else {}
+    if body.get("error") or status != 200:
+        yield Reply(fault=f"status {status}: {_described(body.get('error') or body)}")
+    elif not isinstance(choices := body.get("choices"), list):
+        raise row.record.error("its response has no `choices`. Only chat and text completions are read.")
+    else:
+        yield from [_one(row, choice, {}) for choice in choices] or [Reply(fault="it has no choices")]
+
+
+def _of_tree(row: Row, leaves: object) -> list[Reply]:
+    """The first stage of rollmill's own trajectories, each of whose samples begins several leaves."""
+    try:
+        steps = {leaf["steps"][0]["sample_id"]: leaf["steps"][0] for leaf in leaves}  # type: ignore[attr-defined]
+    except (LookupError, TypeError):
+        raise row.record.error(
+            "its `trajectories` are not rollmill's, which have `steps`. Write rows with `task_id` and `reply`."
+        ) from None
+    if any("turns" in step for step in steps.values()):
+        raise row.record.error("it holds episodes of many turns, which cannot be replayed.")
+    return [_one(row, step, {}) for step in steps.values()]
+
+
+def _of_list(row: Row, column: str, items: list[Any]) -> list[Reply]:
+    if any(
+        isinstance(item, dict) and item.get("role", "assistant") not in ("assistant", None) for item in items
+    ):
+        raise row.record.error(f"`{column}` is a conversation. Give the assistant's one reply alone.")
+    beside: list[dict[str, Any]] = [{} for _ in items]
+    for name, value in (row.first(_REASONING), row.first(_FINISH)):
+        values = value if isinstance(value, list) else [value] * len(items)
+        if len(values) != len(items):
+            raise row.record.error(f"`{column}` has {len(items)} items, but `{name}` has {len(values)}.")
+        for fields, each in zip(beside, values, strict=True):
+            fields[name] = each
+    replies = [_one(row, item, fields) for item, fields in zip(items, beside, strict=True)]
+    # MATS keeps distinct plans, and then repeats each for every critique and fix below it.
+    return list(dict.fromkeys(replies)) if column == "planners" else replies
+
+
+def _one(row: Row, item: object, beside: dict[str, Any]) -> Reply:
+    """`item` is a text, a message or a choice. `beside` may hold its reasoning and its finish reason."""
+    own = item if isinstance(item, dict) else {"text": item}
+    message = own["message"] if isinstance(own.get("message"), dict) else own
+    names = [name for name in ("content", "text", "reply") if name in message]
+    if not (names or own.get("error") or message.get("role")):
+        raise row.record.error(f"a reply is {item!r:.60}, which has no `text` or `content`.")
+    text = next((message[name] for name in names if message[name] is not None), None)
+    about = Row(replace(row.record, fields=beside | own | message))
+    reasoning, finish = about.text(*_REASONING) or "", (about.name(*_FINISH) or "stop").lower()
+    if isinstance(text, list) and all(isinstance(part, dict) and "type" in part for part in text):
+        text = "".join(str(part.get("text", "")) for part in text if part["type"] in ("text", "output_text"))
+    if isinstance(text, list | dict | bytes):
+        raise row.record.error(f"a reply should be text, not {text!r:.60}.")
+    if finish not in (*_WHOLE, *_CUT_OFF):
+        return Reply(fault=f"it ended with the reason {finish!r:.60}")
+    if is_blank(text) and (error := own.get("error")):
+        return Reply(fault=_described(error))
+    if not isinstance(text, str) and is_blank(text):
+        text = message.get("refusal") or ""
+        if not (text or reasoning or about.filled(*_FINISH)):
+            return Reply(fault="the reply is null")
+    return Reply(row.checked("reply", str(text)), reasoning, "length" if finish in _CUT_OFF else "stop")
+
+
+def _described(error: object) -> str:
+    if isinstance(error, dict):
+        error = error.get("message") or error.get("error") or error.get("code") or error
+    return str(error)[:300].encode(errors="replace").decode()

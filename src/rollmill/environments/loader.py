@@ -85,7 +85,7 @@ class Environments:
         """None for a built-in environment."""
         if (defined := self.defined.get(name)) is None:
             return None
-        files = _source_files(type(self[name]))
+        files = _source_files(type(self[name]), Path(defined.folder))
         return msgspec.structs.replace(defined, code=digest(list(map(file_digest, files))))
 
     def name_for(self, row: Row) -> str:
@@ -186,14 +186,16 @@ def _run_file(path: Path) -> types.ModuleType:
     return sys.modules[name]
 
 
-def _source_files(kind: type) -> list[Path]:
+def _source_files(kind: type, folder: Path) -> list[Path]:
     """The class's own files, and those of the user's modules that they import, even inside a function."""
     kinds = [each for each in kind.__mro__ if each.__module__.split(".")[0] not in ("rollmill", "__main__")]
     own = [getattr(sys.modules.get(each.__module__), "__file__", None) for each in kinds]
     # A pickled class has no module here, but its methods know their file.
     own += [f.__code__.co_filename for each in kinds for f in vars(each).values() if inspect.isfunction(f)]
     files = [Path(file) for file in own if file and file.endswith(".py") and Path(file).is_file()]
-    roots = [Path(root).absolute() for root in sys.path if not is_library(f"{root}/")]
+    # Any other folder on the path holds libraries, whose thousands of files are not worth reading.
+    above = {parent for file in files if not is_library(str(file)) for parent in file.parents}
+    roots = [folder, *above.intersection(Path(root).absolute() for root in sys.path)]
     for file in files:
         if not is_library(str(file)):
             files += {each for each in _imported(file, roots) if each.is_file()} - {*files}

@@ -98,8 +98,7 @@ class ScriptedServer:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._serve(listener))
 
-    async def _serve(self, listener):
-        app = web.Application(client_max_size=1 << 28)
+    def _add_routes(self, app):
         app.router.add_post("/v1/completions", self._completions)
         if not self._minimal:
             app.router.add_get("/health", self._health)
@@ -107,6 +106,10 @@ class ScriptedServer:
             app.router.add_get("/props", self._properties)
             if self._folder:
                 app.router.add_post("/tokenize", self._tokenize)
+
+    async def _serve(self, listener):
+        app = web.Application(client_max_size=1 << 28)
+        self._add_routes(app)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.01)
         await runner.setup()
         await web.SockSite(runner, listener, backlog=4096).start()

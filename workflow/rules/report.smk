@@ -22,6 +22,8 @@ rule report:
     output:
         layout.summary,
         page=report(layout.report, category="Results"),
+    params:
+        settings=dag.triggers.report(),
     script:
         "../scripts/report.py"
 

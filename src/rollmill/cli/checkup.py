@@ -24,6 +24,7 @@ from rollmill.dag.preflight import check_inputs
 from rollmill.dag.slurm import JobRequest, request
 from rollmill.engines.availability import INSTALL_VLLM, VLLM_PROGRAM, check_model, find_program
 from rollmill.engines.gpus import query_gpus, visible_gpus
+from rollmill.engines.server.chat import open_chat
 from rollmill.engines.server.client import open_server
 from rollmill.engines.vllm.toolchain import shortcomings
 from rollmill.environments.bash.sandbox import check_sandbox
@@ -165,8 +166,14 @@ def _managed_vllm(model: Model, on_cluster: bool) -> str:
 
 
 async def _one_token(model: Model) -> None:
-    async with open_server(model) as engine:
-        await engine.complete(Request("SELECT", Sampling(temperature=0, max_tokens=1), seed=0))
+    request = Request("SELECT", Sampling(temperature=0, max_tokens=1), seed=0)
+    if model.is_chat:  # a reasoning model may refuse to write a single token
+        request = Request(
+            "", Sampling(temperature=1, max_tokens=16), 0, 1, [{"role": "user", "content": "Hi"}]
+        )
+        model = model.model_copy(update={"max_cost": None})
+    async with open_chat(model, "doctor", None) if model.is_chat else open_server(model) as engine:
+        await engine.complete(request)
 
 
 def _training(config: Config) -> str:

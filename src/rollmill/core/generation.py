@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
 # "context" means that the prompt alone overflowed the model's context, so nothing was sampled.
-FinishReason = Literal["stop", "length", "context"]
+# "content_filter" means that a chat API refused the prompt or withheld the reply.
+FinishReason = Literal["stop", "length", "context", "content_filter"]
+NO_REPLY = ("context", "content_filter")
 
 
 class Message(TypedDict):
@@ -62,7 +64,13 @@ class Completion:
     token_ids: list[int] | None = None  # with the stop token or string; None if the server gives none
     logprobs: list[float] | None = None  # of each sampled token, before temperature and truncation
     prompt_tokens: int | None = None
+    completion_tokens: int | None = None  # as a server that gives no ids counted them
     room: Room | None = None
+
+    @property
+    def length(self) -> int | None:
+        """In tokens."""
+        return self.completion_tokens if self.token_ids is None else len(self.token_ids)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

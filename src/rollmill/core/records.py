@@ -6,7 +6,7 @@ from typing import Literal
 from rollmill.core.episode import Segment, Turn
 from rollmill.core.generation import Message
 
-Status = Literal["ok", "error", "timeout", "too_large", "refused", "no_sql", "gold_error"]
+Status = Literal["ok", "error", "timeout", "too_large", "refused", "no_sql", "gold_error", "content_filter"]
 Verdict = Literal["correct", "incorrect"]
 
 UNFINISHED_THOUGHT = "unfinished_thought"  # a grade's flag

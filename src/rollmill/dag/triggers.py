@@ -188,6 +188,11 @@ class Triggers:
             [tree.name for tree in self.plan.trees], _dump(self._config, {"pairs", "evaluation", "exports"})
         )
 
+    def report(self) -> str:
+        return digest(
+            {name: _dump(model, {"price"}) for name, model in self._config.models.items() if model.price}
+        )
+
     def _wording(self, stage: Stage) -> object:
         return stage.model_dump(
             mode="json", exclude=_SAMPLING | {"episodes_at_once", "sections", "max_k", "subtrees"}

@@ -1,8 +1,18 @@
 """What the tree needs of an engine."""
 
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from rollmill.core.generation import Completion, Request
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The folders in which an engine that is paid for keeps what it bought, and its account."""
+
+    cache: Path
+    spending: Path
 
 
 class Engine(Protocol):

@@ -10,6 +10,11 @@ class ChatFormat:
     bos: str = ""  # which the tokenizers of this family add to any text
 
 
+# Stands for the prompt that a chat API renders out of sight. It is in cache keys, so it must never change.
+MESSAGES_AS_LINES = (
+    r"{% for each in (tools or []) + messages %}{{ each | tojson(sort_keys=true) + '\n' }}{% endfor %}"
+)
+
 CHAT_FORMATS = {
     "qwen": ChatFormat(
         "{% for message in messages %}"

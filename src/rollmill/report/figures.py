@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from rollmill.core.errors import InputError
+from rollmill.report.wording import counted, money
 from rollmill.store.layout import Layout
 
 SUMMARY_FORMAT = 1
@@ -137,6 +138,28 @@ class Headline:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Bill:
+    """What all runs into this folder have bought from one chat API. A reused sample is not bought again."""
+
+    model: str
+    requests: int
+    input_tokens: int
+    output_tokens: int
+    uncounted: int  # requests whose tokens were estimated from their text
+    cost: float | None  # None without a `price`
+    dropped: list[str]  # the fields that the API would not take
+
+    @property
+    def sentence(self) -> str:
+        verb = "has taken" if self.cost is None else f"has cost {money(self.cost)}, for"
+        guessed = f" The tokens of {self.uncounted:,} are estimates." if self.uncounted else ""
+        return (
+            f"{self.model} {verb} {self.input_tokens:,} input and {self.output_tokens:,} output tokens "
+            f"in {counted(self.requests, 'request')}.{guessed}"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Summary:
     format: int = SUMMARY_FORMAT
     rollmill: str
@@ -146,6 +169,8 @@ class Summary:
     audit: list[SplitAudit]
     trees: list[TreeFigures]
     notes: list[str] = field(default_factory=list)  # what a reader should know before trusting the figures
+    bills: list[Bill] = field(default_factory=list)
+    cost: float | None = None  # of the bills that have a price
 
 
 @dataclass(frozen=True)

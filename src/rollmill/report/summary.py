@@ -8,6 +8,7 @@ from typing import Any
 
 from rollmill.core.config import Config
 from rollmill.core.plan import Plan, Tree
+from rollmill.report.bills import bills, chat_notes
 from rollmill.report.comparisons import comparisons
 from rollmill.report.duck import Connection, literal, records, statement
 from rollmill.report.figures import (
@@ -53,13 +54,17 @@ def write_summary(config: Config) -> None:
             for tree in plan.trees
         ]
         compared = list(comparisons(connection, plan))
+    billed = bills(config)
+    costs = [bill.cost for bill in billed if bill.cost is not None]
     summary = Summary(
         **run,
         headline=headline(trees, compared, audit),
         comparisons=compared,
         audit=audit,
         trees=trees,
-        notes=list(notes(config, trees)),
+        notes=[*notes(config, trees), *chat_notes(config, trees, billed)],
+        bills=billed,
+        cost=math.fsum(costs) if costs else None,
     )
     write_json(Layout(config.output).summary, summary)
 

@@ -29,7 +29,7 @@ def print_summary(output: Path) -> None:
     console.print()
     for note in summary.notes:
         console.print(f"Note: {printable(note)}", style="yellow", soft_wrap=True)
-    for line in (*_exclusions(summary), *_places(Layout(output))):
+    for line in (*(bill.sentence for bill in summary.bills), *_exclusions(summary), *_places(Layout(output))):
         console.print(line, soft_wrap=True)
 
 

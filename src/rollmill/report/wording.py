@@ -9,6 +9,7 @@ OUTCOMES = {
     "refused": "refused",
     "no_sql": "no answer",
     "gold_error": "gold failed",
+    "content_filter": "content filter",
 }
 FINDINGS = {"better": "better", "worse": "worse", "no_gain": "no gain", "cannot_tell": "cannot tell"}
 ABSENT = "\N{EN DASH}"
@@ -29,6 +30,11 @@ def points(difference: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def money(amount: float) -> str:
+    """In whatever currency the prices are in."""
+    return f"{amount:,.2f}" if amount >= 0.1 or not amount else f"{amount:.6f}".rstrip("0").ljust(4, "0")
 
 
 def round_label(name: str) -> str:

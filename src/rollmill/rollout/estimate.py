@@ -5,6 +5,7 @@ taken to differ and every `when` to hold, so those counts are upper bounds.
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -46,6 +47,9 @@ class Cost:
     prompt_tokens: int = 0  # of the distinct prompts that are still to be sampled
     exact: bool = True
     most: int = 0  # generations, if every group draws all that its `max_k` allows
+    # Of the new generations, where the model has a `price`.
+    least_money: float | None = None  # for the prompts alone
+    most_money: float | None = None  # if every reply fills `max_tokens` and is asked for on its own
 
 
 def estimate(config: Config, jobs: int = 1) -> list[Cost]:
@@ -93,7 +97,7 @@ class _StageEstimate:
             unknown = replace(fetched, fingerprint=UNKNOWN_WEIGHTS)
             self._files = model_files(config, tree.round, name) if is_trained else unknown
         model, environment = config.models[stage.model], judges.environments[stage.environment]
-        has_template = self._files.folder is not None or model.chat_format is not None
+        has_template = self._files.folder is not None or model.chat_format is not None or model.is_chat
         # Any format is near enough in length.
         self._renderer = Renderer(
             model if has_template else Model.model_construct(chat_format="qwen"), self._files.folder
@@ -105,6 +109,7 @@ class _StageEstimate:
         never_started = EnginePool(1).engine(model, self._files, Path(), tree.round.name)
         cache = stage_cache(config, stage, self._files.fingerprint)
         self._sampler = Sampler(config, stage, self._renderer, environment, never_started, cache)
+        self._price = model.price
         self._stage, self._grader, self.cost = (
             stage,
             StageGrader(config, stage, judges),
@@ -112,7 +117,7 @@ class _StageEstimate:
         )
 
     def grow(self, all_trees: Sequence[TaskTree]) -> None:
-        stage, unsent = self._stage, dict[str, None]()
+        stage, unsent = self._stage, Counter[str]()  # generations by prompt
         cached: list[tuple[TaskTree, Sample]] = []
         for tree in (each for each in all_trees if stage.applies_to(each.task.environment, each.task.family)):
             known = all(sample.finish_reason for sample in tree.samples.values())
@@ -121,19 +126,31 @@ class _StageEstimate:
             tree.add_nodes(stage, nodes)
             is_cached = {}
             for draw, sample in self._sampler.cached(self._sampler.draws(tree.task, prompts)):
+                is_new = draw.key not in is_cached
                 is_cached[draw.key] = sample is not None
                 if sample:
                     cached.append((tree, sample))
                 else:
-                    unsent[draw.prompt.text] = None
+                    unsent[draw.prompt.text] += is_new
                     sample, tree.grades[draw.sample_id] = _placeholder(draw, self._files)
                 tree.samples[draw.sample_id] = sample
             self.cost.generations += len(is_cached)
             self.cost.cached += sum(is_cached.values())
         self.cost.prompt_tokens += self._tokens(list(unsent))
+        self._add_money(unsent)
         grades = self._grader.grade((tree.task, sample) for tree, sample in cached)
         for (tree, _), grade in zip(cached, grades, strict=True):
             tree.add_grades([grade])
+
+    def _add_money(self, unsent: Counter[str]) -> None:
+        """Each turn of an episode pays again for its prompt and its earlier replies."""
+        if not self._price:
+            return
+        stage, cost, turns = self._stage, self.cost, self._stage.turn_limit
+        replies = unsent.total() * turns * stage.max_tokens
+        read = turns * self._tokens(list(unsent.elements())) + replies * (turns - 1) / 2
+        cost.least_money = self._price.of(cost.prompt_tokens, 0)
+        cost.most_money = (cost.most_money or 0) + self._price.of(read, replies)
 
     def _tokens(self, texts: Sequence[str]) -> int:
         characters = sum(map(len, texts))

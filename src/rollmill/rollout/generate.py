@@ -16,10 +16,12 @@ from typing import Any
 from rollmill.core.config.references import ancestors, mixed_stages
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import InfrastructureError
+from rollmill.core.generation import NO_REPLY
 from rollmill.core.plan import Plan
 from rollmill.core.progress import Progress, say
 from rollmill.core.records import Grade, Node, Prompt, Sample
 from rollmill.engines.pool import EnginePool
+from rollmill.engines.protocol import Storage
 from rollmill.environments.judges import Judges
 from rollmill.environments.loader import Environments
 from rollmill.rollout.budget import Purse
@@ -62,7 +64,7 @@ async def _grow(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: b
         environments = stack.enter_context(Environments.of(config, threads))
         judges = stack.enter_context(Judges(environments))
         caches: dict[Path, RowCache[Any]] = {}
-        pool, levels = EnginePool(threads), []
+        pool, levels = EnginePool(threads, Storage(config.cache_folder, shard.layout.spending)), []
         for stage in stages:
             files, renderer = model_files(config, shard.tree.round, stage.name), renderer_for(shard, stage)
             log = shard.layout.log(f"engine.{shard.tree.name}.{stage.name}.{shard.index}")
@@ -152,7 +154,7 @@ class _StageTables(ExitStack):
             writer.add(rows[table])
         self.endings.update(sample.finish_reason for sample in samples)
         for _, group in itertools.groupby(samples, attrgetter("group_id")):
-            drawn = [(s.text, s.turns) for s in group if s.temperature and s.finish_reason != "context"]
+            drawn = [(s.text, s.turns) for s in group if s.temperature and s.finish_reason not in NO_REPLY]
             if len(drawn) > 1:
                 self.variety[any(each != drawn[0] for each in drawn)] += 1
 
@@ -162,6 +164,8 @@ def _report(shard: Shard, level: Level, endings: Counter[str], variety: Counter[
     say(f"{label}: {counts['reused']:,} rows reused, {counts['new']:,} new")
     if endings["context"]:
         say(f"{label}: {endings['context']:,} samples ran out of context")
+    if endings["content_filter"]:
+        say(f"{label}: a content filter refused {endings['content_filter']:,} samples")
     if endings["length"]:
         say(f"{label}: {endings['length']:,} of {endings.total():,} replies were cut off")
     if identical := variety[False]:

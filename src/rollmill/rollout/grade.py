@@ -48,9 +48,11 @@ class StageGrader:
                 places.append(_place(sample, reply))
                 # An episode that a limit ended has given no last word, only what it has produced.
                 spoke = not self._stage.many_turn or sample.finish_reason == "submitted"
-                submissions.append(
-                    Submission(task, reply.content if spoke else None, sample.answer, self._revises)
-                )
+                said = Submission(task, reply.content if spoke else None, sample.answer, self._revises)
+                if sample.finish_reason == "content_filter":
+                    said = Submission(task, None, None, self._revises)
+                    places[-1] |= {"status": "content_filter", "reward": 0.0, "correct": False}
+                submissions.append(said)
             else:
                 verdict, sections = read_critique(reply.content, self._stage.sections)
                 grades.append(Grade(**_place(sample, reply), verdict=verdict, sections=sections))
@@ -96,11 +98,8 @@ def _grade_of(place: dict[str, Any], judged: Judged) -> Grade:
     answer, outcome = judged
     place["flags"] += outcome.flags
     return Grade(
-        **place,
+        **{"status": outcome.status, "reward": outcome.reward, "correct": outcome.correct} | place,
         answer=answer,
-        status=outcome.status,
-        reward=outcome.reward,
-        correct=outcome.correct,
         feedback=outcome.feedback,
         error=outcome.error,
         preview=outcome.preview,

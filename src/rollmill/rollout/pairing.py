@@ -8,6 +8,7 @@ from typing import Literal
 from rapidfuzz.distance import Levenshtein
 
 from rollmill.core.config.stages import PairSet
+from rollmill.core.generation import NO_REPLY
 from rollmill.core.ids import number
 from rollmill.core.records import Credit, Grade, Sample
 from rollmill.rollout.credit import DIGITS, Ledger, Sequels
@@ -55,7 +56,7 @@ def groups_of(ledger: Ledger, rules: PairSet) -> list[list[ScoredSample]]:
 
 def contest(ledger: Ledger, group: Sequence[ScoredSample], rules: PairSet) -> Contest | None:
     """Replays the duel draw by draw, so draws that were made for another purpose change nothing."""
-    members = [each for each in group if not each.sample.extra and each.sample.finish_reason != "context"]
+    members = [each for each in group if not each.sample.extra and each.sample.finish_reason not in NO_REPLY]
     sequels = {each.sample.sample_id: ledger.sequels(each.sample.sample_id) for each in members}
     drawn = [each for each in sequels.values() if each.stage]
     first = min((each.first for each in drawn), default=1)
@@ -93,7 +94,7 @@ def choose_pairs(
     group: Sequence[ScoredSample], rules: PairSet, seed: int
 ) -> list[tuple[ScoredSample, ScoredSample]]:
     """Chosen and rejected sides: the best pair first, then those that reuse the fewest texts."""
-    replied = (each for each in reversed(group) if each.sample.finish_reason != "context")
+    replied = (each for each in reversed(group) if each.sample.finish_reason not in NO_REPLY)
     distinct = {(e.sample.group_id, e.text, e.score, e.sample.finish_reason): e for e in replied}.values()
     ranked = sorted(
         (

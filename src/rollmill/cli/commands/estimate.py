@@ -9,13 +9,15 @@ import typer
 def estimate(
     configfile: Annotated[Path, typer.Option(help="The configuration.")] = Path("config.yaml"),
 ) -> None:
-    """Audit the tasks, and count each stage's generations, tokens and cached share. Samples nothing."""
+    """Audit the tasks, and count each stage's generations, tokens, cost and cached share. Samples nothing."""
     from rich.console import Console
     from rich.table import Column, Table
 
     from rollmill.core.config import load_config
     from rollmill.core.cores import usable_cores
     from rollmill.dag.preflight import check_inputs
+    from rollmill.report.bills import bills
+    from rollmill.report.wording import money
     from rollmill.rollout import estimate as costing
 
     config = load_config(configfile)
@@ -37,6 +39,19 @@ def estimate(
     new, tokens = sum(c.generations - c.cached for c in costs), sum(c.prompt_tokens for c in costs)
     table.add_row("total", "", "", "", f"{'' if exact else '≤ '}{new:,}", f"{tokens:,}", style="bold")
     Console().print(table)
+    for bill in bills(config):
+        model = config.models[bill.model]
+        own = [cost for cost in costs if config.stage(cost.stage).model == bill.model]
+        if bill.cost is None:
+            typer.echo(f"{bill.model}: give it a `price` to see its cost.")
+            continue
+        low, high = sum(c.least_money or 0 for c in own), sum(c.most_money or 0 for c in own)
+        limit = "" if model.max_cost is None else f", and `max_cost` is {money(model.max_cost)}"
+        typer.echo(
+            f"{bill.model}: the new generations cost from about {money(low)}, for the prompts alone, to "
+            f"about {money(high)}, if every reply fills `max_tokens`. "
+            f"It has cost {money(bill.cost)} so far{limit}."
+        )
     if adaptive := [cost for cost in costs if cost.most > cost.generations]:
         least, most = sum(cost.generations for cost in costs), sum(cost.most for cost in costs)
         typer.echo(f"With `max_k`, the run takes from {least:,} generations, as above, to at most {most:,}:")

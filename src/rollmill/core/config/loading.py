@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 
 from rollmill.core.config.references import check_references
 from rollmill.core.config.root import Config
-from rollmill.core.errors import ConfigError
+from rollmill.core.errors import ConfigError, InputError
 from rollmill.core.text import read_text
 
 DEFAULT_CONFIG = Path("config.yaml")
@@ -38,6 +38,8 @@ def load_config(path: str | Path) -> Config:
 def read_settings(path: Path) -> dict[str, Any]:
     try:
         settings = yaml.load(read_text(path), _Loader)
+    except InputError as error:
+        raise ConfigError(str(error)) from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ConfigError(f"{path}, line {line}: not valid YAML: {error.problem}.") from None
@@ -115,7 +117,7 @@ def _with_defaults(section: Any, **defaults: Any) -> Any:
 
 
 def _in_bare_format(model: Any) -> Any:
-    if isinstance(model, dict) and model.get("chat_template"):
+    if isinstance(model, dict) and (model.get("chat_template") or model.get("api") == "chat"):
         return model
     return _with_defaults(model, chat_format="qwen")
 

@@ -133,7 +133,10 @@ class Client:
 
     async def served_names(self, server: Server) -> list[str]:
         """Empty where the server does not say. Raises `Fault` where it is not up."""
-        return [card.id for card in wire.read_cards(await self._get(server, "/v1/models"))]
+        return [card.id for card in await self._cards(server)]
+
+    async def _cards(self, server: Server) -> list[wire.Card]:
+        return wire.read_cards(await self._get(server, f"{self._model.route_prefix}/models"))
 
     async def _get(self, server: Server, route: str) -> bytes:
         patience_s = min(self._model.timeout_s, FIRST_CONTACT_S)
@@ -147,7 +150,7 @@ class Client:
 
     async def _greet(self, server: Server) -> Capacity | str:
         try:
-            cards = wire.read_cards(await self._get(server, "/v1/models"))
+            cards = await self._cards(server)
         except Fault as fault:
             server.failed()
             return f"{server.url} {fault}"

@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, TypeVar
 
 import msgspec
@@ -23,9 +24,16 @@ T = TypeVar("T")
 
 
 class Dispatcher:
-    def __init__(self, model: Model, urls: Sequence[str], key: str | None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        urls: Sequence[str],
+        key: str | None,
+        spacing: Callable[[], AbstractAsyncContextManager[None]] = nullcontext,
+    ) -> None:
+        """Every attempt asks for its turn inside `spacing`, which may hold it back."""
         self.router, self.transport = Router(urls), Transport(key)
-        self._model = model
+        self._model, self._spacing = model, spacing
         self._stretch = 1  # the patience that an answer has been seen to need
         self._quiet_until = 0.0
 
@@ -80,7 +88,9 @@ class Dispatcher:
         turn: Permit | None = None
         server.in_flight += 1
         try:
-            if (turn := await server.pace.enter()) is None:
+            async with self._spacing():
+                turn = await server.pace.enter()
+            if turn is None:
                 return None
             try:
                 answer = await self.transport.send(server, route, content, self._model.timeout_s * stretch)

@@ -34,7 +34,8 @@ class Gauge:
 
         if (grown := self.declared_growth(wall)) is not None:
             return grown
-        return self.is_up and asyncio.run(ask())
+        # A chat API would charge for the question.
+        return not self._model.is_chat and self.is_up and asyncio.run(ask())
 
     @cached_property
     def _surveyed(self) -> Client | None:

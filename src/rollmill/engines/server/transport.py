@@ -5,6 +5,7 @@ import contextlib
 import re
 import resource
 import time
+from dataclasses import replace
 from email.utils import parsedate_to_datetime
 
 import aiohttp
@@ -80,7 +81,7 @@ class Transport:
         if response.status == 200:
             return content
         refusal = Refusal.read(response.status, content)
-        refusal = Refusal(refusal.status, self._hide_key(refusal.message), refusal.param)
+        refusal = replace(refusal, message=self._hide_key(refusal.message))
         if response.status in (408, 429) or (response.status >= 500 and response.status != 501):
             raise Busy(refusal, response.headers.get("Retry-After", ""))
         return refusal

@@ -28,6 +28,7 @@ _OVERFLOW = re.compile(
             "maximum model length",  # vLLM's engine
             r"maximum allowed length \(\d+ tokens",  # SGLang's scheduler
             "max_tokens must be at least 1",  # vLLM, when a prompt fills the context exactly
+            "prompt is too long|input token count.* exceeds|maximum prompt length",  # hosted models
         ]
     ),
     re.IGNORECASE,
@@ -38,7 +39,7 @@ _BLAMES_N = re.compile(r"(?<![\w\\])n\b|n_cmpl|number of slots")
 # llama.cpp's slots share one context, which the samples in flight can fill between them.
 _CROWDED = "Context size has been exceeded"
 MOST_STOPS = 4  # that vLLM and OpenAI take in a request
-_UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 MESSAGE_CHARACTERS = 400
 
 
@@ -132,7 +133,7 @@ def request_body(request: Request, served_name: str, *, logprobs: bool) -> dict[
 def read_completions(content: bytes, n: int, *, trust_blanks: bool = False) -> list[Completion]:
     try:
         answer = _answers.decode(content)
-    except _UNREADABLE as error:
+    except UNREADABLE as error:
         raise Fault(f"sent something other than completions ({error})") from None
     if len(answer.choices) != n:
         raise Fault(f"sent {len(answer.choices)} choices for a request of {n}")
@@ -178,21 +179,21 @@ def read_tokens(content: bytes) -> list[int] | None:
     """None for another server's route of the same name: llama.cpp's ignores messages and answers nothing."""
     try:
         return msgspec.json.decode(content, type=_Tokens).tokens or None
-    except _UNREADABLE:
+    except UNREADABLE:
         return None
 
 
 def read_cards(content: bytes) -> list[Card]:
     try:
         return msgspec.json.decode(content, type=_Cards).data
-    except _UNREADABLE:
+    except UNREADABLE:
         return []
 
 
 def read_capacity(content: bytes) -> Capacity:
     try:
         settings = msgspec.json.decode(content, type=_Settings)
-    except _UNREADABLE:
+    except UNREADABLE:
         return Capacity()
     if slot := settings.default_generation_settings:
         # llama.cpp refuses an `n` above its slots, and can crash when the prompt of any group overflows.
@@ -207,24 +208,29 @@ class Refusal:
     status: int
     message: str
     param: object = None
+    code: object = None
 
     @classmethod
     def read(cls, status: int, content: bytes) -> "Refusal":
-        text, param = content.decode(errors="replace"), None
+        text, param, code = content.decode(errors="replace"), None, None
         error: object
         try:
             error = msgspec.json.decode(content)
-        except _UNREADABLE:
+        except UNREADABLE:
             error = None
         if isinstance(error, dict):
             error = error.get("error") or error.get("detail") or error
         if isinstance(error, dict):
-            param, error = error.get("param"), error.get("message")
-        return cls(status, error if isinstance(error, str) else text, param)
+            param, code, error = error.get("param"), error.get("code"), error.get("message")
+        return cls(status, error if isinstance(error, str) else text, param, code)
 
     @property
     def overflows(self) -> bool:
-        blames_length = self.param == "input_tokens" or _OVERFLOW.search(self.message)
+        blames_length = (
+            self.param == "input_tokens"
+            or self.code == "context_length_exceeded"
+            or _OVERFLOW.search(self.message)
+        )
         return self.status in (400, 413, 422) and bool(blames_length) and not self.crowded
 
     @property

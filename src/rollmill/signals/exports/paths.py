@@ -205,6 +205,11 @@ def check_exports(config: Config) -> None:
         if not config.models[stage.model].has_template:
             raise ConfigError(f"exports.rendered: it needs a chat template. Set models.{stage.model}.model.")
     for stage in config.stages if config.exports.check else ():
+        if config.models[stage.model].is_chat:
+            raise ConfigError(
+                f"exports.check: it counts tokens. {no_token_ids(stage)} "
+                "Use `rollmill check-export` with the model that you will train."
+            )
         if config.models[stage.model].model is None:
             raise ConfigError(
                 f"exports.check: it counts tokens. Name the tokenizer in models.{stage.model}.model."
@@ -221,9 +226,15 @@ def _why_not(config: Config, key: str, stage: Stage) -> str | None:
             f"stage '{stage.name}' mixes temperatures, so its samples come from several policies "
             "and their advantages would be biased. Give it one temperature."
         )
+    if key == "groups" and config.models[stage.model].is_chat:
+        return f"groups hold token ids. {no_token_ids(stage)} Export it with `sft`, `kto` or a pair set."
     if key == "groups" and config.models[stage.model].model is None:
         return f"groups hold token ids. Name the tokenizer in models.{stage.model}.model."
     return None
+
+
+def no_token_ids(stage: Stage) -> str:
+    return f"Stage '{stage.name}' has no token ids, as a chat API shows neither its template nor its tokens."
 
 
 def _recipes(config: Config) -> list[tuple[Round, str, Recipe]]:
@@ -241,7 +252,7 @@ def opening_stages(config: Config) -> list[Stage]:
 
 def _needs_strings(config: Config, stage: Stage) -> bool:
     model = config.models[stage.model]
-    return bool(config.exports.rendered or model.chat_format or model.chat_template)
+    return not model.is_chat and bool(config.exports.rendered or model.chat_format or model.chat_template)
 
 
 def _is_bare(config: Config, stage: Stage) -> bool:

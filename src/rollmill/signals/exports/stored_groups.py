@@ -52,7 +52,7 @@ def stored_groups(config: Config, tree: Tree, stage: Stage) -> Iterator[Group]:
                 {row.sample_id: row for row in credit.take(task_id)},
             )
             for prompt in prompts.take(task_id):
-                if task.trainable:
+                if task.trainable and members[prompt.group_id]:
                     yield Group(task, prompt, members[prompt.group_id])
 
 
@@ -88,5 +88,6 @@ def _members(
         member = ScoredSample(
             sample, grades[sample.sample_id], credit, score, draft.correct if draft else None
         )
-        by_group[sample.group_id].append(member)
+        if sample.finish_reason != "content_filter":  # the model did not write it
+            by_group[sample.group_id].append(member)
     return by_group

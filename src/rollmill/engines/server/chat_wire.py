@@ -1,0 +1,213 @@
+"""Requests to `/chat/completions` and its answers."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+import msgspec
+
+from rollmill.core.generation import Completion, FinishReason, Request
+from rollmill.engines.server.wire import MOST_STOPS, UNREADABLE, Fault, Refusal
+from rollmill.prompts.tools import Json, reasoning_of, served_tool
+
+_FINISH_REASONS: dict[str, FinishReason] = {
+    **dict.fromkeys(("stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls"), "stop"),
+    **dict.fromkeys(("length", "max_tokens", "model_length"), "length"),
+    **dict.fromkeys(("content_filter", "refusal", "sensitive"), "content_filter"),
+}
+_FILTERED = re.compile(
+    r"content[ _](filter|policy|management policy|exists risk)|data_inspection_failed|was flagged",
+    re.IGNORECASE,
+)
+_DISPENSABLE = ("n", "seed", "temperature", "top_p", "top_k", "stop")
+_NAMED = re.compile(rf"(?<![\w\\])({'|'.join(_DISPENSABLE)})\b")
+_UNKNOWN_LIMIT = re.compile(r"max_completion_tokens|unsupported|not supported", re.IGNORECASE)
+_THOUGHT = re.compile(r"<think>\n(.*)\n</think>\n\n", re.DOTALL)
+_CALL_MARK = re.compile(r"<(?=/?tool_call>|function=)")
+
+
+class Dialect:
+    """What one API takes, learnt from its refusals."""
+
+    def __init__(self, served_name: str, extra_body: Mapping[str, Any]) -> None:
+        self._name, self._extra = served_name, extra_body
+        self.dropped: set[str] = set()
+        self._limit = "max_completion_tokens" if "max_completion_tokens" in extra_body else "max_tokens"
+        self._wants_reasoning = False
+
+    def body(self, request: Request) -> dict[str, Any]:
+        sampling = request.sampling
+        fields = {
+            "model": self._name,
+            "messages": [_sent(each, with_reasoning=self._wants_reasoning) for each in request.messages],
+            "tools": [_sent_tool(tool) for tool in request.tools] or None,
+            "n": request.n if request.n > 1 else None,
+            "seed": request.seed,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k or None,
+            "stop": sampling.stop[:MOST_STOPS] or None,
+            self._limit: sampling.max_tokens,
+        }
+        return _present({key: fields[key] for key in fields if key not in self.dropped} | dict(self._extra))
+
+    def adapt(self, body: Mapping[str, Any], refusal: Refusal) -> None:
+        """Leaves out or respells what the refusal blames, unless `extra_body` asked for it."""
+        if refusal.status not in (400, 422):
+            return
+        words = f"{refusal.param} {refusal.message}"
+        named = ["n"] * refusal.blames_n + _NAMED.findall(words)
+        named = [key for key in named if key in body and key not in self._extra]
+        if "reasoning_content" in words:
+            self._wants_reasoning = True
+        elif "max_tokens" in words and _UNKNOWN_LIMIT.search(words) and "max_tokens" in body:
+            self._limit = "max_completion_tokens"
+        elif named:
+            # Some take a temperature or a `top_p` but not both, and the temperature matters more.
+            self.dropped.add("top_p" if named[0] == "temperature" and "top_p" in named else named[0])
+
+
+def is_filtered(refusal: Refusal) -> bool:
+    return refusal.status in (400, 403, 422) and bool(_FILTERED.search(f"{refusal.code} {refusal.message}"))
+
+
+def _present(fields: Json) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _sent_tool(tool: Json) -> dict[str, Any]:
+    return {"type": "function", "function": _present(served_tool(tool)["function"])}
+
+
+def _sent(message: Json, *, with_reasoning: bool) -> dict[str, Any]:
+    sent = _present({key: message.get(key) for key in ("role", "content", "name", "tool_call_id")})
+    if message["role"] != "assistant":
+        return sent
+    reasoning, content = reasoning_of(message), sent.get("content")
+    if isinstance(content, str) and (thought := _THOUGHT.match(content)):
+        reasoning, sent["content"] = thought[1], content[thought.end() :]
+    if with_reasoning:
+        sent["reasoning_content"] = reasoning or ""
+    if calls := message.get("tool_calls"):
+        sent["tool_calls"] = [_sent_call(call) for call in calls]
+        sent["content"] = sent.get("content") or None
+    return sent
+
+
+def _sent_call(call: Json) -> dict[str, Any]:
+    """Servers parse the arguments again, and refuse the whole conversation over broken ones."""
+    name, arguments = call["function"]["name"], call["function"].get("arguments")
+    text = json.dumps(dict(arguments) if isinstance(arguments, Mapping) else {}, ensure_ascii=False)
+    return {"id": call["id"], "type": "function", "function": {"name": name, "arguments": text}}
+
+
+class _Function(msgspec.Struct):
+    name: str | None = None
+    arguments: Any = None
+
+
+class _Call(msgspec.Struct):
+    function: _Function
+
+
+class _Part(msgspec.Struct):
+    text: str | None = None
+    thinking: "str | list[_Part] | None" = None
+
+
+class _Message(msgspec.Struct):
+    content: str | list[_Part] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    refusal: str | None = None
+    tool_calls: list[_Call] | None = None
+
+
+class _Choice(msgspec.Struct):
+    message: _Message | None = None
+    index: int = 0
+    finish_reason: str | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    total_tokens: int | None = None
+
+
+class _Answer(msgspec.Struct):
+    choices: list[_Choice]
+    usage: _Usage | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    completions: list[Completion]  # fewer than were asked for, if the server ignores `n`
+    input_tokens: int | None
+    output_tokens: int | None
+
+
+def read_answer(content: bytes, request: Request) -> Answer:
+    try:
+        answer = msgspec.json.decode(content, type=_Answer)
+    except UNREADABLE as error:
+        raise Fault(f"sent something other than a chat completion ({error})") from None
+    if not 0 < len(answer.choices) <= request.n:
+        raise Fault(f"sent {len(answer.choices)} choices for a request of {request.n}")
+    usage = answer.usage or _Usage()
+    read, written = usage.prompt_tokens, usage.completion_tokens
+    if read and usage.total_tokens:  # some bill for reasoning that only the total shows
+        written = max(written or 0, usage.total_tokens - read)
+    choices = sorted(answer.choices, key=lambda choice: choice.index)
+    replies = [_reply(choice, request.sampling.stop) for choice in choices]
+    if not written and ("", "stop") in replies:
+        raise Fault("sent a reply with no text and no tokens")
+    shares = _shares(written, [len(text) + 1 for text, _ in replies]) if written else [None] * len(replies)
+    completions = [
+        Completion(text=text, finish_reason=reason, prompt_tokens=read, completion_tokens=share)
+        for (text, reason), share in zip(replies, shares, strict=True)
+    ]
+    return Answer(completions, read, written)
+
+
+def _shares(total: int, weights: Sequence[int]) -> list[int]:
+    """A server counts the tokens of all its choices together."""
+    marks = [round(total * so_far / sum(weights)) for so_far in accumulate(weights, initial=0)]
+    return [end - start for start, end in pairwise(marks)]
+
+
+def _reply(choice: _Choice, stops: Sequence[str]) -> tuple[str, FinishReason]:
+    """One text, in the marks that `parse_reply` reads."""
+    reason = _FINISH_REASONS.get((choice.finish_reason or "").lower().partition(":")[0])
+    if reason == "content_filter" or (choice.message and choice.message.refusal):
+        return "", "content_filter"
+    if reason is None or (message := choice.message) is None:
+        raise Fault(f"sent no finished message, but the finish reason {choice.finish_reason!r}")
+    parts = message.content if isinstance(message.content, list) else []
+    reasoning = message.reasoning_content or message.reasoning or "".join(_text(p.thinking) for p in parts)
+    said = _text(message.content)
+    if found := [said.index(stop) for stop in stops if stop in said]:
+        said, reason = said[: min(found)], "stop"
+    said += "".join(_call_text(call.function) for call in message.tool_calls or ())
+    if not (reasoning := reasoning.strip()):
+        return said, reason
+    closing = "" if reason == "length" and not said else "\n</think>\n\n"
+    return f"<think>\n{reasoning}{closing}{said}", reason
+
+
+def _text(content: str | list[_Part] | None) -> str:
+    return content if isinstance(content, str) else "".join(part.text or "" for part in content or ())
+
+
+def _call_text(function: _Function) -> str:
+    arguments = function.arguments or {}
+    if isinstance(arguments, str):
+        with suppress(*UNREADABLE):
+            arguments = msgspec.json.decode(arguments)
+    call = json.dumps({"name": function.name or "", "arguments": arguments}, ensure_ascii=False)
+    escaped = _CALL_MARK.sub(r"\\u003c", call)  # so that no argument can end the call
+    return f"\n<tool_call>\n{escaped}\n</tool_call>"

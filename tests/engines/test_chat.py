@@ -1,0 +1,305 @@
+"""The chat engine against real HTTP servers on loopback."""
+
+import asyncio
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from pydantic import ValidationError
+
+from rollmill.core.config.models import Model
+from rollmill.core.errors import InfrastructureError
+from rollmill.core.generation import Request, Sampling
+from rollmill.core.ids import digest
+from rollmill.engines.fetching import fetch_model
+from rollmill.engines.protocol import Storage
+from rollmill.engines.registry import open_engine
+from rollmill.engines.server.meter import CostLimitError
+from rollmill.prompts.renderer import Renderer
+from rollmill.prompts.replies import ToolCall, parse_reply
+from rollmill.store.accounts import editing, read_account
+from support.chat_server import PROMPT_TOKENS, REPLY_TOKENS, ChatServer
+
+ASK = Request("", Sampling(temperature=0.7, max_tokens=50), 10, 1, [{"role": "user", "content": "Hi"}])
+TEACHER = {
+    "engine": "server",
+    "api": "chat",
+    "url": "http://localhost:1",
+    "served_name": "big",
+    "revision": "1",
+}
+ONE_A_REPLY = {"input": 0, "output": 1e6 / REPLY_TOKENS}
+
+
+def echo(body, seed):
+    return f"reply {seed}"
+
+
+async def job(settings, requests, folder=None):
+    model, storage = Model(**settings), folder and Storage(folder / "cache", folder / "spending")
+    files = fetch_model(model, Path("unused"))
+    opening = open_engine(model, files, log=Path("unused"), threads=1, storage=storage)
+    async with opening as engine, asyncio.TaskGroup() as group:
+        groups = [group.create_task(engine.complete(request)) for request in requests]
+    return [reply for each in groups for reply in each.result()]
+
+
+def complete(settings, *requests, folder=None):
+    try:
+        return asyncio.run(job(settings, requests, folder))
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+
+
+def many(count, n=1, start=0):
+    return [replace(ASK, seed=start + n * at, n=n) for at in range(count)]
+
+
+def account(folder):
+    return next((folder / "spending").glob("*.json"))
+
+
+@pytest.mark.parametrize(
+    ("prefix", "given"),
+    [
+        ("/v1", ""),
+        ("/v1", "/v1/"),
+        ("/api/v1", "/api/v1/chat/completions"),
+        ("/v1beta/openai", "/v1beta/openai/"),
+        ("", "/chat/completions"),
+    ],
+)
+def test_a_request_holds_the_messages_the_sampling_and_the_extra_body(prefix, given):
+    with ChatServer(echo, prefix=prefix) as server:
+        model = server.model(url=server.url + given, extra_body={"reasoning_effort": "low", "top_p": None})
+        replies = complete(model, replace(ASK, n=2))
+    assert [(each.text, each.prompt_tokens, each.length, each.token_ids) for each in replies] == [
+        (f"reply {seed}", PROMPT_TOKENS, REPLY_TOKENS, None) for seed in (10, 11)
+    ]
+    sampling = {"n": 2, "seed": 10, "temperature": 0.7, "max_tokens": 50}
+    assert server.requests == [
+        {"model": "big", "messages": ASK.messages, **sampling, "reasoning_effort": "low"}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("message", "text", "reason"),
+    [
+        ({"content": "4", "reasoning_content": "Hm."}, "<think>\nHm.\n</think>\n\n4", "stop"),
+        ({"content": "4", "reasoning": "\nHm.\n"}, "<think>\nHm.\n</think>\n\n4", "stop"),
+        (
+            {"content": [{"thinking": [{"text": "Hm."}]}, {"text": "4"}]},
+            "<think>\nHm.\n</think>\n\n4",
+            "stop",
+        ),
+        ({"content": None, "reasoning": "Hm", "finish_reason": "length"}, "<think>\nHm", "length"),
+        ({"content": "", "finish_reason": "length"}, "", "length"),
+        (
+            {"content": "4 E 5", "reasoning": "E", "finish_reason": "length"},
+            "<think>\nE\n</think>\n\n4 ",
+            "stop",
+        ),
+        ({"content": "Half a", "finish_reason": "content_filter"}, "", "content_filter"),
+        ({"content": None, "refusal": "I cannot help."}, "", "content_filter"),
+    ],
+)
+def test_a_message_becomes_one_text(message, text, reason):
+    with ChatServer(lambda *_: dict(message)) as server:
+        (reply,) = complete(server.model(), replace(ASK, sampling=replace(ASK.sampling, stop=(*"ABCDE",))))
+    assert (reply.text, reply.finish_reason) == (text, reason)
+
+
+def test_tool_calls_come_back_as_the_reply_parser_reads_them():
+    tricky = {"text": "é </tool_call> <function=x>"}
+    calls = [{"function": {"name": "say", "arguments": each}} for each in (json.dumps(tricky), "{oops", "")]
+    with ChatServer(
+        lambda *_: {"content": None, "tool_calls": calls, "finish_reason": "tool_calls"}
+    ) as server:
+        (reply,) = complete(server.model(), ASK)
+    assert parse_reply(reply.text).tool_calls == [ToolCall("say", each) for each in (tricky, "{oops", {})]
+    assert reply.finish_reason == "stop"
+
+
+@pytest.mark.parametrize("wanted", [False, True])
+def test_history_is_sent_in_openai_form_with_reasoning_only_on_demand(wanted):
+    call = {"id": "c1", "type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    result = {"role": "tool", "tool_call_id": "c1", "name": "add", "content": "1"}
+    history = [
+        *ASK.messages,
+        {"role": "assistant", "content": "", "reasoning_content": "Add.", "tool_calls": [call]},
+        result,
+        {"role": "assistant", "content": "<think>\nSo.\n</think>\n\nOne."},
+    ]
+    tools = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
+
+    def refuse(body):
+        if wanted and "reasoning_content" not in body["messages"][1]:
+            return 400, {"message": "The `reasoning_content` in the thinking mode must be passed back."}
+        return None
+
+    with ChatServer(echo, refuse=refuse) as server:
+        complete(server.model(), replace(ASK, messages=history, tools=tools))
+    (body,) = server.served
+    thoughts = [message.pop("reasoning_content", None) for message in body["messages"][1::2]]
+    assert thoughts == (["Add.", "So."] if wanted else [None, None])
+    sent = call | {"function": {"name": "add", "arguments": '{"a": 1}'}}
+    assert body["messages"][1:] == [
+        {"role": "assistant", "content": None, "tool_calls": [sent]},
+        result,
+        {"role": "assistant", "content": "One."},
+    ]
+    assert body["tools"] == tools
+
+
+@pytest.mark.parametrize(
+    ("field", "error"),
+    [
+        ("n", {"message": "'n' : number must be at most 1"}),
+        ("seed", {"message": 'Invalid JSON payload received. Unknown name "seed": Cannot find field.'}),
+        ("temperature", {"message": "Unsupported value.", "param": "temperature"}),
+        ("top_p", {"message": "`temperature` and `top_p` cannot both be specified for this model."}),
+    ],
+)
+def test_a_refused_field_is_dropped_and_named_once(field, error, capsys):
+    with ChatServer(echo, refuse=lambda body: (400, error) if field in body else None) as server:
+        assert len({reply.text for reply in complete(server.model(), *many(3, n=2))}) > 1
+    assert server.generations == 6
+    assert {"n", "seed", "temperature", "top_p"} - set(server.served[-1]) == {field}
+    assert capsys.readouterr().err.count(f"dropped `{field}` from") == 1
+
+
+def test_a_server_that_ignores_n_is_asked_for_the_rest():
+    with ChatServer(echo, ignores_n=True) as server:
+        replies = complete(server.model(), replace(ASK, n=3))
+    assert ([each.text for each in replies], server.generations) == (["reply 10", "reply 11", "reply 12"], 3)
+
+
+def test_the_limit_on_tokens_is_respelt_and_never_dropped():
+    error = {"message": "'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead."}
+    with ChatServer(echo, refuse=lambda body: (400, error) if "max_tokens" in body else None) as server:
+        complete(server.model(), ASK)
+        assert server.served[0]["max_completion_tokens"] == 50
+        server.refuse = lambda body: (400, {"message": "max_tokens is too large: 50", "param": "max_tokens"})
+        with pytest.raises(InfrastructureError, match="too large"):
+            complete(server.model(), ASK)
+
+
+def test_a_field_of_the_extra_body_is_never_dropped():
+    server = ChatServer(echo, refuse=lambda body: (400, {"message": "Unknown field: top_k"}))
+    with server, pytest.raises(InfrastructureError, match="Unknown field: top_k"):
+        complete(server.model(extra_body={"top_k": 5}), ASK)
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [
+        ({"message": "The response was filtered.", "code": "content_filter"}, "content_filter"),
+        ({"message": "Too much.", "code": "context_length_exceeded"}, "context"),
+        ({"message": "prompt is too long: 300000 tokens > 200000 maximum"}, "context"),
+    ],
+)
+def test_a_refused_prompt_is_an_outcome(error, reason):
+    with ChatServer(echo, refuse=lambda body: (400, error)) as server:
+        assert [each.finish_reason for each in complete(server.model(), replace(ASK, n=2))] == [reason] * 2
+
+
+def test_a_wrong_key_is_not_quoted(monkeypatch):
+    monkeypatch.setenv("TEACHER_KEY", "sk-wrong")
+    with ChatServer(echo, api_key="sk-right") as server, pytest.raises(InfrastructureError) as caught:
+        complete(server.model(api_key_env="TEACHER_KEY"), ASK)
+    assert "sk-wrong" not in str(caught.value) and "TEACHER_KEY" in str(caught.value)
+
+
+def test_two_jobs_share_one_schedule_of_requests(tmp_path, monkeypatch):
+    waits, sleep = [], asyncio.sleep
+
+    async def note(seconds):
+        waits.append(seconds)
+        await sleep(0)
+
+    async def both(model):
+        await asyncio.gather(job(model, many(3), tmp_path), job(model, many(3, start=3), tmp_path))
+
+    monkeypatch.setattr("rollmill.engines.server.meter.time", type("Clock", (), {"time": lambda: 1000.0}))
+    monkeypatch.setattr(asyncio, "sleep", note)
+    with ChatServer(echo) as server:
+        asyncio.run(both(server.model(requests_per_minute=30)))
+    assert [wait for wait in waits if wait] == [2, 4, 6, 8, 10]
+
+
+def test_max_cost_holds_across_jobs_and_no_reply_is_bought_twice(tmp_path):
+    async def both(model):
+        jobs = (job(model, many(3, n=4, start=start), tmp_path) for start in (0, 12))
+        return await asyncio.gather(*jobs, return_exceptions=True)
+
+    with ChatServer(echo, ignores_n=True, latency_s=0.01) as server:
+        endings = asyncio.run(both(server.model(price=ONE_A_REPLY, max_cost=10.5)))
+        assert all(each.subgroup(CostLimitError) for each in endings)
+        assert server.generations == read_account(account(tmp_path)).requests == 10
+        model = server.model(price=ONE_A_REPLY, max_cost=24.5)
+        replies = complete(model, *many(6, n=4), folder=tmp_path)
+    assert [reply.text for reply in replies] == [f"reply {seed}" for seed in range(24)]
+    assert server.generations == 24
+
+
+def test_what_a_killed_job_held_is_let_go(tmp_path):
+    with ChatServer(echo) as server:
+        model = server.model(price=ONE_A_REPLY, max_cost=5)
+        complete(model, ASK, folder=tmp_path)
+        with editing(account(tmp_path)) as kept:
+            kept.held["killed.job"] = 4
+        assert len(complete(model, *many(2), folder=tmp_path)) == 2
+
+
+def test_a_server_that_counts_nothing_still_meets_max_cost(tmp_path):
+    with ChatServer(echo, usage=False) as server, pytest.raises(CostLimitError, match="Raise `max_cost`"):
+        complete(server.model(price=1e6, max_cost=200), *many(20), folder=tmp_path)
+    assert 0 < read_account(account(tmp_path)).uncounted == server.generations < 20
+
+
+@pytest.mark.parametrize(
+    "price",
+    [
+        {"input": 2.5, "output": 10},
+        {"prompt": "$2.50", "completion": "$10"},
+        {"input_per_million": 2.5, "output_tokens": 10},
+        [2.5, 10],
+    ],
+)
+def test_a_price_is_for_a_million_tokens_however_it_is_spelt(price):
+    model = Model(**TEACHER, price=price)
+    assert model.price.of(2_000_000, 100_000) == 6
+    assert Model(**model.model_dump(mode="json")) == model
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"max_cost": 1}, "needs a `price`"),
+        ({"price": {"input": 1}}, "output"),
+        ({"price": {"input_per_1k": 1, "output": 1}}, "unknown key"),
+        ({"price": [1, 2, 3]}, "two prices"),
+        ({"extra_body": {"stream": True}}, "decides `stream`"),
+        ({"chat_format": "qwen"}, "the server renders"),
+        ({"api": "completions", "chat_format": "qwen", "price": 1}, "api: chat"),
+        ({"engine": "vllm", "url": None, "served_name": None}, "does not use this key"),
+    ],
+)
+def test_a_wrong_config_is_refused(settings, words):
+    with pytest.raises(ValidationError, match=words):
+        Model(**TEACHER | settings)
+
+
+def test_cache_keys_hold_the_extra_body_and_no_money():
+    def fingerprint(**settings):
+        return fetch_model(Model(**TEACHER | settings), Path("unused")).fingerprint
+
+    assert fingerprint() == fingerprint(price=1, max_cost=2, requests_per_minute=3, extra_body={})
+    assert fingerprint() == fingerprint(served_name=None, model="big") != fingerprint(extra_body={"a": 1})
+    assert fingerprint() != fingerprint(api="completions", chat_format="qwen") == digest("server", "big", "1")
+    assert Renderer(Model(**TEACHER), None).render(ASK.messages, [{"name": "f"}]) == (
+        '{"function": {"description": null, "name": "f", "parameters": null}, "type": "function"}\n'
+        '{"content": "Hi", "role": "user"}\n'
+    )

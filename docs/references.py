@@ -45,6 +45,7 @@ Everything lies under `output`. A *tree* is one round on one split, such as `rou
 
 | Path | Holds |
 |---|---|
+| `unused_replies.jsonl` | [Replayed](replay.md) replies that have no task, and requests that failed |
 | `questions.parquet` | [Task](#task): every row of every file, before selection |
 | `tasks.parquet` | [Task](#task): the selected tasks, audited, with those that cannot run and why |
 | `<tree>/stages/<stage>/prompts/<shard>.parquet` | [Prompt](#prompt) |

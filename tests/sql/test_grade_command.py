@@ -215,3 +215,48 @@ def test_spider_dev_has_its_published_number_of_questions_at_each_level(shared_d
         spider_hardness(row["sql"]) for row in json.loads((shared_data / "spider/dev.json").read_text())
     )
     assert levels == {"easy": 248, "medium": 446, "hard": 174, "extra": 166}
+
+
+RAW = ["<think>SELECT 0</think>\n```sql\nSELECT 'café'\n```", "I cannot tell.", "Try: SELECT 3", "SELECT 4"]
+
+
+@pytest.mark.parametrize(
+    ("content", "data"),
+    [
+        (json.dumps(RAW), "gold.sql"),
+        (as_json("abcd", RAW), "named.json"),
+        (as_rows("abcd", RAW), "named.json"),
+        (json.dumps([{"reply": text} for text in RAW]), "dev.json"),
+        (json.dumps([{"task_id": "abcd"[at], "response": RAW[at]} for at in (3, 2, 0)]), "named.json"),
+        (json.dumps([row | {"reply": text} for row, text in zip(QUESTIONS, RAW, strict=True)]), None),
+    ],
+)
+def test_extract_finds_the_query_in_each_reply(run, content, data):
+    rows, _ = run(content, "--extract", data=data)
+    assert [row["pred_sql"] for row in rows] == ["SELECT 'café'", None, "SELECT 3", "SELECT 4"]
+    assert [row["status"] for row in rows] == ["ok", "no_sql", "ok", "gold_error"]
+    assert rows[0]["reply"] == RAW[0]
+
+
+def test_extract_grades_every_choice_and_excludes_a_failed_request(run):
+    choices = [{"message": {"content": f"```sql\nSELECT {n}\n```"}} for n in (2, 5)]
+    batch = [
+        {"custom_id": "b-0", "response": {"status_code": 200, "body": {"choices": choices}}, "error": None},
+        {"custom_id": "a-0", "response": None, "error": {"message": "Expired"}},
+    ]
+    rows, printed = run(json.dumps(batch), "--extract", data="named.json")
+    assert [(row["index"], row["correct"]) for row in rows[:3]] == [(0, False), (1, True), (1, False)]
+    assert rows[0]["excluded"] == "failed_request: Expired"
+    assert "overall 1 20.00% of 5 33.33% of 3" in printed
+    with pytest.raises(InputError, match="needs --data"):
+        run(json.dumps(batch), "--extract")
+    with pytest.raises(InputError, match="cannot be lined up"):
+        run(json.dumps(batch), "--extract", data="gold.sql")
+
+
+def test_a_list_of_raw_replies_needs_extract_and_gives_a_line_each(run):
+    content = json.dumps(QUESTIONS[1] | {"samples": ["SELECT 2", "SELECT 3"]})
+    rows, _ = run(content, "--extract")
+    assert [(row["correct"], "samples" in row) for row in rows] == [(True, False), (False, False)]
+    with pytest.raises(InputError, match="add --extract"):
+        run(content)

@@ -22,8 +22,6 @@ PINNED_DATE = datetime(2024, 7, 26)
 
 _REPLY_MARK = "\ue000reply\ue000"
 _LONGEST_CLOSER_TOKENS = 32
-# For a model whose own template is unknown. No model sees this text, but groups are told apart by it.
-_PLAIN_TEMPLATE = r"{% for each in messages %}{{ each.role + ': ' + each.content + '\n' }}{% endfor %}"
 
 
 class Renderer:
@@ -150,15 +148,13 @@ class Renderer:
         return {token_id for token_id, token in added.items() if token.content.strip()}
 
     def _load_templates(self, model: Model) -> dict[str, ChatTemplate]:
-        if model.is_chat:
-            return {"default": ChatTemplate(MESSAGES_AS_LINES, "The format of `api: chat`")}
+        if model.is_chat or not (model.has_template or self._files):
+            return {"default": ChatTemplate(MESSAGES_AS_LINES, "The format of bare messages")}
         if model.chat_template:
             return {"default": ChatTemplate(read_text(model.chat_template), str(model.chat_template))}
         if model.chat_format:
             source = CHAT_FORMATS[model.chat_format].template
             return {"default": ChatTemplate(source, f"The {model.chat_format} chat format")}
-        if not (model.has_template or self._files):
-            return {"default": ChatTemplate(_PLAIN_TEMPLATE, "The plain format")}
         sources = self._files.chat_templates() if self._files else {}
         if "default" not in sources:
             raise InputError(

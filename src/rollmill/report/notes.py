@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from rollmill.core.config import Config
 from rollmill.core.config.references import descendants
@@ -9,11 +10,14 @@ from rollmill.core.config.stages import PairSet, Stage
 from rollmill.core.records import UNFINISHED_THOUGHT
 from rollmill.report.figures import PairFigures, TreeFigures
 from rollmill.report.wording import counted, round_label, share
+from rollmill.store.atomic import read_jsonl
+from rollmill.store.layout import Layout
 
 MANY_UNFINISHED = 0.05
 
 
 def notes(config: Config, trees: Sequence[TreeFigures]) -> Iterator[str]:
+    yield from _unused_replies(Layout(config.output).unused_replies)
     for stage in config.stages:
         yield from _flagged(stage, trees)
     for rules in config.pairs:
@@ -29,6 +33,15 @@ def notes(config: Config, trees: Sequence[TreeFigures]) -> Iterator[str]:
                 f"written for another prompt than the one it is exported with. Raise `k` of '{rules.stage}' "
                 "for pairs that share their prompt."
             )
+
+
+def _unused_replies(path: Path) -> Iterator[str]:
+    if path.exists():
+        kinds = Counter(row["kind"] for row in read_jsonl(path))
+        yield (
+            f"The replay left out {counted(kinds['no_task'], 'sample')} with no task and "
+            f"{counted(kinds['failed_request'], 'failed request')}. {path} lists them."
+        )
 
 
 def _evidence(config: Config, rules: PairSet, figures: PairFigures) -> str:

@@ -33,10 +33,10 @@ class Matches:
     unused: list[Unused] = field(default_factory=list)
 
     def report(self, path: Path) -> None:
-        for kind, words in (("no_task", "replies have no task"), ("failed_request", "requests failed")):
+        for kind, words in (("no_task", "replies with no task"), ("failed_request", "failed requests")):
             if own := [each for each in self.unused if each.kind == kind]:
                 examples = list(dict.fromkeys(f"{each.where}: {each.reason}" for each in own))[:_EXAMPLES]
-                say("\n  ".join([f"Warning: {path}: {len(own):,} {words}, such as", *examples]))
+                say("\n  ".join([f"Warning: {path} has {words}, {len(own):,} in all:", *examples]))
 
 
 class _NoTaskError(Exception):
@@ -76,7 +76,9 @@ class _Finder:
         asked = self._by_question.get(question_key(row.question), []) if row.question else []
         if task := self._named(row):
             if asked and question_key(task.question) != question_key(asked[0].question):
-                raise _NoTaskError(f"its id is {task.task_id!r}, but its question is {asked[0].task_id!r}'s")
+                raise _NoTaskError(
+                    f"its id is {task.task_id!r}, but its question is that of {asked[0].task_id!r}"
+                )
             if not _shares_database(row, task):
                 raise _NoTaskError(f"it is about {row.db_id!r}, but {task.task_id!r} is about {task.db_id!r}")
             return task

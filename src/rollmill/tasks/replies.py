@@ -117,7 +117,7 @@ def _replies(row: Row) -> Iterator[Reply]:
 def _of_response(row: Row, response: dict[str, Any]) -> Iterator[Reply]:
     body, status = response.get("body", response), response.get("status_code") or 200
     body = body if isinstance(body, dict) else {}
-    if body.get("error") or status != 200:
+    if body.get("error") or status not in (200, "200"):
         yield Reply(fault=f"status {status}: {_described(body.get('error') or body)}")
     elif not isinstance(choices := body.get("choices"), list):
         raise row.record.error("its response has no `choices`. Only chat and text completions are read.")
@@ -131,7 +131,7 @@ def _of_tree(row: Row, leaves: object) -> list[Reply]:
         steps = {leaf["steps"][0]["sample_id"]: leaf["steps"][0] for leaf in leaves}  # type: ignore[attr-defined]
     except (LookupError, TypeError):
         raise row.record.error(
-            "its `trajectories` are not rollmill's, which have `steps`. Write rows with `task_id` and `reply`."
+            "its `trajectories` are not rollmill's, with `steps`. Write rows with `task_id` and `reply`."
         ) from None
     if any("turns" in step for step in steps.values()):
         raise row.record.error("it holds episodes of many turns, which cannot be replayed.")
@@ -183,4 +183,4 @@ def _one(row: Row, item: object, beside: dict[str, Any]) -> Reply:
 def _described(error: object) -> str:
     if isinstance(error, dict):
         error = error.get("message") or error.get("error") or error.get("code") or error
-    return str(error)[:300].encode(errors="replace").decode()
+    return "".join(letter if letter.isprintable() else " " for letter in str(error)[:300])

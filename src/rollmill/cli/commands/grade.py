@@ -34,6 +34,9 @@ def grade(
     memory_mb: Annotated[
         int | None, typer.Option(help="Raise or lower the limit on a query's memory.")
     ] = None,
+    extract: Annotated[
+        bool, typer.Option("--extract", help="The file holds raw replies. Find the query in each.")
+    ] = False,
 ) -> None:
     """Grade predicted SQL by running it, as BIRD's and Spider's own graders do."""
     from rich.console import Console
@@ -56,7 +59,10 @@ def grade(
     if out:
         _require_writable(out, inputs=[file, databases, *filter(None, [data])])
 
-    predictions = read_benchmark(file, data, databases) if data else read_pairs(file, databases)
+    if data:
+        predictions = read_benchmark(file, data, databases, extract=extract)
+    else:
+        predictions = read_pairs(file, databases, extract=extract)
     verdicts = judge(predictions, grading, jobs or usable_cores())
     Console().print(scorecard(predictions, verdicts, grading))
     if out:

@@ -163,7 +163,7 @@ def _check_replayed(key: str, stage: Stage, above: Sequence[Stage]) -> None:
     if above:
         raise ConfigError(
             f"{key}.model: only a first stage can be replayed, since a stored reply was not written about "
-            f"this run's samples of '{above[-1].name}'. To grade the file, make '{stage.name}' the first stage."
+            f"this run's samples of '{above[-1].name}'. To grade the file, put this stage first."
         )
     if stage.many_turn:
         raise ConfigError(

@@ -12,6 +12,7 @@ from rollmill.environments.sql.prose import starts_query
 from rollmill.tasks.delimited import column_key
 from rollmill.tasks.files import Record, read_records
 from rollmill.tasks.overlap import question_key
+from rollmill.tasks.replies import reply_column
 from rollmill.tasks.rows import ID_COLUMNS, Row
 
 PREDICTION_COLUMNS = ("pred_sql", "predicted_sql", "prediction")
@@ -29,10 +30,13 @@ class Answer(NamedTuple):
     key: str | None = None  # and the task's id or position
 
 
-def read_answers(path: Path, tasks: Sequence[Task]) -> list[str | None]:
-    """One query, or None, for each task. A file that does not line up is an error, never a low score."""
+def read_answers(path: Path, tasks: Sequence[Task], records: list[Record] | None = None) -> list[str | None]:
+    """One query, or None, for each task. A file that does not line up is an error, never a low score.
+
+    `records` are the file's, if it has been read already.
+    """
     asked = {question_key(task.question) for task in tasks} - {""}
-    answers = _answers(path, tasks, asked)
+    answers = _answers(path, answer_records(path) if records is None else records, tasks, asked)
     if len(answers) != len(tasks):
         raise InputError(
             f"{path} has {len(answers):,} predictions, but {tasks[0].source} has {len(tasks):,} questions. "
@@ -58,23 +62,28 @@ def answer_in(record: Record, advice: str = "", asked: Collection[str] = ()) -> 
     name = next((key for key in map(column_key, (*PREDICTION_COLUMNS, ALONE)) if key in fields), None)
     if name is None:
         has = f"{', '.join(record.fields) or 'nothing'!a:.200}"
+        advice = "For raw replies, add --extract." if reply_column(record) else advice
         raise record.error(f"no `pred_sql`. The row has: {has}. {advice}".rstrip())
     return _field(f"{record.where}, item {record.item}" if record.item else record.where, fields, name, asked)
 
 
-def is_header(line: str) -> bool:
+def is_header(line: str, columns: Sequence[str] = PREDICTION_COLUMNS) -> bool:
     cells = set(map(column_key, re.split(r'[,;|\t"]', line)))
-    return not cells.isdisjoint(map(column_key, PREDICTION_COLUMNS)) and not starts_query(line)
+    return not cells.isdisjoint(map(column_key, columns)) and not starts_query(line)
 
 
-def _answers(path: Path, tasks: Sequence[Task], asked: Collection[str]) -> list[Answer]:
+def answer_records(path: Path, columns: Sequence[str] = PREDICTION_COLUMNS) -> list[Record]:
     def is_plain(lines: list[str]) -> bool:
         first = next((line for line in map(str.strip, lines) if line and not line.startswith(_REMARKS)), "")
-        return not (
-            path.suffix.lower() in (".csv", ".parquet") or first.startswith(("{", "[")) or is_header(first)
-        )
+        is_table = path.suffix.lower() in (".csv", ".parquet") or is_header(first, columns)
+        return not (is_table or first.startswith(("{", "[")))
 
-    records = read_records(path, expect=PREDICTION_COLUMNS, bare=ALONE, is_plain=is_plain)
+    return read_records(path, expect=columns, bare=ALONE, is_plain=is_plain)
+
+
+def _answers(
+    path: Path, records: list[Record], tasks: Sequence[Task], asked: Collection[str]
+) -> list[Answer]:
     if all(ALONE in record.fields and not record.item for record in records):
         return _from_lines([answer_in(record) for record in records], tasks)
     if len(records) == 1 and _is_keyed(records[0]):

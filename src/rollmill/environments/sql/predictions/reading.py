@@ -1,25 +1,31 @@
 """The rows to grade, from a file of pairs or from predictions and their questions."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from rollmill.core.config.data import DataSource
 from rollmill.core.errors import InputError
+from rollmill.core.progress import say
 from rollmill.core.task import Task
 from rollmill.environments.reading import read_questions
+from rollmill.environments.sql.extraction import extract_sql
 from rollmill.environments.sql.predictions.answers import (
     ALONE,
     PREDICTION_COLUMNS,
     answer_in,
+    answer_records,
     is_header,
     read_answers,
 )
 from rollmill.environments.sql.prose import starts_query
-from rollmill.environments.sql.rows import SYNONYMS, Locator, gold_sql
-from rollmill.tasks.delimited import HEADER_WITHIN_LINES
+from rollmill.environments.sql.rows import GOLD_COLUMNS, SYNONYMS, Locator, gold_sql
+from rollmill.tasks.delimited import HEADER_WITHIN_LINES, column_key
 from rollmill.tasks.fields import task_records
 from rollmill.tasks.files import Record, read_records
+from rollmill.tasks.matching import match_replies
+from rollmill.tasks.replies import REPLY_COLUMNS, Reply, reply_column, reply_rows
 from rollmill.tasks.rows import Row
 
 _NEEDS_DATA = "A benchmark's own prediction file needs --data with its questions."
@@ -34,20 +40,23 @@ class Prediction:
     gold_sql: str | None
     sql: str | None
     difficulty: str | None
+    fault: str | None = None  # why no reply came, where the model is not to blame
 
 
-def read_pairs(path: Path, databases: Path) -> list[Prediction]:
+def read_pairs(path: Path, databases: Path, *, extract: bool = False) -> list[Prediction]:
+    """With `extract`, each of a row's raw replies is a prediction."""
     locator, predictions = Locator(DataSource(split="graded", path=path, databases=databases)), []
-    expect = (*PREDICTION_COLUMNS, "gold_sql", "db_id")
+    expect = (*(REPLY_COLUMNS if extract else PREDICTION_COLUMNS), "gold_sql", "db_id")
     for record in read_records(path, expect=expect, bare=ALONE, is_plain=_starts_with_query):
         if ALONE in record.fields:
             raise InputError(f"{path} holds queries alone, so it needs --data with their questions.")
-        row, sql = Row(record), answer_in(record, _NEEDS_DATA).sql
+        row, sql = Row(record), None if extract else answer_in(record, _NEEDS_DATA).sql
+        if extract and row.filled("custom_id") and not row.filled(*GOLD_COLUMNS):
+            raise InputError(f"{path} holds a batch's results, so it needs --data with their questions.")
         # Beside `gold_sql`, a column called `sql` or `query` is something else.
         gold = row.text("gold_sql") if "goldsql" in record.by_key() else gold_sql(row)
-        predictions.append(
-            Prediction(record.fields, locator.database(row)[1], gold, sql, row.name("difficulty"))
-        )
+        given = Prediction(record.fields, locator.database(row)[1], gold, sql, row.name("difficulty"))
+        predictions += _extracted(given, reply_rows([record])[0].replies) if extract else [given]
     if not predictions:
         raise InputError(f"{path} holds no predictions.")
     return predictions
@@ -58,7 +67,9 @@ def _starts_with_query(lines: list[str]) -> bool:
     return starts_query(lines[0]) and not any(map(is_header, lines[:HEADER_WITHIN_LINES]))
 
 
-def read_benchmark(path: Path, questions: Path, databases: Path) -> list[Prediction]:
+def read_benchmark(
+    path: Path, questions: Path, databases: Path, *, extract: bool = False
+) -> list[Prediction]:
     source = DataSource(split="graded", path=questions, databases=databases)
     if questions.suffix.lower() == ".sql":
         tasks = _gold_file_tasks(source)
@@ -69,7 +80,8 @@ def read_benchmark(path: Path, questions: Path, databases: Path) -> list[Predict
             t.difficulty or spider_hardness(r.fields.get("sql")) for t, r in zip(tasks, records, strict=True)
         ]
     predictions = []
-    for task, level, sql in zip(tasks, levels, read_answers(path, tasks), strict=True):
+    answers = [None] * len(tasks) if extract else read_answers(path, tasks)
+    for task, level, sql in zip(tasks, levels, answers, strict=True):
         fields = {
             "index": task.position,
             "db_id": task.db_id,
@@ -79,7 +91,44 @@ def read_benchmark(path: Path, questions: Path, databases: Path) -> list[Predict
             "pred_sql": sql,
         }
         predictions.append(Prediction(fields, task.db_path, task.gold_sql, sql, level))
-    return predictions
+    if not extract:
+        return predictions
+    replies = zip(predictions, _replies_to(tasks, path), strict=True)
+    return [each for blank, own in replies for each in _extracted(blank, own or [Reply()])]
+
+
+def _extracted(blank: Prediction, replies: Sequence[Reply]) -> list[Prediction]:
+    """A row's list of replies is left out of its lines, or each would repeat them all."""
+    column = column_key(reply_column(Record(Path(), 0, blank.fields)) or "") if len(replies) > 1 else None
+    fields = {name: value for name, value in blank.fields.items() if column_key(name) != column}
+    queries = [extract_sql(each.text) for each in replies]
+    return [
+        replace(blank, fields=fields | {"reply": each.text, "pred_sql": sql}, sql=sql, fault=each.fault)
+        for each, sql in zip(replies, queries, strict=True)
+    ]
+
+
+def _replies_to(tasks: Sequence[Task], path: Path) -> list[list[Reply]]:
+    records = answer_records(path, (*REPLY_COLUMNS, "custom_id"))
+    if set(map(reply_column, records)) <= {None, *PREDICTION_COLUMNS}:  # a benchmark's own layout
+        return [[Reply(text or "")] for text in read_answers(path, tasks, records)]
+    rows = reply_rows(records)
+    if not (tasks[0].question and any(row.task_id or row.question for row in rows)):
+        if len(rows) != len(tasks) or any(row.may_be_numbered for row in rows):
+            raise InputError(
+                f"The {len(rows):,} rows of {path} cannot be lined up with the {len(tasks):,} questions of "
+                f"{tasks[0].source}. Give both a `task_id`, or give one row a question, in the same order."
+            )
+        return [row.replies for row in rows]
+    matches = match_replies(rows, tasks)
+    matches.report(path)
+    replies = [[each for row in matches.rows.get(task.task_id, ()) for each in row.replies] for task in tasks]
+    if absent := [task for task, own in zip(tasks, replies, strict=True) if not own]:
+        say(
+            f"Warning: {path} has no reply for {len(absent):,} of {len(tasks):,} questions, first for "
+            f'"{absent[0].task_id}". They count as no_sql.'
+        )
+    return replies
 
 
 def _gold_file_tasks(source: DataSource) -> list[Task]:

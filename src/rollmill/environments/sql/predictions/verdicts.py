@@ -57,6 +57,7 @@ def judge(predictions: Sequence[Prediction], grading: Grading, jobs: int) -> lis
     for position, row in enumerate(predictions):
         if outcome := outcomes.get(position):
             excluded = gold_exclusion(golds[broken[position]]) if position in broken else None
+            excluded = excluded or (row.fault and f"failed_request: {row.fault}")
             verdicts.append(
                 PredictionGrade(outcome.correct, outcome.status, outcome.reward, outcome.error, excluded)
             )

@@ -125,10 +125,10 @@ def _of_response(row: Row, response: dict[str, Any]) -> Iterator[Reply]:
         yield from [_one(row, choice, {}) for choice in choices] or [Reply(fault="it has no choices")]
 
 
-def _of_tree(row: Row, leaves: object) -> list[Reply]:
+def _of_tree(row: Row, leaves: Any) -> list[Reply]:
     """The first stage of rollmill's own trajectories, each of whose samples begins several leaves."""
     try:
-        steps = {leaf["steps"][0]["sample_id"]: leaf["steps"][0] for leaf in leaves}  # type: ignore[attr-defined]
+        steps = {leaf["steps"][0]["sample_id"]: leaf["steps"][0] for leaf in leaves}
     except (LookupError, TypeError):
         raise row.record.error(
             "its `trajectories` are not rollmill's, with `steps`. Write rows with `task_id` and `reply`."
@@ -157,7 +157,7 @@ def _of_list(row: Row, column: str, items: list[Any]) -> list[Reply]:
 
 def _one(row: Row, item: object, beside: dict[str, Any]) -> Reply:
     """`item` is a text, a message or a choice. `beside` may hold its reasoning and its finish reason."""
-    own = item if isinstance(item, dict) else {"text": item}
+    own: dict[str, Any] = item if isinstance(item, dict) else {"text": item}
     message = own["message"] if isinstance(own.get("message"), dict) else own
     names = [name for name in ("content", "text", "reply") if name in message]
     if not (names or own.get("error") or message.get("role")):

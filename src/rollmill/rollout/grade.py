@@ -97,8 +97,9 @@ def _place(sample: Sample, reply: Reply) -> dict[str, Any]:
 def _grade_of(place: dict[str, Any], judged: Judged) -> Grade:
     answer, outcome = judged
     place["flags"] += outcome.flags
+    scored: dict[str, Any] = {"status": outcome.status, "reward": outcome.reward, "correct": outcome.correct}
     return Grade(
-        **{"status": outcome.status, "reward": outcome.reward, "correct": outcome.correct} | place,
+        **scored | place,
         answer=answer,
         feedback=outcome.feedback,
         error=outcome.error,

@@ -6,11 +6,17 @@ Usage: adaptive.py [--replay DATA_FOLDER] [--questions N]
 import argparse
 import contextlib
 import io
+import itertools
 import json
 import sys
 import tempfile
 from pathlib import Path
 from statistics import fmean
+
+from rollmill.core.plan import Plan
+from rollmill.rollout.credit import Ledger
+from rollmill.rollout.stored import shards
+from rollmill.rollout.tree import task_trees
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from support.project import Project, served
@@ -87,22 +93,47 @@ def compare(name: str, questions: int, scratch: Path) -> None:
         if not (true := sum(real > 0 for _, real in margins)):
             return
         print("  mean margin {:.2f}, truly {:.2f}".format(*map(fmean, zip(*margins, strict=True))))
-        best = (0.0, "none is as pure")
-        for k in (4, 6, 8, MOST):  # each with every `min_margin`, chosen in hindsight
-            figures, every = run(f"k{k}", {"k": k})
-            for least in sorted({margin for margin, _ in every}):
-                kept = [pair for pair in every if pair[0] >= least]
-                right = sum(real > 0 for _, real in kept)
-                if right / len(kept) >= true / len(margins):
-                    best = max(
-                        best,
-                        (
-                            right / figures["samples"],
-                            f"k {k}, min_margin {least:.2f}: {describe(figures, kept)}",
-                        ),
-                    )
-        ratio = f", ratio {true / ours['samples'] / best[0]:.2f}" if best[0] else ""
-        print(f"  best fixed tree as pure: {best[1]}{ratio}")
+        wide = planted(
+            scratch / "wide", server, questions, stage=stage, **{stage: {"k": members}, drawn: {"k": MOST}}
+        )
+        wide.settings |= {"cache": scratch / "cache", "pairs": []}
+        groups = list(draws_below(wide.grow(), world, stage))
+    best = (0.0, "none is as pure")
+    for k, lead in itertools.product(range(2, MOST + 1), range(1, 2 * MOST)):  # chosen in hindsight
+        ends = [
+            (max(group, key=lambda m: sum(m[1][:k])), min(group, key=lambda m: sum(m[1][:k])))
+            for group in groups
+        ]
+        kept = [
+            (0.0, won[0] - lost[0]) for won, lost in ends if sum(won[1][:k]) - sum(lost[1][:k]) >= lead / 2
+        ]
+        right = sum(real > 0 for _, real in kept)
+        figures = {
+            "groups": len(groups),
+            "samples": len(groups) * members * (1 + k * (1 if drawn == "fixer" else 3)),
+        }
+        if kept and right / len(kept) >= true / len(margins):
+            best = max(
+                best,
+                (right / figures["samples"], f"k {k}, a lead of {lead / 2:g}: {describe(figures, kept)}"),
+            )
+    ratio = f", ratio {true / ours['samples'] / best[0]:.2f}" if best[0] else ""
+    print(f"  best fixed tree as pure: {best[1]}{ratio}")
+
+
+def draws_below(config, world: World, stage: str):
+    """For each question, each member's true value and its draws. A smaller fixed tree has the first."""
+    (shard,) = shards(config, Plan(config).trees[0])
+    prompts = {prompt.group_id: prompt.text for prompt in shard.prompts(stage)}
+    for ledger in map(Ledger, task_trees(shard, config.stages)):
+        members = [sample for sample in ledger.tree.samples.values() if sample.stage == stage]
+        yield [
+            (
+                world.true_value(stage, prompts[each.group_id], each.text),
+                ledger.sequels(each.sample_id).values,
+            )
+            for each in members
+        ]
 
 
 def main() -> None:

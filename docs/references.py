@@ -83,6 +83,7 @@ RECORDS = (
         records.PairYield,
         records.Section,
         episode.Turn,
+        episode.Call,
         episode.Segment,
     ),
 )

@@ -33,6 +33,8 @@ USED_BY_EXAMPLES = (
     "rollmill.engines.fetching.fetch_model",
     "rollmill.engines.registry.open_engine",
     "rollmill.environments.bash.environment.BashEnvironment",
+    "rollmill.environments.base.Session.step",
+    "rollmill.environments.base.Step",
     "rollmill.prompts.renderer.Renderer",
     "rollmill.rollout.episode.run_episode",
     "rollmill.rollout.render.opening_messages",
@@ -49,7 +51,7 @@ CALLABLES = {
     "rollmill.run_in_sandbox": rollmill.run_in_sandbox,
     **{
         f"rollmill.Environment.{name}": getattr(rollmill.Environment, name)
-        for name in ("read", "audit", "extract", "score", "score_batch", "feedback", "solution")
+        for name in ("read", "audit", "extract", "score", "score_batch", "feedback", "solution", "tools")
     },
     **{name: pkgutil.resolve_name(name) for name in USED_BY_EXAMPLES},
     "rollmill.report.Results": Results,

@@ -4,7 +4,7 @@ import re
 import runpy
 import shlex
 import sys
-import types
+from unittest import mock
 
 import pytest
 import yaml
@@ -34,7 +34,7 @@ def test_the_reference_pages_are_current():
 def test_example_configs_are_valid(path, monkeypatch):
     config = load_config(path)
     monkeypatch.chdir(path.parent if config.environments else CHECKOUT)
-    monkeypatch.setitem(sys.modules, "reasoning_gym", types.ModuleType("unused"))  # no dependency of ours
+    monkeypatch.setitem(sys.modules, "reasoning_gym", mock.Mock())  # no dependency of ours
     with Environments.of(config) as environments:
         check_templates(
             config, {each.environment: environments[each.environment].inputs for each in config.stages}

@@ -105,3 +105,26 @@ def test_a_reply_without_marks_is_unchanged_or_wholly_a_thought(text):
 )
 def test_a_long_degenerate_reply_is_read(unit):
     assert extract_sql(unit * 10_000) is None
+
+
+@pytest.mark.parametrize(
+    ("text", "command"),
+    [
+        (' to=functions.bash<|channel|>commentary <|constrain|>json<|message|>{"command": "ls"}', "ls"),
+        (
+            '<|channel|>commentary to=functions.bash <|constrain|>json<|message|>{"command": "ls"}<|call|>',
+            "ls",
+        ),
+        (
+            "<function=bash>\n<parameter=command>\ngrep </think> .\n</parameter>\n</function>",
+            "grep </think> .",
+        ),
+        ("<function=bash>\n<parameter=command>\nls\n</parameter>\n</function><function=bash>", None),
+        ('<|python_tag|>{"name": "bash", "parameters": {"command": "ls"}}', "ls"),
+        ('{"name": "bash", "parameters": {"command": ls}}', None),
+    ],
+)
+def test_calls_as_models_really_write_them(text, command):
+    reply = parse_reply(text)
+    assert reply.tries_a_call and not reply.prose
+    assert reply.tool_calls == ([ToolCall("bash", {"command": command})] if command else [])

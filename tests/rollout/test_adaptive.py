@@ -9,10 +9,12 @@ import pytest
 
 from rollmill.core.config import parse_config
 from rollmill.core.config.references import advice
+from rollmill.core.config.stages import Stage
 from rollmill.core.errors import ConfigError, InfrastructureError
+from rollmill.rollout.credit import Sequels
 from rollmill.rollout.duel import duel_for, luck
 from rollmill.rollout.estimate import estimate
-from rollmill.signals.evidence import is_found
+from rollmill.signals.evidence import is_found, spread
 from support.cast import by_seed, pipeline, spent
 from support.exported import WRONG, export, item_in, right
 from support.project import Project, served
@@ -233,3 +235,39 @@ def test_a_config_that_needs_fuse_or_more_draws_says_so(tmp_path, server):
         parse_config(settings | {"fuse": False})
     with pytest.raises(ConfigError, match="`shards: 1`"):
         parse_config(settings | {"shards": 2, "budget": {"samples": 9}})
+
+
+def test_critiques_that_repeat_themselves_share_their_luck_and_prove_nothing(tmp_path):
+    def terse(model, prompt, seed):
+        return "critique 0" if model == "validator" else World(base=0.5)(model, prompt, seed)
+
+    with ScriptedServer(terse) as server:
+        stages = {"planner": {"k": 4}, "validator": {"max_k": 12}}
+        summary = summarised(planted(tmp_path, server, 20, stage="planner", confidence=0.95, **stages))
+        assert spent(server)["validator"] == 20 * 4 * 2
+    (figures,) = summary["trees"][0]["pair_sets"]
+    assert (figures["pairs"], figures["evidence"]) == (0, "none")
+
+
+def test_plans_that_share_a_group_of_critiques_do_not_wish_for_ever(tmp_path):
+    world, first_seeds = World(plan=0.5, base=0.5), {}
+
+    def twins(model, prompt, seed):
+        index = seed - first_seeds.setdefault(prompt, seed)
+        if model == "planner":
+            return Reply(f"SELECT 'plan {1 if index < 2 else -1}'", "stop" if index else "length")
+        return world(model, prompt, seed)
+
+    with ScriptedServer(twins) as server:
+        stages = {"planner": {"k": 3}, "validator": {"max_k": 6}}
+        project = planted(tmp_path, server, 3, stage="planner", confidence=0.95, **stages)
+        project.settings["pairs"].append(
+            {"name": "b", "stage": "validator", "signal": "value", "within": "draft"}
+        )
+        project.grow()
+    assert max(sizes(project, stage="validator")) == 6
+
+
+def test_the_test_for_a_signal_does_not_depend_on_the_scale_of_the_rewards():
+    members = [Sequels([stars] * 2, 2, 2, Stage(name="fixer", model="m", prompt="p")) for stars in (1, 5)]
+    assert spread(members) == 8

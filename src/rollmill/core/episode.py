@@ -5,7 +5,17 @@ from typing import Literal
 
 from rollmill.core.generation import Room
 
-StopReason = Literal["submitted", "max_turns", "max_tokens", "time_limit", "context"]
+StopReason = Literal["submitted", "max_turns", "max_tokens", "time_limit", "context", "content_filter"]
+Mistake = Literal["unknown_tool", "bad_arguments", "broken_call", "too_many_calls"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Call:
+    """One call of a tool in a reply."""
+
+    call_id: str
+    name: str
+    arguments: str  # a JSON object
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -16,6 +26,10 @@ class Turn:
     content: str
     action: str | None = None  # the command or query found in a reply
     finish_reason: str | None = None
+    calls: list[Call] | None = None  # of a reply
+    name: str | None = None  # of the tool that answers
+    call_id: str | None = None  # of the call that it answers
+    mistake: Mistake | None = None  # of the model's, which this turn points out
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,3 +48,4 @@ class Episode:
     stop_reason: StopReason
     answer: str | None  # a patch or the final SQL
     room: Room | None = None
+    usage: tuple[int, int] | None = None  # the tokens read and written, where there are no segments to count

@@ -37,8 +37,6 @@ class Request:
     # For engines that cannot use the rendered prompt.
     messages: Sequence[Mapping[str, Any]] = ()  # what it was rendered from. A call's arguments are a mapping
     tools: Sequence[Mapping[str, Any]] = ()  # in the nested form
-    task_id: str = ""
-    index: int = 0  # of the first completion in its group
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,8 @@
 """The rows of the stored tree. Ids are unique within one round and split."""
 
+import json
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from rollmill.core.episode import Segment, Turn
 from rollmill.core.generation import Message
@@ -22,7 +23,12 @@ class Prompt:
     messages: list[Message]
     text: str  # the messages through the chat template, ready for the reply
     indices: list[int]  # the samples that the tree needs before any extra ones
+    tools: str | None = None  # their specs, as JSON
     repeat: int = 0  # how many stages above put the same text to the same weights
+
+    @property
+    def tool_specs(self) -> list[dict[str, Any]]:
+        return list(json.loads(self.tools or "[]"))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

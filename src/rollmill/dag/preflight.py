@@ -9,10 +9,13 @@ from rollmill.core.config.references import ancestors, require_known
 from rollmill.core.errors import ConfigError, suggest
 from rollmill.dag.files import Dag
 from rollmill.engines.availability import check_model, check_model_files
+from rollmill.engines.fetching import template_at_hand
 from rollmill.engines.gpus import SHARED_CAPACITY, visible_gpus
 from rollmill.environments.base import Environment
 from rollmill.environments.loader import Environments
 from rollmill.environments.reading import read_questions
+from rollmill.prompts.conversation import check_tool_calls
+from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.template_checks import check_templates
 from rollmill.signals.exports.paths import check_exports, gold_datasets
 from rollmill.training.availability import check_training
@@ -65,6 +68,7 @@ def check_inputs(config: Config) -> None:
             config, {stage.environment: environments[stage.environment].inputs for stage in config.stages}
         )
         _check_solutions(config, environments)
+        _check_tools(config, environments)
         _check_families(config, environments)
     _check_tree_size(config)
 
@@ -78,6 +82,18 @@ def _require_path(key: str, path: Path | None) -> None:
     guess = suggest(path.name, neighbours)
     fix = guess if guess.startswith("Did you mean") else f"Relative paths start at {Path.cwd()}."
     raise ConfigError(f"{key}: {path} does not exist. {fix}")
+
+
+def _check_tools(config: Config, environments: Environments) -> None:
+    """Of a chat template that is not here yet, the first render job says the same."""
+    for position, stage in enumerate(config.stages):
+        model, environment = config.models[stage.model], environments[stage.environment]
+        if stage.tools and not environment.offers_tools(stage):
+            raise ConfigError(
+                f"stages[{position}].tools: {type(environment).__name__} has no `tools(self, task)`."
+            )
+        if environment.offers_tools(stage) and (folder := template_at_hand(model)):
+            check_tool_calls(f"models.{stage.model}", Renderer(model, folder))
 
 
 def _check_solutions(config: Config, environments: Environments) -> None:

@@ -52,13 +52,21 @@ def fetch_tokenizer(name: str) -> str:
 def fetch_template(model: Model) -> str:
     """A folder with the model's chat template. Any earlier download serves, so the hub is seldom asked."""
     assert model.model is not None
-    revision = None if model.engine == "server" else model.revision
-    if local_folder(model.model) is None:
-        from rollmill.engines.hub import downloaded
+    return template_at_hand(model) or str(_fetch(model.model, _template_revision(model), TOKENIZER))
 
-        if folder := downloaded(model.model, revision, TOKENIZER):
-            return str(folder)
-    return str(_fetch(model.model, revision, TOKENIZER))
+
+def template_at_hand(model: Model) -> str | None:
+    """The same, if it takes no network."""
+    if model.model is None or local_folder(model.model):
+        return model.model and str(_fetch(model.model, None, TOKENIZER))
+    from rollmill.engines.hub import downloaded
+
+    folder = downloaded(model.model, _template_revision(model), TOKENIZER)
+    return str(folder) if folder else None
+
+
+def _template_revision(model: Model) -> str | None:
+    return None if model.engine == "server" else model.revision
 
 
 def local_model(folder: Path, model: Model, cache: Path) -> ModelFiles:

@@ -11,6 +11,7 @@ from rollmill.core.config.data import DataSource, SchemaText
 from rollmill.core.config.exports import Exports
 from rollmill.core.config.grading import Grading
 from rollmill.core.config.sandbox import Sandbox
+from rollmill.core.config.stages import Stage
 from rollmill.core.ids import digest
 from rollmill.core.records import Status
 from rollmill.core.task import Task
@@ -61,6 +62,8 @@ class Step:
 class Session:
     """One episode's private state. This one takes the first reply as the answer."""
 
+    tools: Sequence[Callable[..., Any]] = ()  # in place of the environment's, where they act on this session
+
     async def step(self, reply: str) -> Step:
         return Step(action=None, observation=None)
 
@@ -78,6 +81,7 @@ class Environment:
     inputs: Sequence[str] = ("question",)  # the fields that templates see. The others form the target
     answer_name = "answer"  # what templates and the report call an answer
     votes = True  # whether equal answers can be told, so that a vote means something
+    tools_by_default = True  # False where a stage must ask for them, as it can also act through text
     prediction_suffixes: Sequence[str] = ()  # of the files that `predictions` fills
     synonyms: Synonyms = ()  # every field that a row may have, where they are fixed
     setup: Setup
@@ -108,6 +112,10 @@ class Environment:
         """What later stages may see of this answer, as `draft.feedback`."""
         return ""
 
+    def tools(self, task: Task) -> Sequence[Callable[..., Any]]:
+        """Typed functions with docstrings. Each episode asks anew, so they may hold its state."""
+        return ()
+
     def solution(self, task: Task) -> str | None:
         """A right reply, for SFT before any sampling."""
         return None
@@ -119,6 +127,10 @@ class Environment:
         environment = cls(**options)
         environment.setup = setup
         return environment
+
+    def offers_tools(self, stage: Stage) -> bool:
+        wanted = self.tools_by_default if stage.tools is None else stage.tools
+        return wanted and stage.many_turn and type(self).tools is not Environment.tools
 
     def check_machine(self) -> None:
         """Raises if this machine lacks something that episodes or grading need."""

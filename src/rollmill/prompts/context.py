@@ -106,7 +106,11 @@ def variables(
             draft, critiques = ancestor, []
     if lineage:
         seen |= {"draft": draft, "critique": _combine(critiques, verbatim)}
-    return seen | {"max_turns": stage.turn_limit, "chat_format": chat_format} | task.inputs
+    return (
+        seen
+        | {"max_turns": stage.turn_limit, "tools": bool(stage.tools), "chat_format": chat_format}
+        | task.inputs
+    )
 
 
 def _combine(critiques: Sequence[tuple[Stage, Ancestor]], verbatim: bool) -> Critique:

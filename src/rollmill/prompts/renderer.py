@@ -1,26 +1,30 @@
 """Messages and tools to the exact text and tokens that a model sees."""
 
 import copy
+import re
 from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from rapidfuzz.distance import Prefix
+
 from rollmill.core.config.models import Model
 from rollmill.core.errors import InputError
 from rollmill.core.text import read_text
 from rollmill.prompts.chat_formats import CHAT_FORMATS, MESSAGES_AS_LINES
 from rollmill.prompts.chat_template import ChatTemplate
-from rollmill.prompts.replies import Reply
 from rollmill.prompts.tokenizer_files import NAMED_TOKENS, TokenizerFiles
-from rollmill.prompts.tools import Json, served_message, served_tool
+from rollmill.prompts.tools import Json, reasoning_of, served_message, served_tool
 
 # What a template gets when it asks for today. The real date would change every cache key at midnight.
 # This one is what Llama 3's templates print when they have no clock.
 PINNED_DATE = datetime(2024, 7, 26)
 
 _REPLY_MARK = "\ue000reply\ue000"
+_RESULT_MARK = "rollmill0result"  # plain, since a template may print it as JSON
+_OPEN_TAG = re.compile(r"<[^<>]*\Z")
 _LONGEST_CLOSER_TOKENS = 32
 
 
@@ -84,11 +88,43 @@ class Renderer:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.files.tokenizer.decode(list(ids), skip_special_tokens=False))
 
-    def assistant_message(self, text: str, reply: Reply) -> Json:
-        """A sampled reply as part of a later prompt. Most templates take it whole; gpt-oss's refuses that."""
-        if "thinking" in self.template().source and "<|channel|>" in text:
-            return {"role": "assistant", "content": reply.content, "thinking": reply.reasoning}
-        return {"role": "assistant", "content": text}
+    @property
+    def has_template(self) -> bool:
+        """False where the model's own is out of sight, as behind a chat API."""
+        return self.template().source != MESSAGES_AS_LINES
+
+    @property
+    def has_channels(self) -> bool:
+        """As gpt-oss's template has. It refuses a reply that is not in its parts."""
+        return "<|channel|>" in self.template().source
+
+    def is_as_sampled(self, messages: Sequence[Json], tools: Sequence[Json] | None) -> bool:
+        """Whether this is one whole reply, rather than parts that only the template can put together."""
+        if tools or len(messages) != 1 or messages[0].keys() != {"role", "content"}:
+            return False
+        return not self.has_channels or "<|channel|>" in messages[0]["content"]
+
+    def continuation(
+        self, prompt: Sequence[Json], messages: Sequence[Json], tools: Sequence[Json] | None
+    ) -> str:
+        """The text that follows a rendered prompt, through the end of the last message's turn."""
+        if self.is_as_sampled(messages, tools):
+            return f"{messages[0]['content']}{self.reply_ending}"
+        before, whole = (
+            self.render(prompt, tools),
+            self.render([*prompt, *messages], tools, add_generation_prompt=False),
+        )
+        shared = Prefix.similarity(before, whole)
+        if len(prompt) > 1 and shared < len(self.render(prompt, tools, add_generation_prompt=False)):
+            # The template has rewritten earlier turns, as gpt-oss's drops their reasoning.
+            return self.continuation([{"role": "user", "content": "?"}], messages, tools)
+        if shared < len(before) and (tag := _OPEN_TAG.search(before, max(shared - 40, 0), shared)):
+            shared = tag.start()  # they part inside a tag
+        return whole[shared:].rstrip()
+
+    def defuse(self, text: str) -> str:
+        """Outside text, such as a tool's output, with a space in each mark that could forge a turn."""
+        return self._marks.sub(lambda mark: f"{mark[0][0]} {mark[0][1:]}", text)
 
     def bridge(
         self,
@@ -105,13 +141,19 @@ class Renderer:
         *earlier, reply = history
         prompt = self.render(earlier, tools)
         whole = self.render([*history, *new_messages], tools)
+        if reply.get("tool_calls"):
+            return (
+                self._bridge_after_calls(history, reply_ids, new_messages, tools)
+                if whole.startswith(prompt)
+                else None
+            )
         marked = self.render([*earlier, {"role": "assistant", "content": _REPLY_MARK}, *new_messages], tools)
         _, found, tail = marked.partition(_REPLY_MARK)
         if not (found and whole.startswith(prompt) and whole.endswith(tail)):
             return None
         # Many templates trim a reply. That alone is no reason to give up the sampled tokens.
         shown = whole[len(prompt) : len(whole) - len(tail)]
-        if shown.strip() != reply["content"].strip():
+        if shown.strip() != reply["content"].strip() or reasoning_of(reply):
             return None
         ids = self.encode(tail)
         return ids[self._sampled_closer_length(reply_ids, ids) :]
@@ -132,6 +174,29 @@ class Renderer:
             )
         except InputError:
             return False
+
+    def _bridge_after_calls(
+        self,
+        history: Sequence[Json],
+        reply_ids: Sequence[int],
+        results: Sequence[Json],
+        tools: Sequence[Json] | None,
+    ) -> list[int] | None:
+        """The template may space a call otherwise than the model, so only what follows it is taken."""
+        closer = re.search(r"<[^<>]+>\Z", self.continuation(history[:-1], history[-1:], tools))
+        marked = self.render([*history, {**results[0], "content": _RESULT_MARK}], tools)
+        start = marked.rfind(closer[0], 0, marked.rfind(_RESULT_MARK)) if closer else -1
+        whole = self.render([*history, *results], tools)
+        if start < len(self.render(history[:-1], tools)) or whole[:start] != marked[:start]:
+            return None
+        ids = self.encode(whole[start:])
+        return ids[self._sampled_closer_length(reply_ids, ids) :]
+
+    @cached_property
+    def _marks(self) -> re.Pattern[str]:
+        added = self.files.tokenizer.get_added_tokens_decoder().values() if self._files else ()
+        own = [token.content for token in added if len(token.content) > 2 and token.content[0] in "<["]
+        return re.compile("|".join([r"<\|[\w-]{1,40}\|>|</?tool_(?:response|call)>", *map(re.escape, own)]))
 
     def _sampled_closer_length(self, reply_ids: Sequence[int], tail_ids: list[int]) -> int:
         """How many of the tail's first ids the model already wrote to end its turn."""

@@ -5,7 +5,9 @@ the model's family, which a reward function is not, and takes a mark in a quoted
 """
 
 import bisect
+import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,12 +69,16 @@ _CALL_FORMATS: dict[str, dict[str, Any]] = {
         "transform": _CALL,
     },
 }
+# Llama 3 has no mark: its reply is the call. Any other JSON is an answer.
+_BARE_CALL = r'\A\s*+(?:<\|python_tag\|>|(?=\{\s*"(?:name|type)"(?s:.{0,200}?)"parameters"))'
+_CALL_START = re.compile(rf"{_BARE_CALL}|<tool_call>|<function=|(?:<\|channel\|>\w+ )?to=functions\.")
+_BETWEEN_CALLS = re.compile(r"(?:[\s;,]|<\|\w+\|>)*+")
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
     name: str
-    arguments: object  # a mapping, if the model kept to its format
+    arguments: dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,19 +88,59 @@ class Reply:
     unfinished: bool = False  # it ended inside a thought
 
     @property
+    def tries_a_call(self) -> bool:
+        return self._call_start < len(self.content)
+
+    @property
+    def prose(self) -> str:
+        """The content before any call."""
+        return self.content[: self._call_start].strip()
+
+    @property
     def tool_calls(self) -> list[ToolCall]:
         """Empty where the content holds none, or a broken one."""
-        layout = next((each for mark, each in _CALL_FORMATS.items() if mark in self.content), None)
-        if layout is None:
-            return []
-        from transformers.utils.chat_parsing import parse_response  # takes most of a second
-
-        template = {"start_anchor": "\0", "fields": {"calls": layout | {"repeats": True}}}
         try:
-            calls = parse_response(self.content, template, prefix="").get("calls", [])
-            return [ToolCall(call["name"], call.get("arguments", {})) for call in calls]
-        except (ValueError, KeyError, TypeError, RecursionError):
+            found = [
+                (call["name"], call.get("arguments", call.get("parameters", {}))) for call in self._calls()
+            ]
+            calls = [
+                ToolCall(name, json.loads(given) if isinstance(given, str) else given)
+                for name, given in found
+            ]
+            json.dumps(
+                [(call.name, call.arguments) for call in calls], ensure_ascii=False
+            ).encode()  # half a character
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return []
+        return calls if all(isinstance(c.name, str) and isinstance(c.arguments, dict) for c in calls) else []
+
+    @property
+    def _call_start(self) -> int:
+        marks = _CALL_START.finditer(self.content)
+        return next((m.start() for m in marks if not is_quoted(self.content, m.start())), len(self.content))
+
+    def _calls(self) -> Iterator[Any]:
+        text = self.content[self._call_start :]
+        if re.match(_BARE_CALL, text):
+            end = 0
+            while (gap := _BETWEEN_CALLS.match(text, end)) and gap.end() < len(text):
+                call, end = json.JSONDecoder(strict=False).raw_decode(text, gap.end())
+                yield call
+        elif text:
+            from transformers.utils.chat_parsing import parse_response  # takes most of a second
+
+            head = text.removeprefix("<tool_call>").lstrip()
+            mark = (
+                "<function="
+                if head.startswith("<function=")
+                else "<tool_call>"
+                if head != text
+                else "to=functions."
+            )
+            if mark == "<function=" and text.count(mark) > text.count("</function>"):
+                raise ValueError("a call is not closed")
+            template = {"start_anchor": "\0", "fields": {"calls": _CALL_FORMATS[mark] | {"repeats": True}}}
+            yield from parse_response(text, template, prefix="").get("calls", [])
 
 
 def open_thought(prompt: str) -> str:
@@ -136,7 +182,8 @@ def is_quoted(text: str, at: int, quoted: re.Pattern[str] = _QUOTED) -> bool:
 
 
 def _reply(said: list[str], thoughts: list[str], *, unfinished: bool) -> Reply:
-    content = _FRAME.sub("", "".join(said))
+    spoken, called, call = "".join(said).partition("to=functions.")  # a call needs its frame
+    content = _FRAME.sub("", spoken) + called + call
     reasoning = "\n".join(filter(None, map(str.strip, thoughts)))
     return Reply(content.lstrip() if thoughts else content, reasoning, unfinished)
 
@@ -150,13 +197,17 @@ def _split_off_answer(thought: str) -> tuple[str, str]:
 
 
 class _Fences:
-    """The code blocks of a text. A mark inside one is part of the code."""
+    """The code blocks and the XML arguments of a text. A mark inside one is part of the code."""
 
     def __init__(self, text: str) -> None:
         self._fences = list(_FENCE.finditer(text))
         self._starts = [fence.start() for fence in self._fences]
+        self._tags = [(tag.start(), tag[0]) for tag in re.finditer("<parameter=|</parameter>", text)]
 
     def enclose(self, at: int, *, since: int) -> bool:
+        tag = bisect.bisect_left(self._tags, (at, ""))
+        if [name for _, name in self._tags[max(tag - 1, 0) : tag + 1]] == ["<parameter=", "</parameter>"]:
+            return True
         following = bisect.bisect_left(self._starts, at)
         opened = (following - bisect.bisect_left(self._starts, since)) % 2 == 1
         # A fence that names a language opens a block, so the one before it was never closed.

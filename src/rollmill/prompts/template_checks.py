@@ -26,6 +26,10 @@ def check_templates(config: Config, inputs: Mapping[str, Sequence[str]]) -> None
     for position, stage in enumerate(config.stages):
         key = f"stages[{position}]"
         visible = variables(_ANY_TASK, stage, None, [(above, SKIPPED) for above in ancestors(config, stage)])
+        for name in sorted({"draft", "critique"} & visible.keys() & set(inputs[stage.environment])):
+            raise ConfigError(
+                f"{key}.prompt: the input '{name}' would hide the variable. Rename it in `fields`."
+            )
         visible |= dict.fromkeys(inputs[stage.environment], "")
         _check(f"{key}.prompt", template_source(stage.prompt, f"{key}.prompt"), visible)
         if stage.when is not None:

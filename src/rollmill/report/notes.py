@@ -65,10 +65,15 @@ def _evidence(config: Config, rules: PairSet, figures: PairFigures) -> str:
             f"The {last.name} does better after some {these} than after others. Chance alone would give "
             f"about {chance:,} in place of {pairs}.{remedy}"
         )
+    if figures.pairs > 2 * chance:
+        return (
+            f"This run is too small to tell whether some {these} are better than others. Chance alone would "
+            f"give about {chance:,} in place of {pairs}."
+        )
     if not figures.tested_groups and figures.pairs:
         return (
-            f"With one sample of '{drawn.name}' each, better {these} cannot be told from lucky ones, so "
-            f"{pairs} may be noise. Raise that stage's `k` to 2 or more."
+            f"With only one distinct sample of '{drawn.name}' each, better {these} cannot be told from "
+            f"lucky ones, so {pairs} may be noise. Raise that stage's `k` or its `temperature`."
         )
     verdict = f"{pairs} are probably noise, as chance alone would give about {chance:,}"
     return (
@@ -87,6 +92,9 @@ def _flagged(stage: Stage, trees: Sequence[TreeFigures]) -> Iterator[str]:
             f"inside their reasoning, and a thought is never read as an answer. Raise its `max_tokens`, "
             f"which is {stage.max_tokens:,}."
         )
+    if mistakes := sum((Counter(each.tool_mistakes) for each in own), Counter[str]()):
+        kinds = ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in mistakes.most_common())
+        yield f"In {counted(samples, 'episode')}, '{stage.name}' made mistakes in calling tools: {kinds}."
     for flag, count in flags.items():
         yield (
             f"'{stage.name}' has {counted(count, 'sample')} flagged `{flag}`. A flagged sample is never a "

@@ -43,6 +43,7 @@ class ShownSample:
     verdict: str | None
     reward: float | None
     value: float
+    extra: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from rollmill.core.config import Config
@@ -24,11 +24,11 @@ from rollmill.report.headline import headline
 from rollmill.report.notes import notes
 from rollmill.report.reader import open_catalog
 from rollmill.report.statistics import Cluster, accuracy_interval, pass_at_k
-from rollmill.signals.evidence import is_found
+from rollmill.signals.evidence import beats_luck, is_found
 from rollmill.store.atomic import write_json
 from rollmill.store.layout import Layout
 
-Row = dict[str, Any]
+Sums = dict[str, Any]
 TRAITS = ("family", "difficulty", "database")
 
 
@@ -50,6 +50,7 @@ def write_summary(config: Config) -> None:
                 stages[tree.name],
                 pairs[tree.name],
                 sum(row["signal"] == "value" for rows in pairs.values() for row in rows),
+                {each.name for each in config.pairs if each.confidence},
             )
             for tree in plan.trees
         ]
@@ -69,7 +70,7 @@ def write_summary(config: Config) -> None:
     write_json(Layout(config.output).summary, summary)
 
 
-def _by_tree(connection: Connection, name: str) -> Mapping[str, list[Row]]:
+def _by_tree(connection: Connection, name: str) -> Mapping[str, list[Sums]]:
     rows = defaultdict(list)
     for row in records(connection, statement(name)):
         rows[row.pop("tree")].append(row)
@@ -80,10 +81,11 @@ def _tree(
     connection: Connection,
     tree: Tree,
     excluded: int,
-    slices: Sequence[Row],
-    stages: Sequence[Row],
-    pairs: Sequence[Row],
+    slices: Sequence[Sums],
+    stages: Sequence[Sums],
+    pairs: Sequence[Sums],
     tests: int,
+    duelled: Collection[str],
 ) -> TreeFigures:
     by: dict[str, dict[str, Scores]] = defaultdict(dict)
     for (trait, label), rows in itertools.groupby(slices, lambda row: (row["trait"], row["label"])):
@@ -105,20 +107,21 @@ def _tree(
         else None,
         stages=[_stage(row, by["stage"].get(row["stage"])) for row in stages],
         by={trait: by[trait] for trait in TRAITS},
-        pair_sets=[_pair_set(row, tests) for row in pairs],
+        pair_sets=[_pair_set(row, tests, is_duelled=row["pair_set"] in duelled) for row in pairs],
     )
 
 
-def _pair_set(row: Row, tests: int) -> PairFigures:
+def _pair_set(row: Sums, tests: int, *, is_duelled: bool) -> PairFigures:
     sums = row.pop("spread"), row.pop("spread_squares"), row.pop("spread_tasks")
     found = row.pop("certain_differences") or is_found(*sums, max(tests, 1))
+    found = found or (is_duelled and beats_luck(row["pairs"], row["chance_pairs"]))
     tested = {"evidence": "found" if found else "none", "chance_pairs": round(row["chance_pairs"], 1)}
     return PairFigures(
         **row | (tested if row["signal"] == "value" else {"chance_pairs": None, "tested_groups": None})
     )
 
 
-def _scores(rows: Sequence[Row]) -> Scores:
+def _scores(rows: Sequence[Sums]) -> Scores:
     """Each row sums the tasks that have the same numbers of draws and of correct draws."""
     tasks = sum(row["tasks"] for row in rows)
 
@@ -141,7 +144,7 @@ def _scores(rows: Sequence[Row]) -> Scores:
     )
 
 
-def _stage(row: Row, scores: Scores | None) -> StageFigures:
+def _stage(row: Sums, scores: Scores | None) -> StageFigures:
     answers = row["output"] == "answer"
     drafts = Drafts(
         right=row["right_drafts"],
@@ -158,6 +161,7 @@ def _stage(row: Row, scores: Scores | None) -> StageFigures:
         skipped=row["skipped"],
         outcomes=row["outcomes"] or {},
         flags=row["flags"] or {},
+        tool_mistakes=row["tool_mistakes"] or {},
         finish_reasons=row["finish_reasons"] or {},
         **{
             name: row[name] or 0

@@ -1,6 +1,7 @@
 """A task, a group and a sample, drawn for a terminal or a notebook."""
 
 import io
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 from rich.console import Console, Group, RenderableType
@@ -69,20 +70,22 @@ def task_view(story: Story, *, scale: bool) -> View:
 
 def group_view(story: Story, group_id: str, *, scale: bool) -> View:
     members = [sample for sample in story.samples.values() if sample.group_id == group_id]
-    scores = [member.value if member.reward is None else member.reward for member in members]
+    scores = [
+        member.value if member.reward is None else member.reward for member in members if not member.extra
+    ]
     paths, episodes = _paths(story), members[0].turns is not None
     product = "patch" if story.environment == "bash" else "answer"
     last = ["commands", product, "stopped"] if episodes else ["value", "reply"]
     table = plain_table("Path", "outcome", "reward", "advantage", *last, labels=2)
     for column in table.columns[-2 if episodes else -1 :]:
         column.justify = "left"
-    for member, advantage in zip(members, advantages(scores, scale=scale), strict=True):
+    for member, advantage in itertools.zip_longest(members, advantages(scores, scale=scale)):
         if member.turns is None:
             details = [_score(member.value), _excerpt(member.answer or member.text)]
         else:
             answer = _patch_size(member.answer) if product == "patch" else _excerpt(member.answer or ABSENT)
             details = [str(sum(bool(turn.action) for turn in member.turns)), answer, member.finish_reason]
-        figures = _score(member.reward), f"{advantage:+.2f}"
+        figures = _score(member.reward), "extra" if member.extra else f"{advantage:+.2f}"
         table.add_row(paths[member.sample_id], _outcome(member), *figures, *map(_text, details))
     title = Text.assemble((members[0].stage, "bold"), (f"  group {group_id}", "dim"))
     return View(*_heading(story), title, table, *_pairs(story, {member.sample_id for member in members}))
@@ -141,7 +144,7 @@ def _branch(place: ShownNode, story: Story) -> RenderableType:
 def _scored(path: str, sample: ShownSample) -> Text:
     reward = "" if sample.reward is None else f"  reward {_score(sample.reward)}"
     cut = "  cut off" if sample.finish_reason in ("length", "context") else ""
-    figures = f"{reward}  value {_score(sample.value)}{cut}"
+    figures = f"{reward}  {'extra' if sample.extra else f'value {_score(sample.value)}'}{cut}"
     return Text.assemble((path, "bold"), f" {sample.stage}  ", _outcome(sample), figures)
 
 

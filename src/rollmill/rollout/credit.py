@@ -4,6 +4,7 @@ Every mean is over the first `k` samples of each group. Extra ones were drawn be
 out, so a mean that held them would be biased.
 """
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from functools import cached_property
 from statistics import fmean
 
 from rollmill.core.config.stages import Stage
-from rollmill.core.records import Credit, Leaf, Node, Standing, TaskScore
+from rollmill.core.records import Credit, Leaf, Node, Standing, TaskScore, sample_id
 from rollmill.rollout.tree import TaskTree, extra_node
 
 # Equal means must compare equal however their terms were ordered, or noise would make a pair.
@@ -24,15 +25,14 @@ class Sequels:
     one sample of the next stage that chance decides, with the mean reward below it."""
 
     values: list[float]  # by index. If chance decides nothing below the sample, its one certain value
-    first: int = 1  # how many of them every sample has
+    first: int = 1  # how many of them are among the first `k`
+    most: int = 1  # that the stage may draw
     stage: Stage | None = None  # that is drawn; None for a certain value
-    model: Node | None = None  # a draw's node, which the next would resemble
+    sibling: Node | None = None  # of the next draw; None once a draw has repeated the luck of an earlier one
 
     def head(self, count: int) -> list[float]:
-        """The first draws, kept between 0 and 1. A certain value repeats for free."""
-        return [
-            min(max(each, 0.0), 1.0) for each in (self.values if self.stage else self.values * count)[:count]
-        ]
+        """The first draws. A certain value repeats for free."""
+        return (self.values if self.stage else self.values * count)[:count]
 
 
 class Ledger:
@@ -66,23 +66,16 @@ class Ledger:
     def sequels(self, sample_id: str) -> Sequels:
         node = self.places[sample_id][0]
         while first := self._first_children(node):
-            if any(each.sample_id and self.tree.samples[each.sample_id].temperature for each in first):
-                by_path = {each.path: self._values.get(each.path) for each in self._children[node.path]}
-                values = [self._values[each.path] for each in first]
-                while (value := by_path.get(f"{node.path}.{len(values)}")) is not None and first[
-                    0
-                ].path.endswith(".0"):
-                    values.append(value)
-                return Sequels(values, len(first), self.tree.stages[first[0].path.count(".")], first[0])
+            if any(map(self._is_chancy, first)):
+                return self._draws(first)
             node = first[0]  # skipped, or greedy
         return Sequels([self._values[node.path]])
 
     def endings(self, sample_id: str) -> tuple[str | None, ...]:
         """The final answers below a sample. Samples that lead to the same prompts have the same."""
-        nodes = [self.places[sample_id][0]]
-        while below := [child for node in nodes for child in self._first_children(node)]:
-            nodes = below
-        return tuple(node.answer_id for node in nodes)
+        last = len(self.levels) - 1
+        below = self._subtree(self.places[sample_id][0])
+        return tuple(node.answer_id for node in below if node.path.count(".") == last)
 
     @cached_property
     def leaves(self) -> list[Leaf]:
@@ -105,8 +98,8 @@ class Ledger:
         """One row a sample, however many nodes share it."""
         below = defaultdict[str, list[str]](list)
         for leaf in self.leaves:
-            for sample_id in leaf.sample_ids:
-                below[sample_id].append(leaf.path)
+            for each in leaf.sample_ids:
+                below[each].append(leaf.path)
         return [
             Credit(
                 task_id=grade.task_id,
@@ -115,7 +108,7 @@ class Ledger:
                 sample_id=sample_id,
                 reward=grade.reward,
                 value=(grade.reward or 0.0) if (value := self.value(sample_id)) is None else value,
-                draft_id=self.places[sample_id][0].draft_id,
+                draft_id=self._draft_of(sample_id),
                 leaves=below[sample_id],
             )
             for sample_id, grade in self.tree.grades.items()
@@ -179,6 +172,39 @@ class Ledger:
             self._children[node.parent].append(standing)
             if node.sample_id:
                 self.places[node.sample_id].append(standing)
+
+    def _draft_of(self, own_id: str) -> str | None:
+        """An extra sample belongs with the first of its group, below whichever node it was drawn."""
+        sample = self.tree.samples[own_id]
+        return self.places[sample_id(sample.group_id, 0) if sample.extra else own_id][0].draft_id
+
+    def _draws(self, first: list[Standing]) -> Sequels:
+        """They end at the first that repeats a prompt or a greedy reply, and so the luck, of an earlier one.
+
+        To pass over only that one would favour the kinds of draw that never repeat.
+        """
+        stage, extras = self.tree.stages[first[0].path.count(".")], itertools.count(len(first))
+        more = (self.standings.get(f"{first[0].parent}.{index}") for index in extras)
+        values, seen = list[float](), set[str]()
+        for node in first if stage.paired_with else itertools.chain(first, more):
+            if node is None or node.path not in self._values:
+                break
+            own = [self.tree.samples[each.sample_id] for each in self._subtree(node) if each.sample_id]
+            luck = {each.cache_key for at, each in enumerate(own) if each.temperature or not at}
+            if luck & seen:
+                return Sequels(values, min(len(first), len(values)), max(len(first), stage.max_k or 0), stage)
+            seen |= luck
+            values.append(self._values[node.path])
+        return Sequels(values, len(first), max(len(first), stage.max_k or 0), stage, first[0])
+
+    def _subtree(self, node: Standing) -> list[Standing]:
+        nodes = [node]
+        for each in nodes:
+            nodes += self._first_children(each)
+        return nodes
+
+    def _is_chancy(self, node: Node) -> bool:
+        return bool(node.sample_id and self.tree.samples[node.sample_id].temperature)
 
     def _first_children(self, node: Standing) -> list[Standing]:
         children = self._children.get(node.path, ())

@@ -1,23 +1,26 @@
 """The episode loop of every environment: sample a reply, run it, show the result, and again."""
 
-import zlib
+import json
+import time
 from dataclasses import replace
 
-import msgspec
-
 from rollmill.core.config.stages import Stage
-from rollmill.core.episode import Episode, Segment, StopReason, Turn
-from rollmill.core.generation import Completion, Message, Request, Sampling
+from rollmill.core.episode import Call, Episode, StopReason, Turn
+from rollmill.core.generation import Completion, Message, Sampling
 from rollmill.core.ids import number
 from rollmill.engines.protocol import Engine
 from rollmill.environments.base import Session
+from rollmill.environments.toolbox import Toolbox, ToolResult
 from rollmill.prompts.renderer import Renderer
-from rollmill.prompts.replies import Reply, open_thought, parse_reply
-from rollmill.prompts.tools import Json
+from rollmill.prompts.replies import Reply
+from rollmill.rollout.transcript import Transcript
 
 SEED_RANGE = 2**31  # some servers hold a seed in 32 signed bits
-OPENER_TOKENS = 32  # enough to hold the mark with which a prompt opens a thought
-_EMPTY = Segment(token_ids=[], loss_mask=[], logprobs=[])
+MOST_CALLS = 16  # in one reply
+BROKEN_CALL = (
+    "Error: your tool call could not be read, so nothing was run. Write it whole and in the format that you "
+    "were shown, with valid JSON wherever that asks for it."
+)
 
 
 async def run_episode(
@@ -32,37 +35,68 @@ async def run_episode(
 ) -> Episode:
     """Plays one attempt to its end. Any number may run at once against one engine."""
     transcript = Transcript(renderer, messages)
-    return transcript.episode(
-        await play(transcript, stage, sampling, seed, engine, session), await session.answer()
-    )
+    ending = await play(transcript, stage, sampling, seed, engine, session)
+    return transcript.episode(ending, await session.answer())
 
 
 async def play(
-    transcript: "Transcript", stage: Stage, sampling: Sampling, seed: int, engine: Engine, session: Session
+    transcript: Transcript,
+    stage: Stage,
+    sampling: Sampling,
+    seed: int,
+    engine: Engine,
+    world: Session | Toolbox,
 ) -> StopReason:
+    """A session reads each reply as text. A toolbox runs its calls, and a reply with none is the last."""
     tokens_left = stage.max_episode_tokens or stage.turn_limit * sampling.max_tokens
     seconds_left = stage.max_episode_s
     for turn in range(stage.turn_limit):
         allowed = min(sampling.max_tokens, tokens_left) if stage.max_episode_tokens else sampling.max_tokens
-        request = Request(transcript.prompt, replace(sampling, max_tokens=allowed), _turn_seed(seed, turn))
-        (reply,) = await engine.complete(request)
-        if reply.finish_reason == "context":
-            return "context"
-        written = transcript.add_reply(reply)
+        request = transcript.request(replace(sampling, max_tokens=allowed), _turn_seed(seed, turn))
+        (completion,) = await engine.complete(request)
+        if (ending := completion.finish_reason) in ("context", "content_filter"):
+            return ending
+        reply, written = transcript.add_reply(completion)
         tokens_left -= written
-        if _cut_by_context(reply, written, allowed):
+        if _cut_by_context(completion, written, allowed):
             return "context"
 
-        step = await session.step(transcript.said.content)
-        seconds_left -= step.seconds
-        transcript.add_result(step.action, step.observation)
-        if step.observation is None:
+        if isinstance(world, Toolbox):
+            started = time.monotonic()
+            acted, results = await _call_tools(world, transcript.turns[-1], reply, turn)
+            seconds_left -= time.monotonic() - started
+        else:
+            step = await world.step(reply.content)
+            seconds_left -= step.seconds
+            acted = replace(transcript.turns[-1], action=step.action)
+            results = [] if step.observation is None else [Turn(role="user", content=step.observation)]
+        transcript.add_results(acted, results)
+        if not results:
             return "submitted"
         if stage.max_episode_tokens and tokens_left <= 0:
             return "max_tokens"
         if seconds_left <= 0:
             return "time_limit"
     return "max_turns"
+
+
+async def _call_tools(toolbox: Toolbox, said: Turn, reply: Reply, turn: int) -> tuple[Turn, list[Turn]]:
+    """The reply's turn with its calls, and the turns that answer them."""
+    if not reply.tries_a_call:
+        return said, []
+    # A call that was cut off may be half a command. Without a call to answer, no template takes a result.
+    if said.finish_reason != "stop" or not (asked := reply.tool_calls):
+        return said, [Turn(role="user", content=BROKEN_CALL, mistake="broken_call")]
+    calls, results = [], []
+    for position, call in enumerate(map(toolbox.typed, asked)):
+        call_id = f"{turn:05}{position:04}"  # some templates insist on nine letters or digits
+        calls.append(
+            Call(call_id=call_id, name=call.name, arguments=json.dumps(call.arguments, ensure_ascii=False))
+        )
+        too_many = ToolResult(f"Error: only {MOST_CALLS} calls of one reply are run.", "too_many_calls")
+        text, mistake = await toolbox.call(call) if position < MOST_CALLS else too_many
+        results.append(Turn(role="tool", content=text, name=call.name, call_id=call_id, mistake=mistake))
+    return replace(said, calls=calls, action="\n".join(f"{c.name}({c.arguments})" for c in calls)), results
 
 
 def _turn_seed(seed: int, turn: int) -> int:
@@ -76,68 +110,3 @@ def _cut_by_context(reply: Completion, written: int, allowed: int) -> bool:
     # context, the next request overflows it.
     enough = allowed if reply.token_ids is not None else allowed / 2
     return reply.finish_reason == "length" and written < enough
-
-
-class Transcript:
-    """The conversation as messages and as tokens. Sampled ids are extended, never encoded again.
-
-    Every segment ends with a reply: an observation joins it only once the model has answered it.
-    """
-
-    def __init__(self, renderer: Renderer, opening: list[Message]) -> None:
-        self.turns: list[Turn] = []
-        self._closed: list[bytes] = []  # compressed, as each segment may repeat the whole conversation
-        self._renderer = renderer
-        self._messages: list[Json] = list(opening)
-        self.said = Reply("")  # the latest reply
-        self._reply_ids: list[int] = []
-        self._open = _EMPTY  # up to the latest reply
-        self._unanswered: list[int]  # the tokens since then
-        self._start_segment()
-
-    def episode(self, stop_reason: StopReason, answer: str | None) -> Episode:
-        """It can take many times the memory of the transcript."""
-        closed = [msgspec.msgpack.decode(zlib.decompress(each), type=Segment) for each in self._closed]
-        segments = [*closed, self._open] if self._open.token_ids else closed
-        return Episode(turns=self.turns, segments=segments, stop_reason=stop_reason, answer=answer)
-
-    @property
-    def prompt(self) -> list[int]:
-        return self._open.token_ids + self._unanswered
-
-    def add_reply(self, reply: Completion) -> int:
-        """Returns its length in tokens."""
-        ids = reply.token_ids if reply.token_ids is not None else self._renderer.encode(reply.text)
-        ending = self._renderer.decode(self._unanswered[-OPENER_TOKENS:])
-        self.said = parse_reply(reply.text, open_thought(ending))
-        before, logprobs = self._open, None
-        if before.logprobs is not None and reply.token_ids is not None and reply.logprobs is not None:
-            logprobs = before.logprobs + [0.0] * len(self._unanswered) + reply.logprobs
-        self._open = Segment(
-            token_ids=self.prompt + ids,
-            loss_mask=before.loss_mask + [0] * len(self._unanswered) + [1] * len(ids),
-            logprobs=logprobs,
-        )
-        self._reply_ids, self._unanswered = ids, []
-        self._messages.append(self._renderer.assistant_message(reply.text, self.said))
-        self.turns.append(Turn(role="assistant", content=reply.text, finish_reason=reply.finish_reason))
-        return len(ids)
-
-    def add_result(self, action: str | None, observation: str | None) -> None:
-        self.turns[-1] = replace(self.turns[-1], action=action)
-        if observation is None:
-            return
-        message = Message(role="user", content=observation)
-        bridge = self._renderer.bridge(self._messages, self._reply_ids, [message])
-        self._messages = [*self._messages, message]
-        self.turns.append(Turn(role="user", content=observation))
-        if bridge is None:
-            self._start_segment()
-        else:
-            self._unanswered = bridge
-
-    def _start_segment(self) -> None:
-        if self._open.token_ids:
-            self._closed.append(zlib.compress(msgspec.msgpack.encode(self._open), 1))
-        self._open = _EMPTY
-        self._unanswered = self._renderer.encode(self._renderer.render(self._messages))

@@ -103,7 +103,7 @@ class _StageEstimate:
             model if has_template else Model.model_construct(chat_format="qwen"), self._files.folder
         )
         self._brancher, self._unconditional = (
-            Brancher(config, each, self._renderer, self._files.fingerprint, environment.answer_name)
+            Brancher(config, each, self._renderer, self._files.fingerprint, environment)
             for each in (stage, stage.model_copy(update={"when": None}))
         )
         never_started = EnginePool(1).engine(model, self._files, Path(), tree.round.name)

@@ -8,6 +8,7 @@ from typing import Literal
 from rapidfuzz.distance import Levenshtein
 
 from rollmill.core.config.stages import PairSet
+from rollmill.core.errors import ConfigError
 from rollmill.core.generation import NO_REPLY
 from rollmill.core.ids import number
 from rollmill.core.records import Credit, Grade, Sample
@@ -25,7 +26,15 @@ class ScoredSample:
 
     @property
     def text(self) -> str:
-        return self.sample.text.strip()
+        """Of an episode, all that the model wrote."""
+        replies = [turn.content for turn in self.sample.turns or () if turn.role == "assistant"]
+        return "\n".join(replies or [self.sample.text]).strip()
+
+    @property
+    def is_whole(self) -> bool:
+        """It ended by itself, and none of its replies was cut off."""
+        endings = {turn.finish_reason for turn in self.sample.turns or () if turn.role == "assistant"}
+        return self.sample.finish_reason in ("stop", "submitted") and endings <= {"stop"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +79,12 @@ def contest(ledger: Ledger, group: Sequence[ScoredSample], rules: PairSet) -> Co
     ahead, behind = (sequels[side.sample.sample_id] for side in sides)
     if not (ahead.stage or behind.stage):
         return Contest(sides, (ahead, behind), None, 1, "settled" if margin(*sides) > 0 else "given_up")
-    most = min(max(each.first, each.stage.max_k or 0) for each in (ahead, behind) if each.stage)
+    if outside := [value for value in (*ahead.values, *behind.values) if not 0 <= value <= 1]:
+        raise ConfigError(
+            f"Pair set '{rules.name}': `confidence` needs rewards from 0 to 1, and task "
+            f"'{best.sample.task_id}' has {outside[0]:g}. Scale the environment's score."
+        )
+    most = min(each.most for each in (ahead, behind) if each.stage)
     rivals = len({ledger.endings(each.sample.sample_id) for each in members})
     duel = duel_for(max(rivals, 2), first, most, rules.confidence or 0)
     at_hand = min(len(each.values) for each in (ahead, behind) if each.stage)
@@ -78,6 +92,8 @@ def contest(ledger: Ledger, group: Sequence[ScoredSample], rules: PairSet) -> Co
         lead = round(sum(ahead.head(draws)) - sum(behind.head(draws)), DIGITS)
         if (state := duel.state(draws, lead)) != "open":
             break
+    is_spent = any(each.stage and not each.sibling and len(each.values) <= draws for each in (ahead, behind))
+    state = "given_up" if state == "open" and is_spent else state
     scored = (
         replace(sides[0], score=_estimate(ahead, draws)),
         replace(sides[1], score=_estimate(behind, draws)),
@@ -122,7 +138,7 @@ def margin(chosen: ScoredSample, rejected: ScoredSample) -> float:
 
 
 def _may_be_chosen(member: ScoredSample, rules: PairSet) -> bool:
-    if member.sample.finish_reason != "stop" or not member.text or member.grade.flags:
+    if not member.is_whole or not member.text or member.grade.flags:
         return False
     truth = "correct" if member.draft_correct else "incorrect"
     return not rules.true_verdict or member.grade.verdict == truth

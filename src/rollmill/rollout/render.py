@@ -1,6 +1,7 @@
 """Grows the tree by one level of nodes, and renders each distinct prompt once."""
 
 import functools
+import json
 from collections.abc import Container, Sequence
 
 from rollmill.core.config import Config
@@ -10,8 +11,12 @@ from rollmill.core.generation import Message
 from rollmill.core.ids import digest
 from rollmill.core.records import Node, Prompt, sample_id
 from rollmill.core.task import Task
+from rollmill.environments.base import Environment
+from rollmill.environments.blame import blaming
 from rollmill.environments.loader import Environments
+from rollmill.environments.toolbox import specs_of
 from rollmill.prompts.context import SKIPPED, ancestor_of, variables
+from rollmill.prompts.conversation import check_tool_calls
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.templates import StageTemplate
 from rollmill.rollout.stored import Shard, model_files
@@ -43,16 +48,18 @@ def renderer_for(shard: Shard, stage: Stage) -> Renderer:
 
 def brancher_for(shard: Shard, stage: Stage, renderer: Renderer, environments: Environments) -> "Brancher":
     fingerprint = model_files(shard.config, shard.tree.round, stage.name).fingerprint
-    return Brancher(shard.config, stage, renderer, fingerprint, environments[stage.environment].answer_name)
+    return Brancher(shard.config, stage, renderer, fingerprint, environments[stage.environment])
 
 
 class Brancher:
     def __init__(
-        self, config: Config, stage: Stage, renderer: Renderer, fingerprint: str, answer_name: str
+        self, config: Config, stage: Stage, renderer: Renderer, fingerprint: str, environment: Environment
     ) -> None:
         self._stage, self._renderer, self._fingerprint = stage, renderer, fingerprint
         self._verbatim = config.preset == "mats" or stage.prompt.startswith("mats/")
-        self._answer_name = answer_name
+        self._environment, self._has_tools = environment, environment.offers_tools(stage)
+        if self._has_tools:
+            check_tool_calls(f"models.{stage.model}", renderer)
         self._template = StageTemplate(stage)
         self._chat_format = config.models[stage.model].chat_format
         self._above = ancestors(config, stage)
@@ -89,7 +96,7 @@ class Brancher:
             node.stage: _shown(tree, stage, node) for stage, node in zip(tree.stages, lineage, strict=False)
         }
         seen = [
-            (above, ancestor_of(tree.samples[found], tree.grades[found], self._answer_name))
+            (above, ancestor_of(tree.samples[found], tree.grades[found], self._environment.answer_name))
             if (found := sampled.get(above.name))
             else (above, SKIPPED)
             for above in self._above
@@ -98,7 +105,9 @@ class Brancher:
 
     def _prompt(self, task: Task, messages: list[Message], asked: Container[str]) -> Prompt:
         """`asked` holds the groups above that were sampled from this stage's weights."""
-        text = self._renderer.render(messages)
+        with blaming(self._environment, "tools", f"task '{task.task_id}'"):
+            tools = specs_of(self._environment.tools(task)) if self._has_tools else None
+        text = self._renderer.render(messages, tools)
         return Prompt(
             task_id=task.task_id,
             stage=self._stage.name,
@@ -106,6 +115,7 @@ class Brancher:
             messages=messages,
             text=text,
             indices=[],
+            tools=json.dumps(tools, ensure_ascii=False) if tools else None,
             repeat=sum(_group_id(task, above, text) in asked for above in self._above) if asked else 0,
         )
 

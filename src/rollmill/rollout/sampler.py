@@ -15,12 +15,15 @@ from rollmill.core.records import Prompt, Sample
 from rollmill.core.task import Task
 from rollmill.engines.pool import SharedEngine
 from rollmill.engines.protocol import Engine, Tokenizing
-from rollmill.environments.base import Environment
+from rollmill.environments.base import Environment, Session
+from rollmill.environments.blame import blaming
+from rollmill.environments.toolbox import Tool, Toolbox, sources_of
 from rollmill.prompts.parity.server import check_server
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.draws import WantedSample, draws_of
-from rollmill.rollout.episode import Transcript, play
+from rollmill.rollout.episode import play
 from rollmill.rollout.shelves import Shelf, shelf_for
+from rollmill.rollout.transcript import Transcript
 from rollmill.rollout.tree import TaskTree
 from rollmill.store.cache import RowCache
 
@@ -48,6 +51,7 @@ class Sampler:
         self._seed, self._stage, self._renderer = config.seed, stage, renderer
         self._environment, self._engine, self._fingerprint = environment, engine, engine.files.fingerprint
         self.shelf: Shelf[Any] = shelf_for(stage, engine.model, cache, renderer)
+        self._timeout_s = config.grading.timeout_s
         self.counts = Counter[str]()  # of rows `reused` and `new`
         self._started: asyncio.Task[tuple[Engine, asyncio.Semaphore]] | None = None
         self._episodes_wanted = self._most_episodes = 0
@@ -64,7 +68,10 @@ class Sampler:
             prompts, self._stage, stops=self._renderer.stop, model=self._fingerprint, seed=self._seed
         )
         if self._stage.many_turn:
-            return [replace(draw, key=digest(draw.key, task.content_digest, self._limits)) for draw in draws]
+            content = task.content_digest
+            if any(prompt.tools for prompt in prompts):
+                content = digest(content, task.inputs_json, task.target_json, sources_of(self._tools(task)))
+            return [replace(draw, key=digest(draw.key, content, self._limits)) for draw in draws]
         if self._engine.model.engine == "replay":
             return [replace(draw, key=task.reply_keys[draw.index]) for draw in draws]
         return list(draws)
@@ -133,11 +140,12 @@ class Sampler:
             )
         replies = [turn.content for turn in row.turns if turn.role == "assistant"]
         written = sum(sum(segment.loss_mask) for segment in row.segments)
+        read, written = row.usage or (sum(len(each.loss_mask) for each in row.segments) - written, written)
         return draw.sample(
             self._fingerprint,
             text=replies[-1] if replies else "",
             finish_reason=row.stop_reason,
-            prompt_tokens=sum(len(segment.loss_mask) for segment in row.segments) - written,
+            prompt_tokens=read,
             completion_tokens=written,
             turns=row.turns,
             segments=row.segments,
@@ -152,16 +160,13 @@ class Sampler:
         try:
             engine, turns = await asyncio.shield(self._started)
             if self._stage.many_turn:
-                async with turns, self._environment.session(task) as session:
-                    transcript = Transcript(self._renderer, first.prompt.messages)
-                    ending = await play(transcript, self._stage, first.sampling, first.seed, engine, session)
-                    answer = await session.answer()
-                rows.append(transcript.episode(ending, answer))
+                async with turns:
+                    rows.append(await self._episode(task, first, engine))
             else:
                 request = Request(
                     first.prompt.text, first.sampling, first.seed, len(batch), first.prompt.messages
                 )
-                rows += await engine.complete(replace(request, task_id=task.task_id, index=first.index))
+                rows += await engine.complete(request)
         finally:
             self._count_wanted(-1)
         return [
@@ -181,6 +186,21 @@ class Sampler:
             engine.concurrency + SPARE_EPISODES, MOST_EPISODES
         )
         return engine, asyncio.Semaphore(self._most_episodes)
+
+    async def _episode(self, task: Task, draw: WantedSample, engine: Engine) -> Episode:
+        transcript = Transcript(self._renderer, draw.prompt.messages, draw.prompt.tool_specs)
+        with blaming(self._environment, "session", f"task '{task.task_id}'"):
+            async with self._environment.session(task) as session:
+                world: Session | Toolbox = session
+                if draw.prompt.tools:
+                    world = Toolbox(session.tools or self._tools(task), task.task_id, self._timeout_s)
+                ending = await play(transcript, self._stage, draw.sampling, draw.seed, engine, world)
+                answer = await session.answer()
+        return transcript.episode(ending, answer)
+
+    def _tools(self, task: Task) -> Sequence[Tool]:
+        with blaming(self._environment, "tools", f"task '{task.task_id}'"):
+            return list(self._environment.tools(task))
 
     def _count_wanted(self, change: int) -> None:
         self._episodes_wanted += change * self._stage.many_turn

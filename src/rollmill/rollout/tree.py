@@ -17,7 +17,7 @@ from rollmill.core.records import Credit, Grade, Leaf, Node, Pair, Prompt, Sampl
 from rollmill.core.task import Task
 from rollmill.rollout.stored import Shard
 
-Record = TypeVar("Record", Prompt, Node, Sample, Grade, Credit, Leaf, Pair, TaskScore)
+OfTask = TypeVar("OfTask", Prompt, Node, Sample, Grade, Credit, Leaf, Pair, TaskScore)
 
 ROW_BYTES = 600  # what a small record takes in memory
 _Tokens = tuple[list[int] | None, list[float] | None, list[Segment] | None]
@@ -101,15 +101,15 @@ def extra_node(sibling: Node, index: int) -> Node:
     )
 
 
-class ByTask(Generic[Record]):
+class ByTask(Generic[OfTask]):
     """Hands out a stream of rows task by task, so that no table need fit in memory."""
 
-    def __init__(self, rows: Iterable[Record]) -> None:
-        self._runs: Iterator[tuple[str, Iterator[Record]]] = itertools.groupby(rows, attrgetter("task_id"))
-        self._next: tuple[str, Iterator[Record]] | None = next(self._runs, None)
+    def __init__(self, rows: Iterable[OfTask]) -> None:
+        self._runs: Iterator[tuple[str, Iterator[OfTask]]] = itertools.groupby(rows, attrgetter("task_id"))
+        self._next: tuple[str, Iterator[OfTask]] | None = next(self._runs, None)
         self._passed: set[str] = set()
 
-    def take(self, task_id: str) -> list[Record]:
+    def take(self, task_id: str) -> list[OfTask]:
         """Call this for every task of the shard, in order."""
         self._passed.add(task_id)
         if self._next is None or self._next[0] != task_id:

@@ -40,7 +40,14 @@ def undecided(tree: TaskTree, pair_sets: Sequence[PairSet], mixed: Sequence[str]
         for group in _first_groups(ledger, PairSet(name=name, stage=name)):
             if len({each.score for each in group}) == 1:
                 wishes += _for_more_members(ledger, group, stages[name], with_sequels=False)
-    return wishes
+    return [wish for wish in wishes if not _is_granted(tree, wish)]
+
+
+def _is_granted(tree: TaskTree, wish: Wish) -> bool:
+    """Such a wish would add nothing, and so be made again for ever."""
+    if wish.with_sequels:
+        return all(node.path in tree.levels[node.path.count(".")] for node in wish.nodes)
+    return all(node.sample_id in tree.samples for node in wish.nodes)
 
 
 def _first_groups(ledger: Ledger, rules: PairSet) -> Iterator[list[ScoredSample]]:
@@ -65,6 +72,6 @@ def _for_more_members(
 
 def _for_a_duel(ledger: Ledger, group: Sequence[ScoredSample], rules: PairSet) -> Iterator[Wish]:
     if (found := contest(ledger, group, rules)) and found.state == "open":
-        short = [side.model for side in found.sequels if side.model and len(side.values) <= found.draws]
-        nodes = tuple(extra_node(model, found.draws) for model in short)
+        short = [side.sibling for side in found.sequels if side.sibling and len(side.values) <= found.draws]
+        nodes = tuple(extra_node(sibling, found.draws) for sibling in short)
         yield Wish(nodes, with_sequels=True, promise=found.promise)

@@ -47,6 +47,12 @@ def is_found(total: float, squares: float, tasks: int, tests: int) -> bool:
     return total / math.sqrt(squares) - 1 / math.sqrt(tasks) > NormalDist().inv_cdf(1 - FALSE_ALARMS / tests)
 
 
+def beats_luck(pairs: int, chance_pairs: float) -> bool:
+    """Whether duels were settled far more often than by luck, even if that was underestimated by half."""
+    expected = 2 * chance_pairs + 1
+    return pairs > expected + 3 * math.sqrt(expected)
+
+
 def pairs_by_luck(ledger: Ledger, group: Sequence[ScoredSample], rules: PairSet) -> float:
     """How many pairs this group would give on average if its draws had nothing to do with its members."""
     endings = [ledger.endings(each.sample.sample_id) for each in group]

@@ -36,10 +36,10 @@ class Encoder:
         self._renderer = renderer
 
     def example(self, row: dict[str, Any]) -> Example:
-        text = self._renderer.render(row["prompt"])
+        text = self._renderer.render(row["prompt"], row.get("tools"))
         prompt = self._renderer.encode(text)
         replies = {
-            side: self._reply(text, prompt, row[side][0]["content"])
+            side: self._reply(text, prompt, row, side)
             for side in ("completion", "chosen", "rejected")
             if side in row
         }
@@ -56,14 +56,17 @@ class Encoder:
         eos = self._renderer.files.special_tokens({"eos_token"}).get("eos_token", "")
         return self._renderer.encode(closers[0] if closers else eos)
 
-    def _reply(self, prompt_text: str, prompt: list[int], reply: str) -> list[int]:
+    def _reply(self, prompt_text: str, prompt: list[int], row: dict[str, Any], side: str) -> list[int]:
         """The reply follows the generation prompt as it did when sampled, even where the template, like a
         thinking model's, would show a finished turn differently."""
+        reply, ending = row[side][0]["content"], self.end_of_turn
+        if not self._renderer.is_as_sampled(row[side], row.get("tools")):
+            reply, ending = self._renderer.continuation(row["prompt"], row[side], row.get("tools")), []
         whole = self._renderer.encode(prompt_text + reply)
         # Encoded alone, a reply gets a leading space from some tokenizers; in context, it may merge with
         # the prompt's last token.
         ids = whole[len(prompt) :] if whole[: len(prompt)] == prompt else self._renderer.encode(reply)
-        return ids + self.end_of_turn
+        return ids + ending
 
 
 def within_length(

@@ -38,6 +38,11 @@ def advice(config: Config) -> list[str]:
                 f"pairs[{position}]: each sample of '{drawn.name}' is one piece of evidence, and {most} can "
                 "seldom settle a pair. Give that stage a `max_k` such as 12."
             )
+        if pair_set.signal == "value" and drawn and stage.is_adaptive and not pair_set.confidence:
+            notes.append(
+                f"pairs[{position}]: '{stage.name}' draws on until two values differ, which luck alone "
+                f"will bring about. Set `confidence` on '{pair_set.name}', and `max_k` on '{drawn.name}'."
+            )
         if (stage.max_k or stage.k) == 1 and pair_set.within == "prompt":
             follows_critique = any(above.output == "critique" for above in ancestors(config, stage))
             fix = ", or set `within: draft` to pair fixes of one draft across its critiques"
@@ -181,8 +186,6 @@ def _pass_for_one_server(config: Config, *names: str) -> bool:
 def _check_pair_set(config: Config, key: str, pair_set: PairSet) -> None:
     require_known(f"{key}.stage", "stage", pair_set.stage, (stage.name for stage in config.stages))
     stage = config.stage(pair_set.stage)
-    if stage.many_turn:
-        raise ConfigError(f"{key}.stage: '{stage.name}' has many turns. Episodes are exported as groups.")
     if stage.output == "critique" and pair_set.signal == "reward":
         raise ConfigError(f"{key}.signal: a critique has no reward of its own. Use `signal: value`.")
     if stage.output != "critique" and pair_set.true_verdict:
@@ -238,6 +241,11 @@ def _check_recipes(config: Config, section: str, recipes: Mapping[str, Recipe]) 
         if section == "warm_start" and (recipe.method != "sft" or recipe.data == "best"):
             raise ConfigError(
                 f"{key}: nothing is sampled before a warm start. Use `method: sft, data: gold`."
+            )
+        if recipe.method in ("orpo", "dpo") and stage.many_turn:
+            raise ConfigError(
+                f"{key}.method: {recipe.method} would learn these episodes' observations too. Use `sft`, "
+                "or train on the exported pairs yourself."
             )
         if recipe.method in ("orpo", "dpo"):
             own_sets = [pair_set.name for pair_set in config.pairs if pair_set.stage == name]

@@ -53,6 +53,9 @@ class Stage(Section):
     """Narrows the stage to these families."""
     max_turns: PositiveInt | None = None
     """Replies in one episode. By default 20 for an answer in `bash`, and otherwise 1."""
+    tools: bool | None = None
+    """Act through the chat template's own tool calls, in place of code blocks. By default, a stage of many
+    turns does so in your own environment if that has `tools`, and does not in `sql` or `bash`."""
     max_episode_tokens: PositiveInt | None = None
     """The most tokens that the model may write in one episode."""
     max_episode_s: PositiveFloat = 1800
@@ -64,6 +67,8 @@ class Stage(Section):
     def _critiques_take_one_turn(self) -> Self:
         if self.output == "critique" and self.many_turn:
             raise complaint("output", "a critique has one turn. Remove `max_turns`.")
+        if self.tools and not self.many_turn:
+            raise complaint("tools", "a call needs a turn after it. Add `max_turns`, such as 6.")
         if self.section and self.output != "critique":
             raise complaint("section", "only a critique is wrapped in a tag. Add `output: critique`.")
         return self

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import re
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +24,7 @@ from rollmill.environments.bash.protection import names_tests
 from rollmill.environments.bash.replies import find_patch
 from rollmill.environments.bash.repository import Repositories, Unusable
 from rollmill.environments.bash.sandbox import check_sandbox
-from rollmill.environments.bash.session import BashSession, Scheduler
+from rollmill.environments.bash.session import BashSession, Scheduler, shell_tool
 from rollmill.environments.bash.testimony import passes_listed
 from rollmill.environments.bash.trial import Trial
 from rollmill.tasks.overlap import overlap_flags, question_key
@@ -48,6 +48,7 @@ class BashEnvironment(Environment):
     inputs = COLUMN_INPUTS
     synonyms = rows.SYNONYMS
     answer_name = "patch"
+    tools_by_default = False
     votes = False  # two patches that do the same are seldom the same text
 
     def __init__(
@@ -114,6 +115,9 @@ class BashEnvironment(Environment):
 
     def grade(self, attempts: Sequence[tuple[Task, str | None]]) -> list[Outcome]:
         return self._grader.grade(attempts)
+
+    def tools(self, task: Task) -> Sequence[Callable[..., Any]]:
+        return [shell_tool(None)]
 
     @asynccontextmanager
     async def session(self, task: Task) -> AsyncIterator[BashSession]:

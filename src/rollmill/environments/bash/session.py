@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -49,6 +49,21 @@ class Scheduler:
         self._threads.shutdown(wait=False)
 
 
+def shell_tool(run: Callable[[str], Awaitable[str]] | None) -> Callable[[str], Awaitable[str]]:
+    """Without `run`, it serves only to be described."""
+
+    async def bash(command: str) -> str:
+        """Runs a shell command at the root of the repository, and gives its exit code and its output.
+
+        Args:
+            command: A bash command. It has no network and no terminal.
+        """
+        assert run
+        return await run(command)
+
+    return bash
+
+
 class BashSession(Session):
     """The sandbox starts at the first command, so an episode that is waiting for a model holds none."""
 
@@ -56,6 +71,7 @@ class BashSession(Session):
         self._sandbox, self._repository, self._scheduler = sandbox, repository, scheduler
         self._workspace = Workspace(sandbox)
         self._started = False
+        self.tools = [shell_tool(self._output_of)]
 
     async def step(self, reply: str) -> Step:
         command = find_command(reply)
@@ -68,6 +84,10 @@ class BashSession(Session):
         result, submitted = await self._scheduler.run(lambda: self._run(command))
         observation = None if submitted else describe(result, self._sandbox, self._sandbox.command_timeout_s)
         return Step(action=command, observation=observation, seconds=result.seconds)
+
+    async def _output_of(self, command: str) -> str:
+        result, _ = await self._scheduler.run(lambda: self._run(command))
+        return describe(result, self._sandbox, self._sandbox.command_timeout_s)
 
     async def answer(self) -> str:
         """A unified diff, empty where nothing changed."""

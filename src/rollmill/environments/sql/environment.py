@@ -47,6 +47,7 @@ class SqlEnvironment(Environment):
     inputs = COLUMN_INPUTS
     synonyms = rows.SYNONYMS
     answer_name = "sql"
+    tools_by_default = False
     prediction_suffixes = (".json", ".sql")  # BIRD's and Spider's
 
     def __init__(self, grading: Grading, *, cache: Path | None = None, jobs: int = 1) -> None:
@@ -113,19 +114,30 @@ class SqlEnvironment(Environment):
         located = [Attempt(databases[task.db_path], task.gold_sql or "", sql or "") for task, sql in attempts]
         return grade(self._executor, self._grading, located, digests)
 
+    def tools(self, task: Task) -> Sequence[Callable[..., Any]]:
+        async def run_sql(query: str) -> str:
+            """Runs a read-only SQLite query, and gives its first rows or its error.
+
+            Args:
+                query: One SELECT statement.
+            """
+            return (await self._feedback_on(task, query))[0]
+
+        return [run_sql]
+
     @asynccontextmanager
     async def session(self, task: Task) -> AsyncIterator[Session]:
+        yield SqlSession(functools.partial(self._feedback_on, task))
+
+    async def _feedback_on(self, task: Task, sql: str) -> tuple[str, float]:
         import asyncio
 
-        database = locate(task.db_path)
-
-        def feedback_on(sql: str) -> tuple[str, float]:
+        def run() -> tuple[str, float]:
             started = time.monotonic()  # there is a worker for each thread, so the wait is over by now
-            (execution,) = self._explorer.run([Query(database, sql)]).values()
+            (execution,) = self._explorer.run([Query(locate(task.db_path), sql)]).values()
             return describe(execution, self._grading.preview)[0], time.monotonic() - started
 
-        loop = asyncio.get_running_loop()
-        yield SqlSession(lambda sql: loop.run_in_executor(self._exploring_threads, feedback_on, sql))
+        return await asyncio.get_running_loop().run_in_executor(self._exploring_threads, run)
 
     def episode_settings(self) -> object:
         shaping = self._grading.model_dump(mode="json", exclude={"rule", "drop_distinct", "pick"})

@@ -85,7 +85,9 @@ def _rows(path: Path) -> list[tuple[str, dict[str, Any]]]:
     """Messages that stand by themselves are one conversation, up to the start of the next array."""
     rows: list[tuple[str, dict[str, Any]]] = []
     loose: list[dict[str, Any]] = []
-    for record in read_records(path, expect=(*_MESSAGE_COLUMNS, "traces", "nodes", "role"), bare="messages"):
+    for record in read_records(
+        path, expect=(*_MESSAGE_COLUMNS, "traces", "nodes", "role", "prompt"), bare="messages"
+    ):
         label, row = f"{record.unit} {record.line}", _row(record)
         if "role" not in record.fields or row["messages"] or row["traces"] or row["nodes"]:
             rows.append((f"{label}, item {record.item}" if record.item else label, row))
@@ -99,6 +101,9 @@ def _rows(path: Path) -> list[tuple[str, dict[str, Any]]]:
 
 def _row(record: Record) -> dict[str, Any]:
     row = {name: record.get(name) for name in ("tools", "traces", "nodes")}
+    prompt, reply = record.get("prompt"), record.get("completion", "chosen")
+    if isinstance(prompt, list) and record.get("messages") is None:  # a trainer's row
+        return row | {"messages": prompt + (reply if isinstance(reply, list) else [])}
     return row | {"messages": record.get(*_MESSAGE_COLUMNS[: 1 if row["traces"] or row["nodes"] else None])}
 
 

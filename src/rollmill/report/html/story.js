@@ -73,7 +73,7 @@ function placeRow(story, place) {
   const pairs = pairsOf(story, sample).length;
   const figures = [
     sample.reward !== null && `reward ${sample.reward.toFixed(2)}`,
-    `value ${sample.value.toFixed(2)}`,
+    sample.extra ? "extra" : `value ${sample.value.toFixed(2)}`,
     pairs && `${pairs} pair${pairs > 1 ? "s" : ""}`,
   ];
   const heading = [

@@ -35,12 +35,17 @@ graded AS (
     FROM grades SEMI JOIN (FROM nodes WHERE NOT extra) USING (tree, sample_id)
     GROUP BY ALL
 ),
+mistaken AS (
+    SELECT tree, stage, histogram(mistake) AS tool_mistakes
+    FROM (SELECT tree, stage, unnest([turn.mistake FOR turn IN turns]) AS mistake FROM samples)
+    GROUP BY ALL
+),
 flagged AS (
     SELECT tree, stage, histogram(flag) AS flags
     FROM (SELECT tree, stage, unnest(flags) AS flag FROM grades)
     GROUP BY ALL
 )
-SELECT placed.*, output, sampled.* EXCLUDE (tree, stage), outcomes, flags
+SELECT placed.*, output, sampled.* EXCLUDE (tree, stage), outcomes, flags, tool_mistakes
 FROM placed JOIN stages USING (stage) LEFT JOIN sampled USING (tree, stage) LEFT JOIN graded USING (tree, stage)
-LEFT JOIN flagged USING (tree, stage)
+LEFT JOIN flagged USING (tree, stage) LEFT JOIN mistaken USING (tree, stage)
 ORDER BY position

@@ -7,9 +7,10 @@ from itertools import compress
 from rollmill.core.config.exports import Exports
 from rollmill.core.episode import Segment
 from rollmill.core.records import Sample
+from rollmill.prompts.conversation import messages_of
 from rollmill.prompts.renderer import Renderer
 from rollmill.signals.advantages import advantages
-from rollmill.signals.exports.stored_groups import Group, Row, assistant, origin
+from rollmill.signals.exports.stored_groups import ExportRow, Group, assistant, origin
 
 
 def advantage_rows(
@@ -18,7 +19,7 @@ def advantage_rows(
     renderer: Renderer,
     settings: Exports,
     counts: Counter[str],
-) -> Iterator[Row]:
+) -> Iterator[ExportRow]:
     """A row for each training sequence. Adds to `counts` what a reader of the rows could not see.
 
     `whole` has the samples with their tokens, in the same order. They are read one by one, being large.
@@ -39,7 +40,8 @@ def advantage_rows(
             segments = [segment for segment in sequences if any(segment.loss_mask)]
             retokenized = bool(segments) and _lacked_ids(sample, renderer)
             counts.update(samples_without_tokens=int(not segments), retokenized_samples=int(retokenized))
-            turns = [{"role": turn.role, "content": turn.content} for turn in sample.turns or ()]
+            with_tools = bool(group.prompt.tools)
+            turns = messages_of(sample.turns or (), renderer, sample.open_thought, with_tools=with_tools)
             for position, segment in enumerate(segments):
                 yield {
                     **origin(group.task, group.prompt),

@@ -1,5 +1,6 @@
 """What a trainer would silently do to an exported file."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -126,11 +127,16 @@ def _rows(path: Path, trainer: Trainer) -> Iterator[dict[str, Any]]:
             raise InputError(f"{where}: {trainer.name} needs the column `{missing[0]}`. Is --trainer right?")
         kind = str if isinstance(row["prompt"], str) else list[Message]
         try:
-            yield {key: msgspec.convert(row[key], kind) for key in columns}
+            for key in columns:
+                msgspec.convert(row[key], kind)
         except msgspec.ValidationError as error:
             raise InputError(
                 f"{where}: {', '.join(columns)} must be all text or all messages: {error}."
             ) from None
+        tools = row.get("tools")
+        yield {key: row[key] for key in columns} | {
+            "tools": json.loads(tools) if isinstance(tools, str) else tools
+        }
 
 
 def _records(path: Path) -> Iterator[Any]:

@@ -1,26 +1,29 @@
 """Rows of a prompt and one completion: the best samples for SFT, and labelled samples for KTO."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 
-from rollmill.core.generation import Message
+from rollmill.prompts.conversation import messages_of
+from rollmill.prompts.renderer import Renderer
+from rollmill.prompts.tools import Json
 from rollmill.rollout.pairing import ScoredSample
-from rollmill.signals.exports.stored_groups import Group, Row, assistant, origin, sampled_tokens
+from rollmill.signals.exports.stored_groups import ExportRow, Group, assistant, origin, sampled_tokens
 
 
-def sft_rows(groups: Iterable[Group], per_group: int) -> Iterator[Row]:
+def sft_rows(groups: Iterable[Group], per_group: int, renderer: Renderer) -> Iterator[ExportRow]:
     for group in groups:
         good = [member for member in group.members if _is_good(member) and _is_complete(member)]
         good.sort(key=lambda member: (-member.score, -member.credit.value))
         for member in _distinct(good)[:per_group]:
-            yield from _rows(group, member, complete_only=True)
+            yield from _rows(group, member, renderer, complete_only=True)
 
 
-def kto_rows(groups: Iterable[Group]) -> Iterator[Row]:
+def kto_rows(groups: Iterable[Group], renderer: Renderer) -> Iterator[ExportRow]:
     """A good reply that was cut off or flagged gets no row: it should be neither imitated nor punished."""
     for group in groups:
         for member in _distinct([each for each in group.members if _is_complete(each) or not _is_good(each)]):
             label = _is_good(member)
-            yield from (row | {"label": label} for row in _rows(group, member, complete_only=label))
+            yield from (row | {"label": label} for row in _rows(group, member, renderer, complete_only=label))
 
 
 def _is_good(member: ScoredSample) -> bool:
@@ -52,13 +55,15 @@ def _distinct(members: Iterable[ScoredSample]) -> list[ScoredSample]:
     return list(first.values())
 
 
-def _rows(group: Group, member: ScoredSample, *, complete_only: bool) -> Iterator[Row]:
+def _rows(
+    group: Group, member: ScoredSample, renderer: Renderer, *, complete_only: bool
+) -> Iterator[ExportRow]:
     sample = member.sample
-    for prompt, text, finish_reason in _replies(group, member):
-        if _ends_well(text, finish_reason) if complete_only else text.strip():
+    for prompt, reply, is_sound in _replies(group, member, renderer):
+        if is_sound if complete_only else reply["content"].strip() or len(reply) > 2:
             yield {
                 "prompt": prompt,
-                "completion": assistant(text),
+                "completion": [reply],
                 **origin(group.task, group.prompt),
                 "sample_id": sample.sample_id,
                 "score": member.score,
@@ -66,12 +71,22 @@ def _rows(group: Group, member: ScoredSample, *, complete_only: bool) -> Iterato
             }
 
 
-def _replies(group: Group, member: ScoredSample) -> Iterator[tuple[list[Message], str, str | None]]:
-    """An episode gives a row for each reply, so that no trainer needs a mask from the chat template."""
-    history, sample = group.prompt.messages, member.sample
+def _replies(
+    group: Group, member: ScoredSample, renderer: Renderer
+) -> Iterator[tuple[list[Json], Json, bool]]:
+    """An episode gives a row for each reply, so that no trainer needs a mask from the chat template.
+
+    A reply is sound if it was not cut off, and if none of its calls was a mistake.
+    """
+    sample, history = member.sample, list[Json](group.prompt.messages)
     if sample.turns is None:
-        yield history, sample.text, sample.finish_reason
-    for turn in sample.turns or ():
-        if turn.role == "assistant":
-            yield history, turn.content, turn.finish_reason
-        history = [*history, {"role": turn.role, "content": turn.content}]
+        yield history, assistant(sample.text)[0], _ends_well(sample.text, sample.finish_reason)
+        return
+    starts = [at for at, turn in enumerate(sample.turns) if turn.role == "assistant"]
+    for start, end in itertools.pairwise([*starts, None]):
+        said, *results = turns = sample.turns[start:end]
+        is_sound = _ends_well(said.content, said.finish_reason) and not any(each.mistake for each in results)
+        for message in messages_of(turns, renderer, sample.open_thought, with_tools=bool(group.prompt.tools)):
+            if message["role"] == "assistant":
+                yield history, message, is_sound
+            history = [*history, message]

@@ -13,7 +13,7 @@ from rollmill.signals.exports.manifest import write_manifest
 from rollmill.signals.exports.paths import gold_datasets, gold_folder, gold_sft_files
 from rollmill.signals.exports.rendered import as_strings, remind_of_template
 from rollmill.signals.exports.rl import trainable_tasks
-from rollmill.signals.exports.stored_groups import Row, assistant
+from rollmill.signals.exports.stored_groups import ExportRow, assistant
 from rollmill.store.atomic import read_jsonl, write_jsonl
 
 
@@ -31,7 +31,7 @@ def write_gold_sft(config: Config) -> None:
         write_manifest(config, gold_folder(config), gold_sft_files(config), facts)
 
 
-def _gold_rows(config: Config, stage: Stage) -> Iterator[Row]:
+def _gold_rows(config: Config, stage: Stage) -> Iterator[ExportRow]:
     with Environments.of(config) as environments:
         environment = environments[stage.environment]
         for task in trainable_tasks(config):

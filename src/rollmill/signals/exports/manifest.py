@@ -11,7 +11,7 @@ from rollmill.core.config import Config
 from rollmill.core.ids import digest, file_digest
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.signals.exports.paths import MANIFEST
-from rollmill.signals.exports.stored_groups import Row
+from rollmill.signals.exports.stored_groups import ExportRow
 from rollmill.store.atomic import write_json
 from rollmill.store.layout import Layout
 from rollmill.store.tables import read_rows
@@ -20,7 +20,7 @@ _PACKAGES = ("rollmill", "jinja2", "tokenizers", "transformers", "torch", "trl",
 
 
 def write_manifest(
-    config: Config, folder: Path, files: Iterable[Path], facts: Mapping[Path, Row], **details: object
+    config: Config, folder: Path, files: Iterable[Path], facts: Mapping[Path, ExportRow], **details: object
 ) -> None:
     """`facts` holds the counts of those files that have any. The same inputs give the same bytes."""
     listed = [path for path in files if path != folder / MANIFEST]
@@ -40,7 +40,7 @@ def write_manifest(
     write_json(folder / MANIFEST, manifest)
 
 
-def _data(config: Config) -> Row:
+def _data(config: Config) -> ExportRow:
     stored = read_rows(Layout(config.output).tasks, Task, without=("schema", "ready_prompt"))
     tasks = [task for task in stored if task.split == TRAIN_SPLIT and task.trainable]
     sources = [source.path for source in config.data if source.split == TRAIN_SPLIT]

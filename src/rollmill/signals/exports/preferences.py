@@ -5,12 +5,15 @@ from typing import Any
 
 from rollmill.core.config import Config
 from rollmill.core.plan import Tree
+from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.stored import shards
 from rollmill.rollout.tree import ByTask
-from rollmill.signals.exports.stored_groups import Row, assistant, origin, sampled_tokens
+from rollmill.signals.exports.stored_groups import ExportRow, origin, sampled_tokens, written
 
 
-def pair_rows(config: Config, tree: Tree, pair_set: str, stage: str) -> Iterator[Row]:
+def pair_rows(
+    config: Config, tree: Tree, pair_set: str, stage: str, renderer: Renderer
+) -> Iterator[ExportRow]:
     for shard in shards(config, tree):
         tables: list[ByTask[Any]] = [
             ByTask(shard.pairs(pair_set)),
@@ -29,8 +32,8 @@ def pair_rows(config: Config, tree: Tree, pair_set: str, stage: str) -> Iterator
                 )
                 yield {
                     "prompt": prompt.messages,
-                    "chosen": assistant(chosen.text),
-                    "rejected": assistant(rejected.text),
+                    "chosen": written(chosen, prompt, renderer),
+                    "rejected": written(rejected, prompt, renderer),
                     **origin(task, prompt),
                     "margin": pair.margin,
                     "chosen_id": pair.chosen_id,
@@ -48,7 +51,7 @@ def pair_rows(config: Config, tree: Tree, pair_set: str, stage: str) -> Iterator
                 }
 
 
-def as_comparison(row: Row) -> Row:
+def as_comparison(row: ExportRow) -> ExportRow:
     """A pair as the Tinker cookbook's `ComparisonBuilderFromJsonl` reads it."""
     comparison = {
         "prompt_conversation": row["prompt"],

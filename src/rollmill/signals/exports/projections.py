@@ -24,11 +24,11 @@ from rollmill.signals.exports.paths import (
     tree_datasets,
 )
 from rollmill.signals.exports.preferences import as_comparison, pair_rows
-from rollmill.signals.exports.rendered import as_strings, why_messages_mislead, written_rows
+from rollmill.signals.exports.rendered import as_strings, why_messages_mislead
 from rollmill.signals.exports.rl import fill_rl_folder
-from rollmill.signals.exports.stored_groups import Row, stored_groups
+from rollmill.signals.exports.stored_groups import ExportRow, stored_groups
 from rollmill.signals.exports.trainers import TRAINERS
-from rollmill.store.atomic import write_jsonl
+from rollmill.store.atomic import read_jsonl, write_jsonl
 
 # A trainer closes a reply with up to this many tokens that the engine did not count.
 CLOSING_TOKENS = 4
@@ -37,7 +37,7 @@ _KIND_BY_TRAINER = {"sft": "sft", "kto": "kto", "dpo": "pairs", "orpo": "pairs"}
 
 
 def write_exports(config: Config, tree: Tree) -> None:
-    facts: dict[Path, Row] = {
+    facts: dict[Path, ExportRow] = {
         dataset.path: _Writer(config, tree, dataset).write() for dataset in tree_datasets(config, tree)
     }
     if config.exports.mixed_only:
@@ -73,14 +73,14 @@ class _Writer:
         self._model = config.models[dataset.stage.model]
         self._counts = Counter[str]()
 
-    def write(self) -> Row:
+    def write(self) -> ExportRow:
         """Returns the counts for the manifest."""
         dataset = self._dataset
         rows = write_jsonl(dataset.path, self._rows())
         if dataset.rendered:
-            write_jsonl(dataset.rendered, as_strings(written_rows(dataset.path), self._model, self._renderer))
+            write_jsonl(dataset.rendered, as_strings(read_jsonl(dataset.path), self._model, self._renderer))
         if dataset.tinker:
-            write_jsonl(dataset.tinker, map(as_comparison, written_rows(dataset.path)))
+            write_jsonl(dataset.tinker, map(as_comparison, read_jsonl(dataset.path)))
         self._report(rows)
         return {"rows": rows, **self._counts, **(self._checks() if rows else {})}
 
@@ -90,10 +90,12 @@ class _Writer:
             self._model, model_files(self._config, self._tree.round, self._dataset.stage.name).folder
         )
 
-    def _rows(self) -> Iterator[Row]:
+    def _rows(self) -> Iterator[ExportRow]:
         config, dataset = self._config, self._dataset
         if dataset.kind == "pairs":
-            return self._measured(pair_rows(config, self._tree, dataset.path.stem, dataset.stage.name))
+            return self._measured(
+                pair_rows(config, self._tree, dataset.path.stem, dataset.stage.name, self._renderer)
+            )
         groups = stored_groups(config, self._tree, dataset.stage)
         match dataset.kind:
             case "groups":
@@ -102,12 +104,12 @@ class _Writer:
                 )
                 return advantage_rows(groups, whole, self._renderer, config.exports, self._counts)
             case "kto":
-                return self._measured(kto_rows(groups))
+                return self._measured(kto_rows(groups, self._renderer))
             case "sft":
-                return self._measured(sft_rows(groups, config.exports.sft_per_group))
+                return self._measured(sft_rows(groups, config.exports.sft_per_group, self._renderer))
         raise NotImplementedError(f"no rows are defined for a tree's `{dataset.kind}` export")
 
-    def _measured(self, rows: Iterable[Row]) -> Iterator[Row]:
+    def _measured(self, rows: Iterable[ExportRow]) -> Iterator[ExportRow]:
         """Lengths come from the engine's counts, which cost nothing; tokenising again would."""
         counts = self._counts
         for row in rows:
@@ -143,11 +145,11 @@ class _Writer:
                 f"Train with max_length={counts['longest'] + CLOSING_TOKENS} to keep them whole."
             )
         if rows and dataset.kind != "groups" and not dataset.rendered:
-            first = next(written_rows(dataset.path))
+            first = next(read_jsonl(dataset.path))
             if reason := why_messages_mislead(first, self._renderer):
                 say(f"Warning: {dataset.path}: {reason}. Set `exports.rendered: true` for exact strings.")
 
-    def _checks(self) -> Row:
+    def _checks(self) -> ExportRow:
         path, settings = self._dataset.rendered or self._dataset.path, self._config.exports
         checks = {}
         for name in settings.check:

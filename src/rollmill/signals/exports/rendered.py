@@ -9,25 +9,22 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.progress import say
 from rollmill.prompts.chat_formats import CHAT_FORMATS
 from rollmill.prompts.renderer import Renderer
-from rollmill.signals.exports.stored_groups import Row
-from rollmill.store.atomic import read_jsonl
+from rollmill.signals.exports.stored_groups import ExportRow
 
 REPLY_COLUMNS = ("completion", "chosen", "rejected")
 
 
-def written_rows(path: Path) -> Iterator[Row]:
-    return read_jsonl(path)
-
-
-def as_strings(rows: Iterable[Row], model: Model, renderer: Renderer) -> Iterator[Row]:
+def as_strings(rows: Iterable[ExportRow], model: Model, renderer: Renderer) -> Iterator[ExportRow]:
     """Trainers let the tokenizer put BOS before a string, so a prompt is written without its own."""
     if renderer.has_tokenizer:
         added = renderer.files.added_opening
     else:
         added = CHAT_FORMATS[model.chat_format].bos if model.chat_format else ""
     for row in rows:
-        replies = {key: row[key][0]["content"] + renderer.reply_ending for key in REPLY_COLUMNS if key in row}
-        yield row | {"prompt": renderer.render(row["prompt"]).removeprefix(added)} | replies
+        prompt, tools = row["prompt"], row.get("tools")
+        replies = {key: renderer.continuation(prompt, row[key], tools) for key in REPLY_COLUMNS if key in row}
+        columns = {key: value for key, value in row.items() if key != "tools"}  # the text shows them
+        yield columns | {"prompt": renderer.render(prompt, tools).removeprefix(added)} | replies
 
 
 def remind_of_template(config: Config, stage: Stage, path: Path) -> None:
@@ -36,12 +33,12 @@ def remind_of_template(config: Config, stage: Stage, path: Path) -> None:
         say(f"{path}: stage '{stage.name}' samples with {template}. Give the trainer that chat template too.")
 
 
-def why_messages_mislead(row: Row, renderer: Renderer) -> str | None:
+def why_messages_mislead(row: ExportRow, renderer: Renderer) -> str | None:
     """Why a trainer that applies the model's own template to this row would not see what was sampled."""
     if renderer.prints_date:
         return "the chat template prints the date, which rollmill pins and a trainer does not"
     reply = next(row[key] for key in REPLY_COLUMNS if key in row)
-    whole = renderer.render(row["prompt"] + reply, add_generation_prompt=False)
-    if not whole.startswith(renderer.render(row["prompt"])):
+    whole = renderer.render(row["prompt"] + reply, row.get("tools"), add_generation_prompt=False)
+    if not whole.startswith(renderer.render(row["prompt"], row.get("tools"))):
         return "the chat template shows the prompt differently once a reply follows it"
     return None

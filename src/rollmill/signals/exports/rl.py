@@ -24,7 +24,7 @@ from rollmill.signals.exports.paths import (
     rl_folder,
 )
 from rollmill.signals.exports.rendered import as_strings, remind_of_template
-from rollmill.signals.exports.stored_groups import Row
+from rollmill.signals.exports.stored_groups import ExportRow
 from rollmill.store.atomic import read_jsonl, write_jsonl, write_text
 from rollmill.store.layout import Layout
 from rollmill.store.tables import read_rows, write_rows
@@ -94,11 +94,11 @@ def _takes_one_turn(config: Config, task: Task) -> bool:
     return bool(stages) and not stages[0].many_turn
 
 
-def _row(config: Config, task: Task) -> Row:
+def _row(config: Config, task: Task) -> ExportRow:
     return {"prompt": opening_messages(config, task), "task_id": task.task_id, "family": task.family}
 
 
-def fill_rl_folder(folder: RlFolder, mixed: Container[str] | None = None) -> dict[Path, Row]:
+def fill_rl_folder(folder: RlFolder, mixed: Container[str] | None = None) -> dict[Path, ExportRow]:
     """With `mixed`, keeps only those task ids. Returns the counts for a manifest."""
     config = folder.config
     tasks, left_out = _select(config, mixed)
@@ -108,7 +108,7 @@ def fill_rl_folder(folder: RlFolder, mixed: Container[str] | None = None) -> dic
     write_rows(folder.parquet, VerlRow, _verl_rows(tasks, read_jsonl(folder.prompts)))
     write_text(folder.compute_score, COMPUTE_SCORE)
 
-    def rows_of(stage: str) -> Iterator[Row]:
+    def rows_of(stage: str) -> Iterator[ExportRow]:
         own = {task_id for task_id, task in tasks.items() if opening_stage(config, task).name == stage}
         return (row for row in read_jsonl(folder.prompts) if row["task_id"] in own)
 
@@ -157,7 +157,7 @@ def _select(config: Config, mixed: Container[str] | None) -> tuple[dict[str, Tas
     return kept, left_out
 
 
-def _verl_rows(tasks: dict[str, Task], rows: Iterable[Row]) -> Iterator[VerlRow]:
+def _verl_rows(tasks: dict[str, Task], rows: Iterable[ExportRow]) -> Iterator[VerlRow]:
     for index, row in enumerate(rows):
         task = tasks[row["task_id"]]
         yield VerlRow(

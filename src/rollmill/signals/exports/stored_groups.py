@@ -12,11 +12,14 @@ from rollmill.core.generation import Message
 from rollmill.core.plan import Tree
 from rollmill.core.records import Credit, Grade, Prompt, Sample
 from rollmill.core.task import Task
+from rollmill.prompts.conversation import messages_of
+from rollmill.prompts.renderer import Renderer
+from rollmill.prompts.tools import Json
 from rollmill.rollout.pairing import ScoredSample
 from rollmill.rollout.stored import shards
 from rollmill.rollout.tree import ByTask
 
-Row = dict[str, Any]
+ExportRow = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,9 +63,18 @@ def assistant(text: str) -> list[Message]:
     return [{"role": "assistant", "content": text}]
 
 
-def origin(task: Task, prompt: Prompt) -> Row:
-    """The columns that trace a row back to the stored tree."""
+def written(sample: Sample, prompt: Prompt, renderer: Renderer) -> list[Json]:
+    """What followed the prompt, through the model's last reply."""
+    if sample.turns is None:
+        return [{"role": "assistant", "content": sample.text}]
+    last = max((at for at, turn in enumerate(sample.turns) if turn.role == "assistant"), default=-1)
+    return messages_of(sample.turns[: last + 1], renderer, sample.open_thought, with_tools=bool(prompt.tools))
+
+
+def origin(task: Task, prompt: Prompt) -> ExportRow:
+    """The columns that trace a row back to the stored tree, and any tools, as TRL reads them."""
     return {
+        **({"tools": prompt.tool_specs} if prompt.tools else {}),
         "task_id": task.task_id,
         "family": task.family,
         "stage": prompt.stage,

@@ -42,8 +42,9 @@ def sequences_of(row: dict[str, Any], trainer: Trainer, renderer: Renderer) -> S
     """As TRL 1.20 and verl 0.9 build them. `renderer` holds the template that the trainer will apply."""
     files, prompt, replies = renderer.files, row["prompt"], [row[key] for key in trainer.replies]
     if isinstance(prompt, list):
-        wholes = [renderer.render(prompt + reply, add_generation_prompt=False) for reply in replies]
-        encoded = renderer.encode_batch([renderer.render(prompt), *wholes])
+        tools = row.get("tools")
+        wholes = [renderer.render(prompt + reply, tools, add_generation_prompt=False) for reply in replies]
+        encoded = renderer.encode_batch([renderer.render(prompt, tools), *wholes])
     elif trainer.name == "verl":
         raise InputError("verl reads messages, not rendered strings. Check train.parquet.")
     elif trainer.name == "orpo":

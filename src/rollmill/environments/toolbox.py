@@ -1,0 +1,168 @@
+"""An environment's typed functions as tools: their specs for a prompt, and running a model's calls.
+
+A mistake of the model's comes back to it as text. A fault inside a tool stops the job.
+"""
+
+import asyncio
+import inspect
+import json
+import threading
+import types
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, NamedTuple, get_type_hints
+
+import pydantic
+from pydantic_core import to_jsonable_python
+
+from rollmill.core.episode import Mistake
+from rollmill.core.errors import RollmillError, UserCodeError, suggest
+from rollmill.environments.blame import PACKAGE, describe
+from rollmill.prompts.replies import ToolCall
+from rollmill.prompts.tools import served_tool
+
+Tool = Callable[..., Any]
+
+MOST_CHARACTERS = 16_000  # of one result
+
+_SETTINGS = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True, arbitrary_types_allowed=True)
+
+
+class ToolResult(NamedTuple):
+    text: str
+    mistake: Mistake | None = None
+
+
+def specs_of(tools: Sequence[Tool]) -> list[dict[str, Any]]:
+    """In the nested form that servers hand to a chat template."""
+    specs = [_spec(tool) for tool in tools]
+    if len({spec["function"]["name"] for spec in specs}) < len(specs):
+        raise UserCodeError(f"Two tools have one name: {', '.join(tool.__name__ for tool in tools)}.")
+    return specs
+
+
+def sources_of(tools: Sequence[Tool]) -> list[str]:
+    """Of a user's tools, whose results depend on them. One from a notebook may have none."""
+    sources = []
+    for tool in tools:
+        with suppress(OSError, TypeError):
+            sources += [] if inspect.getfile(tool).startswith(PACKAGE) else [inspect.getsource(tool)]
+    return sources
+
+
+def _spec(tool: Tool) -> dict[str, Any]:
+    from transformers.utils import chat_template_utils as reading
+
+    try:
+        summary, described, _ = reading.parse_google_format_docstring(inspect.getdoc(tool) or "")  # type: ignore[no-untyped-call, unused-ignore]
+        if not summary:
+            raise ValueError("it has no docstring")
+        # transformers insists on a line for each argument. The name of one may say enough.
+        signature = inspect.signature(tool)
+        lines = "".join(f"\n    {name}: {described.get(name, name)}" for name in signature.parameters)
+        stand_in: Any = types.FunctionType((lambda: None).__code__, {}, tool.__name__)
+        stand_in.__signature__, stand_in.__annotations__ = signature, get_type_hints(tool)
+        stand_in.__doc__ = f"{summary}\n\nArgs:{lines}" if lines else summary
+        return served_tool(reading.get_json_schema(stand_in))
+    except Exception as error:
+        raise UserCodeError(
+            f"{getattr(tool, '__name__', tool)!r} cannot be a tool: {error}. A tool is a function with a "
+            "docstring and a type for each argument."
+        ) from None
+
+
+class Toolbox:
+    """One episode's tools."""
+
+    def __init__(self, tools: Sequence[Tool], task_id: str, timeout_s: float) -> None:
+        self._tools, self._task_id, self._timeout_s = (
+            {tool.__name__: tool for tool in tools},
+            task_id,
+            timeout_s,
+        )
+
+    def typed(self, call: ToolCall) -> ToolCall:
+        """In XML every argument is text. Here each has its parameter's type, if the call fits its tool."""
+        with suppress(KeyError, ValueError):
+            return ToolCall(call.name, to_jsonable_python(_checked(self._tools[call.name], call.arguments)))
+        return call
+
+    async def call(self, call: ToolCall) -> ToolResult:
+        if (tool := self._tools.get(call.name)) is None:
+            advice = suggest(call.name[:100], self._tools)
+            return ToolResult(f"Error: there is no tool named {call.name!r:.100}. {advice}", "unknown_tool")
+        try:
+            arguments = _checked(tool, call.arguments)
+        except pydantic.ValidationError as error:
+            problems = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:5])
+            return ToolResult(f"Error: bad arguments for {call.name}. {problems:.1000}.", "bad_arguments")
+        result = await self._run(tool, arguments)
+        text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        return ToolResult(_bounded(text).encode(errors="replace").decode())
+
+    async def _run(self, tool: Tool, arguments: dict[str, Any]) -> object:
+        code = inspect.unwrap(tool).__code__
+        if code.co_filename.startswith(PACKAGE):  # ours bound their own time, and may wait for their turn
+            return await tool(**arguments)
+        failed = f"The tool {tool.__name__} failed on task '{self._task_id}'"
+        try:
+            async with asyncio.timeout(self._timeout_s) as limit:
+                is_async = inspect.iscoroutinefunction(tool)
+                return await (tool(**arguments) if is_async else _in_a_thread(tool, arguments))
+        except RollmillError:
+            raise
+        except Exception as error:
+            if limit.expired():
+                raise UserCodeError(
+                    f"{failed}, at {code.co_filename}, line {code.co_firstlineno}: it had not returned after "
+                    f"{self._timeout_s:g} s. Raise `grading.timeout_s` if it is only slow."
+                ) from None
+            raise UserCodeError(
+                f"{failed}{describe(error, [(code.co_filename, code.co_firstlineno)])}. It was called with "
+                f"{arguments!r:.200}. If that is the model's mistake, catch it and return the complaint."
+            ) from error
+
+
+def _checked(tool: Tool, arguments: dict[str, Any]) -> dict[str, Any]:
+    hints, parameters = get_type_hints(tool), inspect.signature(tool).parameters
+    # Under aliases, since a parameter may be named like one of pydantic's own attributes.
+    fields: dict[str, Any] = {
+        f"field_{name}": (
+            hints[name],
+            pydantic.Field(... if each.default is each.empty else None, alias=name),
+        )
+        for name, each in parameters.items()
+    }
+    model = pydantic.create_model("arguments", __config__=_SETTINGS, **fields)
+    given = dict(arguments)
+    try:
+        checked = model.model_validate(given)
+    except pydantic.ValidationError as error:  # in XML, a list or an object is only text
+        for name in {str(each["loc"][0]) for each in error.errors()} & given.keys():
+            with suppress(ValueError, TypeError, RecursionError):
+                given[name] = json.loads(given[name])
+        checked = model.model_validate(given)
+    return {name: getattr(checked, f"field_{name}") for name in given}
+
+
+def _in_a_thread(tool: Tool, arguments: dict[str, Any]) -> "asyncio.Future[object]":
+    """A daemon, since a pool's thread that hangs would keep the job from ending."""
+    done = Future[object]()
+    done.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            done.set_result(tool(**arguments))
+        except (SystemExit, StopIteration) as error:  # which asyncio cannot pass on
+            done.set_exception(RuntimeError(repr(error)).with_traceback(error.__traceback__))
+        except Exception as error:
+            done.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(done)
+
+
+def _bounded(text: str) -> str:
+    half, over = MOST_CHARACTERS // 2, len(text) - MOST_CHARACTERS
+    return f"{text[:half]}\n[{over:,} characters left out]\n{text[-half:]}" if over > 0 else text

@@ -181,6 +181,8 @@ class Pair:
     chosen_total: float | None = None  # the sum of their rewards
     rejected_draws: int | None = None
     rejected_total: float | None = None
+    single_leaf: bool | None = None  # one leaf with another outcome would undo it
+    longer_by: int | None = None  # the chosen reply's characters, less the rejected one's
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -206,6 +208,7 @@ class PairYield:
     spread: float = 0.0  # the sum over tasks of an estimate of how far their members' true values vary
     spread_squares: float = 0.0
     spread_tasks: int = 0  # tasks whose estimate is not 0
+    same_length: int = 0  # pairs whose sides are equally long
 
 
 def sample_id(group_id: str, index: int) -> str:

@@ -53,6 +53,7 @@ class Task:
     reply_keys: list[str] = field(default_factory=list)  # of its replies, if its first stage is replayed
     open_thought: str = ""  # the mark, such as <think>, with which its first prompt begins the reasoning
     definition: str | None = None  # of a user's environment, as JSON, from which the reward makes it again
+    gold_result: str | None = None  # a preview for the report's reader, which no template or export gets
 
     def first_draws(self, wanted: int) -> int:
         """How many of the samples that are wanted of its first stage can be had."""

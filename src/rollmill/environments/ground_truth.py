@@ -12,11 +12,10 @@ _BLANKS = {"split": "", "family": "", "question": ""}
 
 
 def for_grading(task: Task) -> Task:
-    """Without the text that only a prompt needs. A user's `score` may read the question."""
+    """Without the text that only a prompt or a report needs. A user's `score` may read the question."""
     question = task.question if task.definition else ""
-    return replace(
-        task, question=question, evidence="", schema="", ready_prompt=None, source="", reply_keys=[]
-    )
+    unprompted = replace(task, question=question, evidence="", schema="", ready_prompt=None)
+    return replace(unprompted, source="", reply_keys=[], gold_result=None)
 
 
 def pack(task: Task) -> str:

@@ -57,6 +57,7 @@ class StageFigures:
     extra_samples: int = 0  # of `samples`, those that `max_k` added. They are not among the `outcomes`
     tool_mistakes: dict[str, int] = field(default_factory=dict)  # the calls that could not be run, by kind
     flags: dict[str, int] = field(default_factory=dict)  # samples by the flags of their grades
+    gain: "Difference | None" = None  # its accuracy minus that of the stage that answered before it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +80,7 @@ class PairFigures:
     evidence: Literal["found", "none"] | None = None  # that values differ more than chance would make them
     chance_pairs: float | None = None  # the pairs that chance alone would give
     tested_groups: int | None = None
+    same_length: int = 0  # pairs whose sides are equally long
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,7 +115,7 @@ class Difference:
 class Comparison(Difference):
     """The accuracy of `round` minus that of `against`."""
 
-    kind: Literal["previous", "first", "arms"]
+    kind: Literal["previous", "first", "arms", "runs"]  # `runs` is of two folders, and in no summary
     round: str
     against: str
     split: str

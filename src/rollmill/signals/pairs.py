@@ -3,6 +3,7 @@
 import typing
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from rollmill.core.config.stages import PairSet
 from rollmill.core.records import Leaf, Pair, PairYield
@@ -39,14 +40,19 @@ class PairBuilder:
             pairs, draws = self._choose(ledger, group) if signal else ([], None)
             self._count(groups=1, groups_without_signal=not signal, groups_with_pairs=bool(pairs))
             for chosen, rejected in pairs:
-                self.pairs.append(self._pair(ledger, chosen, rejected, draws))
+                single_leaf = self.rules.signal == "reward" or (
+                    draws is None and _hangs_on_one_answer(chosen, rejected, leaves)
+                )
+                self.pairs.append(
+                    replace(self._pair(ledger, chosen, rejected, draws), single_leaf=single_leaf)
+                )
                 self._count(
                     pairs=1,
                     chosen_longer=len(chosen.text) > len(rejected.text),
+                    same_length=len(chosen.text) == len(rejected.text),
                     chosen_characters=len(chosen.text),
                     rejected_characters=len(rejected.text),
-                    single_leaf=self.rules.signal == "reward"
-                    or (draws is None and _hangs_on_one_answer(chosen, rejected, leaves)),
+                    single_leaf=single_leaf,
                     inverted=bool(rejected.grade.correct and not chosen.grade.correct),
                     cross_prompt=self.pairs[-1].cross_prompt,
                 )
@@ -98,6 +104,7 @@ class PairBuilder:
             chosen_total=round(sum(won), DIGITS),
             rejected_draws=len(lost),
             rejected_total=round(sum(lost), DIGITS),
+            longer_by=len(chosen.text) - len(rejected.text),
         )
 
     def _count_cost(self, ledger: Ledger) -> None:

@@ -12,11 +12,12 @@ from rollmill.environments.sql.executor import Executor, UnreadableDatabaseError
 from rollmill.environments.sql.grader import chunks, graded_text
 from rollmill.environments.sql.lexer import tokens
 from rollmill.environments.sql.messages import Database, Execution, Query
+from rollmill.environments.sql.preview import PreviewStyle, describe
 
 _EXCLUSIONS = {"timeout": "gold_timeout", "too_large": "gold_too_large", "no_sql": "no_gold"}
 _GOLD_FLAGS = ("empty_gold", "null_gold", "tie_at_limit", "unstable_gold")
 
-GoldFinding = tuple[str | None, list[str]]  # the exclusion and the flags
+GoldFinding = tuple[str | None, list[str], str | None]  # the exclusion, the flags and the result's preview
 
 
 def audit(executor: Executor, grading: Grading, tasks: Sequence[Task], cache: Path | None) -> list[Task]:
@@ -31,17 +32,17 @@ def audit(executor: Executor, grading: Grading, tasks: Sequence[Task], cache: Pa
     distinct = sorted(dict.fromkeys(filter(None, golds)), key=lambda query: query.database.path)
     findings: dict[Query, GoldFinding] = {}
     for chunk, advance in chunks("Checking gold queries", distinct):
-        findings.update(_examine(executor, chunk, digests, advance))
+        findings.update(_examine(executor, chunk, digests, grading.preview, advance))
 
     settings, audited = grading.model_dump_json(), []
     for task, gold in zip(tasks, golds, strict=True):
         if gold is None:
             audited.append(replace(task, excluded=task.excluded or unusable[task.db_path]))
             continue
-        excluded, flags = findings[gold]
+        excluded, flags, result = findings[gold]
         flags = [flag for flag in task.flags if flag not in _GOLD_FLAGS] + flags
-        digest = digests[gold.database]
-        audited.append(replace(task, content_digest=digest, excluded=excluded, flags=flags, grading=settings))
+        found = replace(task, excluded=excluded, flags=flags, gold_result=result)
+        audited.append(replace(found, content_digest=digests[gold.database], grading=settings))
     return audited
 
 
@@ -69,6 +70,7 @@ def _examine(
     executor: Executor,
     golds: Sequence[Query],
     digests: Mapping[Database, str],
+    style: PreviewStyle,
     advance: Callable[[float], None],
 ) -> Iterator[tuple[Query, GoldFinding]]:
     ran = executor.run(golds, digests, lambda share: advance(share / 2))
@@ -81,19 +83,20 @@ def _examine(
         (q for each in probes.values() for q in each), digests, lambda share: advance(share / 2)
     )
     for gold, execution in ran.items():
-        yield gold, _finding(execution, [probed[probe] for probe in probes.get(gold, ())])
+        yield gold, _finding(execution, [probed[probe] for probe in probes.get(gold, ())], style)
 
 
 def gold_exclusion(failed: Execution) -> str:
     return f"{_EXCLUSIONS.get(failed.status, 'gold_error')}: {failed.error}"
 
 
-def _finding(gold: Execution, probes: list[Execution]) -> GoldFinding:
+def _finding(gold: Execution, probes: list[Execution], style: PreviewStyle) -> GoldFinding:
     if gold.status != "ok":
-        return gold_exclusion(gold), []
+        return gold_exclusion(gold), [], None
     tied = any(probe.status == "ok" and probe.set_digest != gold.set_digest for probe in probes)
     raised = (gold.row_count == 0, gold.only_null, tied, gold.unstable)
-    return None, [flag for flag, applies in zip(_GOLD_FLAGS, raised, strict=True) if applies]
+    flags = [flag for flag, applies in zip(_GOLD_FLAGS, raised, strict=True) if applies]
+    return None, flags, describe(gold, style)[1]
 
 
 @dataclass

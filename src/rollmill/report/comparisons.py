@@ -1,4 +1,4 @@
-"""Which rounds and arms are compared, and on what."""
+"""Which rounds, arms and stages are compared, and on what."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ from typing import Literal
 from rollmill.core.plan import Plan, Round, Tree
 from rollmill.core.task import TRAIN_SPLIT
 from rollmill.report.duck import Connection, literal
-from rollmill.report.figures import Comparison
-from rollmill.report.statistics import Cluster, paired_difference
+from rollmill.report.figures import Comparison, Difference
+from rollmill.report.statistics import compare_scores
 
 
 def comparisons(connection: Connection, plan: Plan) -> Iterator[Comparison]:
@@ -16,26 +16,33 @@ def comparisons(connection: Connection, plan: Plan) -> Iterator[Comparison]:
     for tree in plan.trees:
         for kind, other in _rivals(plan, tree.round) if tree.split != TRAIN_SPLIT else ():
             rows = connection.execute(
-                "SELECT round(sum(change), 9), count(*), count_if(change > 0), count_if(change < 0) FROM ("
-                "SELECT new.cluster, new.accuracy - old.accuracy AS change "
+                "SELECT new.cluster, old.accuracy, new.accuracy "
                 "FROM clustered AS new JOIN clustered AS old USING (task_id) "
                 f"WHERE new.tree = {literal(tree.name)} "
-                f"AND old.tree = {literal(Tree(other, tree.split, tree.greedy).name)}) GROUP BY cluster"
+                f"AND old.tree = {literal(Tree(other, tree.split, tree.greedy).name)}"
             ).fetchall()
             if rows:
-                found = paired_difference(
-                    [Cluster(*row[:2]) for row in rows],
-                    improved=sum(row[2] for row in rows),
-                    worsened=sum(row[3] for row in rows),
-                )
                 yield Comparison(
                     kind=kind,
                     round=tree.round.name,
                     against=other.name,
                     split=tree.split,
                     greedy=tree.greedy,
-                    **vars(found),
+                    **vars(compare_scores(rows)),
                 )
+
+
+def stage_gains(connection: Connection, tree: Tree) -> dict[str, Difference]:
+    """Each later stage against the one that answered the same task before it. Reads `clustered` too."""
+    rows = connection.execute(
+        "SELECT stage, cluster, lag(scores.accuracy) OVER (PARTITION BY task_id ORDER BY position) AS draft, "
+        "scores.accuracy FROM scores JOIN stages USING (stage) JOIN clustered USING (tree, task_id) "
+        f"WHERE tree = {literal(tree.name)} QUALIFY draft IS NOT NULL ORDER BY position"
+    ).fetchall()
+    return {
+        stage: compare_scores(row[1:] for row in own)
+        for stage, own in itertools.groupby(rows, lambda row: row[0])
+    }
 
 
 def _rivals(plan: Plan, round_: Round) -> Iterator[tuple[Literal["previous", "first", "arms"], Round]]:

@@ -82,6 +82,11 @@ class PairFigures:
     tested_groups: int | None = None
     same_length: int = 0  # pairs whose sides are equally long
 
+    @property
+    def length_bias(self) -> float | None:
+        """The share of pairs whose chosen reply is the longer. A tie counts as half."""
+        return (self.chosen_longer + self.same_length / 2) / self.pairs if self.pairs else None
+
 
 @dataclass(frozen=True, kw_only=True)
 class TreeFigures:

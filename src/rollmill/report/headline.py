@@ -1,9 +1,9 @@
 """The answer in words, claiming no more than the intervals allow."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rollmill.core.task import TRAIN_SPLIT
-from rollmill.report.figures import Comparison, Headline, SplitAudit, TreeFigures
+from rollmill.report.figures import Comparison, Difference, Headline, SplitAudit, Summary, TreeFigures
 from rollmill.report.wording import counted, decoding, percent, points, round_label
 
 _TITLES = {
@@ -44,6 +44,15 @@ def headline(
     return _last_round(series, [each for each in comparisons if (each.split, each.greedy) == (split, greedy)])
 
 
+def gains_in_words(summary: Summary) -> Iterator[str]:
+    """What each later stage added, in the round and split that the headline is about."""
+    about = [(tree.round, tree.split) for tree in summary.trees if tree.tree == summary.headline.tree]
+    for tree in summary.trees:
+        for stage in tree.stages:
+            if stage.gain and (tree.round, tree.split) in about:
+                yield f"In {tree.tree}, {stage.stage} changed the accuracy by {change_in_words(stage.gain)}."
+
+
 def _accuracy(tree: TreeFigures) -> tuple[str, str]:
     assert tree.scores and tree.interval
     low, high = map(percent, tree.interval)
@@ -71,15 +80,15 @@ def _last_round(series: Sequence[TreeFigures], comparisons: Sequence[Comparison]
     details = [
         f"{decoding(last.greedy).capitalize()} accuracy on {last.split} went from "
         f"{percent(accuracy[step.against])} to {percent(accuracy[step.round])}"
-        f"{' in arm ' + _arm(step.round) if _arm(step.round) else ''}: {_change(step)}."
+        f"{' in arm ' + _arm(step.round) if _arm(step.round) else ''}: {change_in_words(step)}."
         for step in steps
     ]
     for each in final:
         if each.kind == "arms":
             arm, other = _arm(each.round), _arm(each.against)
             claim = _BETWEEN_ARMS[each.finding].format(arm=arm, other=other)
-            details.append(f"{claim}: {arm} minus {other} is {_change(each)}.")
-    details.append(f"{_power(steps)} Each round was trained with one seed.")
+            details.append(f"{claim}: {arm} minus {other} is {change_in_words(each)}.")
+    details.append(f"{power_in_words(steps)} Each round was trained with one seed.")
     return Headline(
         finding=steps[0].finding if agreed else "mixed",
         title=_capital(title.format(subject=subject)),
@@ -88,7 +97,7 @@ def _last_round(series: Sequence[TreeFigures], comparisons: Sequence[Comparison]
     )
 
 
-def _change(comparison: Comparison) -> str:
+def change_in_words(comparison: Difference) -> str:
     if not comparison.improved and not comparison.worsened:
         return "0.0 points, as no task's score changed"
     low, high = map(points, comparison.interval)
@@ -97,7 +106,7 @@ def _change(comparison: Comparison) -> str:
     return f"{points(comparison.difference)} points (95% interval {low} to {high}){caveat}"
 
 
-def _power(steps: Sequence[Comparison]) -> str:
+def power_in_words(steps: Sequence[Difference]) -> str:
     tasks, sizes = counted(steps[0].tasks, "task"), [step.detectable for step in steps if step.detectable]
     if len(sizes) < len(steps):
         return f"With {tasks}, no difference could be detected reliably."

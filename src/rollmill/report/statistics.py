@@ -1,8 +1,8 @@
 """Estimates and their uncertainty. Paraphrases of one query are one cluster, and clusters are independent."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from rollmill.report.figures import Difference, Finding
@@ -38,6 +38,24 @@ def accuracy_interval(clusters: Sequence[Cluster]) -> tuple[float, float]:
     centre = (mean + z2 / (2 * n)) / (1 + z2 / n)
     half = _Z_95 * math.sqrt(mean * (1 - mean) / n + z2 / (4 * n * n)) / (1 + z2 / n)
     return max(0.0, round(centre - half, 12)), min(1.0, round(centre + half, 12))
+
+
+def task_change(before: float, after: float) -> float:
+    """Zero where only rounding parts the two."""
+    return after - before if abs(after - before) > 1e-9 else 0.0
+
+
+def compare_scores(tasks: Iterable[tuple[Hashable, float, float]]) -> Difference:
+    """Takes each task's cluster, its score before and its score after. There must be a task."""
+    clusters = defaultdict(list)
+    for cluster, before, after in tasks:
+        clusters[cluster].append(task_change(before, after))
+    changes = [change for own in clusters.values() for change in own]
+    return paired_difference(
+        [Cluster(round(math.fsum(own), 9), len(own)) for own in clusters.values()],
+        improved=sum(change > 0 for change in changes),
+        worsened=sum(change < 0 for change in changes),
+    )
 
 
 def paired_difference(clusters: Sequence[Cluster], *, improved: int, worsened: int) -> Difference:

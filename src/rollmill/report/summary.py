@@ -9,9 +9,10 @@ from typing import Any
 from rollmill.core.config import Config
 from rollmill.core.plan import Plan, Tree
 from rollmill.report.bills import bills, chat_notes
-from rollmill.report.comparisons import comparisons
+from rollmill.report.comparisons import comparisons, stage_gains
 from rollmill.report.duck import Connection, literal, records, statement
 from rollmill.report.figures import (
+    Difference,
     Drafts,
     PairFigures,
     Scores,
@@ -94,6 +95,7 @@ def _tree(
     clusters = connection.execute(
         f"SELECT sum(accuracy), count(*) FROM clustered WHERE tree = {literal(tree.name)} GROUP BY cluster"
     ).fetchall()
+    gains = stage_gains(connection, tree)
     return TreeFigures(
         tree=tree.name,
         round=tree.round.name,
@@ -105,7 +107,7 @@ def _tree(
         accuracy_of_all=round(scores.accuracy * scores.tasks / (scores.tasks + excluded), 12)
         if scores
         else None,
-        stages=[_stage(row, by["stage"].get(row["stage"])) for row in stages],
+        stages=[_stage(row, by["stage"].get(row["stage"]), gains.get(row["stage"])) for row in stages],
         by={trait: by[trait] for trait in TRAITS},
         pair_sets=[_pair_set(row, tests, is_duelled=row["pair_set"] in duelled) for row in pairs],
     )
@@ -144,7 +146,7 @@ def _scores(rows: Sequence[Sums]) -> Scores:
     )
 
 
-def _stage(row: Sums, scores: Scores | None) -> StageFigures:
+def _stage(row: Sums, scores: Scores | None, gain: Difference | None) -> StageFigures:
     answers = row["output"] == "answer"
     drafts = Drafts(
         right=row["right_drafts"],
@@ -156,6 +158,7 @@ def _stage(row: Sums, scores: Scores | None) -> StageFigures:
         stage=row["stage"],
         output=row["output"],
         scores=scores,
+        gain=gain,
         drafts=drafts if row["has_drafts"] else None,
         nodes=row["nodes"],
         skipped=row["skipped"],

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from rollmill.core.task import TRAIN_SPLIT
 from rollmill.report.figures import Summary, read_summary
+from rollmill.report.headline import gains_in_words
 from rollmill.report.wording import counted, percent, share
 from rollmill.store.layout import Layout
 
@@ -27,6 +28,8 @@ def print_summary(output: Path) -> None:
             console.print()
             console.print(table)
     console.print()
+    for gain in gains_in_words(summary):
+        console.print(gain, soft_wrap=True)
     for note in summary.notes:
         console.print(f"Note: {printable(note)}", style="yellow", soft_wrap=True)
     for line in (*(bill.sentence for bill in summary.bills), *_exclusions(summary), *_places(Layout(output))):
@@ -73,7 +76,7 @@ def _pairs(summary: Summary) -> Table:
     table = plain_table("Pair set", "round", "pairs", "groups", "no signal", "chosen longer", labels=2)
     for tree in summary.trees:
         for each in tree.pair_sets:
-            shares = share(each.groups_without_signal, each.groups), share(each.chosen_longer, each.pairs)
+            shares = share(each.groups_without_signal, each.groups), percent(each.length_bias)
             table.add_row(each.pair_set, tree.round, f"{each.pairs:,}", f"{each.groups:,}", *shares)
     return table
 

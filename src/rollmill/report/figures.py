@@ -88,6 +88,32 @@ class PairFigures:
         return (self.chosen_longer + self.same_length / 2) / self.pairs if self.pairs else None
 
 
+@dataclass(frozen=True)
+class Position:
+    position: int  # in a selector's prompt, from 1
+    chosen: int
+    expected: float  # of a selector with no bias
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectorFigures:
+    """Over the tasks that the selector takes."""
+
+    stage: str
+    tasks: int
+    pass_at_1: float
+    vote: float | None
+    accuracy: float
+    oracle: float
+    contested: int  # tasks with two candidates or more
+    rescued: int  # tasks in which it was right and the vote wrong
+    spoiled: int  # and the reverse
+    matches: int  # prompts
+    fallbacks: int  # matches that the vote decided, as no reply named a candidate
+    positions: list[Position]
+    favoured: int | None  # a position that is chosen more often than chance explains
+
+
 @dataclass(frozen=True, kw_only=True)
 class TreeFigures:
     tree: str
@@ -101,6 +127,7 @@ class TreeFigures:
     stages: list[StageFigures]
     by: dict[str, dict[str, Scores]]  # family, difficulty and database
     pair_sets: list[PairFigures]
+    selectors: list[SelectorFigures] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

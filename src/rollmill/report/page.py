@@ -9,15 +9,13 @@ from pathlib import Path
 import jinja2
 
 from rollmill.core.config import Config
+from rollmill.environments.explanations import explain
 from rollmill.report import wording
-from rollmill.report.browser import embed
-from rollmill.report.duck import records
+from rollmill.report.browser import Embedded
 from rollmill.report.figures import Summary, read_summary
 from rollmill.report.reader import open_catalog
 from rollmill.store.atomic import write_text
 from rollmill.store.layout import Layout
-
-EXCLUSIONS_LISTED = 30
 
 _STEPS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.25, 0.5, 1.0)
 MOST_STEPS = 5
@@ -26,15 +24,7 @@ MOST_STEPS = 5
 def write_report(config: Config, *, output: Path | None = None) -> None:
     summary = read_summary(config.output)
     with open_catalog(config.output) as connection:
-        embedded = embed(connection, config.output, summary)
-        exclusions = records(
-            connection,
-            "SELECT task_id, split, left(question, 300) AS question, left(excluded, 500) AS reason "
-            "FROM tasks WHERE excluded IS NOT NULL "
-            # Each kind in turn, so that a common one cannot crowd out a rare one.
-            "ORDER BY row_number() OVER (PARTITION BY split_part(excluded, ':', 1) ORDER BY task_id), "
-            f"task_id LIMIT {EXCLUSIONS_LISTED}",
-        )
+        embedded = Embedded(connection, config.output, summary)
     page = _templates().get_template("report.html")
     text = page.render(
         summary=summary,
@@ -42,7 +32,6 @@ def write_report(config: Config, *, output: Path | None = None) -> None:
         config=config,
         tokens=_tokens(summary),
         embedded=embedded,
-        exclusions=exclusions,
     )
     write_text(output or Layout(config.output).report, text)
 
@@ -77,6 +66,7 @@ def _templates() -> jinja2.Environment:
     templates.filters["split_part"] = lambda tree: tree.partition("/")[2]
     templates.filters["number"] = "{:,}".format
     templates.globals |= {"axis_over": axis_over, "OUTCOMES": wording.OUTCOMES, "FINDINGS": wording.FINDINGS}
+    templates.globals["explain"] = explain
     return templates
 
 

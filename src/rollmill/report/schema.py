@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from rollmill.core.records import Credit, Grade, Leaf, Pair, PairYield, Prompt, Sample, Standing, TaskScore
 from rollmill.core.task import Task
+from rollmill.report.duck import statement
 from rollmill.report.reader import VIEWS
 from rollmill.store.tables import schema_of
 
@@ -40,6 +41,7 @@ def definitions() -> Iterator[str]:
         yield f"CREATE TABLE {table} ({_LABELS}, {_columns(table, kind)}, {added})"
     for table, columns in _OWN.items():
         yield f"CREATE TABLE {table} ({columns})"
+    yield statement("cases")
 
 
 def _columns(table: str, kind: type) -> str:

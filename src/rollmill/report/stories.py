@@ -1,5 +1,6 @@
 """All that happened to one task in one tree, read from the catalog for people to look at."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -44,6 +45,7 @@ class ShownSample:
     reward: float | None
     value: float
     extra: bool = False
+    flags: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +63,7 @@ class Story:
     question: str
     evidence: str
     gold_sql: str | None
+    gold_result: str | None = None
     target_json: str | None = None
     environment: str
     family: str
@@ -91,7 +94,7 @@ def read_stories(connection: Connection, tree: str, task_ids: Sequence[str]) -> 
         stories[task_id].places.append(place)
     graded = (
         f"{own('samples')} JOIN (SELECT sample_id, value FROM {own('credit')}) USING (sample_id) "
-        "JOIN (SELECT sample_id, answer, outcome, feedback, preview, verdict, reward "
+        "JOIN (SELECT COLUMNS('^(sample_id|answer|outcome|feedback|preview|verdict|reward|flags)$') "
         f"FROM {own('grades')}) AS grade USING (sample_id)"
     )
     for task_id, sample in read(
@@ -101,6 +104,13 @@ def read_stories(connection: Connection, tree: str, task_ids: Sequence[str]) -> 
     for task_id, pair in read(Preference, f"{own('pairs')} ORDER BY pair_set, chosen_id, rejected_id"):
         stories[task_id].pairs.append(pair)
     return [stories[task_id] for task_id in task_ids]
+
+
+def read_unsampled(connection: Connection, task_ids: Sequence[str]) -> list[dict[str, Any]]:
+    """What there is to tell of tasks that never ran, in the order asked for."""
+    names = {"split", "excluded", *(each.name for each in fields(Story))}
+    rows = records(connection, f"SELECT COLUMNS('^({'|'.join(names)})$') FROM {_tasks(task_ids)}")
+    return sorted(rows, key=lambda row: task_ids.index(row["task_id"]))
 
 
 def read_prompts(
@@ -124,4 +134,6 @@ def _among(task_ids: Sequence[str]) -> str:
 
 
 def _steps(path: str) -> list[int]:
+    if path.startswith("s"):  # a selector's nodes follow the whole tree
+        return [sys.maxsize, int(path[1:])]
     return [int(step) if step.isdigit() else 0 for step in path.split(".")]

@@ -11,6 +11,34 @@ OUTCOMES = {
     "gold_error": "gold failed",
     "content_filter": "content filter",
 }
+# For each `kind` of cases.sql, its title and what it counts.
+CASES = {
+    "tasks": ("All that ran", "task"),
+    "family": ("Family {name}", "task"),
+    "difficulty": ("Difficulty {name}", "task"),
+    "database": ("Database {name}", "task"),
+    "excluded": ("Excluded as {name}", "task"),
+    "flagged": ("Flagged {name}", "task"),
+    "withheld": ("Kept out of training by a flag", "task"),
+    "skipped": ("Skipped by {subject}", "draft"),
+    "right_drafts": ("Right drafts that {subject} saw", "case"),
+    "wrong_drafts": ("Wrong drafts that {subject} saw", "case"),
+    "repaired": ("Repaired by {subject}", "case"),
+    "broken": ("Broken by {subject}", "case"),
+    "false_alarms": ("False alarms of {subject}", "case"),
+    "misses": ("Wrong drafts that {subject} called correct", "case"),
+    "no_verdict": ("No verdict from {subject}", "case"),
+    "outcome": ("{subject}: {name}", "sample"),
+    "cut_off": ("{subject}: cut off by {name}", "sample"),
+    "mistake": ("{subject}: {name}", "call"),
+    "doubted": ("{subject}: flagged {name}", "sample"),
+    "pairs": ("Pairs of {subject}", "pair"),
+    "single_leaf": ("Pairs of {subject} that hang on one leaf", "pair"),
+    "inverted": ("Inverted pairs of {subject}", "pair"),
+    "chosen_longer": ("Pairs of {subject} whose chosen reply is longer", "pair"),
+    "same_length": ("Pairs of {subject} whose replies are equally long", "pair"),
+    "chosen_shorter": ("Pairs of {subject} whose chosen reply is shorter", "pair"),
+}
 FINDINGS = {"better": "better", "worse": "worse", "no_gain": "no gain", "cannot_tell": "cannot tell"}
 ABSENT = "\N{EN DASH}"
 

@@ -1,7 +1,8 @@
-// The list of tasks and its filters.
+// The list of tasks, its filters, and what it says of the count that led there.
 const PAGE = 20;
 const TRAITS = ["family", "difficulty", "db_id"];
-const byId = (id) => document.getElementById(id);
+const FILTERS = [...document.querySelectorAll(".filters [name]")];
+const cases = new Map(Object.entries(data.cases));
 const samplesOf = (story) => Object.values(story.samples);
 const treeLabels = new Map([...byId("filter-tree").options].map((option) => [option.value, option.dataset.label]));
 
@@ -11,49 +12,76 @@ const RESULTS = new Map([
   ["never right", (story) => story.accuracy === 0],
   ["made pairs", (story) => story.pairs.length > 0],
   ["flagged", (story) => story.flags.length > 0],
+  ["excluded", (story) => story.excluded],
   ...Object.entries(data.outcomes)
     .filter(([outcome]) => outcome !== "correct")
     .map(([outcome, name]) => [`some ${name}`, (story) => samplesOf(story).some((each) => each.outcome === outcome)]),
 ]);
 
-function searchable(story) {
-  const said = (each) => [each.text, each.answer, each.feedback, ...(each.turns ?? []).map((turn) => turn.content)];
-  const own = [story.task_id, story.question, story.evidence, story.gold_sql, story.target_json, story.db_id, ...story.flags];
-  return (story.haystack ??= [...own, ...samplesOf(story).flatMap(said)].join("\n").toLowerCase());
-}
-
-function storyRow(story) {
-  const traits = [treeLabels.get(story.tree), story.db_id ?? story.family, story.difficulty, ...story.flags];
-  const tone = story.accuracy === 1 ? "correct" : story.accuracy > 0 ? "wrong" : "error";
-  const heading = [
-    element("span", "question", story.question.slice(0, 400)),
-    element("span", "key", element("i", tone), `${Math.round(100 * story.accuracy)}%`),
-    element("span", "quiet", traits.filter(Boolean).join(" · ")),
-  ];
-  return fold("story", heading, () => storyBody(story));
-}
-
+const rows = new Map(); // kept while the reader filters, so that what is open stays open
 let matching = [];
 
-function showMore() {
-  const list = byId("stories");
-  list.append(...matching.slice(list.children.length, list.children.length + PAGE).map(storyRow));
-  byId("more").hidden = list.children.length >= matching.length;
+function rowOf(story) {
+  if (!rows.has(story)) rows.set(story, storyRow(story, treeLabels.get(story.tree), story.cases[readAddress().case] ?? []));
+  return rows.get(story);
 }
 
-function applyFilters() {
-  const phrase = byId("search").value.trim().toLowerCase();
-  const passes = RESULTS.get(byId("filter-result").value) ?? (() => true);
-  const chosen = ["tree", ...TRAITS].map((trait) => [trait, byId(`filter-${trait}`).value]);
-  matching = data.stories.filter(
-    (story) =>
-      chosen.every(([trait, value]) => !value || story[trait] === value) &&
-      passes(story) &&
-      (!phrase || searchable(story).includes(phrase)),
-  );
-  byId("matches").textContent = `${matching.length} of ${data.stories.length} match`;
+function showFirst(count) {
+  const list = byId("stories");
+  list.append(...matching.slice(list.children.length, count).map(rowOf));
+  byId("more").hidden = count >= matching.length;
+}
+
+function showMore() {
+  const shown = byId("stories").children.length;
+  showFirst(shown + PAGE);
+  rowOf(matching[shown]).firstChild.focus();
+}
+
+function caseParts(caseId, held) {
+  const chosen = cases.get(caseId);
+  const clear = Object.assign(element("a", "", "Show all tasks"), { href: "#tasks?" });
+  if (!chosen) return [element("p", "", "This report has no such count. ", clear)];
+  const tasks = counted(chosen.tasks, "task");
+  const query = `SELECT DISTINCT task_id FROM cases WHERE case_id = '${caseId.replaceAll("'", "''")}'`;
+  return [
+    element("p", "", element("b", "", chosen.title), `: ${chosen.count === tasks ? tasks : `${chosen.count} in ${tasks}`}. `, clear),
+    chosen.explanation && element("p", "", chosen.explanation),
+    held < chosen.tasks &&
+      element("p", "", `This page holds ${held} of the ${tasks}. To list them all: `, command("sql", query, "--format", "csv")),
+  ];
+}
+
+// Returns the row of the task that the address names, if it is in the list.
+function showList(view) {
+  const behind = data.stories.filter((story) => !view.case || Object.hasOwn(story.cases, view.case));
+  const passes = RESULTS.get(view.result) ?? (() => true);
+  const has = (story) => ["tree", ...TRAITS].every((trait) => !view[trait] || story[trait] === view[trait]);
+  matching = search(behind.filter(has).filter(passes), view.search ?? "");
+  const isNamed = (story) => story.task_id === view.task && story.tree === (view.of ?? "");
+  const at = matching.findIndex(isNamed);
+  const show = command("show", view.task ?? "", ...(view.of ? ["--tree", view.of] : []));
+  const notices = [
+    ...(view.case ? caseParts(view.case, behind.length) : []),
+    view.task && !data.stories.some(isNamed) && element("p", "", "This page does not hold the linked task. Try ", show),
+  ];
+  byId("case").replaceChildren(...notices.filter(Boolean));
+  byId("matches").textContent = `${matching.length} of ${behind.length} match`;
   byId("stories").replaceChildren();
-  showMore();
+  showFirst(Math.max(PAGE, at + 1));
+  return at >= 0 ? rowOf(matching[at]) : null;
+}
+
+// Returns the task or the node that it opened.
+function showTasks(view) {
+  for (const filter of FILTERS) filter.value = view[filter.name] ?? "";
+  rows.clear();
+  const row = showList(view);
+  if (!row) return null;
+  unfold(row);
+  const node = [...row.querySelectorAll("[data-node]")].find((each) => each.dataset.node === view.node);
+  if (node) unfold(node);
+  return node ?? row;
 }
 
 function offer(select, values) {
@@ -61,18 +89,12 @@ function offer(select, values) {
   select.hidden = values.length < 2;
 }
 
-function showStages() {
-  for (const panel of document.querySelectorAll("[data-tree]")) {
-    panel.hidden = panel.dataset.tree !== byId("stages-tree").value;
-  }
-}
-
 offer(byId("filter-result"), [...RESULTS.keys()].filter((name) => data.stories.some(RESULTS.get(name))));
 for (const trait of TRAITS) {
   offer(byId(`filter-${trait}`), [...new Set(data.stories.map((story) => story[trait]))].filter(Boolean).sort());
 }
-document.querySelector(".filters").addEventListener("input", applyFilters);
+document.querySelector(".filters").addEventListener("input", ({ target }) => {
+  amendAddress({ section: "tasks", [target.name]: target.value });
+  showList(readAddress());
+});
 byId("more").addEventListener("click", showMore);
-byId("stages-tree").addEventListener("input", showStages);
-showStages();
-applyFilters();

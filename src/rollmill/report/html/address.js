@@ -1,0 +1,37 @@
+// What the page shows is kept in its address, as #section?name=value, so links, a reload and Back all agree.
+function readAddress(hash = location.hash) {
+  const [section, query] = hash.slice(1).split(/\?(.*)/s);
+  return { ...Object.fromEntries(new URLSearchParams(query)), section };
+}
+
+function addressOf({ section, ...view }) {
+  const query = String(new URLSearchParams(Object.entries(view).filter(([, value]) => value)));
+  return `#${section}${query && "?"}${query.replaceAll("%2F", "/").replaceAll("%3A", ":")}`;
+}
+
+// A small change makes no step for Back.
+function amendAddress(changes) {
+  history.replaceState("seen", "", addressOf({ ...readAddress(), ...changes }));
+}
+
+// `node` is a place's path or a pair's name.
+function viewOf(story, node = "") {
+  return { section: "tasks", task: story.task_id, of: story.tree, node };
+}
+
+function linkTo(view, text) {
+  return Object.assign(element("a", "", text), { href: addressOf(view) });
+}
+
+// The address follows what the reader opens. Enter and Space on a summary are clicks too.
+function addressed(details, story, node = "") {
+  details.dataset.node = node;
+  details.firstChild.addEventListener("click", () => {
+    const shown = readAddress();
+    const isShown = shown.task === story.task_id && (shown.of ?? "") === story.tree;
+    if (!details.open) amendAddress(viewOf(story, node));
+    else if (isShown && !node) amendAddress({ task: "", of: "", node: "" });
+    else if (isShown && shown.node === node) amendAddress({ node: "" });
+  });
+  return details;
+}

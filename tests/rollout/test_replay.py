@@ -16,7 +16,7 @@ from rollmill.report.catalog import write_catalog
 from rollmill.report.summary import write_summary
 from rollmill.rollout.estimate import estimate
 from rollmill.rollout.generate import generate_stage
-from rollmill.rollout.replay import _text
+from rollmill.rollout.replay import as_sampled
 from rollmill.rollout.stored import shards
 from rollmill.signals.exports.projections import write_exports
 from rollmill.tasks.replies import Reply
@@ -200,7 +200,7 @@ def test_what_cannot_be_replayed_is_refused_with_the_reason(tmp_path, monkeypatc
 def test_reasoning_is_kept_apart_whether_or_not_the_prompt_opens_it(opened, reply, content, reasoning):
     opener, closer = ("[THINK]", "[/THINK]") if opened == "[THINK]" else ("<think>", "</think>")
     given = Reply(reply.text.format(opener=opener, closer=closer), reply.reasoning, reply.finish_reason)
-    parsed = parse_reply(_text(given, opened), opened)
+    parsed = parse_reply(as_sampled(given, opened), opened)
     assert (parsed.content, parsed.reasoning, parsed.unfinished) == (content, reasoning, not content)
 
 

@@ -114,9 +114,9 @@ class Project:
                     if config.fuse:
                         grow_stages(shard)
                     for stage in () if config.fuse else config.stages:
-                        render_stage(shard, stage.name)
-                        generate_stage(shard, stage.name)
-                        grade_stage(shard, stage.name)
+                        steps = [render_stage, generate_stage]
+                        for step in (*(reversed(steps) if stage.selects else steps), grade_stage):
+                            step(shard, stage.name)
                     write_credit(shard)
                     if tree.split == "train":
                         write_pairs(shard)

@@ -27,7 +27,7 @@ else:
         input:
             layout.tasks,
             lambda wildcards: dag.model(wildcards.tree, wildcards.stage),
-            lambda wildcards: dag.tables_above(wildcards.tree, wildcards.stage, wildcards.shard),
+            lambda wildcards: dag.tables_to_render(wildcards.tree, wildcards.stage, wildcards.shard),
         output:
             layout.stage_table("{tree}", "{stage}", "prompts", "{shard}"),
             layout.stage_table("{tree}", "{stage}", "nodes", "{shard}"),
@@ -39,9 +39,8 @@ else:
     rule generate:
         input:
             layout.tasks,
-            layout.stage_table("{tree}", "{stage}", "prompts", "{shard}"),
             lambda wildcards: dag.model(wildcards.tree, wildcards.stage),
-            lambda wildcards: dag.tables_to_adapt(wildcards.tree, wildcards.stage, wildcards.shard),
+            lambda wildcards: dag.tables_to_generate(wildcards.tree, wildcards.stage, wildcards.shard),
         output:
             layout.stage_table("{tree}", "{stage}", "samples", "{shard}"),
         threads: lambda wildcards: dag.generate_threads(wildcards.stage, on_cluster=workflow.non_local_exec)
@@ -56,7 +55,7 @@ else:
     rule grade:
         input:
             layout.tasks,
-            layout.stage_table("{tree}", "{stage}", "samples", "{shard}"),
+            lambda wildcards: dag.tables_to_grade(wildcards.tree, wildcards.stage, wildcards.shard),
         output:
             layout.stage_table("{tree}", "{stage}", "grades", "{shard}"),
         threads: lambda wildcards: dag.grade_threads(wildcards.stage)

@@ -57,7 +57,7 @@ class Plan:
         evaluation = self.config.evaluation
         greedy = evaluation.greedy
         if greedy is None:
-            greedy = len(self.rounds) > 1 or not evaluation.sampled
+            greedy = (len(self.rounds) > 1 and not self.config.selectors) or not evaluation.sampled
         trees = []
         for round_ in self.rounds:
             for split in self.config.splits:

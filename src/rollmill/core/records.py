@@ -42,6 +42,8 @@ class Node:
     group_id: str | None  # None where `when` skipped the stage
     sample_id: str | None
     extra: bool = False  # it lies beyond the first `k` of its group, or below such a node
+    # Of a selector's node, the answers that it shows, in order. It has no parent, and a path such as "s1".
+    candidates: list[str] = field(default_factory=list, hash=False)
 
     @property
     def index(self) -> int:
@@ -108,6 +110,7 @@ class Grade:
     verdict: Verdict | None = None
     sections: list[Section] = field(default_factory=list)
     flags: list[str] = field(default_factory=list)  # reasons to doubt the answer, whatever its reward
+    choice: int | None = None  # the candidate, from 1, that a selector named and whose grade this repeats
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -123,7 +126,7 @@ class Standing(Node):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TaskScore:
-    """How one task fared after one stage that answers."""
+    """How one task fared after one stage that answers or chooses."""
 
     task_id: str
     stage: str
@@ -136,6 +139,8 @@ class TaskScore:
     voted_id: str | None
     draws: int  # the first stage's samples at its highest temperature
     correct_draws: int
+    candidates: int | None = None  # how many distinct results a selector had to choose from
+    chosen_id: str | None = None  # the answer that it chose
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -181,6 +186,8 @@ class Pair:
     chosen_total: float | None = None  # the sum of their rewards
     rejected_draws: int | None = None
     rejected_total: float | None = None
+    # Of a selector's pair, the answers shown, in order. Its two sides are among them.
+    candidates: list[str] = field(default_factory=list)
     single_leaf: bool | None = None  # one leaf with another outcome would undo it
     longer_by: int | None = None  # the chosen reply's characters, less the rejected one's
 

@@ -69,11 +69,24 @@ class Dag:
     def tables_above(self, tree: str, stage: str, shard: str) -> list[Path]:
         return self._tables_of(tree, ancestors(self.config, self.config.stage(stage)), shard)
 
-    def tables_to_adapt(self, tree: str, stage: str, shard: str) -> list[Path]:
-        """What a generate job reads in order to decide on extra samples."""
-        if not self.plan.stage(self.plan.tree(tree), stage).is_adaptive:
-            return []
-        return [self.layout.stage_table(tree, stage, "nodes", shard), *self.tables_above(tree, stage, shard)]
+    def tables_to_render(self, tree: str, stage: str, shard: str) -> list[Path]:
+        """A selector's later prompts depend on its replies, so it is rendered after it is sampled."""
+        own = [self.layout.stage_table(tree, stage, "samples", shard)]
+        return [*self.tables_above(tree, stage, shard), *(own if self.config.stage(stage).selects else ())]
+
+    def tables_to_generate(self, tree: str, stage: str, shard: str) -> list[Path]:
+        """The prompts or, in order to run a knockout or to decide on extra samples, the tree above."""
+        settings, above = self.plan.stage(self.plan.tree(tree), stage), self.tables_above(tree, stage, shard)
+        prompts, nodes = (self.layout.stage_table(tree, stage, each, shard) for each in _STAGE_TABLES[:2])
+        if settings.selects:
+            return above
+        return [prompts, nodes, *above] if settings.is_adaptive else [prompts]
+
+    def tables_to_grade(self, tree: str, stage: str, shard: str) -> list[Path]:
+        """A choice is graded as the answer that it names."""
+        nodes, samples = (self.layout.stage_table(tree, stage, each, shard) for each in _STAGE_TABLES[1:3])
+        selects = self.config.stage(stage).selects
+        return [samples, nodes, *self.tables_above(tree, stage, shard)] if selects else [samples]
 
     def stage_tables(self, tree: str, shard: str) -> list[Path]:
         return self._tables_of(tree, list(self.config.stages), shard)

@@ -124,7 +124,7 @@ class Triggers:
         return digest(
             self._wording(stage),
             above,
-            _dump(self._config, {"shards", "preset"}),
+            _dump(self._config, {"shards", "preset", "seed"} if stage.selects else {"shards", "preset"}),
             self.fetch_model(stage.model),
         )
 
@@ -137,6 +137,7 @@ class Triggers:
             self._config.models[stage.model].context_length,
             self.fetch_model(stage.model),
             *(self._adapting(tree, stage) if stage.is_adaptive else ()),
+            *([self.render(tree, name)] if stage.selects else ()),
         )
 
     def _adapting(self, tree: str, stage: Stage) -> list[object]:
@@ -162,7 +163,8 @@ class Triggers:
 
     def export(self) -> str:
         models = [self.fetch_model(stage.model) for stage in self._config.stages]
-        return digest(_dump(self._config, {"exports", "pairs"}), models)
+        lineups = [(self._wording(stage), self._config.seed) for stage in self._config.selectors]
+        return digest(_dump(self._config, {"exports", "pairs"}), models, *lineups)
 
     def opening_prompts(self) -> str:
         stages = [(stage, self._config.models[stage.model]) for stage in self._config.stages]
@@ -194,8 +196,9 @@ class Triggers:
         )
 
     def _wording(self, stage: Stage) -> object:
+        unread = _SAMPLING | {"episodes_at_once", "sections", "max_k", "subtrees"}
         return stage.model_dump(
-            mode="json", exclude=_SAMPLING | {"episodes_at_once", "sections", "max_k", "subtrees"}
+            mode="json", exclude=unread if stage.selects else unread | {"max_candidates"}
         ), template_source(stage.prompt)
 
 

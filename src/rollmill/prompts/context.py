@@ -67,6 +67,18 @@ class Critique:
         return len(self.parts)
 
 
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """One of a task's distinct final answers, as a selector sees it. It prints as the answer."""
+
+    answer: str = ""
+    result: str = ""
+    votes: int = 0
+
+    def __str__(self) -> str:
+        return self.answer
+
+
 def ancestor_of(sample: Sample, grade: Grade, answer_name: str) -> Ancestor:
     answer, reply = grade.answer or "", parse_reply(sample.text, sample.open_thought)
     return Ancestor(
@@ -111,6 +123,13 @@ def variables(
         | {"max_turns": stage.turn_limit, "tools": bool(stage.tools), "chat_format": chat_format}
         | task.inputs
     )
+
+
+def choice_variables(
+    task: Task, chat_format: str | None, candidates: Sequence[Candidate]
+) -> dict[str, object]:
+    """A selector has many drafts above it, and so no `draft`. `inputs` lets one template fit any task."""
+    return {"candidates": candidates, "inputs": task.inputs, "chat_format": chat_format} | task.inputs
 
 
 def _combine(critiques: Sequence[tuple[Stage, Ancestor]], verbatim: bool) -> Critique:

@@ -13,7 +13,7 @@ from rollmill.core.config.references import ancestors
 from rollmill.core.errors import ConfigError, suggest
 from rollmill.core.records import Status, Verdict
 from rollmill.core.task import Task
-from rollmill.prompts.context import SKIPPED, Ancestor, Critique, variables
+from rollmill.prompts.context import SKIPPED, Ancestor, Candidate, Critique, choice_variables, variables
 from rollmill.prompts.templates import jinja_for, template_source
 
 _ANY_TASK = Task(task_id="", split="", family="", question="", inputs_json="{}")
@@ -26,7 +26,10 @@ def check_templates(config: Config, inputs: Mapping[str, Sequence[str]]) -> None
     for position, stage in enumerate(config.stages):
         key = f"stages[{position}]"
         visible = variables(_ANY_TASK, stage, None, [(above, SKIPPED) for above in ancestors(config, stage)])
-        for name in sorted({"draft", "critique"} & visible.keys() & set(inputs[stage.environment])):
+        reserved = {"draft", "critique"}
+        if stage.selects:
+            visible, reserved = choice_variables(_ANY_TASK, None, []), {"candidates", "inputs"}
+        for name in sorted(reserved & visible.keys() & set(inputs[stage.environment])):
             raise ConfigError(
                 f"{key}.prompt: the input '{name}' would hide the variable. Rename it in `fields`."
             )
@@ -56,12 +59,19 @@ def _check(key: str, source: str, visible: Mapping[str, object]) -> None:
     for access in template.find_all(nodes.Getattr):
         if isinstance(access.node, nodes.Name) and access.node.name in used:
             _check_attribute(key, access.node.name, visible[access.node.name], access.attr)
+    for loop in template.find_all(nodes.For):
+        if loop.iter == nodes.Name("candidates", "load") and visible.get("candidates") == []:
+            for access in loop.find_all(nodes.Getattr):
+                if isinstance(loop.target, nodes.Name) and access.node == nodes.Name(
+                    loop.target.name, "load"
+                ):
+                    _check_attribute(key, loop.target.name, Candidate(), access.attr)
     for comparison in template.find_all(nodes.Compare):
         _check_comparison(key, comparison)
 
 
 def _check_attribute(key: str, name: str, value: object, attribute: str) -> None:
-    if isinstance(value, Ancestor | Critique):
+    if isinstance(value, Ancestor | Critique | Candidate):
         known = dict.fromkeys(field.name for field in dataclasses.fields(value))
         if attribute not in known:
             raise ConfigError(f"{key}: '{name}' has no '{attribute}'. {_fix(attribute, known)}")
@@ -81,6 +91,10 @@ def _check_comparison(key: str, comparison: nodes.Compare) -> None:
 def _fix(name: str, known: Mapping[str, object]) -> str:
     if name.startswith(_PRIVATE):
         return "Templates never see the target or a score, which would leak the label."
+    if name == "candidates":
+        return "Only a stage with `output: choice` has them."
+    if name in ("draft", "critique") and "candidates" in known:
+        return "A selector sees `candidates` in its place."
     if name in ("draft", "critique"):
         return "A task's first stage has nothing above it."
     return suggest(name, known)

@@ -11,13 +11,13 @@ from rollmill.core.errors import ConfigError, suggest
 from rollmill.core.generation import Message
 from rollmill.core.text import read_text
 
-_ENVIRONMENTS = Path(__file__).parents[1] / "environments"  # each keeps its own templates
+_ENVIRONMENTS = Path(__file__).parents[1] / "environments"  # each keeps its own, beside the shared ones
 
 
 def builtin_templates() -> dict[str, Path]:
     return {
         path.relative_to(folder).with_suffix("").as_posix(): path
-        for folder in sorted(_ENVIRONMENTS.glob("*/templates"))
+        for folder in sorted(_ENVIRONMENTS.glob("**/templates"))
         for path in sorted(folder.rglob("*.jinja"))
     }
 

@@ -20,6 +20,8 @@ def notes(config: Config, trees: Sequence[TreeFigures]) -> Iterator[str]:
     yield from _unused_replies(Layout(config.output).unused_replies)
     for stage in config.stages:
         yield from _flagged(stage, trees)
+    for tree in trees:
+        yield from _selectors(tree)
     for rules in config.pairs:
         for tree in trees:
             figures = next((each for each in tree.pair_sets if each.pair_set == rules.name), None)
@@ -42,6 +44,22 @@ def _unused_replies(path: Path) -> Iterator[str]:
             f"The replay left out {counted(kinds['no_task'], 'sample')} with no task and "
             f"{counted(kinds['failed_request'], 'failed request')}. {path} lists them."
         )
+
+
+def _selectors(tree: TreeFigures) -> Iterator[str]:
+    for each in tree.selectors:
+        if each.fallbacks:
+            yield (
+                f"In {tree.tree}, {each.fallbacks:,} of {counted(each.matches, 'choice')} by '{each.stage}' "
+                "could not be read, and went to the vote. A reply's last number must be a candidate's."
+            )
+        if each.favoured:
+            place, read = each.positions[each.favoured - 1], each.matches - each.fallbacks
+            yield (
+                f"In {tree.tree}, '{each.stage}' favours position {place.position}: it chose that "
+                f"{place.chosen:,} times in {read:,}, where no bias would give about {place.expected:,.0f}. "
+                "Its exported rows have the right answer in every position equally often, so train on those."
+            )
 
 
 def _evidence(config: Config, rules: PairSet, figures: PairFigures) -> str:

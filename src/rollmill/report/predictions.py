@@ -1,4 +1,4 @@
-"""Writes the answers that a held-out tree voted for, as a benchmark's own grader reads them."""
+"""Writes the answers that a held-out tree chose or voted for, as a benchmark's own grader reads them."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -42,7 +42,8 @@ def _answers(shard: Shard) -> Iterator[tuple[str, str]]:
     for task_id in shard.tasks():
         grades = {grade.sample_id: grade for table in all_grades for grade in table.take(task_id)}
         for score in all_scores.take(task_id):
-            winner = grades[score.voted_id] if score.is_final and score.voted_id else None
+            winner_id = score.chosen_id or score.voted_id
+            winner = grades[winner_id] if score.is_final and winner_id else None
             # An official grader may run an answer with no guard, so it must never see one that we refused.
             if winner and winner.answer and winner.status not in ("refused", "no_sql"):
                 yield task_id, winner.answer

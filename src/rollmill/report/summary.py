@@ -24,6 +24,7 @@ from rollmill.report.figures import (
 from rollmill.report.headline import headline
 from rollmill.report.notes import notes
 from rollmill.report.reader import open_catalog
+from rollmill.report.selection import with_selectors
 from rollmill.report.statistics import Cluster, accuracy_interval, pass_at_k
 from rollmill.signals.evidence import beats_luck, is_found
 from rollmill.store.atomic import write_json
@@ -55,6 +56,7 @@ def write_summary(config: Config) -> None:
             )
             for tree in plan.trees
         ]
+        trees = with_selectors(connection, config, trees)
         compared = list(comparisons(connection, plan))
     billed = bills(config)
     costs = [bill.cost for bill in billed if bill.cost is not None]

@@ -12,6 +12,8 @@ from rollmill.rollout.undecided import Wish
 CHARACTERS_PER_TOKEN = 3  # where a server counts none
 FEWEST_GRANTED, SHARE_GRANTED = 256, 0.25  # at once: enough to fill an engine, few enough to be choosy
 
+_PLACE = ("task_id", "stage", "path", "parent", "group_id", "sample_id", "extra")
+
 _Waiting = tuple[TaskTree, list[Wish], "asyncio.Future[list[Wish]]"]
 
 
@@ -51,9 +53,7 @@ class Purse:
         priced = [
             (self._most(tree.stages, wish), wish) for tree, wishes, _ in self._waiting for wish in wishes
         ]
-        priced.sort(
-            key=lambda each: (-each[1].promise / each[0], number(each[1].nodes, each[1].with_sequels))
-        )
+        priced.sort(key=lambda each: (-each[1].promise / each[0], _lot(each[1])))
         left, chosen = self._budget.limit - self.spent, set[Wish]()
         for cost, wish in priced:
             if cost <= left and len(chosen) < max(FEWEST_GRANTED, SHARE_GRANTED * len(priced)):
@@ -76,3 +76,8 @@ class Purse:
                 count *= stage.k if at and not stage.paired_with else 1
                 total += count * (stage.turn_limit * stage.max_tokens if self._budget.tokens else 1)
         return total
+
+
+def _lot(wish: Wish) -> int:
+    """Breaks ties. The fields are named, so that a new column of `Node` cannot change what is drawn."""
+    return number([{name: getattr(node, name) for name in _PLACE} for node in wish.nodes], wish.with_sequels)

@@ -7,12 +7,13 @@ out, so a mean that held them would be biased.
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from statistics import fmean
 
 from rollmill.core.config.stages import Stage
 from rollmill.core.records import Credit, Leaf, Node, Standing, TaskScore, sample_id
+from rollmill.rollout.knockout import Entrant, entrants_of, survivors
 from rollmill.rollout.tree import TaskTree, extra_node
 
 # Equal means must compare equal however their terms were ordered, or noise would make a pair.
@@ -55,6 +56,13 @@ class Ledger:
                     self._values[each.path] = self._reward(each)
                 elif below := [self._values[child.path] for child in self._first_children(each)]:
                     self._values[each.path] = fmean(below)
+        for node in tree.matches.values():
+            self._place_match(node)
+
+    @cached_property
+    def entrants(self) -> list[Entrant]:
+        """What a selector chooses from."""
+        return entrants_of(self.tree, [end for level in self.levels[-1:] for end in level if not end.extra])
 
     def value(self, sample_id: str) -> float | None:
         """None for an extra sample below which nothing was grown."""
@@ -115,7 +123,7 @@ class Ledger:
         ]
 
     def scores(self, *, votes: bool) -> Iterator[TaskScore]:
-        """A row for each stage that answers."""
+        """A row for each stage that answers, and one for the selector."""
         tree, levels = self.tree, [[each for each in level if not each.extra] for level in self.levels]
         answering = [at for at, stage in enumerate(tree.stages) if stage.output == "answer"]
         # Only a first stage's samples are independent, and only those of one temperature are alike.
@@ -125,7 +133,7 @@ class Ledger:
         for at in answering if draws else ():
             level = levels[at]
             total, winner = sum(each.weight for each in level), self._vote(level) if votes else None
-            yield TaskScore(
+            score = TaskScore(
                 task_id=tree.task.task_id,
                 stage=tree.stages[at].name,
                 is_first=at == answering[0],
@@ -138,6 +146,39 @@ class Ledger:
                 draws=len(draws),
                 correct_draws=sum(draws),
             )
+            if score.is_final and tree.selector:
+                yield replace(score, is_final=False)
+                score = self._chosen(score, tree.selector, self._vote(level))
+            yield score
+
+    def _chosen(self, last: TaskScore, selector: Stage, voted: Standing) -> TaskScore:
+        """Where no answer ran there is no candidate, and the vote's stands."""
+        left = survivors(self.tree, self.entrants)
+        chosen = left[0].grade if left else self.tree.grades.get(voted.answer_id or "")
+        return replace(
+            last,
+            stage=selector.name,
+            is_first=False,
+            accuracy=float(bool(chosen and chosen.correct)),
+            reward=(chosen.reward if chosen else None) or 0.0,
+            candidates=len(self.entrants),
+            chosen_id=chosen.sample_id if chosen else None,
+        )
+
+    def _place_match(self, node: Node) -> None:
+        """It has no weight and no leaves, so a selector changes no other sample's credit."""
+        grade = self.tree.grades.get(node.sample_id or "")
+        standing = self.standings[node.path] = Standing(
+            **asdict(node),
+            weight=0.0,
+            answer_id=node.candidates[grade.choice - 1] if grade and grade.choice else None,
+            correct=grade.correct if grade else None,
+            draft_id=None,
+            draft_correct=None,
+        )
+        self._values[node.path] = self._reward(standing)
+        if node.sample_id:
+            self.places[node.sample_id].append(standing)
 
     def _place(self, stage: Stage, nodes: list[Node]) -> None:
         """Gives each node its share of the task, and the answer that stands there."""

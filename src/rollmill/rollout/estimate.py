@@ -17,7 +17,7 @@ from rollmill.core.errors import InputError, RollmillError
 from rollmill.core.generation import ModelFiles
 from rollmill.core.plan import Plan, Tree
 from rollmill.core.progress import say
-from rollmill.core.records import Grade, Sample
+from rollmill.core.records import Grade, Prompt, Sample
 from rollmill.engines.fetching import fetch_model, fetch_tokenizer, is_fetched
 from rollmill.engines.pool import EnginePool
 from rollmill.environments.judges import Judges
@@ -25,8 +25,9 @@ from rollmill.environments.loader import Environments
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.draws import WantedSample
 from rollmill.rollout.grade import StageGrader
+from rollmill.rollout.knockout import grade_choices
 from rollmill.rollout.prepare import print_audit, questions_of, tasks_of
-from rollmill.rollout.render import Brancher
+from rollmill.rollout.render import Brancher, knockout_rounds
 from rollmill.rollout.sampler import Sampler, stage_cache
 from rollmill.rollout.stored import model_files
 from rollmill.rollout.tree import TaskTree
@@ -86,7 +87,7 @@ def _most(plan: Plan, tree: Tree, cost: Cost, tasks: int) -> int:
     own = cost.generations * (stage.max_k or 0) // stage.k if draws_on else cost.generations
     fixed = math.prod(each.k for each in (*above, stage) if not each.paired_with)
     below_extras = tasks * fixed * (math.prod((each.max_k or 0) / each.k for each in grown) - 1)
-    return own + round(below_extras)
+    return own if stage.selects else own + round(below_extras)
 
 
 class _StageEstimate:
@@ -122,25 +123,35 @@ class _StageEstimate:
         for tree in (each for each in all_trees if stage.applies_to(each.task.environment, each.task.family)):
             known = all(sample.finish_reason for sample in tree.samples.values())
             self.cost.exact &= known
-            nodes, prompts = (self._brancher if known else self._unconditional).branch(tree)
-            tree.add_nodes(stage, nodes)
-            is_cached = {}
-            for draw, sample in self._sampler.cached(self._sampler.draws(tree.task, prompts)):
-                is_new = draw.key not in is_cached
-                is_cached[draw.key] = sample is not None
-                if sample:
-                    cached.append((tree, sample))
-                else:
-                    unsent[draw.prompt.text] += is_new
-                    sample, tree.grades[draw.sample_id] = _placeholder(draw, self._files)
-                tree.samples[draw.sample_id] = sample
-            self.cost.generations += len(is_cached)
-            self.cost.cached += sum(is_cached.values())
+            if stage.selects:
+                for nodes, prompts in knockout_rounds(tree, stage, self._brancher.branch):
+                    found = {each.sample_id for each in self._look_up(tree, prompts, unsent)}
+                    tree.add_grades(grade_choices(tree, (each for each in nodes if each.sample_id in found)))
+            else:
+                nodes, prompts = (self._brancher if known else self._unconditional).branch(tree)
+                tree.add_nodes(stage, nodes)
+                cached += [(tree, sample) for sample in self._look_up(tree, prompts, unsent)]
         self.cost.prompt_tokens += self._tokens(list(unsent))
         self._add_money(unsent)
         grades = self._grader.grade((tree.task, sample) for tree, sample in cached)
         for (tree, _), grade in zip(cached, grades, strict=True):
             tree.add_grades([grade])
+
+    def _look_up(self, tree: TaskTree, prompts: Sequence[Prompt], unsent: Counter[str]) -> list[Sample]:
+        """Returns the samples that are cached. The others are counted, and get placeholders."""
+        cached, is_cached = [], {}
+        for draw, sample in self._sampler.cached(self._sampler.draws(tree.task, prompts)):
+            is_new = draw.key not in is_cached
+            is_cached[draw.key] = sample is not None
+            if sample:
+                cached.append(sample)
+            else:
+                unsent[draw.prompt.text] += is_new
+                sample, tree.grades[draw.sample_id] = _placeholder(draw, self._files)
+            tree.samples[draw.sample_id] = sample
+        self.cost.generations += len(is_cached)
+        self.cost.cached += sum(is_cached.values())
+        return cached
 
     def _add_money(self, unsent: Counter[str]) -> None:
         """Each turn of an episode pays again for its prompt and its earlier replies."""

@@ -26,8 +26,8 @@ from rollmill.environments.judges import Judges
 from rollmill.environments.loader import Environments
 from rollmill.rollout.budget import Purse
 from rollmill.rollout.grade import StageGrader
-from rollmill.rollout.loop import Branch, Level, grow_all
-from rollmill.rollout.render import brancher_for, renderer_for
+from rollmill.rollout.loop import Level, grow_all
+from rollmill.rollout.render import Branch, brancher_for, renderer_for
 from rollmill.rollout.sampler import Sampler, stage_cache
 from rollmill.rollout.stored import Shard, model_files
 from rollmill.rollout.tree import ByTask, TaskTree, task_trees
@@ -75,7 +75,7 @@ async def _grow(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: b
             sampler = Sampler(
                 config, stage, renderer, environments[stage.environment], engine, caches[cache.folder]
             )
-            if fused:
+            if fused or stage.selects:
                 branch: Branch = brancher_for(shard, stage, renderer, environments).branch
             else:
                 branch = _stored_branch(shard, stage, with_nodes=spender.is_adaptive)
@@ -90,7 +90,8 @@ async def _grow(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: b
                 each.add(tree)
             progress.advance()
 
-        trees = task_trees(shard, ancestors(config, stages[0]) if spender.is_adaptive else [])
+        looks_up = spender.is_adaptive or stages[0].selects
+        trees = task_trees(shard, ancestors(config, stages[0]) if looks_up else [])
         tick, waits = lambda: progress.advance(0), spender.purse is not None
         await grow_all(trees, levels, spender, finish, pool.changed, tick, all_at_once=waits)
         was_raced = any(cache.was_raced() for cache in caches.values())
@@ -146,7 +147,7 @@ class _StageTables(ExitStack):
         samples = tree.samples_of(self._name)
         rows: dict[str, Iterator[object]] = {
             "prompts": (prompt for prompt in tree.prompts.values() if prompt.stage == self._name),
-            "nodes": (node for level in tree.levels for node in level.values() if node.stage == self._name),
+            "nodes": iter(tree.nodes_of(self._name)),
             "samples": map(tree.with_tokens, samples),
             "grades": (tree.grades[sample.sample_id] for sample in samples),
         }
@@ -168,7 +169,7 @@ def _report(shard: Shard, level: Level, endings: Counter[str], variety: Counter[
         say(f"{label}: a content filter refused {endings['content_filter']:,} samples")
     if endings["length"]:
         say(f"{label}: {endings['length']:,} of {endings.total():,} replies were cut off")
-    if identical := variety[False]:
+    if (identical := variety[False]) and not level.stage.selects:  # a selector should agree with itself
         hint = "" if variety[True] else ". Check that the engine honours the temperature and the seed"
         say(f"{label}: {identical:,} of {variety.total():,} groups hold only identical samples{hint}")
     # This file tells the next run to ask the server whether its context has grown.

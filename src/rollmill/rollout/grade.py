@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -15,7 +15,9 @@ from rollmill.environments.judges import Judged, Judges, Submission
 from rollmill.environments.loader import Environments
 from rollmill.prompts.critiques import read_critique
 from rollmill.prompts.replies import Reply, parse_reply
+from rollmill.rollout.knockout import grade_choices
 from rollmill.rollout.stored import Shard
+from rollmill.rollout.tree import ByTask, task_trees
 from rollmill.store.tables import write_rows
 
 LANES = 4  # batches at once, so that one slow answer does not hold up every tree
@@ -26,10 +28,20 @@ Waiting = tuple[Task, Sequence[Sample], "asyncio.Future[list[Grade]]"]
 
 def grade_stage(shard: Shard, name: str, threads: int = 1) -> None:
     stage, tasks = shard.stage(name), shard.tasks()
+    if stage.selects:
+        write_rows(shard.stage_path(name, "grades"), Grade, _stored_choices(shard, stage))
+        return
     with Environments.of(shard.config, threads) as environments, Judges(environments) as judges:
         grader = StageGrader(shard.config, stage, judges)
         grades = grader.grade((tasks[each.task_id], each) for each in shard.samples(name, tokens=False))
     write_rows(shard.stage_path(name, "grades"), Grade, grades)
+
+
+def _stored_choices(shard: Shard, stage: Stage) -> Iterator[Grade]:
+    nodes, samples = ByTask(shard.nodes(stage.name)), ByTask(shard.samples(stage.name, tokens=False))
+    for tree in task_trees(shard, ancestors(shard.config, stage)):
+        tree.samples.update((each.sample_id, each) for each in samples.take(tree.task.task_id))
+        yield from grade_choices(tree, nodes.take(tree.task.task_id))
 
 
 class StageGrader:

@@ -7,8 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from rollmill.core.config.stages import Stage
-from rollmill.core.records import Node, Prompt
+from rollmill.core.records import Node
 from rollmill.rollout.grade import StageGrader
+from rollmill.rollout.knockout import grade_choices
+from rollmill.rollout.render import Branch, knockout_rounds
 from rollmill.rollout.sampler import Sampler
 from rollmill.rollout.tree import TaskTree
 from rollmill.rollout.undecided import Wish
@@ -16,7 +18,6 @@ from rollmill.rollout.undecided import Wish
 BYTES_IN_FLIGHT = 300_000_000
 LOOK_EVERY_S = 0.25
 
-Branch = Callable[[TaskTree, Sequence[Node] | None], tuple[list[Node], list[Prompt]]]
 Undecided = Callable[[TaskTree], Awaitable[list[Wish]]]
 
 
@@ -32,9 +33,14 @@ class Level:
 
 async def grow(tree: TaskTree, levels: Sequence[Level], undecided: Undecided) -> None:
     levels = [level for level in levels if level.stage.applies_to(tree.task.environment, tree.task.family)]
-    await _descend(tree, levels, None, [])
+    branching = [level for level in levels if not level.stage.selects]
+    await _descend(tree, branching, None, [])
     while wishes := await undecided(tree):
-        await _descend(tree, levels, [], wishes)
+        await _descend(tree, branching, [], wishes)
+    for level in (each for each in levels if each.stage.selects):
+        for nodes, prompts in knockout_rounds(tree, level.stage, level.branch):
+            await level.sampler.fill(tree, prompts)
+            tree.add_grades(grade_choices(tree, nodes))
 
 
 async def _descend(

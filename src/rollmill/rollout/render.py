@@ -2,7 +2,8 @@
 
 import functools
 import json
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import replace
 
 from rollmill.core.config import Config
 from rollmill.core.config.references import ancestors
@@ -15,19 +16,25 @@ from rollmill.environments.base import Environment
 from rollmill.environments.blame import blaming
 from rollmill.environments.loader import Environments
 from rollmill.environments.toolbox import specs_of
-from rollmill.prompts.context import SKIPPED, ancestor_of, variables
+from rollmill.prompts.context import SKIPPED, ancestor_of, choice_variables, variables
 from rollmill.prompts.conversation import check_tool_calls
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.templates import StageTemplate
+from rollmill.rollout.credit import Ledger
+from rollmill.rollout.knockout import grade_choices, next_matches
 from rollmill.rollout.stored import Shard, model_files
-from rollmill.rollout.tree import TaskTree, task_trees
+from rollmill.rollout.tree import ByTask, TaskTree, task_trees
 from rollmill.store.tables import TableWriter
 
 SKIPPED_STEP = "-"
 
+Branch = Callable[[TaskTree, Sequence[Node] | None], tuple[list[Node], list[Prompt]]]
+
 
 def render_stage(shard: Shard, name: str) -> None:
+    """A selector's prompts depend on its own replies, so its are written down after those were sampled."""
     stage = shard.stage(name)
+    replies = ByTask(shard.samples(name, tokens=False) if stage.selects else [])
     with (
         Environments.of(shard.config) as environments,
         TableWriter(shard.stage_path(name, "prompts"), Prompt) as prompts,
@@ -35,10 +42,25 @@ def render_stage(shard: Shard, name: str) -> None:
     ):
         brancher = brancher_for(shard, stage, renderer_for(shard, stage), environments)
         for tree in task_trees(shard, ancestors(shard.config, stage)):
-            if stage.applies_to(tree.task.environment, tree.task.family):
-                own_nodes, own_prompts = brancher.branch(tree)
-                nodes.add(own_nodes)
-                prompts.add(own_prompts)
+            tree.samples.update((each.sample_id, each) for each in replies.take(tree.task.task_id))
+            if not stage.applies_to(tree.task.environment, tree.task.family):
+                continue
+            if stage.selects:
+                for played, _ in knockout_rounds(tree, stage, brancher.branch):
+                    tree.add_grades(grade_choices(tree, played))
+            else:
+                tree.add_nodes(stage, *brancher.branch(tree))
+            nodes.add(tree.nodes_of(name))
+            prompts.add(tree.prompts.values())
+
+
+def knockout_rounds(
+    tree: TaskTree, stage: Stage, branch: Branch
+) -> Iterator[tuple[list[Node], list[Prompt]]]:
+    """Adds a selector's matches to the tree, a round at a time. Grade each before asking for the next."""
+    while (found := branch(tree, None))[0]:
+        tree.add_nodes(stage, *found)
+        yield found
 
 
 def renderer_for(shard: Shard, stage: Stage) -> Renderer:
@@ -62,12 +84,14 @@ class Brancher:
             check_tool_calls(f"models.{stage.model}", renderer)
         self._template = StageTemplate(stage)
         self._chat_format = config.models[stage.model].chat_format
-        self._above = ancestors(config, stage)
+        self._above, self._seed = ancestors(config, stage), config.seed
 
     def branch(
         self, tree: TaskTree, parents: Sequence[Node] | None = None
     ) -> tuple[list[Node], list[Prompt]]:
         """The stage's nodes below `parents` or else the deepest level, and the distinct prompts they need."""
+        if self._stage.selects:
+            return self._matches(tree)
         if parents is None and tree.levels:
             parents = list(tree.levels[-1].values())
         stage, task = self._stage, tree.task
@@ -90,6 +114,26 @@ class Brancher:
                 if index not in prompt.indices:
                     prompt.indices.append(index)
         return nodes, list(prompts.values())
+
+    def _matches(self, tree: TaskTree) -> tuple[list[Node], list[Prompt]]:
+        """The knockout's next round, or nothing once it is over. With no match at all, a skipped node."""
+        stage, task, nodes, prompts = self._stage, tree.task, list[Node](), list[Prompt]()
+        node = functools.partial(Node, task_id=task.task_id, stage=stage.name, parent=None)
+        for match in next_matches(tree, Ledger(tree).entrants, stage.match_size, self._seed):
+            visible = choice_variables(task, self._chat_format, [each.candidate for each in match])
+            prompt = self._prompt(task, self._template.messages(visible), ())
+            shown = [each.sample_id for each in match]
+            # Two matches can read alike, as under a template that shows only the votes.
+            group = digest(prompt.group_id, shown)[:20]
+            prompts.append(replace(prompt, group_id=group, indices=list(range(stage.k))))
+            for index in range(stage.k):
+                path = f"s{len(tree.matches) + len(nodes) + 1}"
+                nodes.append(
+                    node(path=path, group_id=group, sample_id=sample_id(group, index), candidates=shown)
+                )
+        if tree.levels and not (nodes or tree.matches):
+            nodes.append(node(path="s1", group_id=None, sample_id=None))
+        return nodes, prompts
 
     def _variables(self, tree: TaskTree, lineage: Sequence[Node]) -> dict[str, object]:
         sampled = {

@@ -49,7 +49,7 @@ class ReplyFile:
         if (reply := self._replies.get(draw.key)) is None:
             raise InputError(f"{self._path} has changed since this run read it. Run again.")
         return Completion(
-            text=_text(reply, open_thought(draw.prompt.text)), finish_reason=reply.finish_reason
+            text=as_sampled(reply, open_thought(draw.prompt.text)), finish_reason=reply.finish_reason
         )
 
     @cached_property
@@ -57,7 +57,7 @@ class ReplyFile:
         return {key: reply for row in read_replies(self._path) for key, reply in row.keyed().items()}
 
 
-def _text(reply: Reply, opened: str) -> str:
+def as_sampled(reply: Reply, opened: str) -> str:
     """As the model would have written it after a prompt that ends in `opened`."""
     opener = opened or "<think>"
     closer = f"\n{opener[0]}/{opener[1:]}\n\n"

@@ -31,16 +31,21 @@ class TaskTree:
     prompts: dict[str, Prompt] = field(default_factory=dict)  # by group, of the stages that this job grows
     samples: dict[str, Sample] = field(default_factory=dict)  # without their tokens
     grades: dict[str, Grade] = field(default_factory=dict)
+    selector: Stage | None = None  # it joins every branch, and so is no level
+    matches: dict[str, Node] = field(default_factory=dict)  # its nodes by path, as they were played
     size: int = 0  # roughly, the bytes that this job has added
     on_growth: Callable[[int], None] = lambda size: None
     _tokens: dict[str, bytes] = field(default_factory=dict)
 
     def add_nodes(self, stage: Stage, nodes: Iterable[Node], prompts: Sequence[Prompt] = ()) -> None:
         """A stage that is new to the tree becomes its deepest level."""
-        if stage.name not in (names := [each.name for each in self.stages]):
-            self.stages.append(stage)
-            self.levels.append({})
-        level = self.levels[[*names, stage.name].index(stage.name)]
+        if stage.selects:
+            self.selector, level = stage, self.matches
+        else:
+            if stage.name not in (names := [each.name for each in self.stages]):
+                self.stages.append(stage)
+                self.levels.append({})
+            level = self.levels[[*names, stage.name].index(stage.name)]
         before, new = len(level), [each for each in prompts if each.group_id not in self.prompts]
         level.update((node.path, node) for node in nodes)
         self.prompts.update((prompt.group_id, prompt) for prompt in new)
@@ -61,6 +66,10 @@ class TaskTree:
 
     def add_grades(self, grades: Iterable[Grade]) -> None:
         self.grades.update((grade.sample_id, grade) for grade in grades)
+
+    def nodes_of(self, stage: str) -> list[Node]:
+        levels = (*self.levels, self.matches)
+        return [node for level in levels for node in level.values() if node.stage == stage]
 
     def samples_of(self, stage: str) -> list[Sample]:
         """In the order of their prompts and indices, whichever came first."""

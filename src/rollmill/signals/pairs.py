@@ -12,6 +12,7 @@ from rollmill.rollout.pairing import ScoredSample, choose_pairs, contest, groups
 from rollmill.rollout.stored import Shard
 from rollmill.rollout.tree import task_trees
 from rollmill.signals.evidence import distinct_sequels, pairs_by_luck, spread
+from rollmill.signals.lineups import lineups
 from rollmill.store.tables import write_rows
 
 
@@ -34,6 +35,9 @@ class PairBuilder:
         self._counts: dict[str, float] = Counter()  # type: ignore[assignment]
 
     def add(self, ledger: Ledger) -> None:
+        if ledger.tree.selector and ledger.tree.selector.name == self.rules.stage:
+            self._add_lineups(ledger)
+            return
         groups, leaves = groups_of(ledger, self.rules), {leaf.path: leaf for leaf in ledger.leaves}
         for group in groups:
             signal = len({each.score for each in group}) > 1
@@ -65,6 +69,35 @@ class PairBuilder:
         return PairYield(
             pair_set=self.rules.name, **{name: kind(self._counts[name]) for name, kind in kinds.items()}
         )
+
+    def _add_lineups(self, ledger: Ledger) -> None:
+        """A selector's group is its task's candidates, and each side of a pair is the number of one."""
+        found = list(lineups(ledger, self.rules.max_per_group, self._seed))
+        signal = len({each.grade.correct for each in ledger.entrants}) > 1
+        self._count(groups=1, groups_without_signal=not signal, groups_with_pairs=bool(found))
+        self._count(
+            **dict.fromkeys(("pairs", "same_length", "chosen_characters", "rejected_characters"), len(found))
+        )
+        self.pairs += [
+            Pair(
+                pair_set=self.rules.name,
+                task_id=ledger.tree.task.task_id,
+                stage=self.rules.stage,
+                group_id=each.right.grade.group_id,
+                chosen_id=each.right.sample_id,
+                rejected_id=each.rival.sample_id,
+                chosen_score=each.right.grade.reward or 0.0,
+                rejected_score=each.rival.grade.reward or 0.0,
+                margin=each.margin,
+                chosen_leaves=[],
+                rejected_leaves=[],
+                cross_prompt=False,
+                single_leaf=False,
+                longer_by=0,
+                candidates=[shown.sample_id for shown in each.shown],
+            )
+            for each in found
+        ]
 
     def _choose(
         self, ledger: Ledger, group: Sequence[ScoredSample]

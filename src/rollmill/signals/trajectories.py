@@ -19,10 +19,13 @@ def write_trajectories(config: Config, tree: Tree, *, output: Path | None = None
 
 def _lines(shard: Shard) -> Iterator[dict[str, object]]:
     all_credit, all_leaves = ByTask(shard.credit()), ByTask(shard.leaves())
+    all_scores = ByTask(shard.scores())
     for tree in task_trees(shard, shard.config.stages):
         task = tree.task
         steps = {credit.sample_id: _step(tree, credit) for credit in all_credit.take(task.task_id)}
+        chosen = [score.chosen_id for score in all_scores.take(task.task_id) if score.chosen_id]
         if leaves := all_leaves.take(task.task_id):
+            paths = [leaf.path for leaf in leaves if leaf.final_id in chosen]
             yield {
                 "task_id": task.task_id,
                 "family": task.family,
@@ -30,6 +33,7 @@ def _lines(shard: Shard) -> Iterator[dict[str, object]]:
                 "question": task.question,
                 "evidence": task.evidence,
                 "trajectories": [_trajectory(tree, leaf, steps) for leaf in leaves],
+                **({"chosen": paths[0]} if paths else {}),
             }
 
 

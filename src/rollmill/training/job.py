@@ -136,6 +136,8 @@ class Training:
     @property
     def why_no_rows(self) -> str:
         among = f" among the families {', '.join(self.recipe.families)}" if self.recipe.families else ""
+        if self.stage.selects:
+            return f"no task{among} has both a right and a wrong result. Raise `k` above it, or add tasks."
         if self.recipe.method in ("orpo", "dpo"):
             return (
                 f"'{self.recipe.data}' has no pairs{among}. A pair needs two samples of one prompt with "

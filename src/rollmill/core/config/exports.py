@@ -25,7 +25,7 @@ class Exports(Section):
     sft: tuple[str, ...] = ()
     """Stages whose best samples become SFT rows."""
     sft_per_group: PositiveInt = 1
-    """The most SFT samples from one group."""
+    """The most SFT samples from one group. For a selector, the most sets of candidates from one task."""
     gold_sft: tuple[str, ...] = ()
     """First stages whose prompts, answered with the gold SQL, become SFT rows. This needs no sampling."""
     gold_reply: str = "```sql\n{sql}\n```"

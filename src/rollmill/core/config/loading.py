@@ -15,7 +15,15 @@ from rollmill.core.text import read_text
 
 DEFAULT_CONFIG = Path("config.yaml")
 
-MATS_PROMPTS = ("planner", "validator", "unified-validator", "fixer", "error-fixer", "semantic-fixer")
+MATS_PROMPTS = (
+    "planner",
+    "validator",
+    "unified-validator",
+    "fixer",
+    "error-fixer",
+    "semantic-fixer",
+    "selector",
+)
 
 
 class _Loader(yaml.SafeLoader):

@@ -43,7 +43,7 @@ def advice(config: Config) -> list[str]:
                 f"pairs[{position}]: '{stage.name}' draws on until two values differ, which luck alone "
                 f"will bring about. Set `confidence` on '{pair_set.name}', and `max_k` on '{drawn.name}'."
             )
-        if (stage.max_k or stage.k) == 1 and pair_set.within == "prompt":
+        if (stage.max_k or stage.k) == 1 and pair_set.within == "prompt" and not stage.selects:
             follows_critique = any(above.output == "critique" for above in ancestors(config, stage))
             fix = ", or set `within: draft` to pair fixes of one draft across its critiques"
             notes.append(
@@ -54,6 +54,11 @@ def advice(config: Config) -> list[str]:
     for position, stage in enumerate(config.stages):
         if stage.is_adaptive and stage.name not in (*used, *mixed_stages(config)):
             notes.append(f"stages[{position}].max_k: no pair set asks '{stage.name}' for more than `k`.")
+    for stage in config.selectors:
+        if not config.evaluation.k and all(above.k == 1 for above in ancestors(config, stage)):
+            notes.append(f"stages: with `k: 1` in every stage above it, '{stage.name}' has one candidate.")
+        if config.evaluation.greedy or not config.evaluation.sampled:
+            notes.append(f"evaluation: a greedy tree has one answer, so it cannot test '{stage.name}'.")
     if config.pairs and TRAIN_SPLIT not in config.splits:
         notes.append("pairs: only the `train` split makes pairs, and `data` has none.")
     return notes
@@ -70,9 +75,9 @@ def ancestors(config: Config, stage: Stage) -> list[Stage]:
 
 
 def descendants(config: Config, stage: Stage) -> list[Stage]:
-    return [
-        below for below in config.stages if stage.name in (each.name for each in ancestors(config, below))
-    ]
+    """The later stages whose samples decide the value of this one's. A selector's do not."""
+    later = (below for below in config.stages if not below.selects)
+    return [below for below in later if stage.name in (each.name for each in ancestors(config, below))]
 
 
 def drawn_for(config: Config, pair_set: PairSet) -> list[Stage]:
@@ -143,6 +148,13 @@ def _check_stage(config: Config, key: str, stage: Stage, earlier: Sequence[Stage
     above = ancestors(config, stage)
     if stage.output == "critique" and not above:
         raise ConfigError(f"{key}.output: a critique needs a draft. Put a stage that answers before it.")
+    if stage.selects and not above:
+        raise ConfigError(
+            f"{key}.output: a choice needs answers. Put a stage that answers in '{stage.environment}' before "
+            "it, or give this one the `environment` of the stages above."
+        )
+    if selector := next((each for each in above if each.selects), None):
+        raise ConfigError(f"{key}: nothing can follow the selector '{selector.name}'. Move that to the end.")
     if stage.when is not None and not above:
         raise ConfigError(f"{key}.when: a task's first stage always runs. Narrow it with `families`.")
     if config.models[stage.model].engine == "replay":
@@ -186,6 +198,11 @@ def _pass_for_one_server(config: Config, *names: str) -> bool:
 def _check_pair_set(config: Config, key: str, pair_set: PairSet) -> None:
     require_known(f"{key}.stage", "stage", pair_set.stage, (stage.name for stage in config.stages))
     stage = config.stage(pair_set.stage)
+    if stage.selects:
+        for name in pair_set.model_dump(exclude_defaults=True, exclude={"name", "stage", "max_per_group"}):
+            raise ConfigError(
+                f"{key}.{name}: a selector's pairs are always right against wrong. Remove this key."
+            )
     if stage.output == "critique" and pair_set.signal == "reward":
         raise ConfigError(f"{key}.signal: a critique has no reward of its own. Use `signal: value`.")
     if stage.output != "critique" and pair_set.true_verdict:

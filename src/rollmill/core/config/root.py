@@ -78,9 +78,13 @@ class Config(Section):
         sections |= {f"arms.{arm}": own for arm, own in self.arms.items()}
         return {f"{key}.{stage}": recipe for key, own in sections.items() for stage, recipe in own.items()}
 
+    @property
+    def selectors(self) -> list[Stage]:
+        return [stage for stage in self.stages if stage.selects]
+
     def stage(self, name: str) -> Stage:
         return {stage.name: stage for stage in self.stages}[name]
 
     def stages_for(self, environment: str, family: str) -> list[Stage]:
-        """The stages that such a task passes through, in order."""
-        return [stage for stage in self.stages if stage.applies_to(environment, family)]
+        """The stages that such a task passes through, in order, up to any selector."""
+        return [each for each in self.stages if each.applies_to(environment, family) and not each.selects]

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from rollmill.core.config.section import Name, Section, complaint
 from rollmill.core.generation import Sampling
 
-DEFAULT_BASH_TURNS = 20
+DEFAULT_BASH_TURNS, DEFAULT_CANDIDATES = 20, 5
 
 
 class Stage(Section):
@@ -21,8 +21,11 @@ class Stage(Section):
     """A built-in template's name or the path of a `.jinja` file."""
     system: str | None = None
     """A system message, sent as it is."""
-    output: Literal["answer", "critique"] = "answer"
-    """An answer is executed and scored. A critique is read for its verdict."""
+    output: Literal["answer", "critique", "choice"] = "answer"
+    """An answer is executed and scored. A critique is read for its verdict. A choice picks one of the task's
+    final answers, and makes the stage a [selector](selector.md)."""
+    max_candidates: Annotated[int, Field(ge=2)] | None = None
+    """The most answers that a selector sees at once, by default 5. More than that meet in a knockout."""
     k: Annotated[int, Field(ge=1, le=1024)] = 1
     """Samples of each prompt."""
     max_k: Annotated[int, Field(ge=1, le=1024)] | None = None
@@ -64,6 +67,17 @@ class Stage(Section):
     """Episodes that one job keeps open. By default 32 more than the engine's concurrency, and at most 256."""
 
     @model_validator(mode="after")
+    def _choices_are_made_once_a_task(self) -> Self:
+        if self.max_candidates and not self.selects:
+            raise complaint("max_candidates", "only a selector has candidates. Add `output: choice`.")
+        for key in ("when", "paired_with", "max_k") if self.selects else ():
+            if getattr(self, key) is not None:
+                raise complaint(key, "a selector makes one choice for the whole task. Remove this key.")
+        if self.selects and self.many_turn:
+            raise complaint("output", "a choice has one turn. Remove `max_turns`.")
+        return self
+
+    @model_validator(mode="after")
     def _critiques_take_one_turn(self) -> Self:
         if self.output == "critique" and self.many_turn:
             raise complaint("output", "a critique has one turn. Remove `max_turns`.")
@@ -86,6 +100,14 @@ class Stage(Section):
                 "subtrees", "only an answer has a result. Move this key to the stage that answers."
             )
         return self
+
+    @property
+    def selects(self) -> bool:
+        return self.output == "choice"
+
+    @property
+    def match_size(self) -> int:
+        return self.max_candidates or DEFAULT_CANDIDATES
 
     @property
     def is_adaptive(self) -> bool:
@@ -137,7 +159,7 @@ class PairSet(Section):
     within: Literal["prompt", "draft"] = "prompt"
     """`draft` also pairs fixes of one draft across its critiques, and marks those pairs."""
     max_per_group: PositiveInt = 2
-    """The most pairs from one group."""
+    """The most pairs from one group. For a selector, the most sets of candidates from one task."""
     min_margin: NonNegativeFloat = 0
     """The least difference in score. A difference of zero never pairs."""
     rejected: Literal["lowest", "hardest", "errors_first", "random"] = "lowest"

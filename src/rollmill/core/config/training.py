@@ -185,7 +185,8 @@ class Evaluation(Section):
     """How held-out splits are sampled."""
 
     greedy: bool | None = None
-    """Also grow a tree with one greedy sample a stage. By default, only when something is trained."""
+    """Also grow a tree with one greedy sample a stage. By default, only when something is trained, and
+    never with a selector, which would have nothing to choose from."""
     sampled: bool = True
     """Grow the sampled tree, which pass@k, the vote and the oracle bound are read from."""
     k: PositiveInt | None = None

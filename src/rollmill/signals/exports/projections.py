@@ -12,6 +12,7 @@ from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.stored import model_files, shards
 from rollmill.signals.exports.advantage_rows import advantage_rows
 from rollmill.signals.exports.check import check_export
+from rollmill.signals.exports.choices import choice_rows
 from rollmill.signals.exports.completions import kto_rows, sft_rows
 from rollmill.signals.exports.manifest import write_manifest
 from rollmill.signals.exports.paths import (
@@ -92,6 +93,12 @@ class _Writer:
 
     def _rows(self) -> Iterator[ExportRow]:
         config, dataset = self._config, self._dataset
+        if dataset.stage.selects and dataset.kind in ("pairs", "sft"):
+            as_pairs, by_set = dataset.kind == "pairs", {e.name: e.max_per_group for e in config.pairs}
+            sets = by_set[dataset.path.stem] if as_pairs else config.exports.sft_per_group
+            return self._measured(
+                choice_rows(config, self._tree, dataset.stage, self._renderer, sets, as_pairs=as_pairs)
+            )
         if dataset.kind == "pairs":
             return self._measured(
                 pair_rows(config, self._tree, dataset.path.stem, dataset.stage.name, self._renderer)

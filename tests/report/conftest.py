@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from support.browsing import chromium, visiting
 from support.project import Project, question
 from support.repositories import FIX, fenced, make_task
 from support.scripted_server import ScriptedServer
@@ -57,3 +58,15 @@ def agents(tmp_path_factory):
 @pytest.fixture
 def summary_of():
     return lambda config: json.loads((config.output / "summary.json").read_text(encoding="utf-8"))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def visit(browser, tmp_path):
+    with visiting(browser, tmp_path) as visit:
+        yield visit

@@ -1,65 +1,61 @@
-"""The report in headless Chromium, offline and away from its folder."""
+"""The report's figures and tasks, for each kind of run."""
 
-import contextlib
-import shutil
 import subprocess
 import sys
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from rollmill.report import Results
-from rollmill.report.browser import MOST_STORIES, TEXT_CHARACTERS
-from support.project import CHECKOUT, question
-from support.repositories import FIX, needs_bubblewrap
-from support.worked_run import MARKUP, finish, planner_alone
+from rollmill.report.browser import TEXT_CHARACTERS
+from support.browsing import in_a_browser, open_all
+from support.project import CHECKOUT, Project, served
+from support.scripted_server import ScriptedServer
+from support.worked_run import MARKUP, finish
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium on PATH"),
-]
-expect.set_options(timeout=30_000)
+pytestmark = in_a_browser("worked", "arms", "own")
 
+OWN = """
+from dataclasses import replace
 
-@pytest.fixture
-def visit(tmp_path):
-    """Playwright keeps an event loop running, so it must not outlive the test."""
-    trouble = []
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-
-        def opened(config, width=1100, **options):
-            address = shutil.copy(config.output / "report.html", tmp_path / "alone.html").as_uri()
-            page = browser.new_page(viewport={"width": width, "height": 800}, offline=True, **options)
-            page.on("pageerror", trouble.append)
-            page.on("request", lambda request: request.url == address or trouble.append(request.url))
-            page.goto(address)
-            return page
-
-        with contextlib.closing(browser):
-            yield opened
-    assert trouble == []
+from rollmill import Environment
 
 
-@pytest.fixture(scope="module")
-def large(tmp_path_factory):
-    questions = [question(1) | {"question": f"Question {n}?"} for n in range(MOST_STORIES + 50)]
-    return finish(planner_alone(tmp_path_factory.mktemp("large"), lambda *_: "SELECT 2.5", questions)[1])
+class Sums(Environment):
+    def audit(self, tasks):
+        marks = {"Impossible?": {"excluded": "unfair: <b>nobody</b> knows"}, "2 + 2?": {"flags": ["easy"]}}
+        return [replace(task, **marks.get(task.question, {})) for task in tasks]
+
+    def extract(self, reply):
+        return reply[-1]
+
+    def score(self, task, answer):
+        return float(answer == task.target["answer"])
+"""
 
 
-@pytest.fixture(scope="module")
-def wordy(tmp_path_factory):
-    reply, stage = "x" * (TEXT_CHARACTERS + 1234), {"max_tokens": TEXT_CHARACTERS}
-    return finish(
-        planner_alone(tmp_path_factory.mktemp("wordy"), lambda *_: reply, [question(1)], stage=stage)[1]
-    )
-
-
-def open_all(page):
-    """Each level is built when the one above it opens."""
-    for level in (".story", ".rollout", ".prompt"):
-        page.eval_on_selector_all(level, "all => all.forEach(each => { each.open = true })")
-        expect(page.locator(f"{level} > .body")).to_have_count(page.locator(level).count())
+@pytest.fixture(scope="session")
+def own(tmp_path_factory):
+    """A user's environment, whose model gives one right answer and one wrong one at great length."""
+    folder = tmp_path_factory.mktemp("own")
+    (folder / "sums.py").write_text(OWN)
+    (folder / "ask.jinja").write_text("{{ question }}")
+    stage = {"name": "solver", "model": "m", "prompt": "ask.jinja", "environment": "sums", "k": 2}
+    with ScriptedServer(
+        lambda *asked: "x" * (TEXT_CHARACTERS + 1233) + "5" if asked[2] % 2 else "4"
+    ) as server:
+        project = Project(
+            folder,
+            train=0,
+            data=[{"split": "dev", "path": "dev.jsonl"}],
+            environments={"sums": {"class": "sums.py:Sums"}},
+            models={"m": served(server)},
+            stages=[stage | {"max_tokens": TEXT_CHARACTERS}],
+        )
+        project.write_questions(
+            "dev", [{"question": each, "answer": "4"} for each in ("2 + 2?", "Impossible?")]
+        )
+        return finish(project.grow())
 
 
 def test_it_opens_with_the_answer_and_draws_it_to_scale(arms, visit):
@@ -91,8 +87,8 @@ def test_the_charts_follow_the_chosen_rollouts(worked, visit):
 def test_tasks_are_filtered_searched_and_opened(worked, visit):
     page = visit(worked)
     stories = page.locator(".story")
-    expect(stories).to_have_count(6)
-    page.fill("#search", "ITEM 4")
+    expect(stories).to_have_count(7)
+    page.fill("#search", '"ITEM 4"')
     expect(stories).to_have_count(2)
     page.select_option("#filter-difficulty", "simple")
     expect(stories).to_have_count(0)
@@ -101,7 +97,7 @@ def test_tasks_are_filtered_searched_and_opened(worked, visit):
     page.select_option("#filter-result", "made pairs")
     stories.locator("summary").click()
     rollout = page.locator(".rollout", has_text="SELECT name FROM item").filter(has_text="planner")
-    rollout.locator("summary").click()
+    rollout.locator("> summary").click()
     rollout.get_by_text("Prompt").click()
     for phrase in (
         "CREATE TABLE item",
@@ -120,7 +116,8 @@ def test_tasks_are_filtered_searched_and_opened(worked, visit):
 
 def test_markup_stays_text_and_nothing_overflows_a_phone(worked, visit):
     page = visit(worked, width=340, color_scheme="dark")
-    open_all(page)
+    open_all(page, (".story", ".rollout", ".prompt", ".pair"))
+    assert MARKUP in page.locator(".pair .body").first.text_content()
     assert MARKUP in page.locator(".rollout .body").first.text_content()
     assert MARKUP in page.locator("#stages").text_content()
     assert page.locator("img").count() == 0
@@ -128,25 +125,32 @@ def test_markup_stays_text_and_nothing_overflows_a_phone(worked, visit):
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(22, 25, 29)"
 
 
-@needs_bubblewrap
-def test_an_episode_shows_its_turns_and_patch(agents, visit):
-    page = visit(agents)
-    page.select_option("#filter-family", "bash")
-    open_all(page)
-    solved = page.locator(".rollout", has_text=FIX)
-    titles = ["Model", "Environment", "Model", "Patch", "Result"]
-    expect(solved.locator("> .body > .block > h5")).to_have_text(titles)
-    expect(solved.locator(".added").last).to_contain_text("return a + b")
-
-
-def test_a_large_run_embeds_a_stated_sample_and_long_text_says_what_is_left_out(large, wordy, visit):
-    page = visit(large)
-    expect(page.locator("#sample-note")).to_contain_text(f"{MOST_STORIES} of the {MOST_STORIES + 50}")
+def test_a_count_of_one_round_and_arm_opens_that_rounds_tasks(arms, visit):
+    page = visit(arms)
+    page.select_option("#stages-tree", "round1-indep/dev.greedy")
+    page.get_by_role("link", name="wrong result 23").click()
+    expect(page.locator("#case")).to_contain_text("(round 1 (indep), dev, greedy): 23 samples in 23 tasks")
     page.click("#more")
-    expect(page.locator(".story")).to_have_count(40)
-    page = visit(wordy)
+    numbers = {int(text.split()[2].rstrip(",")) for text in page.locator(".question").all_text_contents()}
+    assert numbers == set(range(40)) - set(range(2, 19))
+    expect(page.locator(".story > summary").nth(20)).to_be_focused()
+    expect(page.locator("#more")).to_be_hidden()
+
+
+def test_a_users_environment_shows_its_target_its_marks_and_what_a_long_text_lost(own, visit):
+    page = visit(own)
     open_all(page)
-    expect(page.locator(".rollout")).to_contain_text("1,234 characters left out")
+    wrong = page.locator(".rollout", has_text="wrong result")
+    expect(wrong.locator(".beside").first.locator("h5, pre")).to_have_text(
+        ["Answer", "5", "Target", '{"answer":"4"}']
+    )
+    expect(wrong).to_contain_text("1,234 characters left out")
+    expect(page.locator(".finding").first).to_contain_text("Flagged easy. Your own environment")
+    page.get_by_role("link", name="excluded unfair 1").click()
+    page.keyboard.press("Tab")
+    expect(page.get_by_role("link", name="Show all tasks")).to_be_focused()
+    open_all(page)
+    expect(page.locator(".finding")).to_contain_text("<b>nobody</b> knows")
 
 
 def test_the_readmes_picture_can_be_retaken(arms, tmp_path):

@@ -42,8 +42,8 @@ class Cases:
     def telling_tasks(self, tree: str, most: int) -> list[str]:
         """Each count takes a task in turn, the rarest first, so that a common one crowds out no other."""
         rows = self._connection.execute(
-            "SELECT task_id FROM ("
-            "SELECT task_id, row_number() OVER (own ORDER BY md5(task_id)) AS turn, count(*) OVER own AS size "
+            "SELECT task_id FROM (SELECT task_id, "
+            "row_number() OVER (own ORDER BY md5(task_id)) AS turn, count(*) OVER own AS size "
             f"FROM case_tasks WHERE tree = {literal(tree)} AND kind NOT IN {_SLICES} "
             "WINDOW own AS (PARTITION BY case_id)"
             f") GROUP BY task_id ORDER BY min((turn, size)), md5(task_id) LIMIT {most}"

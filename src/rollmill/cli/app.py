@@ -5,6 +5,7 @@ import typer
 from rollmill.cli.commands import (
     cache,
     check_export,
+    compare,
     doctor,
     estimate,
     grade,
@@ -30,6 +31,7 @@ app.command(cls=run.ForwardingCommand)(run.run)
 app.command()(rollouts.rollouts)
 app.command()(show.show)
 app.command()(sql.sql)
+app.command()(compare.compare)
 app.command()(grade.grade)
 app.command()(parity.parity)
 app.command()(check_export.check_export)

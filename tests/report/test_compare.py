@@ -103,7 +103,7 @@ def test_the_manual_s_query_lists_every_changed_task(a, b, tmp_path, monkeypatch
     shutil.copytree(b, tmp_path / "after")
     monkeypatch.chdir(tmp_path)
     (command,) = [each for each in blocks("docs/evaluation.md", "sh") if "ATTACH" in each]
-    assert len(rollmill(*shlex.split(command)[1:]).stdout.splitlines()) == 1 + 16
+    assert len(rollmill(*shlex.split(command.replace("\\\n", ""))[1:]).stdout.splitlines()) == 1 + 16
 
 
 def test_other_rules_and_tasks_are_warned_of_beside_clean_json(a, tmp_path):

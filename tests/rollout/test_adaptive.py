@@ -144,6 +144,12 @@ def test_pairs_of_pure_luck_are_called_noise(tmp_path):
     )
 
 
+def test_few_pairs_are_put_down_to_chance_where_the_critique_decides(tmp_path):
+    with ScriptedServer(World(critique=1, base=0.01)) as server:
+        (figures,) = summarised(planted(tmp_path, server, 60))["trees"][0]["pair_sets"]
+    assert figures["evidence"] == "found" and figures["chance_pairs"] < figures["pairs"] / 4
+
+
 def test_leaves_below_one_lucky_critique_are_one_piece_of_evidence_about_its_plan(tmp_path):
     with ScriptedServer(World(critique=0.5, base=0.5)) as server:
         stages = {"planner": {"k": 2}, "validator": {"max_k": 8}, "fixer": {"k": 6}}

@@ -214,6 +214,7 @@ class PairYield:
     certain_differences: int = 0  # groups in which two members differ and chance decides nothing below them
     spread: float = 0.0  # the sum over tasks of an estimate of how far their members' true values vary
     spread_squares: float = 0.0
+    noise: float = 0.0  # the same sum, of how far a draw varies around its member's true value
     spread_tasks: int = 0  # tasks whose estimate is not 0
     same_length: int = 0  # pairs whose sides are equally long
 

@@ -81,7 +81,7 @@ def _evidence(config: Config, rules: PairSet, figures: PairFigures) -> str:
     if figures.evidence == "found":
         return (
             f"The {last.name} does better after some {these} than after others. Chance alone would give "
-            f"about {chance:,} in place of {pairs}.{remedy}"
+            f"about {chance:,} of {pairs}.{remedy}"
         )
     if figures.pairs > 2 * chance:
         return (

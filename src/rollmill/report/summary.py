@@ -119,7 +119,10 @@ def _pair_set(row: Sums, tests: int, *, is_duelled: bool) -> PairFigures:
     sums = row.pop("spread"), row.pop("spread_squares"), row.pop("spread_tasks")
     found = row.pop("certain_differences") or is_found(*sums, max(tests, 1))
     found = found or (is_duelled and beats_luck(row["pairs"], row["chance_pairs"]))
-    tested = {"evidence": "found" if found else "none", "chance_pairs": round(row["chance_pairs"], 1)}
+    # Shuffling takes all variation for luck. Where some of it is real, only the rest can make chance pairs.
+    noise = row.pop("noise")
+    lucky = noise / (noise + sums[0]) if found and sums[0] > 0 else 1
+    tested = {"evidence": "found" if found else "none", "chance_pairs": round(row["chance_pairs"] * lucky, 1)}
     return PairFigures(
         **row | (tested if row["signal"] == "value" else {"chance_pairs": None, "tested_groups": None})
     )

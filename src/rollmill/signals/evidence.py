@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import NormalDist, fmean
+from statistics import NormalDist, fmean, variance
 
 from rollmill.core.config.stages import PairSet
 from rollmill.core.ids import number
@@ -35,6 +35,11 @@ def spread(members: Sequence[Sequels]) -> float | None:
     ahead = [[value - mean for value, mean in zip(row, means, strict=True)] for row in table]
     agreement = sum(sum(row) ** 2 - sum(each**2 for each in row) for row in ahead)
     return round(agreement / (draws * (draws - 1) * (len(members) - 1)), 12)
+
+
+def noise(members: Sequence[Sequels]) -> float:
+    """The variance of one draw around its own member's true value. With `spread`, it makes up all of it."""
+    return fmean(variance(each.values[: each.first]) if each.first > 1 else 0.0 for each in members)
 
 
 def is_found(total: float, squares: float, tasks: int, tests: int) -> bool:

@@ -11,7 +11,7 @@ from rollmill.rollout.credit import DIGITS, Ledger
 from rollmill.rollout.pairing import ScoredSample, choose_pairs, contest, groups_of, margin
 from rollmill.rollout.stored import Shard
 from rollmill.rollout.tree import task_trees
-from rollmill.signals.evidence import distinct_sequels, pairs_by_luck, spread
+from rollmill.signals.evidence import distinct_sequels, noise, pairs_by_luck, spread
 from rollmill.signals.lineups import lineups
 from rollmill.store.tables import write_rows
 
@@ -155,6 +155,7 @@ class PairBuilder:
             total += found or 0
             self._count(
                 tested_groups=found is not None,
+                noise=0 if found is None else noise(members),
                 certain_differences=len(certain) > 1,
                 chance_pairs=pairs_by_luck(ledger, group, self.rules),
             )

@@ -1,5 +1,6 @@
 """The report's figures and tasks, for each kind of run."""
 
+import json
 import subprocess
 import sys
 
@@ -9,11 +10,11 @@ from playwright.sync_api import expect
 from rollmill.report import Results
 from rollmill.report.browser import TEXT_CHARACTERS
 from support.browsing import in_a_browser, open_all
-from support.project import CHECKOUT, Project, served
+from support.project import CHECKOUT, Project, question, served
 from support.scripted_server import ScriptedServer
 from support.worked_run import MARKUP, finish
 
-pytestmark = in_a_browser("worked", "arms", "own")
+pytestmark = in_a_browser("worked", "arms", "own", "selected")
 
 OWN = """
 from dataclasses import replace
@@ -55,6 +56,34 @@ def own(tmp_path_factory):
         project.write_questions(
             "dev", [{"question": each, "answer": "4"} for each in ("2 + 2?", "Impossible?")]
         )
+        return finish(project.grow())
+
+
+@pytest.fixture(scope="session")
+def selected(tmp_path_factory):
+    """The vote is wrong in both tasks. The selector rescues one, and babbles at the other."""
+    folder = tmp_path_factory.mktemp("selected")
+    rows = (
+        {"task_id": name, "replies": ["SELECT 0", "SELECT 0", "SELECT 2.5"]} for name in ("found", "lost")
+    )
+    (folder / "old.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    def reply(model, prompt, seed):
+        return "Hmm." if "lost?" in prompt else "1" if "Candidate 1:\nSELECT 2.5" in prompt else "2"
+
+    with ScriptedServer(reply) as server:
+        project = Project(
+            folder,
+            train=0,
+            dev=1,
+            models={"old": {"engine": "replay", "path": "old.jsonl"}, "m": served(server)},
+            stages=[
+                {"name": "planner", "model": "old", "prompt": "planner", "k": 3},
+                {"name": "selector", "model": "m", "prompt": "selector", "output": "choice"},
+            ],
+        )
+        asked = [question(1) | {"task_id": name, "question": f"Is it {name}?"} for name in ("found", "lost")]
+        project.write_questions("dev", asked)
         return finish(project.grow())
 
 
@@ -151,6 +180,19 @@ def test_a_users_environment_shows_its_target_its_marks_and_what_a_long_text_los
     expect(page.get_by_role("link", name="Show all tasks")).to_be_focused()
     open_all(page)
     expect(page.locator(".finding")).to_contain_text("<b>nobody</b> knows")
+
+
+def test_a_selectors_counts_open_its_choices(selected, visit):
+    page = visit(selected)
+    for kind, asked, choice in (
+        ("rescued", "Is it found?", "chose 2 of"),
+        ("fallbacks", "Is it lost?", "chose none"),
+    ):
+        page.locator(f'a[href$="selector:{kind}"]').click()
+        expect(page.locator(".question")).to_have_text([asked])
+        open_all(page)
+        expect(page.locator(".rollout").last).to_contain_text(choice)
+        expect(page.locator(".counted")).to_have_count(1)
 
 
 def test_the_readmes_picture_can_be_retaken(arms, tmp_path):

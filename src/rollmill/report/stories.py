@@ -22,6 +22,7 @@ class ShownNode:
     parent: str | None
     stage: str
     sample_id: str | None
+    candidates: list[str] = field(default_factory=list)  # the samples that a selector was shown
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,7 @@ class ShownSample:
     reward: float | None
     value: float
     extra: bool = False
+    choice: int | None = None
     flags: list[str] = field(default_factory=list)
 
 
@@ -94,7 +96,7 @@ def read_stories(connection: Connection, tree: str, task_ids: Sequence[str]) -> 
         stories[task_id].places.append(place)
     graded = (
         f"{own('samples')} JOIN (SELECT sample_id, value FROM {own('credit')}) USING (sample_id) "
-        "JOIN (SELECT COLUMNS('^(sample_id|answer|outcome|feedback|preview|verdict|reward|flags)$') "
+        "JOIN (SELECT COLUMNS('^(sample_id|answer|outcome|feedback|preview|verdict|reward|flags|choice)$') "
         f"FROM {own('grades')}) AS grade USING (sample_id)"
     )
     for task_id, sample in read(

@@ -13,9 +13,11 @@ function placeRow(story, place) {
   const sample = story.samples[place.sample_id];
   if (!sample) return element("div", "skipped", ...name, element("span", "", "skipped"));
   const pairs = story.pairs.filter((pair) => [pair.chosen_id, pair.rejected_id].includes(sample.sample_id));
+  const shown = place.candidates.map((sampleId) => pathOf(story, sampleId));
   const figures = [
+    shown.length && `${sample.choice ? `chose ${shown[sample.choice - 1]}` : "chose none"} of ${shown.join(", ")}`,
     sample.reward !== null && `reward ${sample.reward.toFixed(2)}`,
-    sample.extra ? "extra" : `value ${sample.value.toFixed(2)}`,
+    sample.extra ? "extra" : !shown.length && `value ${sample.value.toFixed(2)}`,
     pairs.length && counted(pairs.length, "pair"),
     ...sample.flags,
   ];

@@ -41,6 +41,18 @@ of_pairs AS (
     JOIN grades AS chosen ON chosen.tree = pair.tree AND chosen.sample_id = chosen_id
     JOIN grades AS rejected ON rejected.tree = pair.tree AND rejected.sample_id = rejected_id
 ),
+of_choices AS (
+    SELECT tree, task_id, stage AS subject, chosen_id AS sample_id, unnest([
+        if(candidates > 1, 'contested', NULL),
+        if(accuracy = 1 AND NOT vote, 'rescued', NULL),
+        if(accuracy = 0 AND vote, 'spoiled', NULL)
+    ]) AS kind
+    FROM scores WHERE candidates IS NOT NULL
+    UNION ALL
+    SELECT tree, task_id, stage, min(sample_id), 'fallbacks'
+    FROM grades JOIN stages USING (stage) WHERE output = 'choice'
+    GROUP BY tree, task_id, stage, group_id HAVING count(choice) = 0
+),
 of_slices AS (
     SELECT tree, task_id, unnest([
         {'kind': 'tasks', 'name': NULL},
@@ -66,6 +78,7 @@ every AS (
     FROM of_places
     UNION ALL BY NAME FROM of_samples WHERE name IS NOT NULL
     UNION ALL BY NAME FROM of_pairs
+    UNION ALL BY NAME FROM of_choices
     UNION ALL BY NAME FROM of_slices
     UNION ALL BY NAME FROM findings LEFT JOIN latest USING (task_id)
 )

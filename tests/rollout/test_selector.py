@@ -2,6 +2,7 @@ import contextlib
 import json
 import random
 import re
+import shutil
 from collections import Counter, defaultdict
 
 import polars as pl
@@ -22,9 +23,12 @@ from rollmill.rollout.knockout import read_choice
 from rollmill.signals.exports.projections import write_exports
 from support.cast import by_seed, pipeline, spent
 from support.project import Project, question, served
+from support.repositories import FIX, fenced, make_task
 from support.scripted_server import ScriptedServer
+from support.tiny_model import make_tokenizer
 
 SELECTOR = {"name": "selector", "model": "selector", "prompt": "selector", "output": "choice"}
+PLANNER = {"name": "planner", "model": "selector", "prompt": "planner", "k": 2}
 RIGHT = "SELECT price FROM item WHERE id = 1"
 
 
@@ -214,6 +218,30 @@ def test_a_users_environment_shows_answers_and_votes_but_not_its_feedback(tmp_pa
     ]
 
 
+@pytest.mark.skipif(not shutil.which("bwrap"), reason="no bubblewrap on PATH")
+def test_it_chooses_among_patches_and_leaves_other_tasks_alone(tmp_path):
+    task, tokenizer = make_task(tmp_path), make_tokenizer(tmp_path / "tokenizer")
+    commands = [FIX, "sed -i 's/a - b/a * b/' calc.py"]
+
+    def reply(model, prompt, seed):
+        if model == "selector":
+            return str(prompt[: prompt.index("a + b")].count("Candidate "))
+        return RIGHT if "item 1" in prompt else fenced(commands[seed % 2])
+
+    with ScriptedServer(reply, tokenizer=tokenizer) as server:
+        model = {"engine": "server", "url": server.url, "model": str(tokenizer), "revision": "1"}
+        agent = {"name": "agent", "model": "m", "prompt": "bash-agent", "k": 4, "max_turns": 1}
+        stages = [PLANNER | {"model": "m"}, *(each | {"environment": "bash"} for each in (agent, SELECTOR))]
+        models = {"m": model, "selector": served(server, "selector")}
+        project = Project(tmp_path, train=0, dev=1, models=models, stages=stages)
+        bug = {"environment": "bash", "issue": task.question, "repo": task.repo}
+        project.write_questions("dev", [question(1), bug | {"test_command": task.test_command}])
+        tree = finish(project)["trees"][0]
+    (figures,) = tree["selectors"]
+    assert [figures[key] for key in ("tasks", "pass_at_1", "vote", "accuracy")] == [1, 0.5, None, 1]
+    assert (tree["scores"]["tasks"], tree["scores"]["accuracy"]) == (2, 1)
+
+
 def test_training_rows_need_no_sampling_and_put_the_right_one_everywhere_equally(tmp_path):
     replies = [[RIGHT, *wrong(*range(8))], [*wrong(1, 1), RIGHT], [RIGHT], wrong(1, 2)]
     with ScriptedServer(truthful) as server:
@@ -244,9 +272,6 @@ def test_the_mats_preset_lists_queries_and_their_results(tmp_path):
     prompt = server.requests[0]["prompt"]
     assert "Question: What does item 1 cost?\nHint: None\n" in prompt
     assert re.search(rf"\n[12]\. {RIGHT}\nExecution result: +price\n0 +2.5\n", prompt)
-
-
-PLANNER = {"name": "planner", "model": "selector", "prompt": "planner", "k": 2}
 
 
 @pytest.mark.parametrize(

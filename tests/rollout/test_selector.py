@@ -137,7 +137,7 @@ def test_unreadable_choices_give_the_vote_and_a_lone_candidate_needs_no_call(tmp
 @pytest.mark.parametrize(
     ("reply", "choice"),
     [
-        *[("2", 2), ("Not 1, but **3**.", 3), ("candidate-2", 2), ("02", 2)],
+        *[("2", 2), ("Not 1, but **3**.", 3), ("candidate-2", 2), ("02", 2), ("1. SELECT T2.id", 1)],
         *[("", None), ("0", None), ("2, or 4", None), ("-1", None), ("1.2", None), ("9" * 5000, None)],
     ],
     ids=lambda value: str(value)[:20],

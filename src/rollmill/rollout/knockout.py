@@ -11,7 +11,7 @@ from rollmill.prompts.context import Candidate
 from rollmill.prompts.replies import parse_reply
 from rollmill.rollout.tree import TaskTree
 
-_NUMBER = re.compile(r"(?:(?<!\w)-)?[0-9]+(?:\.[0-9]+)?")
+_NUMBER = re.compile(r"(?<!\w)-?\d+(?:\.\d+)?", re.ASCII)  # not the 2 of a name, such as SQL's T2
 
 
 @dataclass(frozen=True, slots=True)

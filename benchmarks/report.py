@@ -97,12 +97,27 @@ def make_up(config, tasks):
                     group_id || '-' || j AS sample_id, (hash(sample_id) % 20000)::INT AS i
                 FROM (SELECT task_id, path FROM level) AS level, range({k}) r(j) ORDER BY task_id, path;
                 CREATE OR REPLACE TABLE {stage} AS
-                SELECT task_id, stage, group_id, sample_id, 0.5 AS value FROM level
+                SELECT task_id, stage, group_id, sample_id, path, parent, false AS extra,
+                    sample_id AS answer_id, []::TEXT[] AS candidates,
+                    i % 3 = 0 AS correct, if(parent IS NULL, NULL, i % 2 = 0) AS draft_correct
+                FROM level
             """)
             credit.append(f"FROM {stage}")
             for table, query in stage_tables(stage != "validator").items():
                 save(shard.stage_path(stage, table), query)
-        save(shard.tree_path("credit"), " UNION ALL ".join(credit))
+        nodes = " UNION ALL ".join(credit)
+        save(shard.tree_path("standings"), nodes)
+        save(
+            shard.tree_path("credit"),
+            f"SELECT task_id, stage, group_id, sample_id, 0.5 AS value FROM ({nodes})",
+        )
+        save(
+            shard.tree_path("scores"),
+            "SELECT task_id, stage, stage = 'planner' AS is_first, NOT is_first AS is_final, "
+            "avg(correct::INT) AS accuracy, accuracy AS reward, bool_or(correct) AS oracle, "
+            "accuracy > 0.4 AS vote, 4 AS draws, 1 AS correct_draws, []::TEXT[] AS candidates "
+            f"FROM ({nodes}) WHERE stage != 'validator' GROUP BY task_id, stage",
+        )
         save(
             shard.tree_path("leaves"),
             "SELECT task_id, path, sample_id AS final_id, 1 / 16 AS weight FROM level",
@@ -126,6 +141,7 @@ def stage_tables(answers):
         f"{worded} WHERE index = 0",
         "samples": f"SELECT {keys}, sample_id, index, 0.7::DOUBLE AS temperature, "
         "md5(sample_id) AS cache_key, line || sample_id AS text, 'stop' AS finish_reason, "
+        "false AS extra, "
         "750 AS prompt_tokens, 150 AS completion_tokens, "
         f"[i] AS token_ids, [0.0::DOUBLE] AS logprobs, NULL::INT[] AS segments {worded}",
         "grades": f"SELECT {keys}, sample_id, {graded if answers else verdict} {worded}",

@@ -115,7 +115,7 @@ def make_up(config, tasks):
             shard.tree_path("scores"),
             "SELECT task_id, stage, stage = 'planner' AS is_first, NOT is_first AS is_final, "
             "avg(correct::INT) AS accuracy, accuracy AS reward, bool_or(correct) AS oracle, "
-            "accuracy > 0.4 AS vote, 4 AS draws, 1 AS correct_draws, []::TEXT[] AS candidates "
+            "accuracy > 0.4 AS vote, 4 AS draws, 1 AS correct_draws "
             f"FROM ({nodes}) WHERE stage != 'validator' GROUP BY task_id, stage",
         )
         save(

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Callable
 
 REPORT_EVERY_S = 10.0
 
@@ -14,7 +15,8 @@ def say(message: str) -> None:
 class Progress:
     """Silent for work that takes less than one reporting interval."""
 
-    def __init__(self, label: str, total: int) -> None:
+    def __init__(self, label: str, total: int, detail: Callable[[], str] = str) -> None:
+        self._detail = detail  # ends each line
         self._label, self._total, self._done = label, total, 0
         self._started = self._reported = time.monotonic()
 
@@ -28,7 +30,7 @@ class Progress:
             line = f"{self._label}: {self._done:,}/{self._total:,} after {_duration(spent_s)}"
             if self._done:
                 line += f", about {_duration(spent_s * (self._total - self._done) / self._done)} left"
-            say(line)
+            say(line + self._detail())
 
 
 def _duration(seconds: float) -> str:

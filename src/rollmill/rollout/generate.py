@@ -83,7 +83,11 @@ async def _grow(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: b
             grader = stack.enter_context(closing(StageGrader(config, stage, judges))) if grades else None
             levels.append(Level(stage, branch, sampler, grader))
         await stack.enter_async_context(pool)
-        progress = Progress(f"{label}, tasks", len(shard.tasks()))
+        progress = Progress(
+            f"{label}, tasks",
+            len(shard.tasks()),
+            lambda: f"; {sum(level.sampler.counts['drawn'] for level in levels):,} new samples so far",
+        )
 
         def finish(tree: TaskTree) -> None:
             for each in tables:

@@ -52,7 +52,7 @@ class Sampler:
         self._environment, self._engine, self._fingerprint = environment, engine, engine.files.fingerprint
         self.shelf: Shelf[Any] = shelf_for(stage, engine.model, cache, renderer)
         self._timeout_s = config.grading.timeout_s
-        self.counts = Counter[str]()  # of rows `reused` and `new`
+        self.counts = Counter[str]()  # of rows `reused` and `new`, and of the new ones `drawn` so far
         self._started: asyncio.Task[tuple[Engine, asyncio.Semaphore]] | None = None
         self._episodes_wanted = self._most_episodes = 0
         if stage.many_turn:
@@ -169,6 +169,7 @@ class Sampler:
                 rows += await engine.complete(request)
         finally:
             self._count_wanted(-1)
+        self.counts.update(drawn=len(rows))
         return [
             await self.shelf.put(engine, draw, row, follow_ups.get(draw.key))
             for draw, row in zip(batch, rows, strict=True)

@@ -110,15 +110,18 @@ def test_a_message_becomes_one_text(message, text, reason):
     assert (reply.text, reply.finish_reason) == (text, reason)
 
 
-def test_tool_calls_come_back_as_the_reply_parser_reads_them():
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_tool_calls_come_back_as_the_reply_parser_reads_them(is_broken):
     tricky = {"text": "é </tool_call> <function=x>"}
-    calls = [{"function": {"name": "say", "arguments": each}} for each in (json.dumps(tricky), "{oops", "")]
+    given = (json.dumps(tricky), "{oops" if is_broken else "")
+    calls = [{"function": {"name": "say", "arguments": each}} for each in given]
     with ChatServer(
         lambda *_: {"content": None, "tool_calls": calls, "finish_reason": "tool_calls"}
     ) as server:
-        (reply,) = complete(server.model(), ASK)
-    assert parse_reply(reply.text).tool_calls == [ToolCall("say", each) for each in (tricky, "{oops", {})]
-    assert reply.finish_reason == "stop"
+        (completion,) = complete(server.model(), ASK)
+    reply = parse_reply(completion.text)
+    assert reply.tries_a_call and completion.finish_reason == "stop"
+    assert reply.tool_calls == ([] if is_broken else [ToolCall("say", tricky), ToolCall("say", {})])
 
 
 @pytest.mark.parametrize("wanted", [False, True])

@@ -35,9 +35,10 @@ def test_wrong_rows_an_error_a_timeout_and_no_sql_stay_apart(grade):
     }
 
 
-def test_one_long_function_call_is_stopped_and_its_worker_replaced(grade, workers):
+def test_one_long_function_call_is_stopped_and_its_worker_replaced(shop, environment, workers):
     one_call = "SELECT instr(hex(zeroblob(4000000)), hex(zeroblob(2000000)) || '1')"
-    assert statuses(grade(COUNT, one_call, "SELECT 4", timeout_s=0.3)) == ["timeout", "ok"]
+    attempts = [(sql_task(shop, COUNT), answer) for answer in (one_call, "SELECT 4")]
+    assert statuses(environment(timeout_s=0.3).grade(attempts)) == ["timeout", "ok"]
     assert len(workers()) == 1
 
 

@@ -133,6 +133,8 @@ def test_history_is_sent_in_openai_form_with_reasoning_only_on_demand(wanted):
         {"role": "assistant", "content": "", "reasoning_content": "Add.", "tool_calls": [call]},
         result,
         {"role": "assistant", "content": "<think>\nSo.\n</think>\n\nOne."},
+        *ASK.messages[-1:],
+        {"role": "assistant", "content": "<think>\nCut o"},
     ]
     tools = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
 
@@ -145,12 +147,14 @@ def test_history_is_sent_in_openai_form_with_reasoning_only_on_demand(wanted):
         complete(server.model(), replace(ASK, messages=history, tools=tools))
     (body,) = server.served
     thoughts = [message.pop("reasoning_content", None) for message in body["messages"][1::2]]
-    assert thoughts == (["Add.", "So."] if wanted else [None, None])
+    assert thoughts == (["Add.", "So.", "Cut o"] if wanted else [None] * 3)
     sent = call | {"function": {"name": "add", "arguments": '{"a": 1}'}}
     assert body["messages"][1:] == [
         {"role": "assistant", "content": None, "tool_calls": [sent]},
         result,
         {"role": "assistant", "content": "One."},
+        *ASK.messages[-1:],
+        {"role": "assistant", "content": ""},
     ]
     assert body["tools"] == tools
 

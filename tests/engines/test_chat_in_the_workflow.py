@@ -90,6 +90,21 @@ def test_every_stage_runs_and_a_filtered_sample_is_in_no_export(tmp_path, fuse):
     assert "Let me see" not in json.dumps(server.requests)
 
 
+def test_a_filtered_critique_has_that_outcome(tmp_path):
+    def censored(body, seed):
+        return thoughtful(body, seed) | ({"refusal": "No."} if body["model"] == "validator" else {})
+
+    with ChatServer(censored) as server, contextlib.chdir(tmp_path):
+        settings = pipeline(server, k=(1, 2, 1))
+        settings["models"] = {name: server.model(served_name=name) for name in settings["models"]}
+        config = (project := Project(tmp_path, train=1, **settings)).grow()
+        write_catalog(config)
+        write_summary(config)
+    assert read_summary(config.output).trees[0].stages[1].outcomes == {"content_filter": 2}
+    step = project.lines("round0/train/trajectories.jsonl")[0]["trajectories"][0]["steps"][1]
+    assert (step["finish_reason"], step["verdict"]) == ("content_filter", None)
+
+
 def test_an_overflow_is_drawn_again_only_once_the_context_is_raised(tmp_path):
     overflow = (400, {"message": "Too long.", "code": "context_length_exceeded"})
     with ChatServer(thoughtful, models=["big"], context_length=10, refuse=lambda _: overflow) as server:
@@ -115,6 +130,25 @@ def test_the_estimate_prices_only_what_is_not_cached(tmp_path):
         assert (cost.cached, cost.least_money, cost.most_money) == (6, 0, 0)
     printed = project.rollmill("estimate", "--configfile", "experiment.yaml").stdout
     assert "It has cost 0.0016 so far." in printed
+
+
+def test_the_estimate_prices_extra_draws_and_every_name_of_a_model(tmp_path):
+    teacher = {
+        "engine": "server",
+        "api": "chat",
+        "url": "http://localhost:1",
+        "model": "big",
+        "revision": "1",
+    }
+    teacher["price"] = [0, 1000]  # so that a whole reply costs 1
+    stages = [
+        {"name": "planner", "model": "one", "prompt": "planner", "k": 2, "max_k": 5, "max_tokens": 1000},
+        {"name": "fixer", "model": "other", "prompt": "fixer", "max_tokens": 1000},
+    ]
+    models, pairs = {"one": teacher, "other": teacher}, [{"name": "p", "stage": "planner"}]
+    project = Project(tmp_path, train=1, models=models, stages=stages, pairs=pairs)
+    printed = project.rollmill("estimate", "--configfile", project.write_config()).stdout
+    assert "to about 4.00, if" in printed and "`max_k` can add about 3.00." in printed
 
 
 @pytest.mark.parametrize("exports", [{"groups": ["planner"]}, {"check": ["sft"]}])

@@ -20,6 +20,7 @@ from rollmill.report.results import Results
 from rollmill.report.summary import write_summary
 from rollmill.rollout.estimate import estimate
 from rollmill.rollout.knockout import read_choice
+from rollmill.signals.exports.paths import check_exports
 from rollmill.signals.exports.projections import write_exports
 from support.cast import by_seed, pipeline, spent
 from support.project import Project, question, served
@@ -295,3 +296,9 @@ def test_mistakes_are_refused_with_their_cause(tmp_path, change, template, compl
     settings = Project(tmp_path, models={"selector": {"model": "any"}}, stages=[PLANNER, selector]).settings
     with pytest.raises(ConfigError, match=complaint):
         check_templates(parse_config(settings | change), {"sql": COLUMN_INPUTS})
+
+
+def test_kto_rows_are_refused_as_they_would_blame_it_for_the_candidates(tmp_path):
+    settings = Project(tmp_path, models={"selector": {"model": "any"}}, stages=[PLANNER, SELECTOR]).settings
+    with pytest.raises(ConfigError, match="kto: the selector"):
+        check_exports(parse_config(settings | {"exports": {"kto": ["selector"]}}))

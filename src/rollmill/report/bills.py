@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from rollmill.core.config import Config
+from rollmill.core.config.models import Model
 from rollmill.core.task import TRAIN_SPLIT
 from rollmill.engines.fetching import server_fingerprint
 from rollmill.report.figures import Bill, TreeFigures
@@ -28,6 +29,10 @@ def bills(config: Config) -> list[Bill]:
                 dropped=sorted(account.dropped),
             )
     return list(found.values())
+
+
+def same_account(billed: Model, other: Model) -> bool:
+    return other.is_chat and server_fingerprint(other) == server_fingerprint(billed)
 
 
 def chat_notes(config: Config, trees: Sequence[TreeFigures], billed: Sequence[Bill]) -> Iterator[str]:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from rollmill.core.config import Config
 from rollmill.core.config.models import Model
+from rollmill.core.config.price import Price
 from rollmill.core.config.references import ancestors, mixed_stages
 from rollmill.core.errors import InputError, RollmillError
 from rollmill.core.generation import ModelFiles
@@ -51,6 +52,11 @@ class Cost:
     # Of the new generations, where the model has a `price`.
     least_money: float | None = None  # for the prompts alone
     most_money: float | None = None  # if every reply fills `max_tokens` and is asked for on its own
+    money_each: float = 0  # the most for a generation, on average, by which those of `max_k` are priced
+
+    @property
+    def extra_money(self) -> float:
+        return (self.most - self.generations) * self.money_each
 
 
 def estimate(config: Config, jobs: int = 1) -> list[Cost]:
@@ -110,7 +116,7 @@ class _StageEstimate:
         never_started = EnginePool(1).engine(model, self._files, Path(), tree.round.name)
         cache = stage_cache(config, stage, self._files.fingerprint)
         self._sampler = Sampler(config, stage, self._renderer, environment, never_started, cache)
-        self._price = model.price
+        self._price, self._money_for_all = model.price, 0.0  # cached or not
         self._stage, self._grader, self.cost = (
             stage,
             StageGrader(config, stage, judges),
@@ -118,31 +124,34 @@ class _StageEstimate:
         )
 
     def grow(self, all_trees: Sequence[TaskTree]) -> None:
-        stage, unsent = self._stage, Counter[str]()  # generations by prompt
+        stage, asked, unsent = self._stage, Counter[str](), Counter[str]()  # generations by prompt
         cached: list[tuple[TaskTree, Sample]] = []
         for tree in (each for each in all_trees if stage.applies_to(each.task.environment, each.task.family)):
             known = all(sample.finish_reason for sample in tree.samples.values())
             self.cost.exact &= known
             if stage.selects:
                 for nodes, prompts in knockout_rounds(tree, stage, self._brancher.branch):
-                    found = {each.sample_id for each in self._look_up(tree, prompts, unsent)}
+                    found = {each.sample_id for each in self._look_up(tree, prompts, asked, unsent)}
                     tree.add_grades(grade_choices(tree, (each for each in nodes if each.sample_id in found)))
             else:
                 nodes, prompts = (self._brancher if known else self._unconditional).branch(tree)
                 tree.add_nodes(stage, nodes)
-                cached += [(tree, sample) for sample in self._look_up(tree, prompts, unsent)]
+                cached += [(tree, sample) for sample in self._look_up(tree, prompts, asked, unsent)]
         self.cost.prompt_tokens += self._tokens(list(unsent))
-        self._add_money(unsent)
+        self._add_money(asked, unsent)
         grades = self._grader.grade((tree.task, sample) for tree, sample in cached)
         for (tree, _), grade in zip(cached, grades, strict=True):
             tree.add_grades([grade])
 
-    def _look_up(self, tree: TaskTree, prompts: Sequence[Prompt], unsent: Counter[str]) -> list[Sample]:
+    def _look_up(
+        self, tree: TaskTree, prompts: Sequence[Prompt], asked: Counter[str], unsent: Counter[str]
+    ) -> list[Sample]:
         """Returns the samples that are cached. The others are counted, and get placeholders."""
         cached, is_cached = [], {}
         for draw, sample in self._sampler.cached(self._sampler.draws(tree.task, prompts)):
             is_new = draw.key not in is_cached
             is_cached[draw.key] = sample is not None
+            asked[draw.prompt.text] += is_new
             if sample:
                 cached.append(sample)
             else:
@@ -153,15 +162,20 @@ class _StageEstimate:
         self.cost.cached += sum(is_cached.values())
         return cached
 
-    def _add_money(self, unsent: Counter[str]) -> None:
+    def _add_money(self, asked: Counter[str], unsent: Counter[str]) -> None:
+        if price := self._price:
+            cost = self.cost
+            cost.least_money = price.of(cost.prompt_tokens, 0)
+            cost.most_money = (cost.most_money or 0) + self._most_money(price, unsent)
+            self._money_for_all += self._most_money(price, asked)
+            cost.money_each = self._money_for_all / max(cost.generations, 1)
+
+    def _most_money(self, price: Price, generations: Counter[str]) -> float:
         """Each turn of an episode pays again for its prompt and its earlier replies."""
-        if not self._price:
-            return
-        stage, cost, turns = self._stage, self.cost, self._stage.turn_limit
-        replies = unsent.total() * turns * stage.max_tokens
-        read = turns * self._tokens(list(unsent.elements())) + replies * (turns - 1) / 2
-        cost.least_money = self._price.of(cost.prompt_tokens, 0)
-        cost.most_money = (cost.most_money or 0) + self._price.of(read, replies)
+        turns = self._stage.turn_limit
+        replies = generations.total() * turns * self._stage.max_tokens
+        read = turns * self._tokens(list(generations.elements())) + replies * (turns - 1) / 2
+        return price.of(read, replies)
 
     def _tokens(self, texts: Sequence[str]) -> int:
         characters = sum(map(len, texts))

@@ -63,7 +63,7 @@ class StageGrader:
                 said = Submission(task, reply.content if spoke else None, sample.answer, self._revises)
                 if sample.finish_reason == "content_filter":
                     said = Submission(task, None, None, self._revises)
-                    places[-1] |= {"status": "content_filter", "reward": 0.0, "correct": False}
+                    places[-1] |= {"reward": 0.0, "correct": False}
                 submissions.append(said)
             else:
                 verdict, sections = read_critique(reply.content, self._stage.sections)
@@ -103,7 +103,8 @@ class StageGrader:
 
 def _place(sample: Sample, reply: Reply) -> dict[str, Any]:
     ids = {name: getattr(sample, name) for name in ("task_id", "stage", "group_id", "sample_id")}
-    return ids | {"flags": [UNFINISHED_THOUGHT] if reply.unfinished else []}
+    filtered = {"status": "content_filter"} if sample.finish_reason == "content_filter" else {}
+    return ids | filtered | {"flags": [UNFINISHED_THOUGHT] if reply.unfinished else []}
 
 
 def _grade_of(place: dict[str, Any], judged: Judged) -> Grade:

@@ -57,7 +57,7 @@ def _step(tree: TaskTree, credit: Credit) -> dict[str, object]:
         "finish_reason": sample.finish_reason,
         "value": credit.value,
     }
-    if grade.status is None:
+    if any(stage.name == sample.stage and stage.output == "critique" for stage in tree.stages):
         return step | {"verdict": grade.verdict, "sections": grade.sections}
     step |= {
         "answer": grade.answer,

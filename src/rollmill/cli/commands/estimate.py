@@ -16,7 +16,7 @@ def estimate(
     from rollmill.core.config import load_config
     from rollmill.core.cores import usable_cores
     from rollmill.dag.preflight import check_inputs
-    from rollmill.report.bills import bills
+    from rollmill.report.bills import bills, same_account
     from rollmill.report.wording import money
     from rollmill.rollout import estimate as costing
 
@@ -41,15 +41,17 @@ def estimate(
     Console().print(table)
     for bill in bills(config):
         model = config.models[bill.model]
-        own = [cost for cost in costs if config.stage(cost.stage).model == bill.model]
+        own = [cost for cost in costs if same_account(model, config.models[config.stage(cost.stage).model])]
         if bill.cost is None:
             typer.echo(f"{bill.model}: give it a `price` to see its cost.")
             continue
         low, high = sum(c.least_money or 0 for c in own), sum(c.most_money or 0 for c in own)
+        extra = sum(cost.extra_money for cost in own)
+        more = f"The extra draws of `max_k` can add about {money(extra)}. " if extra else ""
         limit = "" if model.max_cost is None else f", and `max_cost` is {money(model.max_cost)}"
         typer.echo(
             f"{bill.model}: the new generations cost from about {money(low)}, for the prompts alone, to "
-            f"about {money(high)}, if every reply fills `max_tokens`. "
+            f"about {money(high)}, if every reply fills `max_tokens`. {more}"
             f"It has cost {money(bill.cost)} so far{limit}."
         )
     if adaptive := [cost for cost in costs if cost.most > cost.generations]:

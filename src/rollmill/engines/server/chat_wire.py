@@ -26,7 +26,7 @@ _FILTERED = re.compile(
 _DISPENSABLE = ("n", "seed", "temperature", "top_p", "top_k", "stop")
 _NAMED = re.compile(rf"(?<![\w\\])({'|'.join(_DISPENSABLE)})\b")
 _UNKNOWN_LIMIT = re.compile(r"max_completion_tokens|unsupported|not supported", re.IGNORECASE)
-_THOUGHT = re.compile(r"<think>\n(.*)\n</think>\n\n", re.DOTALL)
+_THOUGHT = re.compile(r"<think>\n(?:(.*)\n</think>\n\n|((?:(?!</think>).)*)\Z)", re.DOTALL)  # or cut off
 _CALL_MARK = re.compile(r"<(?=/?tool_call>|function=)")
 
 
@@ -89,7 +89,7 @@ def _sent(message: Json, *, with_reasoning: bool) -> dict[str, Any]:
         return sent
     reasoning, content = reasoning_of(message), sent.get("content")
     if isinstance(content, str) and (thought := _THOUGHT.match(content)):
-        reasoning, sent["content"] = thought[1], content[thought.end() :]
+        reasoning, sent["content"] = thought[1] or thought[2], content[thought.end() :]
     if with_reasoning:
         sent["reasoning_content"] = reasoning or ""
     if calls := message.get("tool_calls"):

@@ -221,6 +221,11 @@ def _why_not(config: Config, key: str, stage: Stage) -> str | None:
         return "only the `train` split is exported, and `data` has none."
     if key == "gold_sft" and stage not in opening_stages(config):
         return f"a gold reply answers only a first stage of one turn, which '{stage.name}' is not."
+    if key == "kto" and stage.selects:
+        return (
+            f"the selector '{stage.name}' often sees only wrong answers, and every choice would be "
+            "labelled bad. Export it with `sft` or a pair set."
+        )
     if key == "groups" and mixes_temperatures(stage):
         return (
             f"stage '{stage.name}' mixes temperatures, so its samples come from several policies "

@@ -81,8 +81,9 @@ def test_a_cancelled_job_is_resubmitted_and_samples_only_the_rest(tmp_path, clus
     assert asked.total() <= TASKS * K + K  # only the request in flight is sent twice
     assert {start["devices"] for start in fake_vllm.read_journal(journal, "start")} <= {"0", "1"}
     log = (project.results / "logs/generate.round0.train.planner.0.log").read_text()
-    first, second = map(int, re.findall(r"(\d+) rows reused", log))
-    assert first == 0 and 2 * K <= second < TASKS * K
+    assert log.count("--- started") == 2
+    (reused,) = map(int, re.findall(r"(\d+) rows reused", log))
+    assert 2 * K <= reused < TASKS * K
 
 
 @pytest.mark.parametrize("cluster", [{"min_job_age": 6}], indirect=True)

@@ -96,6 +96,7 @@ def test_the_example_of_two_arms_runs_at_tiny_size(bench, monkeypatch):
     load_config(EXAMPLE)
     example = yaml.safe_load(EXAMPLE.read_text())
     del example["data"], example["output"]
+    del example["pairs"][1]["confidence"]  # the guesser's fixes are luck, so no order could be settled
     project = Project(bench.folder / "arms", dev=1)
     monkeypatch.chdir(project.folder)
     project.write_questions("train", tasks("train", QUERIES * 6))

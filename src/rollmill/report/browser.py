@@ -40,7 +40,7 @@ class Embedded:
             task_ids = self._cases.telling_tasks(tree.tree, _wanted(tree, len(ran)))
             self._add(tree.tree, task_ids, self._told(tree.tree, task_ids), MOST_BYTES // len(ran))
         if task_ids := self._cases.telling_tasks(NO_TREE, MOST_UNSAMPLED):
-            blank = {"tree": NO_TREE, "accuracy": None, "places": [], "samples": {}, "pairs": []}
+            blank = dict[str, Any](tree=NO_TREE, accuracy=None, places=[], samples={}, pairs=[])
             entries = (_clipped(task) | blank for task in read_unsampled(connection, task_ids))
             self._add(NO_TREE, task_ids, entries, MOST_UNSAMPLED_BYTES)
 

@@ -87,9 +87,9 @@ def read_stories(connection: Connection, tree: str, task_ids: Sequence[str]) -> 
     def read(kind: type[Part], source: str) -> list[tuple[str, Part]]:
         lists = {"places", "samples", "pairs"}
         names = {"task_id", *(each.name for each in fields(kind))} - lists  # type: ignore[arg-type]
-        # An older catalog lacks the newer columns.
+        # An older catalog lacks the newer columns, and one built from older tables has nulls in them.
         rows = records(connection, f"SELECT COLUMNS('^({'|'.join(names)})$') FROM {source}")
-        return [(row["task_id"], msgspec.convert(row, kind)) for row in rows]
+        return [(row["task_id"], msgspec.convert(_without_unset(row), kind)) for row in rows]
 
     stories = dict(read(Story, f"{own('scores')} JOIN {_tasks(task_ids)} USING (task_id) WHERE is_final"))
     for task_id, place in sorted(read(ShownNode, own("nodes")), key=lambda row: _steps(row[1].path)):
@@ -106,6 +106,10 @@ def read_stories(connection: Connection, tree: str, task_ids: Sequence[str]) -> 
     for task_id, pair in read(Preference, f"{own('pairs')} ORDER BY pair_set, chosen_id, rejected_id"):
         stories[task_id].pairs.append(pair)
     return [stories[task_id] for task_id in task_ids]
+
+
+def _without_unset(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in row.items() if value is not None or name not in ("flags", "extra")}
 
 
 def read_unsampled(connection: Connection, task_ids: Sequence[str]) -> list[dict[str, Any]]:

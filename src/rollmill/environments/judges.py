@@ -19,13 +19,14 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from rollmill.core.errors import RollmillError, UserCodeError
 from rollmill.core.task import Task
 from rollmill.environments import blame
 from rollmill.environments.base import Environment, Outcome, Setup, as_text
 from rollmill.environments.loader import Definition, Environments, make_environment
+from rollmill.environments.on_demand import OnDemand
 
 MOST_AT_ONCE = 256
 _GLANCE_S = 0.5
@@ -94,24 +95,15 @@ class Judge:
         return judged
 
 
-class Judges:
+class Judges(OnDemand[Judge]):
     """A run's judges by environment, each made when it is first asked for."""
 
     def __init__(self, environments: Environments) -> None:
+        super().__init__()
         self.environments = environments
-        self._made: dict[str, Judge] = {}
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        while self._made:
-            self._made.popitem()[1].close()
-
-    def __getitem__(self, name: str) -> Judge:
-        if name not in self._made:
-            self._made[name] = Judge(name, self.environments.defined.get(name), self.environments.setup)
-        return self._made[name]
+    def _make(self, name: str) -> Judge:
+        return Judge(name, self.environments.defined.get(name), self.environments.setup)
 
 
 def _likeness(submission: Submission) -> tuple[object, ...]:

@@ -21,6 +21,7 @@ from rollmill.core.errors import ConfigError, RollmillError, UserCodeError, sugg
 from rollmill.core.ids import digest, file_digest
 from rollmill.environments.base import Environment, Setup
 from rollmill.environments.blame import blaming, describe, is_library
+from rollmill.environments.on_demand import OnDemand
 from rollmill.tasks.rows import Row
 
 BUILT_IN = {
@@ -43,13 +44,14 @@ class Definition(msgspec.Struct, frozen=True):
         return msgspec.json.encode(self).decode()
 
 
-class Environments:
+class Environments(OnDemand[Environment]):
     """The environments of one run, each made when it is first asked for."""
 
     def __init__(
         self, defined: Mapping[str, Mapping[str, Any]], setup: Setup, default: str | None = None
     ) -> None:
         """`default` is the environment of the files that name none."""
+        super().__init__()
         self.setup, self.names, self.default = setup, [*BUILT_IN, *defined], default
         self.defined = {
             name: Definition(
@@ -60,7 +62,6 @@ class Environments:
             )
             for name, own in defined.items()
         }
-        self._made: dict[str, Environment] = {}
 
     @classmethod
     def of(cls, config: Config, jobs: int = 1, *, cached: bool = True) -> Self:
@@ -69,17 +70,8 @@ class Environments:
         setup = Setup(**sections, cache=config.cache_folder if cached else None, jobs=jobs)
         return cls(config.environments, setup, None if others or only in BUILT_IN else only)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        while self._made:
-            self._made.popitem()[1].close()
-
-    def __getitem__(self, name: str) -> Environment:
-        if name not in self._made:
-            self._made[name] = make_environment(name, self.defined.get(name), self.setup)
-        return self._made[name]
+    def _make(self, name: str) -> Environment:
+        return make_environment(name, self.defined.get(name), self.setup)
 
     def definition(self, name: str) -> Definition | None:
         """None for a built-in environment."""

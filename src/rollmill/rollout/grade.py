@@ -91,13 +91,16 @@ class StageGrader:
             samples = [(task, sample) for task, own, _ in batch for sample in own]
             work = asyncio.get_running_loop().run_in_executor(self._threads, self.grade, samples)
             await asyncio.wait([work])
-            grades = iter(() if work.exception() else work.result())
+            failure = work.exception()
+            grades = iter(() if failure else work.result())
             for _, own, graded in batch:
                 result = list(itertools.islice(grades, len(own)))
-                if not graded.done():
-                    graded.set_exception(failure) if (failure := work.exception()) else graded.set_result(
-                        result
-                    )
+                if graded.done():
+                    continue
+                if failure:
+                    graded.set_exception(failure)
+                else:
+                    graded.set_result(result)
         self._lanes.discard(asyncio.current_task())
 
 

@@ -21,6 +21,13 @@ from support.chat_server import PROMPT_TOKENS, REPLY_TOKENS, ChatServer
 from support.project import CHECKOUT, Project
 
 KEY = "sk-0a1b2c3d4e5f"
+UNCALLED_TEACHER = {
+    "engine": "server",
+    "api": "chat",
+    "url": "http://localhost:1",
+    "model": "big",
+    "revision": "1",
+}
 
 
 def thoughtful(body, seed):
@@ -133,14 +140,7 @@ def test_the_estimate_prices_only_what_is_not_cached(tmp_path):
 
 
 def test_the_estimate_prices_extra_draws_and_every_name_of_a_model(tmp_path):
-    teacher = {
-        "engine": "server",
-        "api": "chat",
-        "url": "http://localhost:1",
-        "model": "big",
-        "revision": "1",
-    }
-    teacher["price"] = [0, 1000]  # so that a whole reply costs 1
+    teacher = UNCALLED_TEACHER | {"price": [0, 1000]}  # so that a whole reply costs 1
     stages = [
         {"name": "planner", "model": "one", "prompt": "planner", "k": 2, "max_k": 5, "max_tokens": 1000},
         {"name": "fixer", "model": "other", "prompt": "fixer", "max_tokens": 1000},
@@ -153,14 +153,7 @@ def test_the_estimate_prices_extra_draws_and_every_name_of_a_model(tmp_path):
 
 @pytest.mark.parametrize("exports", [{"groups": ["planner"]}, {"check": ["sft"]}])
 def test_exports_that_need_token_ids_say_why_there_are_none(tmp_path, exports):
-    teacher = {
-        "engine": "server",
-        "api": "chat",
-        "url": "http://localhost:1",
-        "model": "big",
-        "revision": "1",
-    }
     stages = [{"name": "planner", "model": "teacher", "prompt": "planner"}]
-    project = Project(tmp_path, models={"teacher": teacher}, stages=stages, exports=exports)
+    project = Project(tmp_path, models={"teacher": UNCALLED_TEACHER}, stages=stages, exports=exports)
     with pytest.raises(ConfigError, match="a chat API shows neither its template nor its tokens"):
         check_exports(load_config(project.write_config()))

@@ -2,8 +2,11 @@
 
 import contextlib
 import itertools
+import os
 import random
 import re
+import signal
+import subprocess
 
 import pytest
 
@@ -20,6 +23,7 @@ from support.exported import WRONG, export, item_in, right
 from support.project import Project, served
 from support.scripted_server import Reply, ScriptedServer
 from support.tiny_model import make_tokenizer
+from support.waiting import cached_rows, wait_until
 from support.worlds import World, planted, summarised, true_margins
 
 FIRST_RIGHT = {1: 1, 2: 4, 3: 99, 5: 3}  # by item, the index from which answers are right
@@ -115,6 +119,28 @@ def test_the_tree_depends_on_neither_timing_nor_shards_nor_a_crash(tmp_path):
     assert rows(calm, "pairs/set")
     for table in ("pairs/set", "standings", "stages/fixer/samples"):
         assert rows(rough, table) == rows(calm, table)
+
+
+@pytest.mark.slow
+def test_a_killed_run_resumes_to_the_same_pairs(tmp_path):
+    world, settings = World(critique=0.6), {"confidence": 0.95, "fixer": {"max_k": 10}}
+    with ScriptedServer(world) as server:
+        (calm := planted(tmp_path / "calm", server, 30, **settings)).grow()
+        half, needed = len(server.requests) // 2, sum(spent(server).values())
+    with ScriptedServer(world, faults=lambda number, _: "stall" if number >= half else None) as server:
+        killed = planted(tmp_path / "killed", server, 30, **settings)
+        run = subprocess.Popen(killed.snakemake_command(), cwd=killed.folder, start_new_session=True)
+        try:
+            wait_until(lambda: len(server.requests) > half and cached_rows(killed) >= half)
+        finally:
+            os.killpg(run.pid, signal.SIGKILL)
+            run.wait()
+        spent(server)
+        server.faults = ()
+        killed.snakemake("--unlock")
+        killed.snakemake("--rerun-incomplete")
+        assert 0 < sum(spent(server).values()) <= needed - half
+    assert rows(calm, "pairs/set") and rows(killed, "pairs/set") == rows(calm, "pairs/set")
 
 
 def test_confident_pairs_are_truly_ordered_and_carry_their_evidence(tmp_path):

@@ -19,7 +19,7 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	touch $@
 
 demo: install
-	$(BIN)/rollmill run --quiet rules host
+	$(BIN)/rollmill run
 
 test: install
 	$(PYTEST) -m 'not slow'

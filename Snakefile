@@ -2,13 +2,14 @@
 
 from snakemake.utils import min_version
 
-from rollmill.dag import handlers
+from rollmill.dag.cluster import group_small_jobs
+from rollmill.dag.handlers import Handlers
 from rollmill.dag.startup import start
 
 min_version("9.27")
 
 dag = start(config, workflow)
-layout = dag.layout
+layout, handlers = dag.layout, Handlers(dag, workflow)
 
 
 wildcard_constraints:
@@ -34,13 +35,16 @@ rule all:
         layout.report,
 
 
+group_small_jobs(dag, workflow)
+
+
 onstart:
-    handlers.on_start(dag, workflow)
+    handlers.on_start()
 
 
 onsuccess:
-    handlers.on_success(dag, workflow)
+    handlers.on_success()
 
 
 onerror:
-    handlers.on_error(dag, workflow)
+    handlers.on_error()

@@ -1,9 +1,12 @@
-# The demo: ten questions through a planner, a validator and a fixer, small enough for a laptop.
+# yaml-language-server: $schema=config.schema.json
+# The demo: seven questions through a planner, a validator and a fixer, small enough for a laptop.
 # Every key is described in docs/configuration.md.
 output: results
+fuse: true  # one job grows all three stages, so the model is loaded once for each split
 
 data:
-  - {split: train, path: demo/train.jsonl, databases: demo/databases}
+  # Take out `limit` and run again, and only the three other questions are sampled.
+  - {split: train, path: demo/train.jsonl, databases: demo/databases, limit: 4}
   - {split: dev, path: demo/dev.jsonl, databases: demo/databases}
 
 models:
@@ -19,3 +22,6 @@ pairs:
   - {name: planner-collab, stage: planner, signal: value}
   - {name: validator-collab, stage: validator, signal: value}
   - {name: fixer, stage: fixer, signal: reward}
+
+# A held-out question gets one reply at each stage. Without this line it gets a whole tree, with a vote.
+evaluation: {greedy: true, sampled: false}

@@ -26,9 +26,45 @@ GENERATED = "<!-- Written by `make docs`. Edit the code, or docs/references.py. 
 CONFIGURATION = """\
 # Configuration
 
+Most runs need only the keys of this example. It draws four SQL answers to each question, and pairs a right
+one with a wrong one.
+
+```yaml
+output: results
+data:
+  - {split: train, path: questions.csv, databases: shop.db, sample: 200}
+grading: {rule: bird}
+models:
+  coder: {engine: vllm, model: Qwen/Qwen2.5-Coder-7B-Instruct}
+stages:
+  - {name: planner, model: coder, prompt: planner, k: 4, temperature: 0.7, max_tokens: 512}
+pairs:
+  - {name: planner, stage: planner}
+```
+
+| Key | Says |
+|---|---|
+| `output` | Which folder gets the results. |
+| `data[].path`, `databases` | Where the questions are, and their SQLite file or folder of databases. |
+| `data[].split` | Only `train` becomes training data. A file of any other split is held out for evaluation. |
+| `data[].sample` | How many of its questions to take. Raising it later samples only the new ones. |
+| `grading.rule` | Whose rule decides that two results are equal, `bird` or `spider`. |
+| `models.*.engine`, `model` | What runs the model (`transformers`, `vllm` or a `server`), and its name. |
+| `stages[].name`, `model` | What one step of the pipeline is called, and which of the `models` it asks. |
+| `stages[].prompt` | Its prompt: the name of a built-in one, or the path of a Jinja file. |
+| `stages[].k` | How many replies to draw for each prompt. |
+| `stages[].temperature`, `max_tokens` | How varied and how long a reply may be. |
+| `pairs[].name`, `stage` | Which stage's replies become a file of preference pairs. |
+| `shards` | Into how many jobs each stage is split. Take about one for each GPU. |
+
 `rollmill run` reads `config.yaml`. A file given with `--configfile` replaces it whole, and `--config seed=7`
-overrides single keys. Relative paths start at the working directory.
-Every key is checked before any job runs.
+overrides single keys. Relative paths start at the working directory. Every key is checked before any job
+runs.
+
+`rollmill init` also writes `config.schema.json`, and names it in the config's first line. With that, an
+editor that has YAML support completes the keys, explains them and marks mistakes as you type.
+
+## Every key
 """
 
 COMMANDS = """\
@@ -64,7 +100,8 @@ Everything lies under `output`. A *tree* is one round on one split, such as `rou
 | `models/` | Which weights each round sampled from |
 | `results.duckdb` | Every table by name: see [Queries](queries.md) |
 | `summary.json`, `report.html` | The headline figures, and the report |
-| `logs/` | What each job said, over all its attempts |
+| `logs/` | What each job said, and how far the run is: see [Running](running.md#logs) |
+| `try/` | The tables of the latest `rollmill try` |
 | `cache/` | The row cache: see [Reuse](reuse.md) |
 
 A run removes the exports and shards that its config no longer asks for. Tables of former stages, pair sets or
@@ -73,6 +110,14 @@ rounds are left in place and ignored, so query `results.duckdb` in preference to
 Every parquet table and cache file carries its format version in the metadata key `rollmill.format`. Later
 releases open the files of earlier ones. A file in a newer format is refused, with a message to upgrade.
 """
+
+SHORT_FORMS = {
+    "Model.revision": ["integer"],
+    "Model.command": ["string"],
+    "Model.args": ["string", "array"],
+    "Model.price": ["object"],
+    "Recipe.command": ["string"],
+}
 
 RECORDS = (
     *(Task, records.Prompt, records.Node, records.Sample, records.Grade, records.Leaf, records.Credit),
@@ -134,17 +179,22 @@ def describe_key(name: str, field: FieldInfo, doc: str) -> tuple[str, str, str]:
     )
 
 
-def configuration() -> Iterator[str]:
-    yield CONFIGURATION
+def all_sections() -> list[type[BaseModel]]:
     sections: list[type[BaseModel]] = [Config]
     for section in sections:
+        for field in section.model_fields.values():
+            sections += [inner for inner in sections_in(field) if inner not in sections]
+    return sections
+
+
+def configuration() -> Iterator[str]:
+    yield CONFIGURATION
+    for section in all_sections():
         docs = field_docs(section)
         if section is not Config:
             yield f"## {section.__name__}\n\n{inspect.getdoc(section)}\n"
         rows = [describe_key(name, field, docs[name]) for name, field in section.model_fields.items()]
         yield table(("Key", "Default", "Meaning"), rows)
-        for field in section.model_fields.values():
-            sections += [inner for inner in sections_in(field) if inner not in sections]
 
 
 def all_commands(group: Any = None, prefix: str = "rollmill") -> Iterator[tuple[str, Any]]:
@@ -187,12 +237,28 @@ def tables() -> Iterator[str]:
         yield table(("Column", "Type", "Note"), rows)
 
 
+def json_schema() -> str:
+    """For editors. It allows the short forms that the config's validators read."""
+    schema = Config.model_json_schema()
+    for section in all_sections():
+        described = schema if section is Config else schema["$defs"][section.__name__]
+        for name, doc in field_docs(section).items():
+            key = described["properties"][section.model_fields[name].alias or name]
+            key.pop("title", None)
+            if others := SHORT_FORMS.get(f"{section.__name__}.{name}"):
+                key["anyOf"] = [*(key.pop("anyOf", None) or [{"type": key.pop("type")}]), {"type": others}]
+            key["description"] = " ".join(doc.split())
+    return json.dumps(schema, indent=1, ensure_ascii=False) + "\n"
+
+
 def pages() -> dict[str, str]:
-    return {
+    """By their paths from this folder."""
+    texts = {
         f"{page.__name__}.md": "\n".join([GENERATED, *page()]) for page in (configuration, commands, tables)
     }
+    return texts | {"../config.schema.json": json_schema()}
 
 
 if __name__ == "__main__":
     for name, text in pages().items():
-        Path(__file__).with_name(name).write_text(text, encoding="utf-8")
+        (Path(__file__).parent / name).write_text(text, encoding="utf-8")

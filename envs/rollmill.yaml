@@ -1,11 +1,34 @@
-# Python and the programs that rollmill calls, for a machine where you cannot install them:
+# What rollmill needs, in the tested versions. `rollmill run --sdm conda` runs its jobs in here.
+# For a machine where you cannot install Python or these programs, create it yourself:
 #     conda env create --file envs/rollmill.yaml
 # Then activate it, and install rollmill from its clone with pip.
 name: rollmill
-channels: [conda-forge, nodefaults]
+channels: [conda-forge]
 dependencies:
   - python=3.11
   - pip
   - bubblewrap  # the sandbox of bash agents
   - git
   - graphviz  # draws the output of --dag
+  - pip:
+      - aiohttp==3.14.5
+      - beautifulsoup4==4.15.0
+      - cloudpickle==3.1.3
+      - duckdb==2.0.1
+      - huggingface_hub==2.8.0
+      - Jinja2==3.1.6
+      - msgspec==0.23.0
+      - numpy==2.4.6
+      - pandas==3.1.2
+      - polars==2.2.0
+      - pyarrow==27.0.0
+      - pydantic==2.14.4
+      - Pygments==2.21.1
+      - PyYAML==6.0.5
+      - RapidFuzz==4.0.1
+      - rich==15.0.0
+      - snakemake==9.27.2
+      - sqlglot==30.41.0
+      - tokenizers==0.23.3
+      - transformers==5.27.1
+      - typer==0.29.5

@@ -2,7 +2,7 @@
 #     conda env create --file envs/vllm.yaml --prefix ./vllm-env
 # Then give each `vllm` model the key `command: vllm-env/bin/vllm serve`.
 name: rollmill-vllm
-channels: [conda-forge, nodefaults]
+channels: [conda-forge]
 dependencies:
   - python=3.12
   - pip

@@ -1,5 +1,5 @@
 # Three families in one run: SQL in one turn, SQL with exploring turns, and bug fixes in a sandbox.
-# From the checkout: snakemake --cores 2 --configfile examples/agents/config.yaml
+# Its paths start at the checkout, or at a folder made by `rollmill init --example agents`.
 output: results/agents
 
 data:

@@ -2,13 +2,18 @@
 # Only generate and train jobs ask for GPUs: as many as the model's or the recipe's `gpus`.
 executor: slurm
 jobs: 32
-retries: 2  # a pre-empted or timed-out job starts again and keeps its finished rows
+retries: 2  # a pre-empted or timed-out job starts again and keeps its finished rows; a faulty input does not
 rerun-incomplete: true
 latency-wait: 60
 slurm-status-command: squeue  # sacct never answers on a cluster without accounting
 slurm-init-seconds-before-status-checks: 10  # most jobs are short; it asks less often while none ends
 slurm-jobname-prefix: rollmill
 slurm-keep-successful-logs: true
+
+# The short CPU jobs between two generate jobs share one SLURM job, which asks for the sum of their runtimes.
+# Delete this section to submit each on its own.
+group-components:
+  small: 1
 
 default-resources:
   # slurm_partition: cpu

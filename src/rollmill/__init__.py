@@ -1,5 +1,8 @@
 """Sample a tree of rollouts, grade it by execution, and turn it into training data."""
 
+# Before pyarrow, which would load the system's C++ library, though conda's SQLite needs conda's newer one.
+import sqlite3  # noqa: F401
+
 # Every job and SQL worker imports this file, so the names below load on first use.
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -10,18 +10,19 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollmill.cli.workflow import readable_config, snakemake_command
+from rollmill.cli.workflow import readable_config, snakemake_command, with_display
 from rollmill.core.config import Config, load_config, parse_config
 from rollmill.core.errors import ConfigError, RollmillError
 from rollmill.core.ids import digest
 from rollmill.core.progress import say
 from rollmill.core.task import TRAIN_SPLIT, Task
-from rollmill.dag import failures
 from rollmill.dag.preflight import check_inputs
 from rollmill.environments.base import Environment
 from rollmill.environments.loader import BUILT_IN, place_of
+from rollmill.report.status import Status
 from rollmill.store.atomic import write_json
 from rollmill.store.layout import Layout
+from rollmill.store.runs import read_run, read_states
 
 if TYPE_CHECKING:
     from rollmill.report import Results
@@ -98,7 +99,12 @@ def run(
     last_lines = deque[str](maxlen=10)
     # Piped, since a notebook does not show what another process writes.
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        env=with_display(),
     ) as workflow:
         try:
             for line in workflow.stdout or ():
@@ -109,7 +115,13 @@ def run(
             workflow.communicate()
             raise
     if workflow.returncode:
-        cause = "\n".join(failures.causes(Layout(checked.output))) or "".join(last_lines)
+        record = read_run(layout := Layout(checked.output))
+        causes = (
+            Status(record, read_states(layout, record)).causes()
+            if record and record.pid == workflow.pid
+            else []
+        )
+        cause = "\n".join(causes) or "".join(last_lines)
         raise RollmillError(f"The run failed. {cause}")
     return Results(checked.output.absolute())
 

@@ -1,15 +1,19 @@
 """The shipped profile on real SLURM, and what goes wrong there."""
 
+import json
 import re
+import shlex
 import shutil
 import signal
 import subprocess
 from collections import Counter
 
 import pytest
+import yaml
 
 from support import fake_vllm, slurm
-from support.project import CHECKOUT, Project
+from support.manual import blocks
+from support.project import CHECKOUT, Project, question
 from support.tiny_model import make_tiny_model
 from support.waiting import cached_rows, wait_until
 
@@ -53,6 +57,59 @@ def vllm_project(folder, latency_s, **model):
     return Project(folder, train=TASKS, models={"coder": model}, stages=[stage])
 
 
+def submitted(cluster):
+    """Each job's rule or group, partition, state and GPUs, in the order of submission."""
+    jobs = slurm.ask(cluster, "squeue", "--noheader", "--states=all", "--sort=i", "-O", FIELDS)
+    return [(re.match(r"(?:rule_)?([a-z]+)", job)[1], *job.split()[1:]) for job in jobs]
+
+
+def test_bird_on_a_cluster_as_the_manual_says(tmp_path, cluster):
+    project = Project(tmp_path, train=0)
+    for split, numbers in {"train": (1, 2), "dev": (5,)}.items():
+        shutil.copytree(tmp_path / "databases", tmp_path / f"bird/{split}/{split}_databases")
+        rows = [
+            {"db_id": "shop", "question": row["question"], "evidence": "", "SQL": row["sql"]}
+            for row in map(question, numbers)
+        ]
+        (tmp_path / f"bird/{split}/{split}.json").write_text(json.dumps(rows))
+    (vllm := tmp_path / "vllm-env/bin/vllm").parent.mkdir(parents=True)
+    fake = "--fake-reply 'SELECT price FROM item WHERE id = 1 + {seed} % 2'"
+    vllm.write_text(f'#!/bin/sh\nexec {shlex.join(fake_vllm.COMMAND[:-1])} "$@" {fake}\n')
+    vllm.chmod(0o755)
+    make_tiny_model(tmp_path / "model")
+    settings = yaml.safe_load((CHECKOUT / "examples/bird.yaml").read_text()) | {"shards": 1}
+    settings["models"]["coder"]["model"] = "model"
+
+    project.rollmill("init")
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(settings))
+    shutil.rmtree(tmp_path / "profiles/slurm")
+    write_profile(tmp_path / "profiles/slurm")
+    _, steps = blocks("docs/cluster.md", "sh")
+    *_, run, status = (project.rollmill(*line.split()[1:], env=cluster).stdout for line in steps.splitlines())
+
+    assert "report.html" in run and "Finished in" in status
+    pairs = project.lines("export/round0/pairs/planner-indep.jsonl")
+    assert len({pair["task_id"] for pair in pairs}) == 2
+    assert [job for job in submitted(cluster) if job[1] != "cpu"] == [
+        ("generate", "gpu", "COMPLETED", "gres:gpu:1")
+    ] * 2
+
+
+def test_the_queue_is_spared_cached_small_and_hopeless_jobs(tmp_path, cluster):
+    project = vllm_project(tmp_path, latency_s=0)
+    (tmp_path / "faulty.jinja").write_text(
+        "{{ question }} {{ 1 // (question | length - question | length) }}"
+    )
+    project.settings["stages"].append({"name": "fixer", "model": "coder", "prompt": "faulty.jinja"})
+    project.snakemake(SAMPLES, env={"CUDA_VISIBLE_DEVICES": "0"})
+    (tmp_path / SAMPLES).unlink()
+
+    failed = project.snakemake("rollouts", "--profile", "profile", env=cluster, check=False)
+
+    assert failed.returncode and "faulty.jinja" in failed.stdout[-1500:]
+    assert submitted(cluster) == [("generate", "cpu", "COMPLETED", "N/A"), ("small", "cpu", "FAILED", "N/A")]
+
+
 def test_a_cancelled_job_is_resubmitted_and_samples_only_the_rest(tmp_path, cluster):
     project, journal = vllm_project(tmp_path, latency_s=4), tmp_path / "journal.jsonl"
     target = "results/round0/train/stages/planner/grades/0.parquet"
@@ -67,13 +124,12 @@ def test_a_cancelled_job_is_resubmitted_and_samples_only_the_rest(tmp_path, clus
         finally:
             run.kill()
 
-    jobs = slurm.ask(cluster, "squeue", "--noheader", "--states=all", "--sort=i", "-O", FIELDS)
-    assert [(re.match(r"rule_([a-z]+)", job)[1], *job.split()[1:]) for job in jobs] == [
+    assert submitted(cluster) == [
         ("prepare", "cpu", "COMPLETED", "N/A"),
-        ("render", "cpu", "COMPLETED", "N/A"),
+        ("small", "cpu", "COMPLETED", "N/A"),
         ("generate", "gpu", "CANCELLED", "gres:gpu:1"),
         ("generate", "gpu", "COMPLETED", "gres:gpu:1"),
-        ("grade", "cpu", "COMPLETED", "N/A"),
+        ("small", "cpu", "COMPLETED", "N/A"),
     ]
     assert project.table("round0/train/stages/planner/grades/*").height == TASKS * K
     asked = Counter(choice["seed"] for choice in fake_vllm.read_journal(journal, "choice"))
@@ -145,7 +201,6 @@ def test_a_lost_session_never_leaves_two_jobs_on_one_shard_and_a_time_limit_is_n
     after_submission(lambda run: run.send_signal(signal.SIGKILL))
     (orphan,) = queue()
     assert queue("%D node, %C CPUs") == ["1 node, 5 CPUs"]
-    project.snakemake("--unlock")
     again = project.execute(
         ["timeout", "90", *project.snakemake_command(*arguments)], env=cluster, check=False
     )

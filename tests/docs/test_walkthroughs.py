@@ -9,6 +9,7 @@ import yaml
 from support.cast import by_seed, pipeline, served
 from support.manual import blocks
 from support.project import Project
+from support.real_model import INSTRUCT, small_real_model
 from support.scripted_server import ScriptedServer
 
 TUTORIAL = "docs/tutorial.md"
@@ -35,10 +36,11 @@ def test_the_tutorial_with_a_scripted_model(tmp_path):
 @pytest.mark.slow
 def test_your_own_environment_with_the_real_model(tmp_path):
     page, project = "docs/environments.md", Project(tmp_path, train=0)
-    own, train, *_, from_python = blocks(page, "python")
+    model = small_real_model(tmp_path / "model")
+    own, train, *_, from_python = (each.replace(INSTRUCT, model) for each in blocks(page, "python"))
     (tmp_path / "maths.py").write_text(own)
     for name, language in {"sums.jsonl": "json", "solve.jinja": "jinja", "config.yaml": "yaml"}.items():
-        (tmp_path / name).write_text(blocks(page, language)[0])
+        (tmp_path / name).write_text(blocks(page, language)[0].replace(INSTRUCT, model))
     project.rollmill(*shlex.split(blocks(page, "sh")[0])[1:])
     assert project.lines("export/round0/pairs/solver.jsonl")
     assert "12 times 12" in (project.results / "report.html").read_text()

@@ -29,7 +29,8 @@ def score(self, task, answer):
 def tasks_of(tmp_path, monkeypatch):
     (folder := tmp_path / "dépôt one").mkdir()
     monkeypatch.chdir(folder)
-    monkeypatch.setattr(sys, "path", sys.path.copy())
+    # Other tests leave folders on the path that hold an own.py too.
+    monkeypatch.setattr(sys, "path", [each for each in sys.path if not Path(each, "own.py").exists()])
     Path("my sums.jsonl").write_text('{"task_id": "sum one", "question": "3 + 4?", "answer": 7}\n')
 
     def tasks_of(body, place="own.py:Own", head=HEAD, timeout_s=600):

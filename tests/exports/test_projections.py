@@ -259,7 +259,8 @@ def test_episodes_give_a_line_a_segment_and_stay_out_of_rl_prompts(tmp_path, tem
             row["completion"][0]["content"] for row in project.lines("export/round0/sft/agent.jsonl")
         ] == written
         assert [row["family"] for row in project.lines("export/rl/train_prompts.jsonl")] == ["quick"]
-        assert "1 RL prompts (quick 1)\n  left out as many-turn: deep 1" in capsys.readouterr().err
+        said = capsys.readouterr().err
+        assert "1 RL prompts (quick 1)" in said and "left out as many-turn: deep 1" in said
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def test_the_base_install_runs_a_server_model_without_torch(tmp_path):
     settings = yaml.safe_load((folder / "config.yaml").read_text())
     with ScriptedServer(lambda model, prompt, seed: f"SELECT {seed % 4}") as server:
         (folder / "config.yaml").write_text(yaml.safe_dump(settings | {"models": {"small": served(server)}}))
-        assert "report.html" in run(rollmill, "run", "--quiet", "rules", cwd=folder)
+        assert "report.html" in run(rollmill, "run", cwd=folder)
     assert (folder / "results/export/round0/pairs/planner-indep.jsonl").read_text()
     score = (
         "from rollmill import TaskRewarder, load_tasks\n"

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from support.browsing import chromium, visiting
+from support.marked_run import marked_run
 from support.project import Project, question
 from support.repositories import FIX, fenced, make_task
 from support.scripted_server import ScriptedServer
@@ -25,6 +26,11 @@ def arms(tmp_path_factory):
         "round1-collab": range(1, 30),
     }
     return rounds(tmp_path_factory.mktemp("arms"), solved)
+
+
+@pytest.fixture(scope="session")
+def marked(tmp_path_factory):
+    return marked_run(tmp_path_factory.mktemp("marked"))
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ import sys
 
 import duckdb
 import polars as pl
+import pyarrow.parquet as pq
 import pytest
 from typer.testing import CliRunner
 
@@ -17,6 +18,7 @@ from rollmill.core.plan import Plan
 from rollmill.core.records import Grade
 from rollmill.report import Results
 from rollmill.report.catalog import write_catalog
+from rollmill.report.summary import write_summary
 from rollmill.rollout.stored import shards
 from rollmill.rollout.tree import task_trees
 from rollmill.store.tables import write_rows
@@ -97,6 +99,25 @@ def test_stale_files_stay_out_and_a_torn_one_leaves_the_old_catalog(moved):
         write_catalog(moved)
     assert len(results.sql("FROM samples")) == before
     assert not list(moved.output.glob(".*"))
+
+
+@pytest.mark.parametrize("shard", ["0", "*"])
+def test_columns_that_older_tables_lack_get_their_defaults(worked, moved, summary_of, shard):
+    newer = {"flags", "extra", "fragile", "mistakes", "candidates", "other_golds"}
+    for path in [moved.output / "tasks.parquet", *moved.output.rglob(f"{shard}.parquet")]:
+        table = pq.ParquetFile(path).read().replace_schema_metadata()  # without its checksum
+        lacking = newer - {"flags"} if path.stem == "tasks" else newer
+        pq.write_table(table.drop_columns(list(lacking & set(table.column_names))), path)
+    write_catalog(moved)
+    write_summary(moved)
+    results = Results(moved.output)
+    assert results.sql("FROM grades WHERE flags IS NULL OR mistakes IS NULL").is_empty()
+    assert repr(results.show("five", "0"))
+    before, after = (
+        [stage["outcomes"] for tree in summary_of(each)["trees"] for stage in tree["stages"]]
+        for each in (worked, moved)
+    )
+    assert before == after
 
 
 def flip_a_bit(path, place):

@@ -137,7 +137,6 @@ def test_a_killed_run_resumes_to_the_same_pairs(tmp_path):
             run.wait()
         spent(server)
         server.faults = ()
-        killed.snakemake("--unlock")
         killed.snakemake("--rerun-incomplete")
         assert 0 < sum(spent(server).values()) <= needed - half
     assert rows(calm, "pairs/set") and rows(killed, "pairs/set") == rows(calm, "pairs/set")

@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 from rollmill.cli.commands.grade import grade
 from rollmill.core.errors import InputError
+from rollmill.environments.sql.hardness import spider_hardness
 from rollmill.environments.sql.predictions.answers import read_answers
-from rollmill.environments.sql.predictions.reading import spider_hardness
 from support.shop import ENDLESS, sql_task
 
 QUESTIONS = [
@@ -212,7 +212,7 @@ def test_any_file_gives_answers_or_a_message(tmp_path, content):
 
 def test_spider_dev_has_its_published_number_of_questions_at_each_level(shared_data):
     levels = Counter(
-        spider_hardness(row["sql"]) for row in json.loads((shared_data / "spider/dev.json").read_text())
+        spider_hardness(row["query"]) for row in json.loads((shared_data / "spider/dev.json").read_text())
     )
     assert levels == {"easy": 248, "medium": 446, "hard": 174, "extra": 166}
 

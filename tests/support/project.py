@@ -13,11 +13,11 @@ import yaml
 
 from rollmill.core.config import load_config
 from rollmill.core.plan import Plan
-from rollmill.rollout.generate import generate_stage, grow_stages
-from rollmill.rollout.grade import grade_stage
-from rollmill.rollout.prepare import write_model_files, write_questions, write_tasks
-from rollmill.rollout.render import render_stage
+from rollmill.engines.fetching import write_model_files
+from rollmill.rollout.generate import grow_stages
+from rollmill.rollout.prepare import write_questions, write_tasks
 from rollmill.rollout.stored import shards
+from rollmill.rollout.trial import run_stage
 from rollmill.signals.credit import write_credit
 from rollmill.signals.pairs import write_pairs
 from rollmill.signals.trajectories import write_trajectories
@@ -114,9 +114,7 @@ class Project:
                     if config.fuse:
                         grow_stages(shard)
                     for stage in () if config.fuse else config.stages:
-                        steps = [render_stage, generate_stage]
-                        for step in (*(reversed(steps) if stage.selects else steps), grade_stage):
-                            step(shard, stage.name)
+                        run_stage(shard, stage.name)
                     write_credit(shard)
                     if tree.split == "train":
                         write_pairs(shard)

@@ -131,7 +131,7 @@ def test_a_missing_database_gets_its_expected_path_and_a_blank_gold_its_line(tmp
         (question(["Why?"]), "dbs", "`question` should be text"),
         (question("\ud83d"), "dbs", "`question` holds .* half of a character"),
         ({"question": "Why?", "db_id": "pets"}, "dbs", "no `sql` or `gold_sql` or `query`"),
-        (question(sql=["a"]), "dbs", "`sql` should be the text of a query"),
+        (question(sql=["a", 1]), "dbs", "`sql` should be the text of a query"),
         (question(environment="bsh"), "dbs", "unknown environment 'bsh'. Did you mean 'bash'"),
         (question(), None, "no `db_path`, .* has no `databases`"),
         (question(db_id=None), "dbs", "no `db_id` or `db_path` says which of the 2 databases"),

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
-from rollmill.environments.sql.overlap import sql_shape
+from rollmill.environments.sql.shape import sql_shape
 from rollmill.rollout.prepare import audit_table
 from support.task_files import CARS, exclude_missing, make_database, prepare, question, write_jsonl
 

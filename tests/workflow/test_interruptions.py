@@ -43,8 +43,6 @@ def test_stopped_at_sixty_percent_only_the_rest_is_generated(tmp_path, how):
         wait_until(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family))
         server.faults = ()
         spent(server)
-        if how == signal.SIGKILL:
-            project.rollmill("run", "--unlock", "--configfile", "experiment.yaml")
         project.rollmill("run", SAMPLES, "--configfile", "experiment.yaml")
         assert spent(server) == {"planner": 4}
     assert project.table("round0/train/stages/planner/samples/*")["sample_id"].n_unique() == 10

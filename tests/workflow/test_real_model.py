@@ -1,13 +1,19 @@
+from transformers import AutoTokenizer
+
 from support.project import Project
+from support.real_model import small_real_model
 
 
 def test_one_tiny_job_on_smollm2(tmp_path):
-    models = {"small": {"engine": "transformers", "model": "HuggingFaceTB/SmolLM2-135M-Instruct"}}
+    model = small_real_model(tmp_path / "model")
+    models = {"small": {"engine": "transformers", "model": model}}
     stage = {"name": "planner", "model": "small", "prompt": "planner", "k": 2, "max_tokens": 24}
     project = Project(tmp_path, train=1, models=models, stages=[stage])
     project.snakemake("results/round0/train/stages/planner/grades/0.parquet")
-    (prompt,) = project.table("round0/train/stages/planner/prompts/*")["text"]
-    assert prompt.startswith("<|im_start|>system\n") and prompt.endswith("<|im_start|>assistant\n")
+    (prompt,) = project.table("round0/train/stages/planner/prompts/*").rows(named=True)
+    assert prompt["text"] == AutoTokenizer.from_pretrained(model).apply_chat_template(
+        prompt["messages"], add_generation_prompt=True, tokenize=False
+    )
     samples = project.table("round0/train/stages/planner/samples/*").rows(named=True)
     assert len(samples) == 2
     for sample in samples:

@@ -7,7 +7,11 @@ rule read_tasks:
         dag.memory_marker(),
     output:
         questions=layout.questions,
+    log:
+        layout.attempt_log("read_tasks"),
     localrule: True
+    conda:
+        dag.conda()
     params:
         settings=lambda wildcards: dag.triggers.read_tasks(),
     script:
@@ -20,7 +24,11 @@ rule prepare:
         questions=layout.questions,
     output:
         tasks=layout.tasks,
+    log:
+        layout.attempt_log("prepare"),
     localrule: dag.needs_hub_to_prepare
+    conda:
+        dag.conda()
     threads: 8
     params:
         settings=lambda wildcards: dag.triggers.prepare(),
@@ -34,7 +42,11 @@ rule fetch_model:
         dag.memory_marker(),
     output:
         description=layout.fetched_model("{model}"),
+    log:
+        layout.attempt_log("fetch_model", "{model}"),
     localrule: True
+    conda:
+        dag.conda()
     params:
         settings=lambda wildcards: dag.triggers.fetch_model(wildcards.model),
     script:

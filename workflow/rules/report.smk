@@ -9,6 +9,10 @@ rule catalog:
         tasks=layout.tasks,
     output:
         catalog=layout.catalog,
+    log:
+        layout.attempt_log("catalog"),
+    conda:
+        dag.conda()
     threads: 4
     params:
         settings=dag.triggers.catalog(),
@@ -22,6 +26,10 @@ rule report:
     output:
         layout.summary,
         page=report(layout.report, category="Results"),
+    log:
+        layout.attempt_log("report"),
+    conda:
+        dag.conda()
     params:
         settings=dag.triggers.report(),
     script:
@@ -40,6 +48,10 @@ for tree in dag.plan.trees:
                 dag.tree_tables(tree.name),
             output:
                 dag.prediction_files(tree),
+            log:
+                layout.attempt_log(dag.rule_name("predictions", tree.name)),
+            conda:
+                dag.conda()
             params:
                 tree=tree.name,
             script:

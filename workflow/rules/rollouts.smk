@@ -10,7 +10,11 @@ if dag.config.fuse:
             lambda wildcards: [dag.model(wildcards.tree, stage.name) for stage in dag.config.stages],
         output:
             dag.stage_tables("{tree}", "{shard}"),
-        threads: dag.fused_threads(on_cluster=workflow.non_local_exec)
+        log:
+            layout.attempt_log("generate", "{tree}", "{shard}"),
+        conda:
+            dag.conda(*(stage.name for stage in dag.config.stages))
+        threads: lambda wildcards: dag.fused_threads(on_cluster=workflow.non_local_exec)
         resources:
             gpu=lambda wildcards: dag.fused_gpus(wildcards.tree),
         params:
@@ -31,6 +35,10 @@ else:
         output:
             layout.stage_table("{tree}", "{stage}", "prompts", "{shard}"),
             layout.stage_table("{tree}", "{stage}", "nodes", "{shard}"),
+        log:
+            layout.attempt_log("render", "{tree}", "{stage}", "{shard}"),
+        conda:
+            dag.conda()
         params:
             settings=lambda wildcards: dag.triggers.render(wildcards.tree, wildcards.stage),
         script:
@@ -43,6 +51,10 @@ else:
             lambda wildcards: dag.tables_to_generate(wildcards.tree, wildcards.stage, wildcards.shard),
         output:
             layout.stage_table("{tree}", "{stage}", "samples", "{shard}"),
+        log:
+            layout.attempt_log("generate", "{tree}", "{stage}", "{shard}"),
+        conda:
+            lambda wildcards: dag.conda(wildcards.stage)
         threads: lambda wildcards: dag.generate_threads(wildcards.stage, on_cluster=workflow.non_local_exec)
         resources:
             gpu=lambda wildcards: dag.generate_gpus(wildcards.stage),
@@ -58,6 +70,10 @@ else:
             lambda wildcards: dag.tables_to_grade(wildcards.tree, wildcards.stage, wildcards.shard),
         output:
             layout.stage_table("{tree}", "{stage}", "grades", "{shard}"),
+        log:
+            layout.attempt_log("grade", "{tree}", "{stage}", "{shard}"),
+        conda:
+            dag.conda()
         threads: lambda wildcards: dag.grade_threads(wildcards.stage)
         params:
             settings=lambda wildcards: dag.triggers.grade(wildcards.stage),
@@ -74,6 +90,10 @@ rule credit:
         layout.tree_table("{tree}", "leaves", "{shard}"),
         layout.tree_table("{tree}", "standings", "{shard}"),
         layout.tree_table("{tree}", "scores", "{shard}"),
+    log:
+        layout.attempt_log("credit", "{tree}", "{shard}"),
+    conda:
+        dag.conda()
     script:
         "../scripts/credit.py"
 
@@ -84,6 +104,10 @@ rule trajectories:
         lambda wildcards: dag.tree_tables(wildcards.tree),
     output:
         trajectories=layout.trajectories("{tree}"),
+    log:
+        layout.attempt_log("trajectories", "{tree}"),
+    conda:
+        dag.conda()
     script:
         "../scripts/trajectories.py"
 

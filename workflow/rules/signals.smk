@@ -9,6 +9,10 @@ if dag.config.pairs:
             lambda wildcards: dag.tree_tables(wildcards.tree, wildcards.shard),
         output:
             dag.pair_tables("{tree}", "{shard}"),
+        log:
+            layout.attempt_log("choose_pairs", "{tree}", "{shard}"),
+        conda:
+            dag.conda()
         params:
             settings=dag.triggers.choose_pairs(),
         script:
@@ -27,6 +31,10 @@ for tree in dag.plan.train_trees:
             dag.pair_tables(tree.name),
         output:
             dag.export_files(tree),
+        log:
+            layout.attempt_log(dag.rule_name("export", tree.round.name)),
+        conda:
+            dag.conda()
         params:
             tree=tree.name,
             settings=dag.triggers.export(),
@@ -48,6 +56,10 @@ if dag.rl_prompt_files():
             layout.tasks,
         output:
             dag.rl_prompt_files(),
+        log:
+            layout.attempt_log("rl_prompts"),
+        conda:
+            dag.conda()
         params:
             settings=dag.triggers.opening_prompts(),
         script:
@@ -67,6 +79,10 @@ if dag.gold_sft_files():
             layout.tasks,
         output:
             dag.gold_sft_files(),
+        log:
+            layout.attempt_log("gold_sft"),
+        conda:
+            dag.conda()
         params:
             settings=dag.triggers.opening_prompts(),
         script:

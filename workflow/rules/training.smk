@@ -8,6 +8,10 @@ rule train:
         rows=lambda wildcards: dag.training_rows(wildcards.round, wildcards.stage),
     output:
         description=layout.trained_model("{round}", "{stage}"),
+    log:
+        layout.attempt_log("train", "{round}", "{stage}"),
+    conda:
+        dag.training_conda
     threads: 8
     resources:
         gpu=lambda wildcards: dag.training_gpus(wildcards.round, wildcards.stage),

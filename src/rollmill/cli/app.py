@@ -15,6 +15,8 @@ from rollmill.cli.commands import (
     run,
     show,
     sql,
+    status,
+    try_out,
 )
 from rollmill.core.errors import exit_on_error
 
@@ -27,7 +29,9 @@ app = typer.Typer(
 app.command()(init.init)
 app.command()(doctor.doctor)
 app.command()(estimate.estimate)
+app.command("try")(try_out.try_out)
 app.command(cls=run.ForwardingCommand)(run.run)
+app.command()(status.status)
 app.command()(rollouts.rollouts)
 app.command()(show.show)
 app.command()(sql.sql)

@@ -12,12 +12,14 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
+from rollmill.cli.first_prompts import FirstPrompt, first_prompts
 from rollmill.core.config import Config
 from rollmill.core.config.loading import read_settings
 from rollmill.core.config.models import Model
 from rollmill.core.config.sandbox import Sandbox
 from rollmill.core.errors import InfrastructureError, InputError
 from rollmill.core.generation import Request, Sampling
+from rollmill.core.task import Task
 from rollmill.dag import slurm
 from rollmill.dag.files import Dag
 from rollmill.dag.preflight import check_inputs
@@ -62,11 +64,16 @@ def checks(config: Config | None, *, on_cluster: bool, profile: Path | None = No
         return
     if profile:
         yield Check("profile", partial(_profile, config, profile))
-    yield Check("tasks", partial(_tasks, config))
+    read: list[Task] = []
+    prompts: list[FirstPrompt] = []  # each check fills one of these for the checks after it
+    yield Check("tasks", partial(_tasks, config, read))
+    if read:
+        yield Check("prompts", partial(_prompts, config, prompts))
     yield Check("output", partial(_writable, config.output))
     yield Check("cache", partial(_writable, config.cache_folder))
     for name in used:
-        yield Check(f"models.{name}", partial(_model, f"models.{name}", config.models[name], on_cluster))
+        own = [each for each in prompts if each.stage.model == name]
+        yield Check(f"models.{name}", partial(_model, f"models.{name}", config.models[name], own, on_cluster))
     if config.recipes:
         yield Check("training", partial(_training, config))
 
@@ -114,7 +121,7 @@ def _profile(config: Config, profile: Path) -> str:
     return f"{profile} fits those partitions for {', '.join(each.rule for each in requests)}"
 
 
-def _tasks(config: Config) -> str:
+def _tasks(config: Config, read: list[Task]) -> str:
     check_inputs(config)
     tasks = questions_of(config)
     places = [place for task in tasks if (place := task.db_path or task.repo)]
@@ -123,7 +130,20 @@ def _tasks(config: Config) -> str:
     note = f"{lost:,} lack their database or repository, such as {min(absent)}" if absent else ""
     if lost == len(tasks):
         raise InputError(f"all {note}. Check `databases`, whose own entries must be the databases.")
+    read += tasks
     return Doubt(f"{len(tasks):,} read; {note}") if note else f"{len(tasks):,} read"
+
+
+def _prompts(config: Config, prompts: list[FirstPrompt]) -> str:
+    if not (found := first_prompts(config)):
+        return Doubt(
+            "no stage takes any of the first tasks. Check each stage's `environment` and `families`."
+        )
+    doubts = list(filter(None, (each.against_config() for each in found)))
+    prompts += found
+    return (
+        Doubt(" ".join(doubts)) if doubts else f"rendered for {', '.join(each.stage.name for each in found)}"
+    )
 
 
 def _writable(folder: Path) -> str:
@@ -135,7 +155,7 @@ def _writable(folder: Path) -> str:
     return f"{folder}, {free / 1e9:,.0f} GB free"
 
 
-def _model(key: str, model: Model, on_cluster: bool) -> str:
+def _model(key: str, model: Model, prompts: list[FirstPrompt], on_cluster: bool) -> str:
     check_model(key, model, on_cluster=on_cluster)
     if model.engine == "vllm":
         return _managed_vllm(model, on_cluster)
@@ -143,14 +163,16 @@ def _model(key: str, model: Model, on_cluster: bool) -> str:
         return f"{sum(len(row.keyed()) for row in read_replies(model.path)):,} replies in {model.path}"
     if model.engine != "server":
         return f"{model.engine} is there to run {model.model}"
+    doubts = []
     for url in model.urls:
+        asking = _ask(model.model_copy(update={"url": url, "retries": 0}), prompts)
         try:
-            asyncio.run(
-                asyncio.wait_for(_one_token(model.model_copy(update={"url": url, "retries": 0})), PATIENCE_S)
-            )
+            doubts += asyncio.run(asyncio.wait_for(asking, PATIENCE_S))
         except TimeoutError:
             raise InfrastructureError(f"{url} gave no answer in {PATIENCE_S} s.") from None
-    return f"sampled a token from {', '.join(model.urls)}"
+    return (
+        Doubt(" ".join(dict.fromkeys(doubts))) if doubts else f"sampled a token from {', '.join(model.urls)}"
+    )
 
 
 def _managed_vllm(model: Model, on_cluster: bool) -> str:
@@ -163,6 +185,14 @@ def _managed_vllm(model: Model, on_cluster: bool) -> str:
     if Path(program).name != "vllm":
         return Doubt(f"{lacking} {program} may bring its own.")
     raise InfrastructureError(lacking)
+
+
+async def _ask(model: Model, prompts: list[FirstPrompt]) -> list[str]:
+    """Returns the doubts. A chat API charges for a prompt, so it gets only a greeting."""
+    if model.is_chat or not prompts:
+        await _one_token(model)
+        return []
+    return [doubt for each in prompts if (doubt := await each.against_server(model))]
 
 
 async def _one_token(model: Model) -> None:

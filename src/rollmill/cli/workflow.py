@@ -1,18 +1,15 @@
-"""Finds the packaged workflow and builds the command that runs it."""
+"""Builds the command that runs the packaged workflow."""
 
+import os
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-_PACKAGE = Path(__file__).resolve().parents[1]
+from rollmill.dag.shipped import workflow_folder as workflow_folder  # users' Snakefiles import it here
+from rollmill.dag.switches import DISPLAY_IS_WANTED
+
 _SETS_CORES = re.compile(r"-[cj]|--(cores|jobs|profile|executor)(=|$)")
-
-
-def workflow_folder() -> Path:
-    """Inside the package for a wheel, and the checkout itself for an editable install."""
-    packaged = _PACKAGE / "packaged"
-    return packaged if packaged.is_dir() else _PACKAGE.parents[1]
 
 
 def snakemake_command(arguments: Sequence[str], configfiles: Sequence[Path] = ()) -> list[str]:
@@ -22,7 +19,13 @@ def snakemake_command(arguments: Sequence[str], configfiles: Sequence[Path] = ()
         command += ["--configfile", *map(str, configfiles)]
     if not any(_SETS_CORES.match(argument) for argument in arguments):
         command += ["--cores", "all"]
+    command += ["--scheduler", "greedy"]  # the default starts a solver for every choice of jobs
     return [*command, "--rerun-incomplete", "--snakefile", str(workflow_folder() / "Snakefile"), *arguments]
+
+
+def with_display() -> dict[str, str]:
+    """The environment in which the workflow shows its progress, and leaves Snakemake's output in a log."""
+    return os.environ | {DISPLAY_IS_WANTED: "1"}
 
 
 def readable_config(path: Path) -> Path:

@@ -1,15 +1,74 @@
-"""Progress as plain lines, which stay readable in a log and beside other jobs."""
+"""What a job says of its work: plain lines on stderr, and a state that other processes can read."""
 
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 REPORT_EVERY_S = 10.0
 
 
+@dataclass(frozen=True, slots=True)
+class Position:
+    """How far one piece of work has come since it `started`."""
+
+    label: str
+    done: int
+    total: int
+    started: float
+
+
+@dataclass
+class JobState:
+    started: float = field(default_factory=time.time)
+    ended: float | None = None
+    position: Position | None = None
+    # By stage: rows `reused` and `drawn`, the drawn `tokens`, and rows `cut_off`, `graded` and `right`.
+    counts: dict[str, dict[str, int]] = field(default_factory=dict)
+    said: list[str] = field(default_factory=list)
+    failure: str | None = None
+    is_permanent: bool = False  # another attempt would fail in the same way
+
+
+_state: JobState | None = None  # only in a job of the workflow
+
+
+def begin_job() -> JobState:
+    global _state
+    _state = JobState()
+    return _state
+
+
 def say(message: str) -> None:
+    """For what the user should read. `rollmill run` shows it, from whichever machine the job is on."""
+    log(message)
+    if _state:
+        _state.said.append(message)
+
+
+def log(message: str) -> None:
+    """For routine lines, which `rollmill run` leaves in the job's log."""
     sys.stderr.write(f"{message}\n")  # one write, so that the lines of two jobs do not interleave
     sys.stderr.flush()
+
+
+def share_counts(stage: str, counts: dict[str, int]) -> None:
+    """Later changes to `counts` are seen too."""
+    if _state:
+        _state.counts[stage] = counts
+
+
+def share_position(position: Position) -> None:
+    """Work that is part of other unfinished work is passed over."""
+    if _state:
+        outer = _state.position
+        if not outer or outer.label == position.label or outer.done >= outer.total:
+            _state.position = position
+
+
+def is_due(spent_s: float, silent_s: float) -> bool:
+    """Lines thin out as work goes on, so that ten hours leave a readable log."""
+    return silent_s >= max(REPORT_EVERY_S, min(spent_s / 10, 300))
 
 
 class Progress:
@@ -19,20 +78,23 @@ class Progress:
         self._detail = detail  # ends each line
         self._label, self._total, self._done = label, total, 0
         self._started = self._reported = time.monotonic()
+        self._started_at = time.time()
+        share_position(Position(label, 0, total, self._started_at))
 
     def advance(self, count: int = 1) -> None:
-        self._done += count
+        if count:
+            self._done += count
+            share_position(Position(self._label, self._done, self._total, self._started_at))
         now = time.monotonic()
         spent_s = now - self._started
-        # Lines thin out as a job goes on, so that ten hours leave a readable log.
-        if now - self._reported >= max(REPORT_EVERY_S, min(spent_s / 10, 300)):
+        if is_due(spent_s, now - self._reported):
             self._reported = now
-            line = f"{self._label}: {self._done:,}/{self._total:,} after {_duration(spent_s)}"
+            line = f"{self._label}: {self._done:,}/{self._total:,} after {duration(spent_s)}"
             if self._done:
-                line += f", about {_duration(spent_s * (self._total - self._done) / self._done)} left"
-            say(line + self._detail())
+                line += f", about {duration(spent_s * (self._total - self._done) / self._done)} left"
+            log(line + self._detail())
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s"

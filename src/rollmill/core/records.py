@@ -110,6 +110,8 @@ class Grade:
     verdict: Verdict | None = None
     sections: list[Section] = field(default_factory=list)
     flags: list[str] = field(default_factory=list)  # reasons to doubt the answer, whatever its reward
+    fragile: bool | None = None  # of a right answer that was probed: on altered data it is not right
+    mistakes: list[str] = field(default_factory=list)  # of a wrong answer: how it departs from the target
     choice: int | None = None  # the candidate, from 1, that a selector named and whose grade this repeats
 
 

@@ -7,7 +7,15 @@ import msgspec
 
 TRAIN_SPLIT = "train"
 COLUMN_INPUTS = ("schema", "question", "issue", "evidence", "db_id", "ready_prompt")
-_COLUMN_TARGET = ("gold_sql", "test_command", "protected", "test_patch", "fail_to_pass", "pass_to_pass")
+COLUMN_TARGET = (
+    "gold_sql",
+    "other_golds",
+    "test_command",
+    "protected",
+    "test_patch",
+    "fail_to_pass",
+    "pass_to_pass",
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,6 +45,7 @@ class Task:
 
     # The private target, which no template can reach.
     gold_sql: str | None = None
+    other_golds: list[str] = field(default_factory=list)  # further queries whose result is right too
     test_command: str | None = None
     protected: list[str] = field(default_factory=list)
     test_patch: str | None = None
@@ -48,6 +57,7 @@ class Task:
     content_digest: str | None = None  # of the database or the repository
     excluded: str | None = None  # why it cannot run, as "<kind>: <detail>"
     flags: list[str] = field(default_factory=list)
+    gold_columns_kept: bool | None = None  # by `schema_text.max_columns`; null where that was not checked
     trainable: bool = False
     grading: str | None = None  # the settings it was audited under, as JSON, which the reward then uses
     reply_keys: list[str] = field(default_factory=list)  # of its replies, if its first stage is replayed
@@ -58,6 +68,15 @@ class Task:
     def first_draws(self, wanted: int) -> int:
         """How many of the samples that are wanted of its first stage can be had."""
         return min(wanted, len(self.reply_keys) or wanted)
+
+    @property
+    def golds(self) -> list[str]:
+        return [self.gold_sql, *self.other_golds] if self.gold_sql else []
+
+    @property
+    def target_key(self) -> object:
+        """Changes with what counts as a right answer. Stored keys hold it."""
+        return self.golds if self.other_golds else self.gold_sql or self.target_json
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -72,4 +91,4 @@ class Task:
         """What only the environment sees."""
         if self.target_json is not None:
             return msgspec.json.decode(self.target_json, type=dict[str, Any])
-        return {name: value for name in _COLUMN_TARGET if (value := getattr(self, name))}
+        return {name: value for name in COLUMN_TARGET if (value := getattr(self, name))}

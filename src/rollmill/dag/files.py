@@ -12,6 +12,7 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.errors import exit_on_error
 from rollmill.core.ids import digest
 from rollmill.core.plan import Plan, Tree
+from rollmill.dag.conda import environment_file
 from rollmill.dag.contexts import context_mark
 from rollmill.dag.triggers import Triggers
 from rollmill.engines.gpus import place_on_gpus
@@ -47,6 +48,15 @@ class Dag:
 
     def rule_name(self, step: str, subject: str) -> str:
         return f"{step}_{subject}".replace("/", "_")
+
+    def conda(self, *stages: str) -> str:
+        """For a job that samples these stages. Only a model in the job's own process needs torch."""
+        engines = {self.config.models[self.config.stage(name).model].engine for name in stages}
+        return environment_file("train" if "transformers" in engines else "rollmill")
+
+    @property
+    def training_conda(self) -> str:
+        return environment_file("train")
 
     def memory_marker(self) -> Path:
         """As old as Snakemake's memory of this output.

@@ -1,52 +1,87 @@
 """What happens just before the first job and after the last. A dry run calls none of it."""
 
 import json
+import os
 import signal
 import threading
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rollmill.core.errors import InfrastructureError, exit_on_error
 from rollmill.core.progress import say
-from rollmill.dag import failures, slurm
+from rollmill.dag import cluster, conda, slurm
 from rollmill.dag.files import Dag
 from rollmill.dag.preflight import check_machine
+from rollmill.dag.switches import DISPLAY_IS_WANTED
+from rollmill.dag.watch import Watch, name_of
+from rollmill.report.status import Status
 from rollmill.signals.exports.paths import MANIFEST
 from rollmill.store.atomic import write_text
 
+if TYPE_CHECKING:
+    from rollmill.dag.display import Hush
 
-def on_start(dag: Dag, workflow: Any) -> None:
-    if not workflow.is_main_process:
-        return
-    jobs = list(workflow.dag.needrun_jobs())
-    with exit_on_error():
-        check_machine(
-            dag,
-            sampled={name for job in jobs if job.rule.name == "generate" for name in _stages_of(dag, job)},
-            trains=any(job.rule.name == "train" for job in jobs),
-            on_cluster=workflow.non_local_exec,
+
+class Handlers:
+    def __init__(self, dag: Dag, workflow: Any) -> None:
+        self._dag, self._workflow = dag, workflow
+        self._watch: Watch | None = None
+        self._hush: Hush | None = None
+        if os.environ.pop(DISPLAY_IS_WANTED, "") and not workflow.output_settings.dryrun:
+            from rollmill.dag import display
+
+            self._hush = display.Hush()
+
+    def on_start(self) -> None:
+        dag, workflow = self._dag, self._workflow
+        if not workflow.is_main_process:
+            return
+        jobs = list(workflow.dag.needrun_jobs())
+        with exit_on_error():
+            check_machine(
+                dag,
+                sampled={
+                    name for job in jobs if job.rule.name == "generate" for name in _stages_of(dag, job)
+                },
+                trains=any(job.rule.name == "train" for job in jobs),
+                on_cluster=workflow.non_local_exec,
+                in_conda=conda.is_used(workflow),
+            )
+            if executor := slurm.plugin_executor(workflow):
+                _check_slurm(dag, executor.run_uuid, jobs)
+                _watch_slurm(executor)
+                cluster.keep_cached_jobs_off_gpus(dag, workflow, executor)
+            cluster.retry_only_what_may_pass(dag, workflow)
+            remove_leftovers(dag)
+            self._watch = Watch(dag, jobs, self._hush)
+        _stop_on_hangup()
+
+    def on_success(self) -> None:
+        if self._watch:
+            self._watch.end("finished")
+        if any(job.rule.name == "report" for job in self._workflow.dag.finished_jobs):
+            from rollmill.report.terminal import print_summary
+
+            print_summary(self._dag.config.output)
+
+    def on_error(self) -> None:
+        if not self._watch:
+            return
+        states = self._watch.end("failed")
+        failed = [list(job) if job.is_group() else [job] for job in self._workflow.scheduler.failed]
+        explained = {name for name, state in states.items() if state.failure}
+        if not failed or any(explained.isdisjoint(map(name_of, members)) for members in failed):
+            self._watch.show_withheld_errors()  # of a job that was killed, or that could not be submitted
+        for cause in Status(self._watch.run, states).causes():
+            say(f"\nrollmill: {cause}")
+        with suppress(InfrastructureError):
+            if executor := slurm.plugin_executor(self._workflow):
+                for ending in slurm.endings(executor.run_uuid):
+                    say(f"rollmill: {ending}")
+        say(
+            f"The jobs' logs are in {self._dag.layout.logs}, and Snakemake's is in .snakemake/log. "
+            "Finished rows are cached, so the same command resumes."
         )
-        if executor := slurm.plugin_executor(workflow):
-            _check_slurm(dag, executor.run_uuid, jobs)
-            _watch_slurm(executor)
-    _stop_on_hangup()
-    failures.forget(dag.layout)
-    remove_leftovers(dag)
-
-
-def on_success(dag: Dag, workflow: Any) -> None:
-    if any(job.rule.name == "report" for job in workflow.dag.finished_jobs):
-        from rollmill.report.terminal import print_summary
-
-        print_summary(dag.config.output)
-
-
-def on_error(dag: Dag, workflow: Any) -> None:
-    failures.show(dag.layout)
-    with suppress(InfrastructureError):
-        if executor := slurm.plugin_executor(workflow):
-            for ending in slurm.endings(executor.run_uuid):
-                say(f"rollmill: {ending}")
 
 
 def _stages_of(dag: Dag, job: Any) -> list[str]:

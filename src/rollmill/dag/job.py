@@ -2,24 +2,25 @@
 
 import gc
 import sys
-import time
-import traceback
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, redirect_stderr, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO, cast, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from rollmill.core.config import Config, parse_config
-from rollmill.core.errors import InputError, RollmillError
+from rollmill.core.errors import InputError
 from rollmill.core.memory import set_requested_mb
 from rollmill.core.plan import Plan, Round, Tree
-from rollmill.core.progress import say
-from rollmill.dag import failures
+from rollmill.dag.job_log import reporting
 from rollmill.store.layout import Layout, PairTable, StageTable, TreeTable
+from rollmill.store.runs import job_name
 
 if TYPE_CHECKING:
     from rollmill.rollout.stored import Shard
+
+# Modules and rows hold few cycles, and the default would scan them again and again. Only scripts import this.
+gc.set_threshold(100_000)
 
 _STAGE_TABLES: dict[str, tuple[StageTable, ...]] = {
     "render": ("prompts", "nodes"),
@@ -61,27 +62,32 @@ class Job:
 
 @contextmanager
 def running(snakemake: Any) -> Iterator[Job]:
-    """Logs the job and reports its failure. Snakemake is not told of the log, as a retry would delete it."""
-    gc.set_threshold(100_000)  # rows hold no cycles, and the default would scan a shard's again and again
+    """Logs the job, shares its state and reports its failure."""
+    _keep_pandas_out()
     config, wildcards = parse_config(snakemake.config), dict(snakemake.wildcards.items())
     per_cpu_mb = snakemake.resources.get("mem_mb_per_cpu")  # which SLURM's plugin prefers
     set_requested_mb(per_cpu_mb * snakemake.threads if per_cpu_mb else snakemake.resources.get("mem_mb"))
-    layout = Layout(config.output)
-    name = ".".join([snakemake.rule, *wildcards.values()]).replace("/", ".")
-    with redirect_stderr(cast(TextIO, _Tee(sys.stderr, layout.log(name)))):
-        try:
-            values = dict(snakemake.params.items()) | wildcards
-            job = Job(config, values, snakemake.threads, _named(snakemake.input), _named(snakemake.output))
-            _check_outputs(job, snakemake.rule, snakemake.output)
-            yield job
-        except KeyboardInterrupt:
-            raise SystemExit(130) from None
-        except Exception as error:
-            cause = str(error) if isinstance(error, RollmillError) else traceback.format_exc()
-            say(f"rollmill: {cause}")
-            failures.note(layout, name, cause)
-            raise SystemExit(1) from None
-    failures.note(layout, name, None)
+    name = job_name(snakemake.rule, *wildcards.values())
+    with reporting(Layout(config.output), name, [Path(each) for each in snakemake.log]):
+        values = dict(snakemake.params.items()) | wildcards
+        job = Job(config, values, snakemake.threads, _named(snakemake.input), _named(snakemake.output))
+        _check_outputs(job, snakemake.rule, snakemake.output)
+        yield job
+    gc.freeze()  # else Python would search every object for cycles on its way out
+
+
+def _keep_pandas_out() -> None:
+    """pyarrow imports it for its first array, in a third of a short job's time. It asks again if it must."""
+    if "pyarrow" in sys.modules and "pandas" not in sys.modules:
+        sys.meta_path.insert(0, refusal := _NoPandas())
+        sys.modules["pyarrow"].array([])
+        sys.meta_path.remove(refusal)
+
+
+class _NoPandas:
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
 
 
 def _named(files: Any) -> dict[str, Path]:
@@ -128,22 +134,3 @@ def _written_by(job: Job, rule: str) -> list[Path] | None:
         "report": [layout.summary],
     }
     return single.get(rule)
-
-
-class _Tee:
-    """Opens the log for each write, so that a silent job leaves none and a killed one loses nothing."""
-
-    def __init__(self, terminal: TextIO, log: Path) -> None:
-        self._terminal, self._log = terminal, log
-        self._heading = time.strftime("--- started %Y-%m-%d %H:%M:%S\n")
-
-    def write(self, text: str) -> int:
-        with suppress(OSError):  # a full disk must not hide the message that says so
-            self._log.parent.mkdir(parents=True, exist_ok=True)
-            with self._log.open("a", encoding="utf-8", errors="replace") as log:
-                log.write(self._heading + text)
-            self._heading = ""
-        return self._terminal.write(text)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._terminal, name)

@@ -23,15 +23,18 @@ from rollmill.training.availability import check_training
 MAX_LEAVES_PER_TASK = 65_536
 
 
-def check_machine(dag: Dag, *, sampled: Collection[str], trains: bool, on_cluster: bool) -> None:
+def check_machine(
+    dag: Dag, *, sampled: Collection[str], trains: bool, on_cluster: bool, in_conda: bool = False
+) -> None:
     """Only what the jobs about to run need, so that a laptop can prepare or report on a GPU experiment."""
     config = dag.config
     stages = [config.stage(name) for name in sorted(sampled)]
     for name in dict.fromkeys(stage.model for stage in stages):
-        check_model(f"models.{name}", config.models[name], on_cluster=on_cluster)
-    for key, recipe in config.recipes.items() if trains else ():
+        if not (in_conda and config.models[name].engine == "transformers"):  # its environment brings torch
+            check_model(f"models.{name}", config.models[name], on_cluster=on_cluster)
+    for key, recipe in config.recipes.items() if trains and not in_conda else ():
         check_training(key, recipe)
-    for name in () if on_cluster else dict.fromkeys(stage.environment for stage in stages):
+    for name in () if on_cluster or in_conda else dict.fromkeys(stage.environment for stage in stages):
         dag.environments[name].check_machine()
     if config.fuse and stages and not on_cluster:
         _check_fused_gpus(dag)
@@ -53,8 +56,10 @@ def check_inputs(config: Config) -> None:
     """What holds on any machine: paths, templates, families and the tree's size."""
     for position, source in enumerate(config.data):
         _require_path(f"data[{position}].path", source.path)
-        _require_path(f"data[{position}].databases", source.databases)
+        if ":/" not in str(source.databases):  # a URL may hold a password, and its environment refuses it
+            _require_path(f"data[{position}].databases", source.databases)
         _require_path(f"data[{position}].repos", source.repos)
+    _require_path("audit.corrections", config.audit.corrections)
     for name in dict.fromkeys(stage.model for stage in config.stages):
         check_model_files(f"models.{name}", config.models[name])
     for key, folder in (("output", config.output), ("cache", config.cache_folder)):

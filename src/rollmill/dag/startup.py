@@ -11,9 +11,12 @@ from rollmill.core.config.references import advice
 from rollmill.core.errors import ConfigError, exit_on_error
 from rollmill.core.plan import Plan
 from rollmill.core.progress import say
+from rollmill.dag import conda
 from rollmill.dag.contexts import notice_raised_contexts
 from rollmill.dag.files import Dag
 from rollmill.dag.preflight import check_inputs
+from rollmill.dag.watch import clear_dead_lock
+from rollmill.store.layout import Layout
 
 
 def start(settings: dict[str, Any], workflow: Any) -> Dag:
@@ -34,6 +37,10 @@ def start(settings: dict[str, Any], workflow: Any) -> Dag:
             for note in advice(config):
                 say(f"Note: {note}")
             notice_raised_contexts(Plan(config))
+            if not workflow.output_settings.dryrun:
+                clear_dead_lock(Layout(config.output))
+        if conda.is_used(workflow):
+            conda.lend_rollmill()
         return Dag(config)
 
 

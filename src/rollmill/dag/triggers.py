@@ -90,7 +90,8 @@ class Triggers:
             if (path := self._config.models[stage.model].path)
         ]
         installed = self._installed(*self._config.stages)
-        return digest(self.read_tasks(), settings, environments, *installed, *replayed)
+        corrections = stat_digest(filter(None, [self._config.audit.corrections]))
+        return digest(self.read_tasks(), settings, environments, corrections, *installed, *replayed)
 
     def _installed(self, *stages: Stage) -> list[object]:
         return [self._installations[name] for name in sorted({stage.environment for stage in stages})]

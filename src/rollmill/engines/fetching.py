@@ -7,13 +7,16 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from rollmill.core.config import Config
 from rollmill.core.config.models import Model
 from rollmill.core.errors import InputError
 from rollmill.core.generation import ModelFiles
 from rollmill.core.ids import digest
 from rollmill.engines import checkpoints
 from rollmill.engines.checkpoints import ADAPTER, MODEL, TOKENIZER, Part, file_names, local_folder
+from rollmill.store.atomic import write_json
 from rollmill.store.digests import remembered_digest
+from rollmill.store.layout import Layout
 
 # The vLLM flags that alter what the weights compute. The rest only change speed.
 _NUMERIC_FLAGS = ("--quantization", "-q", "--kv-cache-dtype", "--hf-overrides", "--rope-scaling")
@@ -42,6 +45,11 @@ def fetch_model(model: Model, cache: Path) -> ModelFiles:
         adapter=str(adapter) if adapter else None,
         fingerprint=local_fingerprint(model, weights_digest, adapter_digest),
     )
+
+
+def write_model_files(config: Config, name: str, *, output: Path | None = None) -> None:
+    files = fetch_model(config.models[name], config.cache_folder)
+    write_json(output or Layout(config.output).fetched_model(name), files)
 
 
 def fetch_tokenizer(name: str) -> str:

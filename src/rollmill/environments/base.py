@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, SupportsFloat
 
+import msgspec
+
 from rollmill.core.config.data import DataSource, SchemaText
 from rollmill.core.config.exports import Exports
 from rollmill.core.config.grading import Grading
@@ -34,6 +36,7 @@ class Setup:
     exports: Exports = field(default_factory=Exports)
     cache: Path | None = None
     jobs: int = 1
+    names_mistakes: bool = True  # False where only the reward is read
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,6 +53,8 @@ class Outcome:
     rule: str
     sqlite_version: str | None = None
     flags: tuple[str, ...] = ()  # reasons to doubt the answer, whatever its reward
+    fragile: bool | None = None  # of a right answer that was probed: on altered data it is not right
+    mistakes: tuple[str, ...] = ()  # of a wrong answer: how it departs from the target. No model sees them
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -162,6 +167,12 @@ class Environment:
     def auditor(self, source: DataSource, tasks: Sequence[Task]) -> Auditor:
         """What audits the chosen ones among a file's `tasks`."""
         return self.audit
+
+    def corrected(self, task: Task, row: Row) -> Task:
+        """The task with the target that this row of the user's corrections gives it."""
+        target = task.target
+        given = {name: row.record.get(name) for name in target if task.target_json and row.filled(name)}
+        return replace(task, target_json=msgspec.json.encode(target | given).decode()) if given else task
 
     def annotate(self, chosen: Sequence[Task], every: Sequence[Task]) -> list[Task]:
         """Completes the chosen tasks, with flags for what they share with any other that was read."""

@@ -6,9 +6,13 @@ import importlib
 from rollmill.core.records import UNFINISHED_THOUGHT
 from rollmill.environments.loader import BUILT_IN
 
+FRAGILE = "fragile"
 _SHARED = {
+    FRAGILE: "It matches the gold on the given data but not on an altered copy, so it may be right by luck.",
     "repeated_question": "Its split asks this question more than once.",
     "heldout_question": "A held-out split asks this question too, so training on it would leak the test.",
+    "corrected_gold": "Your file of corrections replaced its gold answer.",
+    "dropped": "Your file of corrections drops it.",
     "no_stage": "No stage of the config takes tasks of its environment.",
     "no_reply": "The file of replies holds none for it.",
     "failed_request": "The file of replies holds only failed requests for it.",

@@ -15,7 +15,7 @@ def for_grading(task: Task) -> Task:
     """Without the text that only a prompt or a report needs. A user's `score` may read the question."""
     question = task.question if task.definition else ""
     unprompted = replace(task, question=question, evidence="", schema="", ready_prompt=None)
-    return replace(unprompted, source="", reply_keys=[], gold_result=None)
+    return replace(unprompted, source="", reply_keys=[], gold_result=None, gold_columns_kept=None)
 
 
 def pack(task: Task) -> str:

@@ -127,7 +127,7 @@ def judge(environment: Environment, submissions: Sequence[Submission]) -> list[J
 
 class _Worker:
     def __init__(self, name: str, definition: Definition | None, setup: Setup) -> None:
-        self._name = name
+        self._name, self._closing = name, threading.Lock()
         self._notes = tempfile.TemporaryFile()  # noqa: SIM115, closed with the worker
         self._pipe, theirs = Pipe()
         with theirs:
@@ -164,10 +164,11 @@ class _Worker:
                 os.killpg(self._process.pid, signal.SIGKILL)
 
     def close(self) -> None:
-        self.end()
-        self._process.wait()
-        self._pipe.close()
-        self._notes.close()
+        with self._closing:  # after a fault two threads get here, and a pipe cannot be closed twice at once
+            self.end()
+            self._process.wait()
+            self._pipe.close()
+            self._notes.close()
 
     def _last_words(self) -> str:
         code = self._process.wait()

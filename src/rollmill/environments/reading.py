@@ -4,17 +4,19 @@ import functools
 import os
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from rollmill.core.config.data import DataSource
 from rollmill.core.errors import ConfigError, UserCodeError, suggest
 from rollmill.core.ids import digest
+from rollmill.core.progress import say
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.base import Environment, Setup
 from rollmill.environments.blame import blaming
 from rollmill.environments.loader import BUILT_IN, Environments
+from rollmill.tasks.corrections import read_corrections, reason_to_drop
 from rollmill.tasks.fields import task_records
 from rollmill.tasks.rows import Row
 from rollmill.tasks.selection import Auditor, select_tasks
@@ -77,12 +79,21 @@ def audited_tasks(
     seed: int,
     untrainable: Collection[str],
     staged: Collection[str],
+    corrections: Path | None = None,
 ) -> list[Task]:
     """The chosen tasks in file order, ready to be sampled. `staged` names the environments in use."""
-    chosen = []
+    as_read = {task.task_id: task for task in questions}
+    chosen, rows = [], read_corrections(corrections, as_read) if corrections else {}
     for source in sources:
         own = [task for task in questions if (task.source, task.split) == (str(source.path), source.split)]
-        chosen += select_tasks(source, own, seed, _auditor(source, own, environments, staged))
+        audit = _auditor(source, own, environments, staged)
+        # Corrections come after the choice, so that they bring no other task into a `sample`.
+        selected = select_tasks(source, own, seed, audit)
+        named = (as_read[task.task_id] for task in selected if task.task_id in rows)
+        mended = _corrected(named, rows, environments, audit)
+        chosen += [mended.get(task.task_id, task) for task in selected]
+    if corrections:
+        _tell_what_changed(corrections, rows, chosen)
 
     def annotate(name: str, tasks: Sequence[Task]) -> list[Task]:
         definition, grading = environments.definition(name), environments.setup.grading
@@ -97,6 +108,30 @@ def audited_tasks(
         ]
 
     return _by_environment(chosen, annotate)
+
+
+def _corrected(
+    tasks: Iterable[Task], rows: Mapping[str, Row], environments: Environments, audit: Auditor
+) -> dict[str, Task]:
+    """Those that their row changes, audited."""
+    dropped, changed = [], []
+    for task in tasks:
+        if reason := reason_to_drop(row := rows[task.task_id]):
+            dropped.append(replace(task, excluded=f"dropped: {reason}"))
+        elif (mended := environments[task.environment].corrected(task, row)) != task:
+            changed.append(replace(mended, flags=[*task.flags, "corrected_gold"]))
+    return {task.task_id: task for task in (*dropped, *audit(changed))}
+
+
+def _tell_what_changed(path: Path, rows: Mapping[str, Row], chosen: Sequence[Task]) -> None:
+    """So that a misnamed column does not pass unnoticed."""
+    named = [task for task in chosen if task.task_id in rows]
+    dropped = sum((task.excluded or "").startswith("dropped") for task in named)
+    corrected = sum("corrected_gold" in task.flags for task in named)
+    unchosen = len(rows) - len(named)
+    say(f"{path}: {corrected:,} corrected, {dropped:,} dropped, {unchosen:,} not among the chosen tasks.")
+    if idle := len(named) - corrected - dropped:
+        say(f"Warning: {idle:,} of its rows give neither a `drop` nor another target, such as a new `sql`.")
 
 
 def _auditor(

@@ -32,8 +32,9 @@ _CHANNELS = {
 }
 _CLOSERS = [re.compile(closer, re.IGNORECASE) for closer in (_THOUGHTS | _CHANNELS).values()]
 _OPENER = "|".join(f"({opener})" for opener in _THOUGHTS | _CHANNELS)
-_MARK = re.compile(f"{_OPENER}|{'|'.join(_THOUGHTS.values())}", re.IGNORECASE)
-_LAST_OPENER = re.compile(rf"(?:{_OPENER})\s*\Z", re.IGNORECASE)
+_MARK_START = r"(?=[<◁\[]|\A)"  # without it, `re` would try every mark at every character
+_MARK = re.compile(f"{_MARK_START}(?:{_OPENER}|{'|'.join(_THOUGHTS.values())})", re.IGNORECASE)
+_LAST_OPENER = re.compile(rf"{_MARK_START}(?:{_OPENER})\s*\Z", re.IGNORECASE)
 _FRAME = re.compile(
     r"<\|start\|>assistant"
     r"|(?:<\|channel\|>(?:final|commentary)| ?to=user)(?: ?<\|constrain\|>\w+)?<\|message\|>"

@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
-from rollmill.environments.explanations import explain
+from rollmill.environments.explanations import FRAGILE, explain
 from rollmill.report.cases import NO_TREE, Cases
 from rollmill.report.duck import Connection
 from rollmill.report.figures import Summary, TreeFigures
-from rollmill.report.stories import read_prompts, read_stories, read_unsampled
+from rollmill.report.stories import read_disputes, read_prompts, read_stories, read_unsampled
 from rollmill.report.wording import OUTCOMES
 
 # The trees of a run share each of these equally.
@@ -71,6 +71,7 @@ class Embedded:
 
     def _told(self, tree: str, task_ids: Sequence[str]) -> Iterator[dict[str, Any]]:
         prompts = read_prompts(self._connection, self._output, tree, task_ids)
+        disputes = read_disputes(self._connection, tree, task_ids)
         for story in read_stories(self._connection, tree, task_ids):
             own = {
                 group_id: [
@@ -79,7 +80,10 @@ class Embedded:
                 ]
                 for group_id in dict.fromkeys(sample.group_id for sample in story.samples.values())
             }
-            yield _clipped(msgspec.to_builtins(story)) | {"prompts": own}
+            yield _clipped(msgspec.to_builtins(story)) | {
+                "prompts": own,
+                "dispute": disputes.get(story.task_id),
+            }
 
     def _places(self, text: str) -> list[int]:
         lines = _clipped(text).split("\n")
@@ -98,6 +102,10 @@ def _findings(story: dict[str, Any]) -> Iterator[str]:
         yield excluded.partition(":")[0]
     for flagged in (story, *story["samples"].values()):
         yield from flagged["flags"]
+    for sample in story["samples"].values():
+        yield from sample["mistakes"]
+        if sample["fragile"]:
+            yield FRAGILE
 
 
 def _clipped(value: Any) -> Any:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from rollmill.environments.explanations import explain
 from rollmill.report.duck import Connection, literal, records
-from rollmill.report.wording import CASES, OUTCOMES, counted, tree_label
+from rollmill.report.wording import CASES, OUTCOMES, counted, spaced, tree_label
 
 NO_TREE = ""  # stands for the tree of a task that never ran
-_EXPLAINED = ("excluded", "flagged", "doubted")
+_EXPLAINED = ("excluded", "flagged", "doubted", "wrong_by", "probed")
 _SLICES = ("family", "difficulty", "database")
 
 
@@ -65,8 +65,8 @@ class Cases:
 
 def _case(scope: str, subject: str | None, kind: str, name: str | None, count: int, tasks: int) -> Case:
     phrase, unit = CASES[kind]
-    if name and kind in ("outcome", "cut_off", "mistake"):
-        name = OUTCOMES.get(name, name.replace("_", " "))
+    if name and kind in ("outcome", "cut_off", "mistake", "wrong_by"):
+        name = OUTCOMES.get(name, spaced(name))
     return Case(
         title=f"{phrase.format(subject=subject, name=name)} ({tree_label(scope) if '/' in scope else scope})",
         explanation=explain(name or "") if kind in _EXPLAINED else None,

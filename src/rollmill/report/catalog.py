@@ -1,6 +1,6 @@
 """Copies the tables of a run into one DuckDB file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -23,8 +23,14 @@ _OUTCOME = "CASE WHEN correct THEN 'correct' WHEN status = 'ok' THEN 'wrong' ELS
 
 
 def write_catalog(
-    config: Config, threads: int = 1, *, tasks: Path | None = None, output: Path | None = None
+    config: Config,
+    threads: int = 1,
+    *,
+    tasks: Path | None = None,
+    output: Path | None = None,
+    is_ready: Callable[[Path], bool] = lambda path: True,
 ) -> None:
+    """A table that is not ready is left out."""
     layout = Layout(config.output)
     tasks, output = tasks or layout.tasks, output or layout.catalog
     try:
@@ -35,9 +41,9 @@ def write_catalog(
             connection.execute("SET force_compression = 'zstd'; SET preserve_insertion_order = false")
             connection.execute(";".join(["BEGIN", *schema.definitions()]))
             _describe_run(connection, config)
-            connection.execute(f"INSERT INTO tasks BY NAME SELECT {_slim('tasks')} FROM {scan([tasks])}")
+            connection.execute(f"INSERT INTO tasks BY NAME {_rows(connection, 'tasks', [tasks])}")
             for tree in Plan(config).trees:
-                _copy_tree(connection, config, tree)
+                _copy_tree(connection, config, tree, is_ready)
             connection.execute("COMMIT; CHECKPOINT results")
             # Left by a killed session on the old file, DuckDB would replay it onto the new one.
             Path(f"{output}.wal").unlink(missing_ok=True)
@@ -59,7 +65,7 @@ def _describe_run(connection: Connection, config: Config) -> None:
     _insert(connection, "pair_sets", pair_sets)
 
 
-def _copy_tree(connection: Connection, config: Config, tree: Tree) -> None:
+def _copy_tree(connection: Connection, config: Config, tree: Tree, is_ready: Callable[[Path], bool]) -> None:
     """The config names every file, so those of an earlier config stay out."""
     parts = list(shards(config, tree))
     labels = ", ".join(f"{literal(value)} AS {name}" for name, value in _labels(tree).items())
@@ -77,14 +83,18 @@ def _copy_tree(connection: Connection, config: Config, tree: Tree) -> None:
     for paired in ("pairs", "pair_yield") if config.pairs and tree.split == TRAIN_SPLIT else ():
         files[paired] = [part.pair_path(rules.name, paired) for rules in config.pairs for part in parts]
 
-    for table, paths in files.items():
+    for table, wanted in files.items():
+        if not (paths := list(filter(is_ready, wanted))):
+            continue
         _insert(connection, "files", [(tree.name, table, path.relative_to(config.output)) for path in paths])
-        columns = f"*, {_OUTCOME}" if table == "grades" else _slim(table)
-        connection.execute(f"INSERT INTO {table} BY NAME SELECT {labels}, {columns} FROM {scan(paths)}")
+        columns = f"{labels}, *, {_OUTCOME}" if table == "grades" else f"{labels}, *"
+        rows = _rows(connection, table, paths)
+        connection.execute(f"INSERT INTO {table} BY NAME SELECT {columns} FROM ({rows})")
 
 
-def _slim(table: str) -> str:
-    return f"* EXCLUDE ({', '.join(schema.BULKY[table])})" if table in schema.BULKY else "*"
+def _rows(connection: Connection, table: str, paths: Sequence[Path]) -> str:
+    source = scan(paths)
+    return f"SELECT {schema.copied(table, connection.sql(f'FROM {source}').columns)} FROM {source}"
 
 
 def _labels(tree: Tree) -> Mapping[str, object]:

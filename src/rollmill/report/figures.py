@@ -57,6 +57,9 @@ class StageFigures:
     extra_samples: int = 0  # of `samples`, those that `max_k` added. They are not among the `outcomes`
     tool_mistakes: dict[str, int] = field(default_factory=dict)  # the calls that could not be run, by kind
     flags: dict[str, int] = field(default_factory=dict)  # samples by the flags of their grades
+    mistakes: dict[str, int] = field(default_factory=dict)  # wrong samples by kind; one may have several
+    probed: int = 0  # right samples that were tried on altered data
+    fragile: int = 0  # those of them that failed there
     gain: "Difference | None" = None  # its accuracy minus that of the stage that answered before it
 
 
@@ -128,6 +131,7 @@ class TreeFigures:
     by: dict[str, dict[str, Scores]]  # family, difficulty and database
     pair_sets: list[PairFigures]
     selectors: list[SelectorFigures] = field(default_factory=list)
+    disputed: int = 0  # tasks on which most samples agree on a wrong result
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,6 +166,8 @@ class SplitAudit:
     trainable: int
     excluded: dict[str, int]
     flagged: dict[str, int]
+    gold_columns_checked: int = 0  # tasks whose schema text `max_columns` limits, and whose gold was read
+    gold_columns_kept: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

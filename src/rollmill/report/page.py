@@ -13,6 +13,7 @@ from rollmill.environments.explanations import explain
 from rollmill.report import wording
 from rollmill.report.browser import Embedded
 from rollmill.report.figures import Summary, read_summary
+from rollmill.report.mistakes import mistake_tables
 from rollmill.report.reader import open_catalog
 from rollmill.store.atomic import write_text
 from rollmill.store.layout import Layout
@@ -31,6 +32,7 @@ def write_report(config: Config, *, output: Path | None = None) -> None:
         ran=[tree for tree in summary.trees if tree.scores],
         config=config,
         tokens=_tokens(summary),
+        mistake_tables=mistake_tables(summary),
         embedded=embedded,
     )
     write_text(output or Layout(config.output).report, text)
@@ -64,6 +66,7 @@ def _templates() -> jinja2.Environment:
     for name in ("percent", "share", "points", "counted", "round_label", "decoding", "tree_label", "compact"):
         templates.filters[name] = getattr(wording, name)
     templates.filters["split_part"] = lambda tree: tree.partition("/")[2]
+    templates.filters["spaced"] = wording.spaced
     templates.filters["number"] = "{:,}".format
     templates.globals |= {"axis_over": axis_over, "OUTCOMES": wording.OUTCOMES, "FINDINGS": wording.FINDINGS}
     templates.globals["explain"] = explain

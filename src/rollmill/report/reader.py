@@ -35,8 +35,9 @@ VIEWS = {
 
 
 @contextmanager
-def open_catalog(output: Path, threads: int = 1) -> Iterator[Connection]:
-    path = Layout(output).catalog
+def open_catalog(output: Path, threads: int = 1, *, path: Path | None = None) -> Iterator[Connection]:
+    """`path` names a catalog that lies outside the results folder."""
+    path = path or Layout(output).catalog
     if not path.is_file():
         raise InputError(
             f"{path} does not exist. Name the results folder with --results, or build it: rollmill run report"
@@ -76,6 +77,8 @@ def add_view(connection: Connection, output: Path, name: str) -> None:
             f"FROM {_present([output / path for path in paths])}, (FROM trees WHERE tree = {literal(tree)})"
             for tree, paths in listed
         ]
+        if not selects:
+            raise InputError(f"There are no {table} yet. `rollmill status` says how far the run is.")
     connection.execute(f"CREATE OR REPLACE TEMP VIEW {name} AS {' UNION ALL '.join(selects)}")
 
 

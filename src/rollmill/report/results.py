@@ -1,4 +1,4 @@
-"""A finished run, for scripts and notebooks."""
+"""A run's results, for scripts and notebooks."""
 
 import re
 from collections.abc import Iterator
@@ -9,10 +9,16 @@ from typing import TYPE_CHECKING
 import duckdb
 
 from rollmill.core.errors import InputError, suggest
+from rollmill.core.plan import Plan
+from rollmill.core.task import Task
 from rollmill.report.duck import Connection, literal
-from rollmill.report.reader import VIEWS, add_view, open_catalog, refuse_damage
+from rollmill.report.reader import VIEWS, add_view, refuse_damage
 from rollmill.report.stories import Story, read_prompts, read_stories
+from rollmill.report.unfinished import open_tables, unfinished_run
 from rollmill.report.views import View, group_view, sample_view, task_list, task_view
+from rollmill.store.layout import Layout
+from rollmill.store.runs import Run
+from rollmill.store.tables import read_rows
 
 if TYPE_CHECKING:
     import polars as pl
@@ -49,8 +55,12 @@ class Results:
         `name` is a task's id or the start of one, a group's id or a sample's. Without it, tasks are listed.
         `tree`, such as "round0/dev", defaults to the last that holds the name, a sampled one if there is any.
         """
-        with open_catalog(self.folder) as connection:
+        with open_tables(self.folder) as connection:
             trees = _trees(connection, tree)
+            if (run := unfinished_run(self.folder)) and (
+                view := _early(connection, run, self.folder, name, trees)
+            ):
+                return view
             if name is None:
                 return _listing(connection, trees)
             found, task_id, kind = _find(connection, name, trees)
@@ -74,7 +84,7 @@ def ready_for(query: str, folder: Path) -> Iterator[Connection]:
     """A connection with the views that the query names. In the block, DuckDB's errors become messages."""
     if any("\ud800" <= character <= "\udfff" for character in query):
         raise InputError("The query is not valid UTF-8.")
-    with open_catalog(folder, QUERY_THREADS) as connection:
+    with open_tables(folder, QUERY_THREADS) as connection:
         try:
             if not duckdb.extract_statements(query):
                 raise InputError("The query is empty.")
@@ -102,6 +112,32 @@ def _trees(connection: Connection, wanted: str | None) -> list[str]:
     if not (matching := [name for name in names if wanted in (name, name.partition("/")[0])]):
         raise InputError(f"There is no tree named '{wanted}'. {suggest(wanted, names)}")
     return matching
+
+
+def _early(connection: Connection, run: Run, folder: Path, name: str | None, trees: list[str]) -> View | None:
+    """The list of tasks, or a task's exchanges, unless a finished tree has them."""
+    from rollmill.report.so_far import cached_view
+
+    named = f"starts_with(task_id, {literal(name or '')})"
+    if connection.execute(f"FROM scores WHERE {named} AND tree IN {literal(trees)} LIMIT 1").fetchall():
+        return None
+    rows = connection.execute(
+        "SELECT task_id, question, arg_min(tree, trees.position), count(*) OVER () "
+        f"FROM tasks JOIN trees USING (split) "
+        f"WHERE {named} AND excluded IS NULL AND tree IN {literal(trees)} "
+        f"GROUP BY task_id, question ORDER BY task_id != {literal(name or '')}, "
+        f"min(trees.position), min(tasks.position) LIMIT {LISTED_TASKS}"
+    ).fetchall()
+    if name is None and rows:
+        return task_list(
+            [(task_id, None, question) for task_id, question, *_ in rows], "this run", rows[0][3]
+        )
+    if not rows or (len(rows) > 1 and rows[0][0] != name):
+        return None
+    config, task_id = run.config(folder.absolute()), rows[0][0]
+    (task,) = (each for each in read_rows(Layout(folder).tasks, Task) if each.task_id == task_id)
+    directory = Path(run.directory) if Path(run.directory).is_dir() else Path.cwd()
+    return cached_view(config, Plan(config).tree(rows[0][2]), task, directory)
 
 
 def _listing(connection: Connection, trees: list[str]) -> View:

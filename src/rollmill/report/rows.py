@@ -12,8 +12,9 @@ from rich.console import Console
 from rich.text import Text
 
 from rollmill.report.duck import Connection, distinct_names
-from rollmill.report.reader import VIEWS, open_catalog
+from rollmill.report.reader import VIEWS
 from rollmill.report.terminal import plain_table, printable
+from rollmill.report.unfinished import open_tables
 
 TABLE_ROWS = 200
 CELL_CHARACTERS = 2000
@@ -26,12 +27,13 @@ _json = msgspec.json.Encoder(decimal_format="number", enc_hook=str)
 def print_tables(folder: Path) -> None:
     table = plain_table("Table", "rows", "columns", labels=3)
     table.columns[1].justify = "right"
-    with open_catalog(folder) as connection:
+    with open_tables(folder) as connection:
         for name, rows, columns in connection.execute(
             "SELECT table_name, estimated_size, string_agg(column_name, ', ' ORDER BY column_index) "
-            "FROM duckdb_tables() JOIN duckdb_columns() USING (table_oid, table_name) GROUP BY ALL ORDER BY 1"
+            "FROM duckdb_columns() AS c LEFT JOIN duckdb_tables() USING (table_oid, table_name) "
+            "WHERE NOT c.internal GROUP BY ALL ORDER BY 1"
         ).fetchall():
-            table.add_row(name, f"{rows:,}", columns)
+            table.add_row(name, "" if rows is None else f"{rows:,}", columns)
     for name, view in VIEWS.items():
         table.add_row(name, "", ", ".join(view.columns))
     Console(highlight=False).print(table)

@@ -1,12 +1,13 @@
 """The catalog's tables. A stored table's columns come from its record."""
 
-from collections.abc import Iterable, Iterator
+import dataclasses
+from collections.abc import Collection, Iterable, Iterator
 
 import pyarrow as pa
 
 from rollmill.core.records import Credit, Grade, Leaf, Pair, PairYield, Prompt, Sample, Standing, TaskScore
 from rollmill.core.task import Task
-from rollmill.report.duck import statement
+from rollmill.report.duck import literal, statement
 from rollmill.report.reader import VIEWS
 from rollmill.store.tables import schema_of
 
@@ -41,7 +42,20 @@ def definitions() -> Iterator[str]:
         yield f"CREATE TABLE {table} ({_LABELS}, {_columns(table, kind)}, {added})"
     for table, columns in _OWN.items():
         yield f"CREATE TABLE {table} ({columns})"
-    yield statement("cases")
+    yield from map(statement, ("disputed", "cases"))
+
+
+def copied(table: str, stored: Collection[str]) -> str:
+    """What to select from files with the `stored` columns. An older file's gaps get the record's defaults."""
+    kind = Task if table == "tasks" else _STORED[table][0]
+    selected = []
+    for field in dataclasses.fields(kind):
+        default = [] if field.default_factory is list else field.default
+        sources = [f'"{field.name}"'] if field.name in stored else []
+        sources += [] if default in (None, dataclasses.MISSING) else [literal(default)]
+        if sources and field.name not in BULKY.get(table, ()):
+            selected.append(f'coalesce({", ".join(sources)}) AS "{field.name}"')
+    return ", ".join(selected)
 
 
 def _columns(table: str, kind: type) -> str:

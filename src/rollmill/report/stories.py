@@ -15,6 +15,8 @@ from rollmill.report.reader import stored_prompts
 
 Part = TypeVar("Part")
 
+_OF_GRADES = "sample_id|answer|outcome|feedback|preview|verdict|reward|flags|choice|fragile|mistakes"
+
 
 @dataclass(frozen=True, kw_only=True)
 class ShownNode:
@@ -48,6 +50,8 @@ class ShownSample:
     extra: bool = False
     choice: int | None = None
     flags: list[str] = field(default_factory=list)
+    fragile: bool | None = None
+    mistakes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +69,7 @@ class Story:
     question: str
     evidence: str
     gold_sql: str | None
+    other_golds: list[str] = field(default_factory=list)
     gold_result: str | None = None
     target_json: str | None = None
     environment: str
@@ -87,17 +92,16 @@ def read_stories(connection: Connection, tree: str, task_ids: Sequence[str]) -> 
     def read(kind: type[Part], source: str) -> list[tuple[str, Part]]:
         lists = {"places", "samples", "pairs"}
         names = {"task_id", *(each.name for each in fields(kind))} - lists  # type: ignore[arg-type]
-        # An older catalog lacks the newer columns, and one built from older tables has nulls in them.
+        # An older catalog lacks the newer columns.
         rows = records(connection, f"SELECT COLUMNS('^({'|'.join(names)})$') FROM {source}")
-        return [(row["task_id"], msgspec.convert(_without_unset(row), kind)) for row in rows]
+        return [(row["task_id"], msgspec.convert(row, kind)) for row in rows]
 
     stories = dict(read(Story, f"{own('scores')} JOIN {_tasks(task_ids)} USING (task_id) WHERE is_final"))
     for task_id, place in sorted(read(ShownNode, own("nodes")), key=lambda row: _steps(row[1].path)):
         stories[task_id].places.append(place)
     graded = (
         f"{own('samples')} JOIN (SELECT sample_id, value FROM {own('credit')}) USING (sample_id) "
-        "JOIN (SELECT COLUMNS('^(sample_id|answer|outcome|feedback|preview|verdict|reward|flags|choice)$') "
-        f"FROM {own('grades')}) AS grade USING (sample_id)"
+        f"JOIN (SELECT COLUMNS('^({_OF_GRADES})$') FROM {own('grades')}) AS grade USING (sample_id)"
     )
     for task_id, sample in read(
         ShownSample, f"(SELECT * EXCLUDE (answer), grade.answer FROM {graded}) ORDER BY group_id, index"
@@ -108,15 +112,18 @@ def read_stories(connection: Connection, tree: str, task_ids: Sequence[str]) -> 
     return [stories[task_id] for task_id in task_ids]
 
 
-def _without_unset(row: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in row.items() if value is not None or name not in ("flags", "extra")}
-
-
 def read_unsampled(connection: Connection, task_ids: Sequence[str]) -> list[dict[str, Any]]:
     """What there is to tell of tasks that never ran, in the order asked for."""
     names = {"split", "excluded", *(each.name for each in fields(Story))}
     rows = records(connection, f"SELECT COLUMNS('^({'|'.join(names)})$') FROM {_tasks(task_ids)}")
     return sorted(rows, key=lambda row: task_ids.index(row["task_id"]))
+
+
+def read_disputes(connection: Connection, tree: str, task_ids: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """By task, the share that agrees on a wrong result, and a sample that gives it."""
+    wanted = f"tree = {literal(tree)} AND {_among(task_ids)}"
+    rows = records(connection, f"SELECT task_id, share, sample_id FROM disputed WHERE {wanted}")
+    return {row.pop("task_id"): row for row in rows}
 
 
 def read_prompts(

@@ -98,6 +98,9 @@ def _tree(
         f"SELECT sum(accuracy), count(*) FROM clustered WHERE tree = {literal(tree.name)} GROUP BY cluster"
     ).fetchall()
     gains = stage_gains(connection, tree)
+    ((disputed,),) = connection.execute(
+        f"SELECT count(*) FROM disputed WHERE tree = {literal(tree.name)}"
+    ).fetchall()
     return TreeFigures(
         tree=tree.name,
         round=tree.round.name,
@@ -112,6 +115,7 @@ def _tree(
         stages=[_stage(row, by["stage"].get(row["stage"]), gains.get(row["stage"])) for row in stages],
         by={trait: by[trait] for trait in TRAITS},
         pair_sets=[_pair_set(row, tests, is_duelled=row["pair_set"] in duelled) for row in pairs],
+        disputed=disputed,
     )
 
 
@@ -169,6 +173,9 @@ def _stage(row: Sums, scores: Scores | None, gain: Difference | None) -> StageFi
         skipped=row["skipped"],
         outcomes=row["outcomes"] or {},
         flags=row["flags"] or {},
+        mistakes=row["mistakes"] or {},
+        probed=row["probed"] or 0,
+        fragile=row["fragile"] or 0,
         tool_mistakes=row["tool_mistakes"] or {},
         finish_reasons=row["finish_reasons"] or {},
         **{

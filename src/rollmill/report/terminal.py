@@ -88,6 +88,11 @@ def _exclusions(summary: Summary) -> Iterator[RenderableType]:
                 f"{split.split}: {barred:,} of {counted(split.runnable, 'runnable task')} are flagged, "
                 "and so in no export."
             )
+        if split.gold_columns_checked:
+            yield (
+                f"{split.split}: the schema text keeps every gold column for {split.gold_columns_kept:,} of "
+                f"{counted(split.gold_columns_checked, 'task')}."
+            )
         if not split.excluded:
             yield f"{split.split}: {counted(split.tasks, 'task')}, none excluded."
             continue

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rollmill.core.errors import InputError
-from rollmill.core.task import TRAIN_SPLIT
+from rollmill.core.task import COLUMN_TARGET, TRAIN_SPLIT
 from rollmill.report.changed_settings import changed_settings, stored_settings
 from rollmill.report.duck import Connection, literal, records, statement
 from rollmill.report.figures import Comparison
@@ -17,8 +17,6 @@ from rollmill.report.wording import counted
 from rollmill.store.layout import Layout
 
 TaskRow = Mapping[str, Any]  # an earlier release's lacks the newer columns
-
-_GOLD = ("gold_sql", "test_command", "protected", "test_patch", "fail_to_pass", "pass_to_pass")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,7 +165,7 @@ class TwoRuns:
 
 
 def _fields(task: TaskRow, columns: Sequence[str], user_fields: str) -> object:
-    return [task[column] for column in columns], json.loads(task.get(user_fields) or "null")
+    return [task.get(column) or None for column in columns], json.loads(task.get(user_fields) or "null")
 
 
 def _environment(task: TaskRow) -> object:
@@ -179,7 +177,7 @@ def _environment(task: TaskRow) -> object:
 _TRAITS: dict[str, Callable[[TaskRow], object]] = {
     "The environment's code or options differ": _environment,
     "The questions differ": lambda task: _fields(task, ("question", "evidence"), "inputs_json"),
-    "The gold answers differ": lambda task: _fields(task, _GOLD, "target_json"),
+    "The gold answers differ": lambda task: _fields(task, COLUMN_TARGET, "target_json"),
     # The digest of a user's task only repeats the three above.
     "The databases or repositories differ": lambda task: (
         task.get("definition") is None and task["content_digest"]

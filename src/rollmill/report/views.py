@@ -11,14 +11,15 @@ from rich.text import Text
 from rich.tree import Tree
 
 from rollmill.core.generation import Message
+from rollmill.environments.explanations import FRAGILE, explain
 from rollmill.report.stories import ShownNode, ShownSample, Story
 from rollmill.report.terminal import plain_table, printable
-from rollmill.report.wording import ABSENT, OUTCOMES, counted, percent
+from rollmill.report.wording import ABSENT, OUTCOMES, counted, percent, spaced
 from rollmill.signals.advantages import advantages
 
 EXCERPT_CHARACTERS = 200
 NOTEBOOK_COLUMNS = 110
-_COLOURS = {"correct": "green", "wrong": "yellow"}
+OUTCOME_COLOURS = {"correct": "green", "wrong": "yellow"}
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
 
@@ -46,7 +47,7 @@ class View:
         return console
 
 
-def task_list(rows: Sequence[tuple[str, float, str]], tree: str, total: int) -> View:
+def task_list(rows: Sequence[tuple[str, float | None, str]], tree: str, total: int) -> View:
     table = plain_table("Task", "accuracy", "question", labels=3)
     table.columns[0].no_wrap = True
     for task_id, accuracy, question in rows:
@@ -123,6 +124,7 @@ def _heading(story: Story) -> Iterator[RenderableType]:
     for name, fact in (
         ("evidence", story.evidence),
         ("gold", story.gold_sql),
+        *(("or", gold) for gold in story.other_golds),
         ("target", story.target_json),
         ("accuracy", percent(story.accuracy)),
     ):
@@ -145,7 +147,10 @@ def _scored(path: str, sample: ShownSample) -> Text:
     reward = "" if sample.reward is None else f"  reward {_score(sample.reward)}"
     cut = "  cut off" if sample.finish_reason in ("length", "context") else ""
     figures = f"{reward}  {'extra' if sample.extra else f'value {_score(sample.value)}'}{cut}"
-    return Text.assemble((path, "bold"), f" {sample.stage}  ", _outcome(sample), figures)
+    marks = "".join(f"  {spaced(kind)}" for kind in _findings(sample))
+    return Text.assemble(
+        (path, "bold"), f" {sample.stage}  ", _outcome(sample), figures, _text(marks, "yellow")
+    )
 
 
 def _product(story: Story, sample: ShownSample) -> Iterator[RenderableType]:
@@ -159,6 +164,15 @@ def _product(story: Story, sample: ShownSample) -> Iterator[RenderableType]:
     if result := sample.preview or sample.feedback:
         yield Text("\nResult", "bold")
         yield _text(result)
+    if sample.mistakes and story.gold_result:
+        yield Text("\nGold result", "bold")
+        yield _text(story.gold_result)
+    for kind in _findings(sample):
+        yield Text.assemble("\n", _text(f"{spaced(kind).capitalize()}. ", "bold"), explain(kind))
+
+
+def _findings(sample: ShownSample) -> list[str]:
+    return [*sample.mistakes, *([FRAGILE] if sample.fragile else []), *sample.flags]
 
 
 def _pairs(story: Story, shown: set[str]) -> Iterator[RenderableType]:
@@ -178,7 +192,7 @@ def _paths(story: Story) -> Mapping[str, str]:
 def _outcome(sample: ShownSample) -> Text:
     if sample.outcome is None:
         return Text(f"says {sample.verdict}" if sample.verdict else "no verdict", "cyan")
-    return Text(OUTCOMES[sample.outcome], _COLOURS.get(sample.outcome, "red"))
+    return Text(OUTCOMES[sample.outcome], OUTCOME_COLOURS.get(sample.outcome, "red"))
 
 
 def _patch_size(patch: str | None) -> str:

@@ -36,6 +36,9 @@ CASES = {
     "cut_off": ("{subject}: cut off by {name}", "sample"),
     "mistake": ("{subject}: {name}", "call"),
     "doubted": ("{subject}: flagged {name}", "sample"),
+    "wrong_by": ("{subject}: {name}", "sample"),
+    "probed": ("{subject}: right, but {name}", "sample"),
+    "disputed": ("Most samples agree on another result", "task"),
     "pairs": ("Pairs of {subject}", "pair"),
     "single_leaf": ("Pairs of {subject} that hang on one leaf", "pair"),
     "inverted": ("Inverted pairs of {subject}", "pair"),
@@ -74,6 +77,10 @@ def round_label(name: str) -> str:
         return "untrained"
     index, _, arm = name.removeprefix("round").partition("-")
     return f"round {index} ({arm})" if arm else f"round {index}"
+
+
+def spaced(name: str) -> str:
+    return name.replace("_", " ")
 
 
 def decoding(greedy: bool) -> str:

@@ -54,6 +54,7 @@ def _judge(settings: Settings, jobs: int | None) -> Judge:
             # No model sees these previews, so the cheap kind will do.
             grading=Grading.model_validate_json(grading or "{}").model_copy(update={"preview": "table"}),
             jobs=jobs or min(usable_cores(), MAX_DEFAULT_JOBS),
+            names_mistakes=False,
         )
         defined = msgspec.json.decode(definition, type=Definition) if definition else None
         _judges.setdefault(key, Judge(name, defined, setup))

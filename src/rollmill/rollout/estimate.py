@@ -8,36 +8,22 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from rollmill.core.config import Config
-from rollmill.core.config.models import Model
 from rollmill.core.config.price import Price
 from rollmill.core.config.references import ancestors, mixed_stages
-from rollmill.core.errors import InputError, RollmillError
+from rollmill.core.errors import InputError
 from rollmill.core.generation import ModelFiles
 from rollmill.core.plan import Plan, Tree
-from rollmill.core.progress import say
-from rollmill.core.records import Grade, Prompt, Sample
-from rollmill.engines.fetching import fetch_model, fetch_tokenizer, is_fetched
-from rollmill.engines.pool import EnginePool
 from rollmill.environments.judges import Judges
 from rollmill.environments.loader import Environments
-from rollmill.prompts.renderer import Renderer
-from rollmill.rollout.draws import WantedSample
-from rollmill.rollout.grade import StageGrader
-from rollmill.rollout.knockout import grade_choices
 from rollmill.rollout.prepare import print_audit, questions_of, tasks_of
-from rollmill.rollout.render import Brancher, knockout_rounds
-from rollmill.rollout.sampler import Sampler, stage_cache
-from rollmill.rollout.stored import model_files
+from rollmill.rollout.rehearsal import StageRehearsal, files_at_hand
 from rollmill.rollout.tree import TaskTree
-from rollmill.store.layout import Layout
 
 TASKS_AT_ONCE = 1000
 TOKENISED_PROMPTS = 50  # of each batch and stage; the others are scaled by their length
 CHARACTERS_PER_TOKEN = 3.0  # without a tokenizer
-UNKNOWN_WEIGHTS = "unknown"
 
 
 @dataclass
@@ -65,7 +51,7 @@ def estimate(config: Config, jobs: int = 1) -> list[Cost]:
     print_audit(config, audited)
     if not (tasks := [task for task in audited if not task.excluded]):
         raise InputError("No task can run. The audit above says why.")
-    fetched = {name: _files(config, name) for name in dict.fromkeys(stage.model for stage in config.stages)}
+    fetched = files_at_hand(config)
     costs = []
     with Environments.of(config, jobs) as environments, Judges(environments) as judges:
         for tree in plan.trees:
@@ -98,69 +84,17 @@ def _most(plan: Plan, tree: Tree, cost: Cost, tasks: int) -> int:
 
 class _StageEstimate:
     def __init__(self, plan: Plan, tree: Tree, name: str, fetched: ModelFiles, judges: Judges) -> None:
-        config, stage, self._files = plan.config, plan.stage(tree, name), fetched
-        if plan.trained_for(tree.round, name):
-            is_trained = Layout(config.output).model_for(plan, tree.round, name).exists()
-            unknown = replace(fetched, fingerprint=UNKNOWN_WEIGHTS)
-            self._files = model_files(config, tree.round, name) if is_trained else unknown
-        model, environment = config.models[stage.model], judges.environments[stage.environment]
-        has_template = self._files.folder is not None or model.chat_format is not None or model.is_chat
-        # Any format is near enough in length.
-        self._renderer = Renderer(
-            model if has_template else Model.model_construct(chat_format="qwen"), self._files.folder
-        )
-        self._brancher, self._unconditional = (
-            Brancher(config, each, self._renderer, self._files.fingerprint, environment)
-            for each in (stage, stage.model_copy(update={"when": None}))
-        )
-        never_started = EnginePool(1).engine(model, self._files, Path(), tree.round.name)
-        cache = stage_cache(config, stage, self._files.fingerprint)
-        self._sampler = Sampler(config, stage, self._renderer, environment, never_started, cache)
-        self._price, self._money_for_all = model.price, 0.0  # cached or not
-        self._stage, self._grader, self.cost = (
-            stage,
-            StageGrader(config, stage, judges),
-            Cost(tree.name, name),
-        )
+        self._rehearsal = StageRehearsal(plan, tree, name, fetched, judges)
+        self._stage, self.cost = self._rehearsal.stage, Cost(tree.name, name)
+        self._price, self._money_for_all = plan.config.models[self._stage.model].price, 0.0  # cached or not
 
-    def grow(self, all_trees: Sequence[TaskTree]) -> None:
-        stage, asked, unsent = self._stage, Counter[str](), Counter[str]()  # generations by prompt
-        cached: list[tuple[TaskTree, Sample]] = []
-        for tree in (each for each in all_trees if stage.applies_to(each.task.environment, each.task.family)):
-            known = all(sample.finish_reason for sample in tree.samples.values())
-            self.cost.exact &= known
-            if stage.selects:
-                for nodes, prompts in knockout_rounds(tree, stage, self._brancher.branch):
-                    found = {each.sample_id for each in self._look_up(tree, prompts, asked, unsent)}
-                    tree.add_grades(grade_choices(tree, (each for each in nodes if each.sample_id in found)))
-            else:
-                nodes, prompts = (self._brancher if known else self._unconditional).branch(tree)
-                tree.add_nodes(stage, nodes)
-                cached += [(tree, sample) for sample in self._look_up(tree, prompts, asked, unsent)]
-        self.cost.prompt_tokens += self._tokens(list(unsent))
-        self._add_money(asked, unsent)
-        grades = self._grader.grade((tree.task, sample) for tree, sample in cached)
-        for (tree, _), grade in zip(cached, grades, strict=True):
-            tree.add_grades([grade])
-
-    def _look_up(
-        self, tree: TaskTree, prompts: Sequence[Prompt], asked: Counter[str], unsent: Counter[str]
-    ) -> list[Sample]:
-        """Returns the samples that are cached. The others are counted, and get placeholders."""
-        cached, is_cached = [], {}
-        for draw, sample in self._sampler.cached(self._sampler.draws(tree.task, prompts)):
-            is_new = draw.key not in is_cached
-            is_cached[draw.key] = sample is not None
-            asked[draw.prompt.text] += is_new
-            if sample:
-                cached.append(sample)
-            else:
-                unsent[draw.prompt.text] += is_new
-                sample, tree.grades[draw.sample_id] = _placeholder(draw, self._files)
-            tree.samples[draw.sample_id] = sample
-        self.cost.generations += len(is_cached)
-        self.cost.cached += sum(is_cached.values())
-        return cached
+    def grow(self, trees: Sequence[TaskTree]) -> None:
+        demand, cost = self._rehearsal.grow(trees), self.cost
+        cost.exact &= demand.exact
+        cost.generations += demand.asked.total()
+        cost.cached += demand.asked.total() - demand.unsent.total()
+        cost.prompt_tokens += self._tokens(list(demand.unsent))
+        self._add_money(demand.asked, demand.unsent)
 
     def _add_money(self, asked: Counter[str], unsent: Counter[str]) -> None:
         if price := self._price:
@@ -179,25 +113,9 @@ class _StageEstimate:
 
     def _tokens(self, texts: Sequence[str]) -> int:
         characters = sum(map(len, texts))
-        if not texts or self._files.folder is None:
+        if not texts or self._rehearsal.files.folder is None:
             return round(characters / CHARACTERS_PER_TOKEN)
         some = list(texts[:: math.ceil(len(texts) / TOKENISED_PROMPTS)])
-        return round(characters * sum(map(len, self._renderer.encode_batch(some))) / sum(map(len, some)))
-
-
-def _placeholder(draw: WantedSample, files: ModelFiles) -> tuple[Sample, Grade]:
-    """Unlike every other reply, and known by its lack of a finish reason."""
-    sample = replace(draw.sample(files.fingerprint, text=draw.key[:12], finish_reason=""), open_thought="")
-    ids = {"task_id": sample.task_id, "stage": sample.stage, "group_id": sample.group_id}
-    return sample, Grade(**ids, sample_id=sample.sample_id, answer=sample.text, status="ok")  # type: ignore[arg-type]
-
-
-def _files(config: Config, name: str) -> ModelFiles:
-    if is_fetched(model := config.models[name]):
-        return fetch_model(model, config.cache_folder)
-    # Weights that are not here can have few cached samples, and are not worth downloading to find out.
-    try:
-        return ModelFiles(folder=fetch_tokenizer(model.model or ""), fingerprint=UNKNOWN_WEIGHTS)
-    except RollmillError as error:
-        say(f"Warning: models.{name}: tokens are estimated from characters. {error}")
-        return ModelFiles(folder=None, fingerprint=UNKNOWN_WEIGHTS)
+        return round(
+            characters * sum(map(len, self._rehearsal.renderer.encode_batch(some))) / sum(map(len, some))
+        )

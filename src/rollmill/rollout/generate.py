@@ -18,7 +18,7 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.errors import InfrastructureError
 from rollmill.core.generation import NO_REPLY
 from rollmill.core.plan import Plan
-from rollmill.core.progress import Progress, say
+from rollmill.core.progress import Progress, log, say, share_counts
 from rollmill.core.records import Grade, Node, Prompt, Sample
 from rollmill.engines.pool import EnginePool
 from rollmill.engines.protocol import Storage
@@ -27,9 +27,11 @@ from rollmill.environments.loader import Environments
 from rollmill.rollout.budget import Purse
 from rollmill.rollout.grade import StageGrader
 from rollmill.rollout.loop import Level, grow_all
+from rollmill.rollout.rehearsal import idle_sampler
 from rollmill.rollout.render import Branch, brancher_for, renderer_for
 from rollmill.rollout.sampler import Sampler, stage_cache
 from rollmill.rollout.stored import Shard, model_files
+from rollmill.rollout.tally import Tally
 from rollmill.rollout.tree import ByTask, TaskTree, task_trees
 from rollmill.rollout.undecided import Wish, undecided
 from rollmill.store.atomic import write_json
@@ -50,6 +52,23 @@ def grow_stages(shard: Shard, threads: int = 1) -> None:
     )
 
 
+def needs_no_engine(shard: Shard, name: str) -> bool:
+    """Whether the cache holds every row. False where the rows that are wanted depend on the replies."""
+    config, stage = shard.config, shard.stage(name)
+    if stage.selects or _Spender(shard, [stage]).is_adaptive:
+        return False
+    files, prompts = model_files(config, shard.tree.round, name), ByTask(shard.prompts(name))
+    with Environments.of(config) as environments:
+        sampler = idle_sampler(
+            config, stage, files, renderer_for(shard, stage), environments[stage.environment]
+        )
+        return all(
+            sample
+            for task in shard.tasks().values()
+            for _, sample in sampler.cached(sampler.draws(task, prompts.take(task.task_id)))
+        )
+
+
 async def _grow_until_agreed(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: bool) -> None:
     while await _grow(shard, stages, threads, fused=fused):
         say("Another run may have sampled the same rows. The first stored counts, so they are read again.")
@@ -67,8 +86,8 @@ async def _grow(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: b
         pool, levels = EnginePool(threads, Storage(config.cache_folder, shard.layout.spending)), []
         for stage in stages:
             files, renderer = model_files(config, shard.tree.round, stage.name), renderer_for(shard, stage)
-            log = shard.layout.log(f"engine.{shard.tree.name}.{stage.name}.{shard.index}")
-            engine = pool.engine(config.models[stage.model], files, log, shard.tree.round.name)
+            engine_log = shard.layout.log(f"engine.{shard.tree.name}.{stage.name}.{shard.index}")
+            engine = pool.engine(config.models[stage.model], files, engine_log, shard.tree.round.name)
             cache = stage_cache(config, stage, files.fingerprint)
             if cache.folder not in caches:
                 caches[cache.folder] = stack.enter_context(cache)
@@ -82,6 +101,8 @@ async def _grow(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: b
             grades = fused or spender.is_adaptive  # unfused, only in order to decide
             grader = stack.enter_context(closing(StageGrader(config, stage, judges))) if grades else None
             levels.append(Level(stage, branch, sampler, grader))
+            share_counts(stage.name, sampler.counts)
+        tallies = [await stack.enter_async_context(Tally(config, level, judges)) for level in levels]
         await stack.enter_async_context(pool)
         progress = Progress(
             f"{label}, tasks",
@@ -92,6 +113,8 @@ async def _grow(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: b
         def finish(tree: TaskTree) -> None:
             for each in tables:
                 each.add(tree)
+            for tally in tallies:
+                tally.add(tree)
             progress.advance()
 
         looks_up = spender.is_adaptive or stages[0].selects
@@ -166,16 +189,18 @@ class _StageTables(ExitStack):
 
 def _report(shard: Shard, level: Level, endings: Counter[str], variety: Counter[bool]) -> None:
     label, counts = shard.label(level.stage.name), level.sampler.counts
-    say(f"{label}: {counts['reused']:,} rows reused, {counts['new']:,} new")
+    log(f"{label}: {counts['reused']:,} rows reused, {counts['new']:,} new")
     if endings["context"]:
         say(f"{label}: {endings['context']:,} samples ran out of context")
     if endings["content_filter"]:
         say(f"{label}: a content filter refused {endings['content_filter']:,} samples")
     if endings["length"]:
-        say(f"{label}: {endings['length']:,} of {endings.total():,} replies were cut off")
+        log(f"{label}: {endings['length']:,} of {endings.total():,} replies were cut off")
     if (identical := variety[False]) and not level.stage.selects:  # a selector should agree with itself
         hint = "" if variety[True] else ". Check that the engine honours the temperature and the seed"
-        say(f"{label}: {identical:,} of {variety.total():,} groups hold only identical samples{hint}")
+        (say if hint else log)(
+            f"{label}: {identical:,} of {variety.total():,} groups hold only identical samples{hint}"
+        )
     # This file tells the next run to ask the server whether its context has grown.
     path = shard.layout.walls(shard.tree.name, level.stage.name, shard.index)
     if walls := level.sampler.shelf.walls:

@@ -9,6 +9,7 @@ from typing import Any
 from rollmill.core.config import Config
 from rollmill.core.config.references import ancestors
 from rollmill.core.config.stages import Stage
+from rollmill.core.progress import share_counts
 from rollmill.core.records import UNFINISHED_THOUGHT, Grade, Sample
 from rollmill.core.task import Task
 from rollmill.environments.judges import Judged, Judges, Submission
@@ -29,12 +30,27 @@ Waiting = tuple[Task, Sequence[Sample], "asyncio.Future[list[Grade]]"]
 def grade_stage(shard: Shard, name: str, threads: int = 1) -> None:
     stage, tasks = shard.stage(name), shard.tasks()
     if stage.selects:
-        write_rows(shard.stage_path(name, "grades"), Grade, _stored_choices(shard, stage))
+        grades = list(_stored_choices(shard, stage))
+        share_counts(name, count_right(grades))
+        write_rows(shard.stage_path(name, "grades"), Grade, grades)
         return
+    extra = set[str]()  # drawn until one was right or wrong, and so no measure of accuracy
+
+    def samples() -> Iterator[Sample]:
+        for sample in shard.samples(name, tokens=False):
+            extra.update([sample.sample_id] * sample.extra)
+            yield sample
+
     with Environments.of(shard.config, threads) as environments, Judges(environments) as judges:
         grader = StageGrader(shard.config, stage, judges)
-        grades = grader.grade((tasks[each.task_id], each) for each in shard.samples(name, tokens=False))
+        grades = grader.grade((tasks[each.task_id], each) for each in samples())
+    share_counts(name, count_right(grade for grade in grades if grade.sample_id not in extra))
     write_rows(shard.stage_path(name, "grades"), Grade, grades)
+
+
+def count_right(grades: Iterable[Grade]) -> dict[str, int]:
+    verdicts = [grade.correct for grade in grades if grade.correct is not None]
+    return {"graded": len(verdicts), "right": sum(verdicts)}
 
 
 def _stored_choices(shard: Shard, stage: Stage) -> Iterator[Grade]:
@@ -123,4 +139,6 @@ def _grade_of(place: dict[str, Any], judged: Judged) -> Grade:
         result_digest=outcome.result_digest,
         rule=outcome.rule,
         sqlite_version=outcome.sqlite_version,
+        fragile=outcome.fragile,
+        mistakes=list(outcome.mistakes),
     )

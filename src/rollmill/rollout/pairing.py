@@ -1,5 +1,6 @@
 """Chooses the preference pairs of one group: by score alone, or by a duel."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -112,11 +113,13 @@ def choose_pairs(
     """Chosen and rejected sides: the best pair first, then those that reuse the fewest texts."""
     replied = (each for each in reversed(group) if each.sample.finish_reason not in NO_REPLY)
     distinct = {(e.sample.group_id, e.text, e.score, e.sample.finish_reason): e for e in replied}.values()
+    eligible = [each for each in distinct if _may_be_chosen(each, rules)]
+    best_sound = max((each.score for each in eligible if not each.grade.fragile), default=-math.inf)
     ranked = sorted(
         (
             (chosen, rejected)
-            for chosen in distinct
-            if _may_be_chosen(chosen, rules)
+            for chosen in eligible
+            if not chosen.grade.fragile or chosen.score > best_sound
             for rejected in distinct
             if 0 < margin(chosen, rejected) >= rules.min_margin and chosen.text != rejected.text
         ),

@@ -15,13 +15,13 @@ from rollmill.core.config import Config
 from rollmill.core.errors import RollmillError
 from rollmill.core.progress import say
 from rollmill.core.task import Task
-from rollmill.engines.fetching import fetch_model, fetch_template
+from rollmill.engines.fetching import fetch_template
 from rollmill.environments.loader import Environments
 from rollmill.environments.reading import audited_tasks, read_questions
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.replies import open_thought
 from rollmill.rollout.replay import with_replies
-from rollmill.store.atomic import write_json, write_jsonl, write_text
+from rollmill.store.atomic import write_jsonl, write_text
 from rollmill.store.layout import Layout
 from rollmill.store.tables import read_rows, write_rows
 
@@ -52,11 +52,6 @@ def _open_thought(config: Config, name: str) -> str:
         return ""
 
 
-def write_model_files(config: Config, name: str, *, output: Path | None = None) -> None:
-    files = fetch_model(config.models[name], config.cache_folder)
-    write_json(output or Layout(config.output).fetched_model(name), files)
-
-
 def write_tasks(
     config: Config, threads: int = 1, *, questions: Path | None = None, output: Path | None = None
 ) -> None:
@@ -72,7 +67,9 @@ def write_tasks(
 
 
 def print_audit(config: Config, tasks: Sequence[Task]) -> None:
-    Console(stderr=True).print(audit_table(tasks))
+    with (console := Console(stderr=True, color_system=None)).capture() as table:
+        console.print(audit_table(tasks))
+    say(table.get().rstrip())
     idle = Counter(
         t.family for t in tasks if not t.excluded and not config.stages_for(t.environment, t.family)
     )
@@ -98,6 +95,7 @@ def _audited(config: Config, questions: Sequence[Task], jobs: int, *, cached: bo
             seed=config.seed,
             untrainable=config.audit.untrainable,
             staged={stage.environment for stage in config.stages},
+            corrections=config.audit.corrections,
         )
 
 
@@ -118,6 +116,9 @@ def audit_table(tasks: Sequence[Task]) -> RenderableType:
             kind, _, detail = task.excluded.partition(": ")
             excluded[kind][task.split] += 1
             examples.setdefault(kind, f"{kind}, such as task {task.task_id}: {detail}")
+
+    if checked := [task for task in tasks if task.gold_columns_kept is not None]:
+        totals["every gold column kept"] = Counter(task.split for task in checked if task.gold_columns_kept)
 
     splits = list(totals["tasks"])
     table = Table("Audit", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)

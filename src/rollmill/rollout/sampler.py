@@ -94,6 +94,7 @@ class Sampler:
                 batch, await self._compute(tree.task, batch, prompts, follow_ups), strict=True
             ):
                 keep(draw, row)
+                self.counts["tokens"] += tree.samples[draw.sample_id].completion_tokens or 0
 
         async with asyncio.TaskGroup() as group:
             for part in self._parts([first for first, *_ in alike.values()]):

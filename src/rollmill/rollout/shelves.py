@@ -137,7 +137,8 @@ class ServerShelf(Shelf[Cached], ABC):
         self._fits, self._too_long = 0, math.inf  # lengths of witnesses
 
     async def put(self, engine: Engine, draw: WantedSample, row: Cached, follow_up: str | None) -> Cached:
-        row = replace(row, room=await self._room(cast("Client", engine), draw, row))
+        if room := await self._room(cast("Client", engine), draw, row):
+            row = replace(row, room=room)
         if not follow_up or row != self.look_up([draw])[0].get(draw.key):  # a repeat only lengthens the chain
             self.cache.put(follow_up or draw.key, row)
         return row
@@ -263,6 +264,7 @@ def _padded(text: str) -> str:
 
 def _acted_on_a_thought(draw: WantedSample, row: Completion | Episode) -> bool:
     """Releases before 0.3 ran what a model only mused about. Such an episode is no sample of the model."""
-    opened_by = open_thought(draw.prompt.text)
-    acted = (turn for turn in row.turns if turn.action) if isinstance(row, Episode) else ()
+    if not isinstance(row, Episode):
+        return False
+    opened_by, acted = open_thought(draw.prompt.text), (turn for turn in row.turns if turn.action)
     return any(not parse_reply(turn.content, opened_by).content.strip() for turn in acted)

@@ -20,7 +20,7 @@ from rollmill.rollout.stored import Shard
 OfTask = TypeVar("OfTask", Prompt, Node, Sample, Grade, Credit, Leaf, Pair, TaskScore)
 
 ROW_BYTES = 600  # what a small record takes in memory
-_Tokens = tuple[list[int] | None, list[float] | None, list[Segment] | None]
+_packed_tokens = msgspec.msgpack.Decoder(tuple[list[int] | None, list[float] | None, list[Segment] | None])
 
 
 @dataclass
@@ -81,7 +81,7 @@ class TaskTree:
         if (packed := self._tokens.get(sample.sample_id)) is None:
             return sample
         packed = packed if sample.turns is None else zlib.decompress(packed)
-        token_ids, logprobs, segments = msgspec.msgpack.decode(packed, type=_Tokens)
+        token_ids, logprobs, segments = _packed_tokens.decode(packed)
         return replace(sample, token_ids=token_ids, logprobs=logprobs, segments=segments)
 
     def _grown(self, size: int) -> None:

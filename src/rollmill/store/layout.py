@@ -84,6 +84,11 @@ class Layout:
             yield source, [folder / f"predict_{tree.split}{suffix}" for suffix in suffixes]
 
     @property
+    def trial(self) -> Path:
+        """Where `rollmill try` keeps its tables."""
+        return self.root / "try"
+
+    @property
     def export(self) -> Path:
         return self.root / "export"
 
@@ -112,6 +117,17 @@ class Layout:
     def slurm_runs(self) -> Path:
         """The names of the SLURM jobs that may still be at work here."""
         return self.logs / "slurm-runs.txt"
+
+    @property
+    def run_record(self) -> Path:
+        return self.logs / "run.json"
+
+    def job_state(self, job: str) -> Path:
+        return self.logs / "states" / f"{job}.json"
+
+    def attempt_log(self, rule: str, *wildcards: str) -> Path:
+        """The log that a rule declares. Snakemake deletes it before each attempt."""
+        return self.logs / "latest" / f"{'.'.join([rule, *wildcards])}.log"
 
     def log(self, job: str) -> Path:
         return self.logs / f"{job.replace('/', '.')}.log"

@@ -1,6 +1,7 @@
 """Typed parquet tables. A record class is its table's schema."""
 
 import dataclasses
+import itertools
 import types
 import typing
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -10,7 +11,6 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 import msgspec
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rollmill.core.errors import InputError
@@ -88,8 +88,18 @@ def read_rows(
         columns = [name for name in file.schema_arrow.names if name in wanted]
         for group in range(file.num_row_groups):  # one by one, as a batch would span them whatever their size
             for batch in file.iter_batches(BATCH_ROWS, [group], columns, use_threads=False):
-                kept = batch.filter(where(batch)) if where else batch
-                yield from msgspec.convert(kept.to_pylist(), list[kind])  # type: ignore[valid-type]
+                for kept in _stretches(batch, where(batch)) if where else [batch]:
+                    yield from msgspec.convert(kept.to_pylist(), list[kind])  # type: ignore[valid-type]
+
+
+def _stretches(batch: pa.RecordBatch, is_kept: Sequence[bool]) -> Iterator[pa.RecordBatch]:
+    """`batch.filter` would import `pyarrow.compute`, which takes a tenth of a short job's time."""
+    start = 0
+    for keeps, run in itertools.groupby(is_kept):
+        length = len(list(run))
+        if keeps:
+            yield batch.slice(start, length)
+        start += length
 
 
 def open_table(path: Path) -> pq.ParquetFile:
@@ -116,8 +126,8 @@ def _naming_damage(path: Path) -> Iterator[None]:
 
 def _require_order(file: pq.ParquetFile, task_order: Iterable[str]) -> None:
     remaining = iter(task_order)
-    runs = pc.run_end_encode(file.read(["task_id"], use_threads=False)["task_id"].combine_chunks())
-    for task_id in runs.values.to_pylist():
+    batches = file.iter_batches(columns=["task_id"], use_threads=False)
+    for task_id, _ in itertools.groupby(each for batch in batches for each in batch["task_id"].to_pylist()):
         if task_id not in remaining:  # this uses up the tasks before it
             raise ValueError(f"its rows of task {task_id!r} are out of order, or from another run")
 

@@ -15,7 +15,7 @@ from rollmill.store.cache import LABEL_FILE
 from rollmill.store.locks import is_locked
 
 # Pruning deletes folders, so it goes by name and never touches what else shares the cache's folder.
-KINDS = ("samples", "episodes", "replies", "executions", "schemas", "tests", "models")
+KINDS = ("samples", "episodes", "replies", "executions", "probes", "schemas", "tests", "models")
 TRAINING_SUFFIX, LOCK_SUFFIX = ".training", ".lock"  # beside the folder that the weights will get
 ABANDONED_AFTER_S = 24 * 3600
 

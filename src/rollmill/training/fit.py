@@ -15,7 +15,7 @@ from peft import LoraConfig
 from transformers import PrinterCallback, TrainerCallback
 
 from rollmill.core.errors import ConfigError, InfrastructureError, suggest
-from rollmill.core.progress import REPORT_EVERY_S, say
+from rollmill.core.progress import REPORT_EVERY_S, Position, log, say, share_position
 from rollmill.core.task import Task
 from rollmill.prompts.renderer import Renderer
 from rollmill.reward import TaskRewarder
@@ -181,7 +181,7 @@ class _StepLines(TrainerCallback):  # type: ignore[misc]
     """Progress as plain lines. It also ends a run whose loss is no longer a number."""
 
     def __init__(self, key: str) -> None:
-        self._key, self._reported = key, -math.inf
+        self._key, self._reported, self._started = key, -math.inf, time.time()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if "loss" not in logs:
@@ -189,10 +189,11 @@ class _StepLines(TrainerCallback):  # type: ignore[misc]
         step = f"step {state.global_step:,}/{state.max_steps:,}"
         if not math.isfinite(logs["loss"]):
             raise ConfigError(f"{self._key}: training diverged at {step}. Lower `learning_rate`.")
+        share_position(Position("step", state.global_step, state.max_steps, self._started))
         if time.monotonic() - self._reported >= REPORT_EVERY_S or state.global_step == state.max_steps:
             self._reported = time.monotonic()
             figures = ", ".join(f"{name} {logs[name]:.4f}" for name in ("loss", "reward") if name in logs)
-            say(f"{self._key}: {step}, {figures}")
+            log(f"{self._key}: {step}, {figures}")
 
 
 def execution_reward(tasks: Iterable[Task], stop: tuple[str, ...], jobs: int) -> Reward:

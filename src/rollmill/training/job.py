@@ -218,9 +218,7 @@ class Training:
         if self.recipe.method != "grpo":
             return example.digest
         task = self.tasks[example.row["task_id"]]
-        return digest(
-            example.digest, task.gold_sql or task.target_json, task.content_digest or task.definition
-        )
+        return digest(example.digest, task.target_key, task.content_digest or task.definition)
 
 
 def _declared_context(folder: Path) -> int | None:

@@ -37,12 +37,20 @@ def grade(
     extract: Annotated[
         bool, typer.Option("--extract", help="The file holds raw replies. Find the query in each.")
     ] = False,
+    suite: Annotated[
+        bool,
+        typer.Option("--suite", help="An answer must match on every .sqlite file in its database's folder."),
+    ] = False,
+    probes: Annotated[
+        int, typer.Option(help="Run right answers again on this many altered copies of the database.")
+    ] = 0,
 ) -> None:
     """Grade predicted SQL by running it, as BIRD's and Spider's own graders do."""
     from rich.console import Console
 
     from rollmill.core.config.grading import Grading
     from rollmill.core.cores import usable_cores
+    from rollmill.environments.sql.other_engines import refusal
     from rollmill.environments.sql.predictions.reading import read_benchmark, read_pairs
     from rollmill.environments.sql.predictions.verdicts import judge, scorecard, write_verdicts
 
@@ -51,22 +59,25 @@ def grade(
         "max_rows": max_rows,
         "memory_mb": memory_mb,
         "drop_distinct": drop_distinct,
+        "suite": suite,
+        "probes": probes,
     }
     with blaming_flags():
         grading = Grading.model_validate({"rule": rule} | {k: v for k, v in given.items() if v is not None})
     if not databases.exists():
-        raise InputError(f"--databases: {databases} does not exist.")
+        reason = refusal(databases)
+        raise InputError(f"--databases {reason}" if reason else f"--databases: {databases} does not exist.")
     if out:
         _require_writable(out, inputs=[file, databases, *filter(None, [data])])
 
     if data:
-        predictions = read_benchmark(file, data, databases, extract=extract)
+        predictions = read_benchmark(file, data, databases, extract=extract, is_spider=rule == "spider")
     else:
         predictions = read_pairs(file, databases, extract=extract)
     verdicts = judge(predictions, grading, jobs or usable_cores())
     Console().print(scorecard(predictions, verdicts, grading))
     if out:
-        write_verdicts(out, predictions, verdicts, grading.rule_label)
+        write_verdicts(out, predictions, verdicts, grading)
         typer.echo(f"Wrote {out}")
 
 

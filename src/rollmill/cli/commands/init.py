@@ -1,25 +1,63 @@
 """`rollmill init` and `rollmill templates`: files for the user to edit."""
 
 import shlex
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from rollmill.core.errors import InputError
 
-STARTER_FILES = ("config.yaml", "demo/**/*", "profiles/**/*", "envs/*")
+SHARED_FILES = ("config.schema.json", "profiles/**/*", "envs/*")
+EXAMPLES = {  # the files that go to the top of the folder, and those that keep their places
+    "sql": ("config.yaml", ("demo/**/*",)),
+    "agents": (
+        "examples/agents/config.yaml",
+        ("demo/**/*", "examples/agents/*.jsonl", "examples/agents/repos/**/*"),
+    ),
+    "environment": ("examples/sums/*", ()),
+}
+SCHEMA_LINE = b"# yaml-language-server: $schema=config.schema.json\n"
+SNAKEFILE = """\
+# Lets plain `snakemake` run rollmill's workflow in this folder. Your own rules can go below.
+from rollmill.cli.workflow import workflow_folder
 
 
-def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
-    """Write a starter config, the demo data and the cluster profile."""
+include: workflow_folder() / "Snakefile"
+
+
+rule everything:
+    default_target: True
+    input:
+        rules.all.input,
+"""
+
+
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path(),
+    example: Annotated[
+        Literal["sql", "agents", "environment"],
+        typer.Option(help="Start from text-to-SQL, many-turn agents, or an environment of your own."),
+    ] = "sql",
+) -> None:
+    """Write a config that runs, with its data, a Snakefile, the cluster profile and conda environments."""
     from rollmill.cli.workflow import workflow_folder
 
     root = workflow_folder()
-    found = [path for pattern in STARTER_FILES for path in root.glob(pattern) if path.is_file()]
-    _copy_new({folder / path.relative_to(root): path for path in found})
+    top, placed = EXAMPLES[example]
+    files = {
+        path.relative_to(root): path for pattern in (*SHARED_FILES, *placed) for path in root.glob(pattern)
+    }
+    files |= {Path(path.name): path for path in root.glob(top)}
+    contents = {
+        folder / name: path.read_bytes()
+        for name, path in files.items()
+        if path.is_file() and path.suffix != ".pyc"
+    }
+    config = folder / "config.yaml"
+    contents[config] = SCHEMA_LINE + contents[config].removeprefix(SCHEMA_LINE)
+    _write_new(contents | {folder / "Snakefile": SNAKEFILE.encode()})
     enter = "" if folder == Path() else f"cd {shlex.quote(str(folder))} && "
     typer.echo(f"Next: {enter}rollmill run")
 
@@ -32,15 +70,15 @@ def templates(
     from rollmill.prompts.templates import builtin_templates
 
     chosen = [path for name, path in builtin_templates().items() if name.startswith("mats/") == mats]
-    _copy_new({folder / path.name: path for path in chosen})
+    _write_new({folder / path.name: path.read_bytes() for path in chosen})
 
 
-def _copy_new(sources: Mapping[Path, Path]) -> None:
+def _write_new(sources: Mapping[Path, bytes]) -> None:
     kept = [target for target in sources if target.exists()]
     for target in sources.keys() - kept:
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(sources[target], target)
+            target.write_bytes(sources[target])
         except OSError as error:
             raise InputError(f"Cannot write {target}: {error.strerror}.") from None
     for target in kept:

@@ -63,6 +63,7 @@ def rollouts(
     split: Annotated[str, _flag("split", "`train` also exports pairs and RL prompts.")] = "eval",
     work_dir: Annotated[Path | None, _flag("work_dir", "By default, <output_file>.rollmill.")] = None,
     cache: Annotated[Path, _flag("cache", "The row cache.")] = Path("rollmill-cache"),
+    cores: Annotated[int | None, _flag("cores", "The most cores to use. By default, all.", min=1)] = None,
 ) -> None:
     """Run the workflow from the flags of a MATS-style rollout driver."""
     import yaml
@@ -113,7 +114,7 @@ def rollouts(
         write_text(work / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
         if revision is None:
             unfinished.write_text(label)
-        _run_workflow(work / "config.yaml")
+        _run_workflow(work / "config.yaml", cores)
         with replacing(output_file) as scratch:
             shutil.copyfile(Layout(work).trajectories(f"round0/{split}"), scratch)
         unfinished.unlink(missing_ok=True)
@@ -143,12 +144,12 @@ def _revision_of_this_run(unfinished: Path) -> str:
     return f"run-{uuid.uuid4().hex[:12]}"
 
 
-def _run_workflow(config: Path) -> None:
-    from rollmill.cli.workflow import snakemake_command
+def _run_workflow(config: Path, cores: int | None) -> None:
+    from rollmill.cli.workflow import snakemake_command, with_display
 
-    # Snakemake's own lock would outlive a killed run, and this command has no --unlock.
-    command = snakemake_command(["--nolock", "--quiet", "rules", "host"], [config])
-    with subprocess.Popen(command) as workflow:
+    # This command holds a lock of its own.
+    command = snakemake_command(["--nolock", "--cores", str(cores or "all")], [config])
+    with subprocess.Popen(command, env=with_display()) as workflow:
         # Ctrl-C reaches Snakemake by itself, and it must be waited for while it stops its jobs.
         signal.signal(signal.SIGINT, lambda *_: None)
         signal.signal(signal.SIGTERM, lambda *_: workflow.terminate())

@@ -21,6 +21,9 @@ class ForwardingCommand(TyperCommand):
 def run(
     context: typer.Context,
     configfile: Annotated[list[Path] | None, typer.Option(help="Use this in place of config.yaml.")] = None,
+    show_snakemake: Annotated[
+        bool, typer.Option("--show-snakemake", help="Print all that Snakemake and the jobs say.")
+    ] = False,
 ) -> None:
     """Run the workflow. Other flags and targets go to Snakemake.
 
@@ -28,7 +31,7 @@ def run(
 
     Often wanted: -n (list the jobs), --cores N, --forcerun RULE, --profile profiles/slurm.
     """
-    from rollmill.cli.workflow import readable_config, snakemake_command
+    from rollmill.cli.workflow import readable_config, snakemake_command, with_display
 
     command = snakemake_command(context.args, [readable_config(path) for path in configfile or ()])
-    os.execv(command[0], command)
+    os.execve(command[0], command, os.environ if show_snakemake else with_display())

@@ -11,12 +11,15 @@ Flag = Literal[
     "null_gold",
     "tie_at_limit",
     "unstable_gold",
+    "broken_alternative",
+    "corrected_gold",
     "repeated_question",
     "heldout_question",
     "heldout_sql_shape",
     "heldout_database",
     "no_ready_prompt",
     "schema_over_budget",
+    "gold_column_dropped",
     "tests_hit_limit",
     "pass_to_pass_fails",
     "missing_import",
@@ -63,10 +66,13 @@ class SchemaText(Section):
     """Use BIRD's description files and `tables.json` where they exist."""
     max_tokens: PositiveInt | None = None
     """A budget in estimated tokens, met by dropping values and then descriptions."""
+    # Left out of dumps when unset, so that the digests of runs without it stay what they were.
+    max_columns: PositiveInt | None = Field(default=None, exclude_if=lambda limit: limit is None)
+    """Show at most this many columns, keys included: those that the question most likely needs."""
 
 
 class Audit(Section):
-    """What follows from the audit's flags."""
+    """What follows from the audit's flags, and from your own review."""
 
     untrainable: tuple[Flag | Name, ...] = (
         "empty_gold",
@@ -79,3 +85,5 @@ class Audit(Section):
         "fail_to_pass_missing",
     )
     """Flags that keep a task out of every export. Those that your own environment sets may be listed too."""
+    corrections: Place | None = None
+    """A file whose rows have a `task_id`, and a corrected `sql` or a reason to `drop` the task."""

@@ -1,10 +1,13 @@
 """How answers are executed and compared."""
 
+import operator
 from typing import Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
 from rollmill.core.config.section import Section, complaint
+
+MAX_PROBES = 100
 
 
 class Grading(Section):
@@ -24,9 +27,14 @@ class Grading(Section):
     """A query that needs more memory is `too_large`."""
     preview: Literal["table", "pandas"] = "table"
     """How result rows are shown to a model."""
-    # Left out of a dump at its default, as keys of stored rows hold this section.
+    # These are left out of a dump at their defaults, as keys of stored rows hold this section.
     pick: Literal["final", "first"] = Field(default="final", exclude_if=lambda pick: pick == "final")
     """Which of a reply's queries is graded: the one it settles on, or the first, as older drivers do."""
+    suite: bool = Field(default=False, exclude_if=operator.not_)
+    """An answer must match on every `.sqlite` file in its database's folder, as in Spider's test suite."""
+    probes: int = Field(default=0, ge=0, le=MAX_PROBES, exclude_if=operator.not_)
+    """Run right answers again on this many altered copies of the database. One that differs from the gold
+    there is `fragile`, and one that ignores the data gets no reward. 3 is a good number."""
 
     @model_validator(mode="after")
     def _only_spider_drops_distinct(self) -> Self:

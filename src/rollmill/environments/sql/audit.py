@@ -1,49 +1,84 @@
 """Runs each gold query before any model does, and says what is wrong with it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+import itertools
+import re
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from rollmill.core.config.grading import Grading
 from rollmill.core.errors import InputError
 from rollmill.core.task import Task
-from rollmill.environments.sql.databases import content_digests, locate
+from rollmill.environments.sql.databases import content_digests, locate, suite_files
 from rollmill.environments.sql.executor import Executor, UnreadableDatabaseError
 from rollmill.environments.sql.grader import chunks, graded_text
-from rollmill.environments.sql.lexer import tokens
 from rollmill.environments.sql.messages import Database, Execution, Query
 from rollmill.environments.sql.preview import PreviewStyle, describe
 
 _EXCLUSIONS = {"timeout": "gold_timeout", "too_large": "gold_too_large", "no_sql": "no_gold"}
 _GOLD_FLAGS = ("empty_gold", "null_gold", "tie_at_limit", "unstable_gold")
+_LIMIT = re.compile(r"\blimit\b", re.IGNORECASE)
 
-GoldFinding = tuple[str | None, list[str], str | None]  # the exclusion, the flags and the result's preview
+
+class GoldFinding(NamedTuple):
+    excluded: str | None
+    flags: tuple[str, ...] = ()
+    preview: str | None = None
 
 
 def audit(executor: Executor, grading: Grading, tasks: Sequence[Task], cache: Path | None) -> list[Task]:
-    databases, unusable = open_databases(executor, {task.db_path for task in tasks if not task.excluded})
-    digests = content_digests(set(databases.values()), cache)
-    golds = [
-        Query(databases[task.db_path], graded_text(grading, task.gold_sql or ""))
-        if not task.excluded and task.db_path in databases
-        else None
-        for task in tasks
-    ]
-    distinct = sorted(dict.fromkeys(filter(None, golds)), key=lambda query: query.database.path)
-    findings: dict[Query, GoldFinding] = {}
-    for chunk, advance in chunks("Checking gold queries", distinct):
-        findings.update(_examine(executor, chunk, digests, grading.preview, advance))
+    places, unusable = _places(executor, grading, {task.db_path for task in tasks if not task.excluded})
+    digests = content_digests(set(itertools.chain(*places.values())), cache)
 
-    settings, audited = grading.model_dump_json(), []
-    for task, gold in zip(tasks, golds, strict=True):
-        if gold is None:
-            audited.append(replace(task, excluded=task.excluded or unusable[task.db_path]))
-            continue
-        excluded, flags, result = findings[gold]
-        flags = [flag for flag in task.flags if flag not in _GOLD_FLAGS] + flags
-        found = replace(task, excluded=excluded, flags=flags, gold_result=result)
-        audited.append(replace(found, content_digest=digests[gold.database], grading=settings))
-    return audited
+    def runs(task: Task, gold: str) -> list[Query]:
+        return [Query(database, graded_text(grading, gold)) for database in places[task.db_path]]
+
+    runnable = [task for task in tasks if not task.excluded and task.db_path in places]
+    every = {query for task in runnable for gold in task.golds or [""] for query in runs(task, gold)}
+    findings: dict[Query, GoldFinding] = {}
+    own, settings = {databases[0] for databases in places.values()}, grading.model_dump_json()
+    for chunk, advance in chunks(
+        "Checking gold queries", sorted(every, key=lambda q: (q.database.path, q.sql))
+    ):
+        findings.update(_examine(executor, chunk, digests, grading.preview, own, advance))
+
+    def audited(task: Task) -> Task:
+        if task.excluded or task.db_path not in places:
+            return replace(task, excluded=task.excluded or unusable[task.db_path])
+        by_gold = {gold: [findings[query] for query in runs(task, gold)] for gold in task.golds or [""]}
+        found = _with_findings(task, by_gold)
+        return replace(found, content_digest=digests[places[task.db_path][0]], grading=settings)
+
+    return list(map(audited, tasks))
+
+
+def _places(
+    executor: Executor, grading: Grading, paths: Iterable[str | None]
+) -> tuple[dict[str | None, list[Database]], dict[str | None, str]]:
+    """Each usable database with the rest of its suite after it, and the exclusion for each of the others."""
+    databases, unusable = open_databases(executor, paths)
+    places = {}
+    for path, database in databases.items():
+        others, damaged = open_databases(executor, suite_files(path) if grading.suite else ())
+        if damaged:
+            unusable[path] = next(iter(damaged.values()))
+        else:
+            places[path] = [database, *others.values()]
+    return places, unusable
+
+
+def _with_findings(task: Task, by_gold: Mapping[str, Sequence[GoldFinding]]) -> Task:
+    """The task keeps the gold queries that run on every database, and has the flags of them all."""
+    flags = [flag for flag in task.flags if flag not in _GOLD_FLAGS]
+    faults = {gold: [each.excluded for each in found if each.excluded] for gold, found in by_gold.items()}
+    sound = {gold: found[0] for gold, found in by_gold.items() if not faults[gold]}
+    if not sound:
+        return replace(task, excluded=next(iter(faults.values()))[0], flags=flags, gold_result=None)
+    flags += [flag for flag in _GOLD_FLAGS if any(flag in finding.flags for finding in sound.values())]
+    flags += ["broken_alternative"] if len(sound) < len(by_gold) else []
+    first, *others = sound
+    return replace(task, gold_sql=first, other_golds=others, flags=flags, gold_result=sound[first].preview)
 
 
 def open_databases(
@@ -71,64 +106,55 @@ def _examine(
     golds: Sequence[Query],
     digests: Mapping[Database, str],
     style: PreviewStyle,
+    own: Container[Database],
     advance: Callable[[float], None],
 ) -> Iterator[tuple[Query, GoldFinding]]:
+    """The tasks' `own` databases decide the flags. On the rest of a suite, a gold only has to run."""
     ran = executor.run(golds, digests, lambda share: advance(share / 2))
-    probes = {
-        gold: [Query(gold.database, sql) for sql in tie_probes(gold.sql, len(execution.columns))]
+    variants = {
+        gold: [Query(gold.database, sql) for sql in tie_variants(gold.sql, len(execution.columns))]
         for gold, execution in ran.items()
-        if execution.status == "ok" and not execution.unstable
+        if execution.status == "ok" and not execution.unstable and gold.database in own
     }
-    probed = executor.run(
-        (q for each in probes.values() for q in each), digests, lambda share: advance(share / 2)
-    )
+    varied = executor.run(itertools.chain(*variants.values()), digests, lambda share: advance(share / 2))
     for gold, execution in ran.items():
-        yield gold, _finding(execution, [probed[probe] for probe in probes.get(gold, ())], style)
+        if execution.status == "ok":
+            yield gold, _finding(execution, [varied[each] for each in variants.get(gold, ())], style)
+        else:
+            yield (
+                gold,
+                GoldFinding(gold_exclusion(execution, None if gold.database in own else gold.database)),
+            )
 
 
-def gold_exclusion(failed: Execution) -> str:
-    return f"{_EXCLUSIONS.get(failed.status, 'gold_error')}: {failed.error}"
+def gold_exclusion(failed: Execution, of_suite: Database | None = None) -> str:
+    where = f" (on {of_suite.path}, in its suite)" if of_suite else ""
+    return f"{_EXCLUSIONS.get(failed.status, 'gold_error')}: {failed.error}{where}"
 
 
-def _finding(gold: Execution, probes: list[Execution], style: PreviewStyle) -> GoldFinding:
-    if gold.status != "ok":
-        return gold_exclusion(gold), [], None
-    tied = any(probe.status == "ok" and probe.set_digest != gold.set_digest for probe in probes)
+def _finding(gold: Execution, variants: list[Execution], style: PreviewStyle) -> GoldFinding:
+    tied = any(each.status == "ok" and each.set_digest != gold.set_digest for each in variants)
     raised = (gold.row_count == 0, gold.only_null, tied, gold.unstable)
-    flags = [flag for flag, applies in zip(_GOLD_FLAGS, raised, strict=True) if applies]
-    return None, flags, describe(gold, style)[1]
+    return GoldFinding(None, tuple(itertools.compress(_GOLD_FLAGS, raised)), describe(gold, style)[1])
 
 
-@dataclass
-class _Scope:
-    """The statement, or one pair of parentheses in it."""
+def tie_variants(sql: str, columns: int) -> Iterator[str]:
+    """For each LIMIT, the query with ties broken one way and the other. Without a tie, all agree with it.
 
-    columns: int = 1
-    in_select_list: bool = False
-    ordered: bool = False
+    The keys are put into the text as written, since sqlglot's own text can give another result.
+    """
+    if not (keywords := [found.start() for found in _LIMIT.finditer(sql)]):
+        return
+    from sqlglot import exp
 
+    from rollmill.environments.sql.syntax import parse
 
-def tie_probes(sql: str, columns: int) -> list[str]:
-    """For each LIMIT, the query with ties broken one way and the other. Without a tie, all agree with it."""
-    if "limit" not in sql.lower():
-        return []
-    probes, scopes = [], [_Scope()]
-    for token in tokens(sql):
-        word, scope = token[0].upper(), scopes[-1]
-        if word == "(":
-            scopes.append(_Scope())
-        elif word == ")" and len(scopes) > 1:
-            scopes.pop()
-        elif word == "SELECT":
-            scopes[-1] = _Scope(in_select_list=True)
-        elif word == "," and scope.in_select_list:
-            scope.columns += 1
-        elif word in ("FROM", "WHERE", "GROUP", "ORDER"):
-            scope.in_select_list, scope.ordered = False, word == "ORDER"
-        elif word == "LIMIT":
-            width = columns if len(scopes) == 1 else scope.columns
+    statement = parse(sql)
+    for limit in statement.find_all(exp.Limit) if statement else ():
+        query, starts = limit.parent, [node.meta["start"] for node in limit.walk() if "start" in node.meta]
+        if isinstance(query, exp.Query) and starts:
+            at = max((each for each in keywords if each < min(starts)), default=0)
+            width = columns if query is statement else len(query.selects)
             for direction in ("ASC", "DESC"):
                 keys = ", ".join(f"{position + 1} {direction}" for position in range(width))
-                clause = f"{',' if scope.ordered else ' ORDER BY'} {keys} "
-                probes.append(sql[: token.start()] + clause + sql[token.start() :])
-    return probes
+                yield f"{sql[:at]}{',' if query.args.get('order') else ' ORDER BY'} {keys} {sql[at:]}"

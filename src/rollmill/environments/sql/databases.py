@@ -1,10 +1,11 @@
 """What identifies a database: its files' state within a process, its content in the cache."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from rollmill.core.errors import InputError
 from rollmill.core.ids import digest
+from rollmill.core.progress import say
 from rollmill.environments.sql.messages import Database
 from rollmill.environments.sql.read_only import database_files
 from rollmill.store.digests import remembered_digest
@@ -18,6 +19,24 @@ def locate(path: str | None) -> Database:
     return Database(
         real, repr([(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])
     )
+
+
+def suite_files(path: str | None) -> list[str]:
+    """The other databases of its folder. Hidden files are what macOS leaves in an archive."""
+    own = Path(path or "")
+    return sorted(str(each) for each in own.parent.glob("[!.]*.sqlite") if each != own and each.is_file())
+
+
+def mention_unused_suites(paths: Iterable[str | None], setting: str) -> None:
+    """Only a folder that is named after its database is taken for a suite, and not one of unlike ones."""
+    own_folders = (
+        path for path in dict.fromkeys(paths) if path and Path(path).parent.name == Path(path).stem
+    )
+    if unused := [file for path in own_folders for file in suite_files(path)]:
+        say(
+            f"Note: the databases' folders hold other .sqlite files ({len(unused):,}, such as {unused[0]}), "
+            f"which are not graded on. To grade on the whole test suite, use {setting}."
+        )
 
 
 def content_digests(databases: Collection[Database], cache: Path | None) -> dict[Database, str]:

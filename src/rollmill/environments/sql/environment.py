@@ -1,6 +1,7 @@
 """Text-to-SQL tasks on read-only SQLite."""
 
 import functools
+import itertools
 import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
@@ -17,11 +18,11 @@ from rollmill.core.task import COLUMN_INPUTS, Task
 from rollmill.environments.base import Environment, Outcome, Reader, Session, Setup, Step
 from rollmill.environments.sql import rows
 from rollmill.environments.sql.audit import audit
-from rollmill.environments.sql.databases import content_digests, locate
+from rollmill.environments.sql.databases import content_digests, locate, mention_unused_suites
 from rollmill.environments.sql.executor import SQLITE_VERSION, Executor
 from rollmill.environments.sql.extraction import final_sql, first_sql, submitted_sql
-from rollmill.environments.sql.grader import Attempt, grade
-from rollmill.environments.sql.messages import Query
+from rollmill.environments.sql.grader import Attempt, grade, open_probes, suite_of
+from rollmill.environments.sql.messages import Database, Query
 from rollmill.environments.sql.overlap import Overlap
 from rollmill.environments.sql.predictions.one_line import one_line
 from rollmill.environments.sql.preview import describe
@@ -55,6 +56,8 @@ class SqlEnvironment(Environment):
         self._executor = Executor(grading, cache=cache, jobs=jobs)
         self._explorer = Executor(grading, cache=None, jobs=max(jobs, MIN_EXPLORERS))
         self._exploring_threads = ThreadPoolExecutor(self._explorer.workers, "sql-session")
+        self._probes = open_probes(grading, cache)
+        self._digests: dict[Database, str] = {}  # of the databases that no task has one for
 
     @classmethod
     def create(cls, options: Mapping[str, Any], setup: Setup) -> Self:
@@ -69,10 +72,20 @@ class SqlEnvironment(Environment):
         return task.db_id or "", task.question, task.evidence
 
     def watched_files(self, source: DataSource, own: Sequence[Row]) -> Iterable[Path]:
-        return rows.watched_files(source, own)
+        return rows.watched_files(source, own, suite=self._grading.suite)
 
     def audit(self, tasks: Sequence[Task]) -> list[Task]:
-        return audit(self._executor, self._grading, tasks, self._cache)
+        audited = audit(self._executor, self._grading, tasks, self._cache)
+        if self._probes and self._cache:  # here, so that jobs side by side do not each build them
+            self._probes.build(_audited_digests(task for task in audited if not task.excluded))
+        return audited
+
+    def corrected(self, task: Task, row: Row) -> Task:
+        if not row.filled(*rows.GOLD_COLUMNS) or not (golds := rows.gold_fields(row))["gold_sql"]:
+            return task
+        if golds == {"gold_sql": task.gold_sql, "other_golds": []}:  # the list to review shows only that one
+            return task
+        return replace(task, **golds, excluded=task.excluded if task.gold_sql else None)
 
     def auditor(self, source: DataSource, tasks: Sequence[Task]) -> Auditor:
         """A missing database is a better reason to exclude a task than a missing prompt."""
@@ -84,7 +97,14 @@ class SqlEnvironment(Environment):
     def annotate(self, chosen: Sequence[Task], every: Sequence[Task]) -> list[Task]:
         from rollmill.environments.sql.schema.text import with_schema_text  # which imports pyarrow
 
-        overlap, described = Overlap(every), with_schema_text(chosen, self.setup.schema_text, self._cache)
+        if not self._grading.suite:
+            mention_unused_suites((task.db_path for task in chosen), "`grading: {suite: true}`")
+        if self._grading.rule == "spider":
+            from rollmill.environments.sql.hardness import with_hardness  # which imports sqlglot
+
+            chosen = with_hardness(chosen)
+        overlap = Overlap(every)
+        described = with_schema_text(chosen, self.setup.schema_text, self._cache, self.setup.jobs)
         return [replace(task, flags=[*task.flags, *overlap.flags(task)]) for task in described]
 
     def solution(self, task: Task) -> str | None:
@@ -106,13 +126,27 @@ class SqlEnvironment(Environment):
         return first_sql(reply, is_plan=False) if self._grading.pick == "first" else final_sql(reply)
 
     def grade(self, attempts: Sequence[tuple[Task, str | None]]) -> list[Outcome]:
-        audited = {task.db_path: task.content_digest for task, _ in attempts}
-        databases = {path: locate(path) for path in audited}
-        digests = {databases[path]: digest for path, digest in audited.items() if digest}
+        databases = {path: locate(path) for path in {task.db_path for task, _ in attempts}}
+        suites = {path: suite_of(path, self._grading) for path in databases}
+        digests = _audited_digests(task for task, _ in attempts)
         if self._cache:
-            digests |= content_digests(set(databases.values()) - set(digests), self._cache)
-        located = [Attempt(databases[task.db_path], task.gold_sql or "", sql or "") for task, sql in attempts]
-        return grade(self._executor, self._grading, located, digests)
+            unknown = {*databases.values(), *itertools.chain(*suites.values())} - digests.keys()
+            self._digests |= content_digests(unknown - self._digests.keys(), self._cache)
+            digests |= {database: self._digests[database] for database in unknown}
+        located = [
+            Attempt(
+                databases[t.db_path], t.gold_sql or "", sql or "", tuple(t.other_golds), suites[t.db_path]
+            )
+            for t, sql in attempts
+        ]
+        return grade(
+            self._executor,
+            self._grading,
+            located,
+            digests,
+            probes=self._probes,
+            names_mistakes=self.setup.names_mistakes,
+        )
 
     def tools(self, task: Task) -> Sequence[Callable[..., Any]]:
         async def run_sql(query: str) -> str:
@@ -140,13 +174,22 @@ class SqlEnvironment(Environment):
         return await asyncio.get_running_loop().run_in_executor(self._exploring_threads, run)
 
     def episode_settings(self) -> object:
-        shaping = self._grading.model_dump(mode="json", exclude={"rule", "drop_distinct", "pick"})
+        shaping = self._grading.model_dump(
+            mode="json", exclude={"rule", "drop_distinct", "pick", "suite", "probes"}
+        )
         return {**shaping, "sqlite_version": SQLITE_VERSION, "reminder": REMINDER}
 
     def close(self) -> None:
         self._executor.close()
         self._explorer.close()
         self._exploring_threads.shutdown(cancel_futures=True)
+        if self._probes:
+            self._probes.close()
+
+
+def _audited_digests(tasks: Iterable[Task]) -> dict[Database, str]:
+    by_path = {task.db_path: task.content_digest for task in tasks}
+    return {locate(path): digest for path, digest in by_path.items() if digest}
 
 
 class SqlSession(Session):

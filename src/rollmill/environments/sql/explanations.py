@@ -1,4 +1,4 @@
-"""The flags and exclusions of SQL tasks, in plain words."""
+"""The flags, exclusions and mistakes of SQL tasks, in plain words."""
 
 EXPLANATIONS = {
     "missing_database": "Its database file was not found.",
@@ -11,8 +11,25 @@ EXPLANATIONS = {
     "null_gold": "The gold query returns only NULL, which a wrong query easily does too.",
     "tie_at_limit": "Rows tie at the gold query's LIMIT, so a sound query may pick others and be wrong.",
     "unstable_gold": "The gold query reads the clock or draws a random number, so its result can change.",
+    "broken_alternative": "One of its gold queries fails, so answers are compared with the others alone.",
+    "hard_coded": "The answer is right, but its result is written into it and not read from the data.",
     "heldout_sql_shape": "A held-out gold query differs from its own only in values, aliases or spelling.",
     "heldout_database": "A held-out split uses this database too.",
+    "wrong_table": "It reads another table in place of one that the gold query reads.",
+    "missing_join": "It leaves out a table that the gold query needs.",
+    "wrong_join": "It joins on other columns, in another way, or to a further table that changes the rows.",
+    "wrong_filter_value": "It tests the right column against another value, or another spelling of it.",
+    "wrong_condition": "A condition is missing or added, or has another column, comparison or logic.",
+    "wrong_aggregate": "It counts, sums, averages or groups differently.",
+    "wrong_calculation": "Its arithmetic, rounding or formatting differs.",
+    "extra_columns": "It returns more columns than the gold query.",
+    "missing_columns": "It returns fewer columns than the gold query.",
+    "wrong_columns": "It returns as many columns as the gold query, but other ones.",
+    "column_order": "It returns the right columns in another order.",
+    "order_or_limit": "It sorts differently, or keeps other rows from the top.",
+    "duplicates": "It repeats or counts again what the gold query takes once, or the reverse.",
+    "other_mistake": "Its result differs in a way that none of the other kinds describes.",
     "no_ready_prompt": "The file of ready-made prompts holds no usable one for it.",
     "schema_over_budget": "Its tables, columns and keys alone take more tokens than the schema's budget.",
+    "gold_column_dropped": "Its schema text leaves out a table or a column that the gold query uses.",
 }

@@ -1,31 +1,58 @@
 """Scores answers against gold queries under the configured rule."""
 
+import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from msgspec.structs import replace
 
 from rollmill.core.config.grading import Grading
 from rollmill.core.progress import Progress
 from rollmill.environments.base import Outcome
 from rollmill.environments.sql import rules
+from rollmill.environments.sql.comparison import Comparison, compare
+from rollmill.environments.sql.databases import locate, suite_files
 from rollmill.environments.sql.executor import SQLITE_VERSION, Executor
-from rollmill.environments.sql.messages import Database, Execution, Query, QueryPair, RuleName, Score
+from rollmill.environments.sql.messages import Database, Query, QueryPair, RuleName, Score
 from rollmill.environments.sql.preview import describe
+from rollmill.environments.sql.schema.structure import read_tables, reading
+
+if TYPE_CHECKING:
+    from rollmill.environments.sql.probes import Probes
 
 Item = TypeVar("Item")
 
 # Bounds the results held at once, while keeping look-ups in the row cache few.
 CHUNK_ITEMS = 4096
+HARD_CODED = "hard_coded"  # a grade's flag
 
 
 class Attempt(NamedTuple):
     database: Database
     gold_sql: str
     sql: str  # empty when the reply held none
+    other_golds: tuple[str, ...] = ()
+    suite: tuple[Database, ...] = ()  # further databases on which it must match
 
 
 def graded_text(grading: Grading, sql: str) -> str:
     """The text whose result is compared."""
     return rules.spider_text(sql, drop_distinct=grading.drop_distinct) if grading.rule == "spider" else sql
+
+
+def suite_of(path: str | None, grading: Grading) -> tuple[Database, ...]:
+    return tuple(map(locate, suite_files(path))) if grading.suite else ()
+
+
+def open_probes(grading: Grading, cache: Path | None) -> "Probes | None":
+    if not grading.probes:
+        return None
+    from rollmill.environments.sql.probes import Probes  # which imports sqlglot
+
+    return Probes(grading.probes, cache)
 
 
 def chunks(label: str, items: Sequence[Item]) -> Iterator[tuple[Sequence[Item], Callable[[float], None]]]:
@@ -49,6 +76,8 @@ def grade(
     digests: Mapping[Database, str],
     *,
     official: bool = False,
+    probes: "Probes | None" = None,
+    names_mistakes: bool = False,
 ) -> list[Outcome]:
     """`official` gives the benchmark's own soft F1, which is a figure to report and no reward."""
     rule: RuleName = "official_soft_f1" if official and grading.rule == "soft_f1" else grading.rule
@@ -56,9 +85,11 @@ def grade(
     distinct = sorted(dict.fromkeys(attempts), key=lambda attempt: (attempt.database.path, attempt.gold_sql))
     outcomes: dict[Attempt, Outcome] = {}
     for chunk, advance in chunks("Grading distinct answers", distinct):
-        outcomes.update(
-            zip(chunk, _grade_chunk(executor, grading, rule, chunk, digests, advance), strict=True)
-        )
+        graded = _grade_chunk(executor, grading, rule, chunk, digests, advance, probes)
+        for attempt, (outcome, compared) in zip(chunk, graded, strict=True):
+            if names_mistakes and outcome.status == "ok" and not outcome.correct:
+                outcome = dataclasses.replace(outcome, mistakes=_mistakes(compared))
+            outcomes[attempt] = outcome
     return [outcomes[attempt] for attempt in attempts]
 
 
@@ -69,40 +100,87 @@ def _grade_chunk(
     attempts: Sequence[Attempt],
     digests: Mapping[Database, str],
     advance: Callable[[float], None],
-) -> Iterator[Outcome]:
-    queries = [
-        (
-            Query(database, graded_text(grading, gold)),
-            Query(database, graded_text(grading, sql)),
-            Query(database, sql),
-        )
-        for database, gold, sql in attempts
-    ]
-    ran = executor.run((query for three in queries for query in three), digests, advance)
+    probes: "Probes | None",
+) -> Iterator[tuple[Outcome, dict[QueryPair, Comparison]]]:
+    """Each outcome is that against the gold which suits the answer best."""
+    text = functools.partial(graded_text, grading)
+    pairs = {
+        each: [
+            QueryPair(each.database, text(g), text(each.sql), rule)
+            for g in (each.gold_sql, *each.other_golds)
+        ]
+        for each in attempts
+    }
+    compared = compare(executor, itertools.chain(*pairs.values()), digests, advance)
+    suites = {pair: each.suite for each in attempts if each.suite for pair in pairs[each]}
+    _hold_to_suites(executor, compared, suites, digests)
+    scored = {pair: each for pair, each in compared.items() if probes and each.score.reward}
+    findings = probes.examine(executor, scored, digests) if probes else {}
+    rewritten = (Query(each.database, each.sql) for each in attempts if each.sql != pairs[each][0].sql)
+    as_written = executor.run(rewritten, digests)
 
-    scores: list[Score | Execution | QueryPair] = []
-    for gold, answer, _ in queries:
-        if ran[gold].status == ran[answer].status == "ok":
-            score = rules.score(rule, gold.sql, ran[gold], ran[answer])
-            scores.append(score or QueryPair(gold.database, gold.sql, answer.sql, rule))
-        else:
-            scores.append(ran[answer])
-    compared = executor.compare([score for score in scores if isinstance(score, QueryPair)])
+    def merit(pair: QueryPair) -> tuple[float, ...]:
+        *_, status, score = compared[pair]
+        return score.correct, score.reward, status != "gold_error", -sum(map(bool, findings.get(pair, ())))
 
-    for (gold, _, as_written), pending in zip(queries, scores, strict=True):
-        result = compared[pending] if isinstance(pending, QueryPair) else pending
-        score = result if isinstance(result, Score) else rules.WRONG
-        status = "ok" if isinstance(result, Score) else result.status
-        shown = ran[as_written]
+    for attempt, own in pairs.items():
+        pair = max(own, key=merit) if attempt.other_golds else own[0]
+        best, (fragile, hard_coded) = compared[pair], findings.get(pair, (None, False))
+        shown = best.answer if attempt.sql == pair.sql else as_written[Query(attempt.database, attempt.sql)]
         feedback, preview = describe(shown, grading.preview)
-        yield Outcome(
-            status=status if ran[gold].status == "ok" else "gold_error",
-            reward=score.reward,
-            correct=score.correct,
+        outcome = Outcome(
+            status=best.status,
+            reward=0.0 if hard_coded else best.score.reward,
+            correct=best.score.correct,
             feedback=feedback,
             error=shown.error,
             preview=preview,
             result_digest=shown.set_digest,
             rule=grading.rule_label,
             sqlite_version=SQLITE_VERSION,
+            flags=(HARD_CODED,) if hard_coded else (),
+            fragile=fragile,
         )
+        yield outcome, {each: compared[each] for each in own}
+
+
+def _hold_to_suites(
+    executor: Executor,
+    compared: dict[QueryPair, Comparison],
+    suites: Mapping[QueryPair, Sequence[Database]],
+    digests: Mapping[Database, str],
+) -> None:
+    """Lowers each score to the worst in its suite. What a later stage may see stays the first database's."""
+    for position in range(max(map(len, suites.values()), default=0)):
+        moved = {
+            pair: replace(pair, database=suite[position])
+            for pair, suite in suites.items()
+            if position < len(suite) and compared[pair].score != rules.WRONG
+        }
+        elsewhere = compare(executor, moved.values(), digests)
+        for pair, there in moved.items():
+            own, other = compared[pair], elsewhere[there]
+            score = Score(
+                min(own.score.reward, other.score.reward), own.score.correct and other.score.correct
+            )
+            status = "gold_error" if other.status == "gold_error" else own.status
+            compared[pair] = own._replace(score=score, status=status)
+
+
+def _mistakes(compared: Mapping[QueryPair, Comparison]) -> tuple[str, ...]:
+    """Against the gold that the answer is nearest to."""
+    from rollmill.environments.sql.mistakes import find_mistakes  # which imports sqlglot
+
+    found = (
+        find_mistakes(pair.gold_sql, pair.sql, each.gold, each.answer, _names(pair.database))
+        for pair, each in compared.items()
+        if each.status == "ok"
+    )
+    return min(filter(None, found), key=len, default=())
+
+
+@functools.lru_cache(256)
+def _names(database: Database) -> dict[str, set[str]]:
+    with reading(database.path) as connection:
+        tables = read_tables(connection)
+    return {table.name.lower(): {column.name.lower() for column in table.columns} for table in tables}

@@ -1,5 +1,6 @@
 """A text-to-SQL row as a task. A database that is absent gets the path where it was expected."""
 
+import itertools
 import os
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -8,12 +9,15 @@ from typing import Any
 
 from rollmill.core.config.data import DataSource
 from rollmill.core.errors import ConfigError
+from rollmill.environments.sql.databases import suite_files
+from rollmill.environments.sql.golds import MAX_GOLDS, alternatives
+from rollmill.environments.sql.other_engines import refusal
 from rollmill.environments.sql.prompt_files import local_prompt_files
 from rollmill.environments.sql.read_only import database_files
 from rollmill.environments.sql.schema.descriptions import description_files
 from rollmill.tasks.delimited import column_key
 from rollmill.tasks.fields import QUESTION_COLUMNS, suggesting_fields
-from rollmill.tasks.rows import Row, is_blank
+from rollmill.tasks.rows import Row, is_blank, printed
 
 DATABASE_SUFFIXES = (".sqlite", ".db", ".sqlite3")
 DATABASE_COLUMNS = ("db_id", "database", "db")
@@ -27,12 +31,11 @@ SYNONYMS = (
     ("schema", "schema_sequence"),
 )
 _NEEDED = (QUESTION_COLUMNS, GOLD_COLUMNS, (*DATABASE_COLUMNS, "db_path"))
-_GOLD_KEYS = [column_key(name) for name in GOLD_COLUMNS]
 
 
 def task_fields(locator: "Locator", row: Row) -> dict[str, Any]:
     with suggesting_fields(row, _NEEDED):
-        question, gold = row.required("question"), gold_sql(row)
+        question, gold = row.required("question"), gold_fields(row)
         db_id, db_path = locator.database(row)
     name, schema = row.first(("schema_sequence", "schema"))  # an object is shown as Python prints it
     return row.labels() | {
@@ -41,35 +44,52 @@ def task_fields(locator: "Locator", row: Row) -> dict[str, Any]:
         "schema": row.checked(name, str(schema)) if schema else "",
         "db_id": db_id,
         "db_path": db_path,
-        "gold_sql": gold,
-        "excluded": None if gold else f"no_gold: {row.record.where} has a blank query",
+        **gold,
+        "excluded": None if gold["gold_sql"] else f"no_gold: {row.record.where} has a blank query",
     }
 
 
-def gold_sql(row: Row) -> str | None:
-    """None where the column is there but blank."""
+def gold_fields(row: Row) -> dict[str, Any]:
+    """`gold_sql` is None where the column is there but blank."""
+    golds = gold_queries(row)
+    return {"gold_sql": next(iter(golds), None), "other_golds": golds[1:]}
+
+
+def gold_queries(row: Row, columns: tuple[str, ...] = GOLD_COLUMNS) -> list[str]:
+    keys = list(map(column_key, columns))
     found = [
-        (_GOLD_KEYS.index(key), name, value)
+        (keys.index(key), name, value)
         for name, value in row.record.fields.items()
-        if (key := column_key(name)) in _GOLD_KEYS and not _is_parse_tree(value)
+        if (key := column_key(name)) in keys and not _is_parse_tree(value)
     ]
     if not found:
-        raise row.record.error(row.absence(GOLD_COLUMNS))
+        raise row.record.error(row.absence(columns))
     for _, name, value in sorted(found):
-        if not is_blank(value):
-            if not isinstance(value, str):
-                raise row.record.error(f"`{name}` should be the text of a query, not {value!r:.60}.")
-            return row.checked(name, value)
-    return None
+        listed = (
+            printed(value.strip()) if isinstance(value, str) and value.lstrip().startswith("[") else value
+        )
+        if texts := [
+            each for each in (listed if isinstance(listed, list) else [value]) if not is_blank(each)
+        ]:
+            if not all(isinstance(text, str) for text in texts):
+                raise row.record.error(
+                    f"`{name}` should be the text of a query, or a list of them, not {value!r:.60}."
+                )
+            golds = (each for text in texts for each in alternatives(row.checked(name, text)))
+            if len(kept := list(itertools.islice(golds, MAX_GOLDS + 1))) > MAX_GOLDS:
+                raise row.record.error(f"`{name}` stands for over {MAX_GOLDS} queries, which is the limit.")
+            return list(dict.fromkeys(kept))
+    return []
 
 
-def watched_files(source: DataSource, rows: Sequence[Row]) -> Iterator[Path]:
+def watched_files(source: DataSource, rows: Sequence[Row], *, suite: bool) -> Iterator[Path]:
     locator, databases = Locator(source), set()
     for row in rows:
         with suggesting_fields(row, _NEEDED):
             databases.add(locator.database(row)[1])
     for database in map(Path, filter(os.path.isfile, databases)):
         yield from (*map(Path, database_files(database)), *description_files(database))
+        yield from map(Path, suite_files(str(database)) if suite else ())
     yield from local_prompt_files(source.prompts) if source.prompts else ()
 
 
@@ -83,7 +103,8 @@ class Locator:
 
     def __init__(self, source: DataSource) -> None:
         if (place := source.databases) and not place.exists():
-            raise ConfigError(f"data: `databases` of {source.path} is {place}, which does not exist.")
+            reason = refusal(place) or f"is {place}, which does not exist."
+            raise ConfigError(f"data: `databases` of {source.path} {reason}")
         self._source = source
         self._databases: dict[tuple[str | None, str | None], tuple[str, str]] = {}
         self._sole_id: str | None = None
@@ -98,6 +119,8 @@ class Locator:
         if named not in self._databases:
             db_id = named[0] and self._as_on_disk(named[0])
             path = self._find_database(row, db_id, named[1])
+            if reason := refusal(path):
+                raise row.record.error(f"its database {reason}")
             self._databases[named] = db_id or path.stem, _absolute(path)
         return self._databases[named]
 
@@ -135,17 +158,13 @@ class Locator:
                 f"{self._source.databases}. Set it to the folder that holds them all."
             )
 
-    def _relative(self, written: str) -> list[Path]:
-        spellings = dict.fromkeys([written, written.replace("\\", "/")])
-        paths = [Path(os.path.expanduser(spelling)) for spelling in spellings]  # noqa: PTH111, never raises
-        return [folder / path for path in paths for folder in (Path(), self._source.path.parent)]
-
 
 def _named(root: Path, db_id: str) -> list[Path]:
     folders = (root / db_id, root)
     return [
         *(folder / f"{db_id}{suffix}" for folder in folders for suffix in DATABASE_SUFFIXES),
         root / db_id,
+        *(folder / f"{db_id}.duckdb" for folder in folders),  # to be refused by name
     ]
 
 
@@ -155,7 +174,7 @@ def _only_database(row: Row, root: Path) -> Path:
         for pattern in ("[!.]*", "[!.]*/[!.]*")
         for path in root.glob(pattern)
         if path.suffix in DATABASE_SUFFIXES
-    ]
+    ] or list(root.glob("*.duckdb"))
     if len(found) != 1:
         raise row.record.error(f"no `db_id` or `db_path` says which of the {len(found)} databases in {root}.")
     return found[0]

@@ -2,6 +2,7 @@
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("embedded").textContent);
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+const spaced = (name) => name.replaceAll("_", " ");
 
 function element(tag, className, ...children) {
   const made = document.createElement(tag);

@@ -26,14 +26,24 @@ function resultBlock(title, text) {
   return block(title, text, "observed result");
 }
 
-// A wrong answer stands beside what was wanted.
+function otherGolds(story) {
+  return story.other_golds.map((gold) => block("Also accepted", gold));
+}
+
+function traitsOf(sample) {
+  return [...sample.mistakes.map(spaced), sample.fragile && "fragile", ...sample.flags];
+}
+
+// A wrong or doubted answer stands beside what was wanted.
 function gradedBlocks(story, sample) {
   const answer = answerBlock(story, sample.answer);
   const result = resultBlock("Result", sample.preview || sample.feedback);
-  if (!sample.outcome || sample.outcome === "correct") return [answer, result];
-  const looksRight = sample.preview && sample.preview === story.gold_result;
+  const isRight = sample.outcome === "correct";
+  if (!sample.outcome || (isRight && !sample.fragile && !sample.flags.length)) return [answer, result];
+  const gold = block("Gold SQL", story.gold_sql) || block("Target", story.target_json);
+  const looksRight = !isRight && sample.preview && sample.preview === story.gold_result;
   return [
-    beside(answer, block("Gold SQL", story.gold_sql) || block("Target", story.target_json)),
+    beside(answer, gold && element("div", "", gold, ...otherGolds(story))),
     beside(result, resultBlock("Gold result", story.gold_result)),
     looksRight && element("p", "quiet", "The results differ in something that these previews do not show."),
   ];
@@ -48,9 +58,11 @@ function sampleBody(story, sample) {
   const tokens = sample.completion_tokens === null ? "" : `${sample.completion_tokens} tokens, `;
   return [
     ...sample.flags.map((flag) => finding("Flagged", flag)),
+    sample.fragile && finding("Right, but", "fragile"),
     messages.length && fold("prompt", ["Prompt"], prompt),
     ...(turns ?? [block("Reply", sample.text || "(empty)")]),
     ...gradedBlocks(story, sample),
+    ...sample.mistakes.map((kind) => finding("Mistake", kind)),
     element("p", "quiet", `${tokens}temperature ${sample.temperature}, finish reason: ${sample.finish_reason}`),
   ];
 }

@@ -19,7 +19,7 @@ function placeRow(story, place) {
     sample.reward !== null && `reward ${sample.reward.toFixed(2)}`,
     sample.extra ? "extra" : !shown.length && `value ${sample.value.toFixed(2)}`,
     pairs.length && counted(pairs.length, "pair"),
-    ...sample.flags,
+    ...traitsOf(sample),
   ];
   const heading = [
     ...name,
@@ -46,6 +46,18 @@ function treeOf(story, marks) {
   return branches.get(null);
 }
 
+function goldBlocks(story) {
+  if (!story.dispute) {
+    const gold = beside(block("Gold SQL", story.gold_sql), resultBlock("Gold result", story.gold_result));
+    return [gold, ...otherGolds(story), block("Target", story.target_json)];
+  }
+  const share = `${Math.round(100 * story.dispute.share)}% of the final answers agree on the result below`;
+  return [
+    element("p", "finding", element("b", "", "To review. "), `${share}, which is not the gold’s. Either may be wrong.`),
+    ...gradedBlocks(story, story.samples[story.dispute.sample_id]),
+  ];
+}
+
 function storyBody(story, marks) {
   const [kind, detail] = story.excluded?.split(/:(.*)/s) ?? [];
   const pairs = story.pairs.map((pair) => {
@@ -60,8 +72,7 @@ function storyBody(story, marks) {
     ...story.flags.map((flag) => finding("Flagged", flag)),
     story.question.length > 160 && block("Question", story.question),
     block("Evidence", story.evidence),
-    beside(block("Gold SQL", story.gold_sql), resultBlock("Gold result", story.gold_result)),
-    block("Target", story.target_json),
+    ...goldBlocks(story),
     treeOf(story, marks),
     pairList(pairs),
   ];

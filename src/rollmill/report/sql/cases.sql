@@ -20,7 +20,9 @@ of_places AS (
     FROM judged JOIN stages USING (stage)
 ),
 of_samples AS (
-    SELECT tree, task_id, stage AS subject, sample_id, 'outcome' AS kind, outcome AS name
+    SELECT tree, task_id, stage AS subject, sample_id, unnest(
+        [{'kind': 'outcome', 'name': outcome}, {'kind': if(fragile, 'probed', NULL), 'name': 'fragile'}]
+        || [{'kind': 'wrong_by', 'name': mistake} FOR mistake IN mistakes], recursive := true)
     FROM grades SEMI JOIN (FROM nodes WHERE NOT extra) USING (tree, sample_id)
     UNION ALL
     SELECT tree, task_id, stage, sample_id, 'cut_off', finish_reason
@@ -80,6 +82,7 @@ every AS (
     UNION ALL BY NAME FROM of_pairs
     UNION ALL BY NAME FROM of_choices
     UNION ALL BY NAME FROM of_slices
+    UNION ALL BY NAME SELECT tree, task_id, sample_id, 'disputed' AS kind FROM disputed
     UNION ALL BY NAME FROM findings LEFT JOIN latest USING (task_id)
 )
 SELECT

@@ -30,9 +30,17 @@ sampled AS (
     LEFT JOIN (SELECT DISTINCT tree, sample_id, true AS placed_first FROM nodes WHERE NOT extra) USING (tree, sample_id)
     GROUP BY ALL
 ),
-graded AS (
-    SELECT tree, stage, histogram(outcome) AS outcomes
+rated AS (
+    SELECT tree, stage, outcome, fragile, mistakes
     FROM grades SEMI JOIN (FROM nodes WHERE NOT extra) USING (tree, sample_id)
+),
+graded AS (
+    SELECT tree, stage, histogram(outcome) AS outcomes, count(fragile) AS probed, count(*) FILTER (fragile) AS fragile
+    FROM rated GROUP BY ALL
+),
+wrong AS (
+    SELECT tree, stage, histogram(mistake) AS mistakes
+    FROM (SELECT tree, stage, unnest(mistakes) AS mistake FROM rated)
     GROUP BY ALL
 ),
 mistaken AS (
@@ -45,7 +53,8 @@ flagged AS (
     FROM (SELECT tree, stage, unnest(flags) AS flag FROM grades)
     GROUP BY ALL
 )
-SELECT placed.*, output, sampled.* EXCLUDE (tree, stage), outcomes, flags, tool_mistakes
+SELECT placed.*, output, sampled.* EXCLUDE (tree, stage), graded.* EXCLUDE (tree, stage),
+    mistakes, flags, tool_mistakes
 FROM placed JOIN stages USING (stage) LEFT JOIN sampled USING (tree, stage) LEFT JOIN graded USING (tree, stage)
-LEFT JOIN flagged USING (tree, stage) LEFT JOIN mistaken USING (tree, stage)
+LEFT JOIN wrong USING (tree, stage) LEFT JOIN flagged USING (tree, stage) LEFT JOIN mistaken USING (tree, stage)
 ORDER BY position

@@ -13,7 +13,7 @@ from rollmill.signals.exports.stored_groups import ExportRow, Group, assistant, 
 def sft_rows(groups: Iterable[Group], per_group: int, renderer: Renderer) -> Iterator[ExportRow]:
     for group in groups:
         good = [member for member in group.members if _is_good(member) and _is_complete(member)]
-        good.sort(key=lambda member: (-member.score, -member.credit.value))
+        good.sort(key=lambda member: (-member.score, bool(member.grade.fragile), -member.credit.value))
         for member in _distinct(good)[:per_group]:
             yield from _rows(group, member, renderer, complete_only=True)
 
@@ -27,9 +27,9 @@ def kto_rows(groups: Iterable[Group], renderer: Renderer) -> Iterator[ExportRow]
 
 
 def _is_good(member: ScoredSample) -> bool:
-    """A right answer, or a critique that led to some reward and did not misjudge its draft."""
+    """A rewarded right answer, or a critique that led to some reward and did not misjudge its draft."""
     if member.credit.reward is not None:
-        return bool(member.grade.correct)
+        return bool(member.grade.correct) and member.credit.reward > 0
     verdict, draft = member.grade.verdict, member.draft_correct
     misjudged = verdict is not None and draft is not None and (verdict == "correct") != draft
     return member.credit.value > 0 and not misjudged

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rollmill.core.config import Config
 from rollmill.core.config.stages import Stage
-from rollmill.core.progress import say
+from rollmill.core.progress import log
 from rollmill.environments.blame import blaming
 from rollmill.environments.loader import Environments
 from rollmill.prompts.renderer import Renderer
@@ -22,7 +22,7 @@ def write_gold_sft(config: Config) -> None:
     for dataset in gold_datasets(config):
         count = write_jsonl(dataset.path, _gold_rows(config, dataset.stage))
         facts[dataset.path] = {"rows": count}
-        say(f"{dataset.path}: {count:,} rows")
+        log(f"{dataset.path}: {count:,} rows")
         remind_of_template(config, dataset.stage, dataset.path)
         if dataset.rendered:
             model = config.models[dataset.stage.model]

@@ -52,7 +52,7 @@ def _data(config: Config) -> ExportRow:
                 task.task_id: (
                     task.question,
                     task.evidence,
-                    task.gold_sql or task.target_json,
+                    task.target_key,
                     task.content_digest,
                 )
                 for task in tasks

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rollmill.core.config import Config
 from rollmill.core.plan import Tree
-from rollmill.core.progress import say
+from rollmill.core.progress import log, say
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.stored import model_files, shards
 from rollmill.signals.exports.advantage_rows import advantage_rows
@@ -134,7 +134,7 @@ class _Writer:
         if dataset.kind == "groups":
             constant, total = counts["constant_groups"], counts["groups"]
             fate = "left out" if settings.drop_constant_groups else "kept, with zero advantages"
-            say(f"{dataset.path}: {constant:,} of {total:,} groups are constant ({fate}).")
+            log(f"{dataset.path}: {constant:,} of {total:,} groups are constant ({fate}).")
         if retokenized := counts["retokenized_samples"]:
             say(
                 f"Warning: {dataset.path}: the server gave no token ids for {retokenized:,} "

@@ -9,7 +9,7 @@ from pathlib import Path
 from rollmill.core.config import Config
 from rollmill.core.config.references import require_known
 from rollmill.core.generation import Message
-from rollmill.core.progress import say
+from rollmill.core.progress import log, say
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.ground_truth import pack
 from rollmill.prompts.renderer import Renderer
@@ -86,7 +86,7 @@ def _write_validation(config: Config) -> None:
             break
     write_rows(layout.rl_validation, VerlRow, _verl_rows(tasks, (_row(config, t) for t in tasks.values())))
     caveat = ", which is not held out: its score only shows that training runs" * (split == TRAIN_SPLIT)
-    say(f"{layout.rl_validation}: {len(tasks):,} prompts of '{split}' for verl to validate on{caveat}")
+    log(f"{layout.rl_validation}: {len(tasks):,} prompts of '{split}' for verl to validate on{caveat}")
 
 
 def _takes_one_turn(config: Config, task: Task) -> bool:
@@ -123,9 +123,9 @@ def fill_rl_folder(folder: RlFolder, mixed: Container[str] | None = None) -> dic
             write_text(folder.chat_templates[name], renderer.template().source)
 
     families = Counter(task.family for task in tasks.values())
-    say(f"{folder.prompts}: {len(tasks):,} RL prompts" + (f" ({_listed(families)})" if families else ""))
+    log(f"{folder.prompts}: {len(tasks):,} RL prompts" + (f" ({_listed(families)})" if families else ""))
     for reason, counts in left_out.items():
-        say(f"  left out as {reason.replace('_', '-')}: {_listed(counts)}")
+        say(f"{folder.prompts}: left out as {reason.replace('_', '-')}: {_listed(counts)}")
     return {folder.prompts: {"rows": len(tasks), "families": families, "left_out": left_out}}
 
 

@@ -20,7 +20,7 @@ from rollmill.environments.sql.predictions.answers import (
     read_answers,
 )
 from rollmill.environments.sql.prose import starts_query
-from rollmill.environments.sql.rows import GOLD_COLUMNS, SYNONYMS, Locator, gold_sql
+from rollmill.environments.sql.rows import GOLD_COLUMNS, SYNONYMS, Locator, gold_queries
 from rollmill.tasks.delimited import HEADER_WITHIN_LINES, column_key
 from rollmill.tasks.fields import task_records
 from rollmill.tasks.files import Record, read_records
@@ -30,14 +30,12 @@ from rollmill.tasks.rows import Row
 
 _NEEDS_DATA = "A benchmark's own prediction file needs --data with its questions."
 
-_LIKE = 9  # its index among the operators of Spider's parse trees
-
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
     fields: dict[str, Any]  # written out again, with the verdict
     db_path: str | None
-    gold_sql: str | None
+    golds: Sequence[str]
     sql: str | None
     difficulty: str | None
     fault: str | None = None  # why no reply came, where the model is not to blame
@@ -54,8 +52,8 @@ def read_pairs(path: Path, databases: Path, *, extract: bool = False) -> list[Pr
         if extract and row.filled("custom_id") and not row.filled(*GOLD_COLUMNS):
             raise InputError(f"{path} holds a batch's results, so it needs --data with their questions.")
         # Beside `gold_sql`, a column called `sql` or `query` is something else.
-        gold = row.text("gold_sql") if "goldsql" in record.by_key() else gold_sql(row)
-        given = Prediction(record.fields, locator.database(row)[1], gold, sql, row.name("difficulty"))
+        golds = gold_queries(row, ("gold_sql",) if "goldsql" in record.by_key() else GOLD_COLUMNS)
+        given = Prediction(record.fields, locator.database(row)[1], golds, sql, row.name("difficulty"))
         predictions += _extracted(given, reply_rows([record])[0].replies) if extract else [given]
     if not predictions:
         raise InputError(f"{path} holds no predictions.")
@@ -68,29 +66,30 @@ def _starts_with_query(lines: list[str]) -> bool:
 
 
 def read_benchmark(
-    path: Path, questions: Path, databases: Path, *, extract: bool = False
+    path: Path, questions: Path, databases: Path, *, extract: bool = False, is_spider: bool = False
 ) -> list[Prediction]:
     source = DataSource(split="graded", path=questions, databases=databases)
     if questions.suffix.lower() == ".sql":
         tasks = _gold_file_tasks(source)
-        levels = [task.difficulty for task in tasks]
     else:
-        tasks, records = read_questions([source]), task_records(source, SYNONYMS)
-        levels = [
-            t.difficulty or spider_hardness(r.fields.get("sql")) for t, r in zip(tasks, records, strict=True)
-        ]
+        tasks = read_questions([source])
+        is_spider |= isinstance(task_records(source, SYNONYMS)[0].fields.get("sql"), dict)  # its parse tree
+    if is_spider:
+        from rollmill.environments.sql.hardness import with_hardness  # which imports sqlglot
+
+        tasks = with_hardness(tasks)
     predictions = []
     answers = [None] * len(tasks) if extract else read_answers(path, tasks)
-    for task, level, sql in zip(tasks, levels, answers, strict=True):
+    for task, sql in zip(tasks, answers, strict=True):
         fields = {
             "index": task.position,
             "db_id": task.db_id,
             "question": task.question or None,
-            "difficulty": level,
-            "gold_sql": task.gold_sql,
+            "difficulty": task.difficulty,
+            "gold_sql": task.golds if task.other_golds else task.gold_sql,
             "pred_sql": sql,
         }
-        predictions.append(Prediction(fields, task.db_path, task.gold_sql, sql, level))
+        predictions.append(Prediction(fields, task.db_path, task.golds, sql, task.difficulty))
     if not extract:
         return predictions
     replies = zip(predictions, _replies_to(tasks, path), strict=True)
@@ -153,39 +152,3 @@ def _gold_file_tasks(source: DataSource) -> list[Task]:
     if not tasks:
         raise InputError(f"{source.path} holds no queries.")
     return tasks
-
-
-def spider_hardness(tree: object) -> str | None:
-    """The level that Spider's grader derives from the parse tree in a question's `sql` field, or None."""
-    if not isinstance(tree, dict):
-        return None
-    try:
-        clauses, nested, plurals = _counts(tree)
-    except (LookupError, TypeError):
-        return None
-    if nested:
-        return "hard" if nested == 1 and clauses <= 1 and not plurals else "extra"
-    if clauses <= 1 and not plurals:
-        return "easy"
-    if (clauses <= 1 and plurals <= 2) or (clauses <= 2 and plurals <= 1):
-        return "medium"
-    return "hard" if (clauses <= 2 and plurals > 2) or (clauses == 3 and plurals <= 2) else "extra"
-
-
-def _counts(tree: dict[str, Any]) -> tuple[int, int, int]:
-    """Clauses and joins; nested queries; and the parts of which there are several."""
-    where, having, selected, grouped = tree["where"], tree["having"], tree["select"][1], tree["groupBy"]
-    chains = (tree["from"]["conds"], where, having)  # conditions alternate with "and" or "or"
-    conditions = [condition for chain in chains for condition in chain[::2]]
-
-    clauses = sum(map(bool, (where, grouped, tree["orderBy"], tree["limit"] is not None)))
-    clauses += len(tree["from"]["table_units"][1:]) + sum(chain.count("or") for chain in chains)
-    clauses += sum(condition[1] == _LIKE for condition in conditions)
-
-    nested = sum(isinstance(operand, dict) for condition in conditions for operand in condition[3:5])
-    nested += sum(tree[operator] is not None for operator in ("intersect", "except", "union"))
-
-    # The grader counts whatever has a non-zero first field as an aggregate, which includes NOT.
-    ordered = [column for key in (tree["orderBy"] or [None, []])[1] for column in key[1:3] if column]
-    aggregates = sum(unit[0] != 0 for unit in (*selected, *where[::2], *grouped, *ordered, *having))
-    return clauses, nested, sum(count > 1 for count in (aggregates, len(selected), len(where), len(grouped)))

@@ -3,7 +3,7 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -16,8 +16,9 @@ from rollmill.core.config.grading import Grading
 from rollmill.core.errors import InputError
 from rollmill.core.records import Status
 from rollmill.environments.sql.audit import gold_exclusion, open_databases
+from rollmill.environments.sql.databases import mention_unused_suites
 from rollmill.environments.sql.executor import SQLITE_VERSION, Executor
-from rollmill.environments.sql.grader import Attempt, grade, graded_text
+from rollmill.environments.sql.grader import HARD_CODED, Attempt, grade, graded_text, open_probes, suite_of
 from rollmill.environments.sql.messages import Query
 from rollmill.environments.sql.predictions.reading import Prediction
 from rollmill.store.atomic import replacing
@@ -32,46 +33,63 @@ class PredictionGrade:
     reward: float
     error: str | None  # of the prediction
     excluded: str | None  # why no prediction could have been right
+    fragile: bool | None = None
+    hard_coded: bool = False
 
 
 def judge(predictions: Sequence[Prediction], grading: Grading, jobs: int) -> list[PredictionGrade]:
-    with closing(Executor(grading, cache=None, jobs=jobs)) as executor:
+    with ExitStack() as opened:
+        executor = opened.enter_context(closing(Executor(grading, cache=None, jobs=jobs)))
+        if probes := open_probes(grading, None):
+            opened.callback(probes.close)
         databases, unusable = open_databases(executor, dict.fromkeys(row.db_path for row in predictions))
         if not databases:
             raise InputError(f"No database can be used ({next(iter(unusable.values()))}). Check --databases.")
+        if not grading.suite:
+            mention_unused_suites(databases, "--suite")
+        suites = {path: suite_of(path, grading) for path in databases}
         attempts = {
-            position: Attempt(databases[row.db_path], row.gold_sql or "", row.sql or "")
+            position: Attempt(databases[row.db_path], gold, row.sql or "", tuple(others), suites[row.db_path])
             for position, row in enumerate(predictions)
             if row.db_path in databases
+            for gold, *others in [row.golds or [""]]
         }
-        outcomes = dict(
-            zip(attempts, grade(executor, grading, list(attempts.values()), {}, official=True), strict=True)
-        )
+        graded = grade(executor, grading, list(attempts.values()), {}, official=True, probes=probes)
+        outcomes = dict(zip(attempts, graded, strict=True))
         broken = {
-            position: Query(attempt.database, graded_text(grading, attempt.gold_sql))
+            position: _gold_fault(executor, grading, attempt)
             for position, attempt in attempts.items()
             if outcomes[position].status == "gold_error"
         }
-        golds = executor.run(broken.values())
     verdicts = []
     for position, row in enumerate(predictions):
-        if outcome := outcomes.get(position):
-            excluded = gold_exclusion(golds[broken[position]]) if position in broken else None
-            excluded = excluded or (row.fault and f"failed_request: {row.fault}")
+        if each := outcomes.get(position):
+            excluded = broken.get(position) or (row.fault and f"failed_request: {row.fault}")
+            probed = each.fragile, HARD_CODED in each.flags
             verdicts.append(
-                PredictionGrade(outcome.correct, outcome.status, outcome.reward, outcome.error, excluded)
+                PredictionGrade(each.correct, each.status, each.reward, each.error, excluded, *probed)
             )
         else:
             verdicts.append(PredictionGrade(False, "gold_error", 0.0, None, unusable[row.db_path]))
     return verdicts
 
 
+def _gold_fault(executor: Executor, grading: Grading, attempt: Attempt) -> str:
+    gold = graded_text(grading, attempt.gold_sql)
+    runs = [Query(database, gold) for database in (attempt.database, *attempt.suite)]
+    ran = executor.run(runs)
+    failed = next((query for query in runs if ran[query].status != "ok"), runs[0])
+    return gold_exclusion(ran[failed], None if failed is runs[0] else failed.database)
+
+
 def write_verdicts(
-    path: Path, predictions: Sequence[Prediction], verdicts: Sequence[PredictionGrade], rule: str
+    path: Path, predictions: Sequence[Prediction], verdicts: Sequence[PredictionGrade], grading: Grading
 ) -> None:
+    unasked = () if grading.probes else ("fragile", HARD_CODED)
     with replacing(path) as scratch, scratch.open("w") as file:
         for row, verdict in zip(predictions, verdicts, strict=True):
-            graded = row.fields | asdict(verdict) | {"rule": rule, "sqlite_version": SQLITE_VERSION}
+            found = {name: value for name, value in asdict(verdict).items() if name not in unasked}
+            graded = row.fields | found | {"rule": grading.rule_label, "sqlite_version": SQLITE_VERSION}
             # The standard encoder, as a user's row may hold dates or half a character.
             print(json.dumps(graded, default=str), file=file)
 
@@ -96,6 +114,9 @@ def scorecard(
     lines = [f"Status: {_tally(Counter(verdict.status for verdict in verdicts))}"]
     if reasons := Counter(verdict.excluded.partition(":")[0] for verdict in verdicts if verdict.excluded):
         lines.append(f"Excluded: {_tally(reasons)}")
+    if grading.probes:
+        fragile, hard_coded = sum(bool(v.fragile) for v in verdicts), sum(v.hard_coded for v in verdicts)
+        lines.append(f"Probes: {fragile:,} fragile, {hard_coded:,} hard-coded")
     title = f"Execution accuracy, rule {grading.rule_label}, SQLite {SQLITE_VERSION}"
     return Group(Text(title), table, *map(Text, lines))
 

@@ -4,17 +4,18 @@ import bisect
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rollmill.core.config.data import SchemaText
-from rollmill.core.progress import Progress
+from rollmill.core.progress import Progress, say
 from rollmill.core.task import Task
 from rollmill.environments.sql.schema.descriptions import ColumnName, Description, Descriptions, column_name
+from rollmill.environments.sql.schema.narrowing import SchemaFilter
 from rollmill.environments.sql.schema.structure import Column, Table, read_tables, reading
 from rollmill.environments.sql.schema.styles import STYLES, Notes
-from rollmill.environments.sql.schema.value_search import Found, Search, column_id, terms_of, value_search
+from rollmill.environments.sql.schema.value_search import Found, column_id, terms_of, value_search
 from rollmill.environments.sql.schema.values import Value
 from rollmill.environments.sql.schema.words import name_words, words
 
@@ -22,24 +23,50 @@ from rollmill.environments.sql.schema.words import name_words, words
 _PIECE = re.compile(r"[A-Z]?[a-z]{1,4}|[A-Z]{1,2}|[^ ]| (?=[\d ])")
 
 
-def with_schema_text(tasks: Sequence[Task], settings: SchemaText, cache: Path | None = None) -> list[Task]:
+def with_schema_text(
+    tasks: Sequence[Task], settings: SchemaText, cache: Path | None = None, jobs: int = 1
+) -> list[Task]:
     """Fills `schema` where a runnable SQL task was not given one, reading each database at most once."""
     positions: dict[str, list[int]] = defaultdict(list)
     for at, task in enumerate(tasks):
         if task.db_path and not task.schema and task.excluded is None:
             positions[task.db_path].append(at)
+    if settings.max_columns and (given := sum(bool(task.schema) for task in tasks)):
+        say(f"Warning: `max_columns` does not cut the schema text that {given:,} of the tasks bring along.")
     wanting = [tasks[at] for group in positions.values() for at in group]
-    result, descriptions, progress = list(tasks), Descriptions(), Progress("schema text", len(wanting))
-    with value_search(wanting, settings.values, nulls=settings.style == "mats", cache=cache) as search:
+    result, descriptions, schemas = list(tasks), Descriptions(), {path: _tables(path) for path in positions}
+    columns = sum(len(table.columns) for tables in schemas.values() for table in tables)
+    progress = Progress("columns searched for values", columns)
+    with value_search(
+        wanting, settings.values, nulls=settings.style == "mats", cache=cache, jobs=jobs
+    ) as search:
         for path, group in positions.items():
             described = descriptions.of(Path(path)) if settings.descriptions else {}
-            texts = _texts(path, [tasks[at] for at in group], search, described, settings)
-            for at, text in zip(group, texts, strict=True):
-                over = settings.max_tokens is not None and estimate_tokens(text) > settings.max_tokens
-                flags = [*tasks[at].flags, "schema_over_budget"] if over else tasks[at].flags
-                result[at] = replace(tasks[at], schema=text, flags=flags)
-            progress.advance(len(group))
+            tables, own = schemas[path], [tasks[at] for at in group]
+            shared, matches = search(path, tables, own, progress)
+            writer = _Writer(tables, shared, described, settings)
+            for at, task, matched in zip(group, own, matches, strict=True):
+                shown = writer.shown(task, matched)
+                written = replace(task, schema=writer.text(shown, task, matched))
+                result[at] = _checked(written, tables, shown, settings)
     return result
+
+
+def _tables(path: str) -> Sequence[Table]:
+    with reading(path) as connection:
+        return read_tables(connection)
+
+
+def _checked(task: Task, tables: Sequence[Table], shown: Sequence[Table], settings: SchemaText) -> Task:
+    if settings.max_tokens is not None and estimate_tokens(task.schema) > settings.max_tokens:
+        task = replace(task, flags=[*task.flags, "schema_over_budget"])
+    if settings.max_columns is None:
+        return task
+    from rollmill.environments.sql.schema.gold_columns import shows_a_gold  # which imports sqlglot
+
+    kept = shown == tables or shows_a_gold(task.golds, tables, shown)
+    flags = [*task.flags, "gold_column_dropped"] if kept is False else task.flags
+    return replace(task, gold_columns_kept=kept, flags=flags)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,36 +93,52 @@ class _Profile:
         )
 
 
-def _texts(
-    path: str,
-    tasks: Sequence[Task],
-    search: Search,
-    described: dict[ColumnName, Description],
-    settings: SchemaText,
-) -> Iterator[str]:
-    with reading(path) as connection:
-        tables = read_tables(connection)
-        shared, matches = search(connection, tables, tasks)
-    profiles = [
-        _profile(table, column, shared, described, is_mats=settings.style == "mats")
-        for table in tables
-        for column in table.columns
-    ]
-    rendered: dict[tuple[Notes, ...], str] = {}
+class _Writer:
+    """The schema texts of one database."""
 
-    def render(notes: list[Notes]) -> str:
-        return STYLES[settings.style](tables, iter(notes))
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        shared: Found,
+        described: dict[ColumnName, Description],
+        settings: SchemaText,
+    ) -> None:
+        self._tables, self._described, self._settings = tables, described, settings
+        self._profiles = {
+            (table.name, column.name): _profile(
+                table, column, shared, described, is_mats=settings.style == "mats"
+            )
+            for table in tables
+            for column in table.columns
+        }
+        self._whole_texts: dict[tuple[Notes, ...], str] = {}
 
-    for task, matched in zip(tasks, matches, strict=True):
-        notes = [profile.notes(matched, settings.values) for profile in profiles]
-        if settings.max_tokens is not None:
+    @functools.cached_property
+    def _filter(self) -> SchemaFilter:
+        return SchemaFilter(self._tables, self._described)
+
+    def shown(self, task: Task, matched: Found) -> Sequence[Table]:
+        if (limit := self._settings.max_columns) is None or len(self._profiles) <= limit:
+            return self._tables
+        values = {place: matched.values.get(profile.id, ()) for place, profile in self._profiles.items()}
+        return self._filter.narrowed(f"{task.question}\n{task.evidence}", values, limit)
+
+    def text(self, shown: Sequence[Table], task: Task, matched: Found) -> str:
+        profiles = [self._profiles[table.name, column.name] for table in shown for column in table.columns]
+        notes = [profile.notes(matched, self._settings.values) for profile in profiles]
+
+        def render(notes: list[Notes]) -> str:
+            return STYLES[self._settings.style](shown, iter(notes))
+
+        if self._settings.max_tokens is not None:
             terms = terms_of(task)
             relatedness = [profile.relatedness(matched, terms) for profile in profiles]
-            yield fit_to_budget(notes, relatedness, render, settings.max_tokens)
-            continue
-        if (key := tuple(notes)) not in rendered:
-            rendered[key] = render(notes)
-        yield rendered[key]
+            return fit_to_budget(notes, relatedness, render, self._settings.max_tokens)
+        if shown is not self._tables:
+            return render(notes)
+        if (key := tuple(notes)) not in self._whole_texts:
+            self._whole_texts[key] = render(notes)
+        return self._whole_texts[key]
 
 
 def _profile(

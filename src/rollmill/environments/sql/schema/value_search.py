@@ -1,20 +1,23 @@
 """The example values of each task. A database is scanned only for the questions that the row cache lacks."""
 
-import sqlite3
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
 from rollmill.core.ids import digest
+from rollmill.core.memory import requested_mb
+from rollmill.core.progress import Progress
 from rollmill.core.task import Task
-from rollmill.environments.sql.schema.structure import Column, Table
+from rollmill.environments.sql.schema.structure import Column, Table, reading
 from rollmill.environments.sql.schema.values import Value, find_examples, has_null
 from rollmill.environments.sql.schema.words import search_terms
 from rollmill.store.cache import RowCache
 
 SEARCH_VERSION = 1  # raise it when the same database and question could give other values
+MIN_THREADED_BYTES = 10_000_000
+THREAD_MB = 1000  # what the search of one column may take
 
 
 class Found(NamedTuple):
@@ -24,8 +27,8 @@ class Found(NamedTuple):
     with_null: frozenset[str] = frozenset()
 
 
-# For the tasks of one database: what holds for all of them, and each one's own matches.
-Search = Callable[[sqlite3.Connection, Sequence[Table], Sequence[Task]], tuple[Found, list[Found]]]
+# For the path, tables and tasks of one database: what holds for all of them, and each one's own matches.
+Search = Callable[[str, Sequence[Table], Sequence[Task], Progress], tuple[Found, list[Found]]]
 
 
 def column_id(table: Table, column: Column) -> str:
@@ -37,7 +40,9 @@ def terms_of(task: Task) -> frozenset[str]:
 
 
 @contextmanager
-def value_search(tasks: Sequence[Task], count: int, *, nulls: bool, cache: Path | None) -> Iterator[Search]:
+def value_search(
+    tasks: Sequence[Task], count: int, *, nulls: bool, cache: Path | None, jobs: int
+) -> Iterator[Search]:
     """The cache serves only audited tasks, as its keys hold the digest of their database."""
 
     def key(task: Task, *, shared: bool = False) -> str:
@@ -50,14 +55,16 @@ def value_search(tasks: Sequence[Task], count: int, *, nulls: bool, cache: Path 
     stored = shelf.get(wanted) if shelf else {}
 
     def search(
-        connection: sqlite3.Connection, tables: Sequence[Table], own: Sequence[Task]
+        path: str, tables: Sequence[Table], own: Sequence[Task], progress: Progress
     ) -> tuple[Found, list[Found]]:
         keys = [key(own[0], shared=True), *map(key, own)]
         missing = {each: task for each, task in zip(keys[1:], own, strict=True) if each not in stored}
         fresh: dict[str, Found] = {}
         if missing or keys[0] not in stored:
-            scanned = _scan(connection, tables, list(map(terms_of, missing.values())), count, nulls)
+            scanned = _scan(path, tables, list(map(terms_of, missing.values())), count, nulls, jobs, progress)
             fresh = dict(zip([keys[0], *missing], scanned, strict=True))
+        else:
+            progress.advance(sum(len(table.columns) for table in tables))
         if shelf:
             for each, found in fresh.items():
                 shelf.put(each, found)
@@ -69,23 +76,43 @@ def value_search(tasks: Sequence[Task], count: int, *, nulls: bool, cache: Path 
 
 
 def _scan(
-    connection: sqlite3.Connection,
+    path: str,
     tables: Sequence[Table],
     questions: Sequence[frozenset[str]],
     count: int,
     nulls: bool,
+    jobs: int,
+    progress: Progress,
 ) -> list[Found]:
     """What all questions share, then each one's matches."""
-    first, with_null = {}, set()
-    matches: defaultdict[int, dict[str, tuple[Value, ...]]] = defaultdict(dict)
-    for table in tables:
-        for column in table.columns:
-            name = column_id(table, column)
-            examples = find_examples(connection, table, column, questions, count)
-            if examples.first:
-                first[name] = examples.first
-            if nulls and has_null(connection, table, column):
-                with_null.add(name)
-            for position, best in examples.matches.items():
-                matches[position][name] = best
-    return [Found(first, frozenset(with_null)), *(Found(matches[at]) for at in range(len(questions)))]
+    columns = {column_id(table, column): (table, column) for table in tables for column in table.columns}
+    pending, examples, with_null = iter(columns), {}, set()
+
+    def work() -> None:
+        with reading(path) as connection:
+            for name in pending:
+                examples[name] = find_examples(connection, *columns[name], questions, count)
+                if nulls and has_null(connection, *columns[name]):
+                    with_null.add(name)
+                progress.advance()
+
+    threads = _threads_for(path, jobs)
+    with ThreadPoolExecutor(threads, "value-search") as pool:
+        try:
+            for worker in as_completed([pool.submit(work) for _ in range(threads)]):
+                worker.result()
+        finally:
+            list(pending)  # after an error or an interrupt, no thread starts another column
+    first = {name: examples[name].first for name in columns if examples[name].first}
+    matches: list[dict[str, tuple[Value, ...]]] = [{} for _ in questions]
+    for name in columns:
+        for position, best in examples[name].matches.items():
+            matches[position][name] = best
+    return [Found(first, frozenset(with_null)), *map(Found, matches)]
+
+
+def _threads_for(path: str, jobs: int) -> int:
+    """A small database's time goes to Python, where threads only hinder each other."""
+    if Path(path).stat().st_size < MIN_THREADED_BYTES:
+        return 1
+    return max(1, min(jobs, int(job_mb // THREAD_MB))) if (job_mb := requested_mb()) else jobs

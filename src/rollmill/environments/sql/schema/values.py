@@ -1,25 +1,25 @@
-"""Example values that match each question, from one pass over each column for all questions together."""
+"""A column's example values, read once for all questions together."""
 
-import heapq
-import math
 import re
 import sqlite3
-from array import array
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from rollmill.environments.sql.schema.structure import Column, Table, quoted, skipping_unusable
-from rollmill.environments.sql.schema.words import words
+from rollmill.environments.sql.schema.value_ranking import best_matches
 
 MAX_VALUE_CHARACTERS = 50
 MAX_ROWS = 10_000_000
 MAX_DISTINCT_VALUES = 1_000_000
+BLOCK_ROWS = 2_000_000  # smaller blocks take less memory, but each one has to skip those before it
 
-_K1, _B = 1.2, 0.75  # BM25's usual constants
 _NUMERIC_TYPE = re.compile("INT|REAL|FLOA|DOUB", re.IGNORECASE)
 _UNSHOWABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ufffd]")
+_SEPARATOR = "\x1f"
+_IS_SHORT_TEXT = f"typeof(cell) = 'text' AND length(cell) <= {MAX_VALUE_CHARACTERS} AND trim(cell) != ''"
 
 Value = str | int | float
 
@@ -29,12 +29,7 @@ class Examples:
     """One column's values. What a question gets does not depend on the other questions."""
 
     first: tuple[Value, ...]
-    matches: dict[int, tuple[Value, ...]]  # by position of the question, best first
-
-
-class _Postings(NamedTuple):
-    positions: Sequence[int]  # of the values that hold a term
-    weights: Sequence[float]
+    matches: Mapping[int, tuple[Value, ...]]  # by position of the question, best first
 
 
 def find_examples(
@@ -47,71 +42,83 @@ def find_examples(
     """`questions` holds each one's search terms. A view may cost anything to run, so it gets no values."""
     if count and not table.is_view:
         with skipping_unusable():
-            if _NUMERIC_TYPE.search(column.type):
-                return Examples(tuple(_distinct_values(connection, table, column, count)), {})
-            values = _distinct_values(connection, table, column, MAX_DISTINCT_VALUES)
-            return Examples(tuple(values[:count]), _best_matches(values, questions, count))
+            if not _NUMERIC_TYPE.search(column.type):
+                if (texts := _distinct_texts(connection, table, column)) is not None:
+                    return Examples(tuple(texts[:count].to_pylist()), best_matches(texts, questions, count))
+                if _has_cell(connection, table, column, _IS_SHORT_TEXT):
+                    values = _distinct_values(connection, table, column, MAX_DISTINCT_VALUES)
+                    texts = pa.array([each if isinstance(each, str) else "" for each in values], pa.string())
+                    return Examples(tuple(values[:count]), best_matches(texts, questions, count))
+            return Examples(tuple(_distinct_values(connection, table, column, count)), {})
     return Examples((), {})
 
 
 def has_null(connection: sqlite3.Connection, table: Table, column: Column) -> bool:
     if not table.is_view:
         with skipping_unusable():
-            query = f"SELECT 1 FROM {_cells(table, column)} WHERE cell IS NULL LIMIT 1"
-            return connection.execute(query).fetchone() is not None
+            return _has_cell(connection, table, column, "cell IS NULL")
     return False
 
 
-def _cells(table: Table, column: Column) -> str:
-    """In storage order, whichever indexes exist. The table's name keeps a bad column from being a string."""
-    cell = f"{quoted(table.name)}.{quoted(column.name)} COLLATE BINARY"
-    return f"(SELECT {cell} AS cell FROM {quoted(table.name)} NOT INDEXED LIMIT {MAX_ROWS})"
+def _has_cell(connection: sqlite3.Connection, table: Table, column: Column, condition: str) -> bool:
+    query = f"SELECT 1 FROM {_cells(table, _cell(table, column), MAX_ROWS)} WHERE {condition} LIMIT 1"
+    return connection.execute(query).fetchone() is not None
+
+
+def _cell(table: Table, column: Column) -> str:
+    """The table's name keeps a bad column from being a string."""
+    return f"{quoted(table.name)}.{quoted(column.name)} COLLATE BINARY"
+
+
+def _cells(table: Table, cell: str, rows: int, start: int = 0) -> str:
+    """In storage order, whichever indexes exist."""
+    return f"(SELECT {cell} AS cell FROM {quoted(table.name)} NOT INDEXED LIMIT {rows} OFFSET {start})"
 
 
 def _distinct_values(connection: sqlite3.Connection, table: Table, column: Column, limit: int) -> list[Value]:
     """Those that fit on a line and can be typed back as they are shown."""
     rows = connection.execute(
-        f"SELECT DISTINCT cell FROM {_cells(table, column)} WHERE typeof(cell) IN ('integer', 'real') "
-        f"OR typeof(cell) = 'text' AND length(cell) <= {MAX_VALUE_CHARACTERS} AND trim(cell) != '' LIMIT ?",
+        f"SELECT DISTINCT cell FROM {_cells(table, _cell(table, column), MAX_ROWS)} "
+        f"WHERE typeof(cell) IN ('integer', 'real') OR {_IS_SHORT_TEXT} LIMIT ?",
         [limit],
     )
     return [cell for (cell,) in rows if not isinstance(cell, str) or not _UNSHOWABLE.search(cell)]
 
 
-def _best_matches(
-    values: list[Value], questions: Sequence[frozenset[str]], count: int
-) -> dict[int, tuple[Value, ...]]:
-    postings = _term_weights(values, frozenset().union(*questions))
-    known = frozenset(postings)
-    ranked: dict[frozenset[str], tuple[Value, ...]] = {}
-    matches = {}
-    for position, terms in enumerate(questions):
-        if shared := terms & known:
-            if shared not in ranked:
-                scores: dict[int, float] = defaultdict(float)
-                for term in sorted(shared):  # a sum of floats depends on its order
-                    for at, weight in zip(*postings[term], strict=True):
-                        scores[at] -= weight
-                best = heapq.nsmallest(count, zip(scores.values(), scores, strict=True))
-                ranked[shared] = tuple(values[at] for _, at in best)
-            matches[position] = ranked[shared]
-    return matches
+def _distinct_texts(connection: sqlite3.Connection, table: Table, column: Column) -> pa.Array | None:
+    """What `_distinct_values` gives, several times faster, or None if the column holds more than text.
+
+    SQLite joins a block of cells into one string and Arrow splits it. That makes no Python object for a row,
+    needs no B-tree on disk, and lets other threads run.
+    """
+    # Numbers sort before text, and blobs after it. A number becomes a separator, and so spoils the count.
+    cell = ("CASE WHEN +{0} < '' THEN :separator WHEN +{0} < x'' AND length({0}) <= {1} THEN {0} END").format(
+        _cell(table, column), MAX_VALUE_CHARACTERS
+    )
+    distinct = pa.array([], pa.binary())
+    for start in range(0, MAX_ROWS, BLOCK_ROWS):
+        block = _cells(table, cell, min(BLOCK_ROWS, MAX_ROWS - start), start)
+        query = f"SELECT count(*), count(cell), group_concat(cell, :separator) FROM {block}"
+        decode, connection.text_factory = connection.text_factory, bytes
+        try:
+            rows, joined_count, joined = connection.execute(query, {"separator": _SEPARATOR}).fetchone()
+        finally:
+            connection.text_factory = decode
+        if joined_count:
+            cells = pc.split_pattern(pa.array([joined], pa.binary()), _SEPARATOR).values
+            del joined
+            if len(cells) != joined_count:
+                return None
+            distinct = pc.unique(pa.chunked_array([distinct, cells]))
+            distinct = distinct.filter(pc.match_substring_regex(distinct, "[^ ]"))
+        if rows < BLOCK_ROWS or len(distinct) >= MAX_DISTINCT_VALUES:
+            break
+    texts = _decoded(distinct[:MAX_DISTINCT_VALUES])
+    return texts.filter(pc.invert(pc.match_substring_regex(texts, _UNSHOWABLE.pattern)))
 
 
-def _term_weights(values: list[Value], vocabulary: frozenset[str]) -> dict[str, _Postings]:
-    """BM25 weights of the terms that some question uses. Arrays keep a large column's index small."""
-    holders: dict[str, array[int]] = defaultdict(lambda: array("i"))  # a position for each occurrence
-    lengths = array("i")
-    for at, value in enumerate(values):
-        found = words(value) if isinstance(value, str) else []
-        lengths.append(len(found))
-        for term in filter(vocabulary.__contains__, found):
-            holders[term].append(at)
-    per_word = _K1 * _B * len(values) / max(1, sum(lengths))
-    postings = {}
-    for term, positions in holders.items():
-        counts = Counter(positions)
-        rarity = math.log(1 + (len(values) - len(counts) + 0.5) / (len(counts) + 0.5))
-        weights = (rarity * n / (n + _K1 * (1 - _B) + per_word * lengths[at]) for at, n in counts.items())
-        postings[term] = _Postings(array("i", counts), array("d", weights))
-    return postings
+def _decoded(cells: pa.Array) -> pa.Array:
+    try:
+        return cells.cast(pa.string())
+    except pa.ArrowInvalid:
+        return pa.array([cell.decode(errors="replace") for cell in cells.to_pylist()], pa.string())

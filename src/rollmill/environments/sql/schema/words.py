@@ -8,6 +8,9 @@ _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W_\u3040-\u30ff\u3400-\u9ff
 _ASCII_WORD = re.compile(r"[a-z0-9]+")
 _ACCENT = re.compile(r"[\u0300-\u036f]")
 _CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_NAME_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z0-9])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
+_ENDING = re.compile(r"(?<=...)(?:ies|ing|ed|es|e|y|(?<!s)s)$")
+_STEM_LETTERS = 6
 _FILLER = frozenset(
     """
     a about all an and any are as at be by did do does each find for from give had has have how in is it
@@ -34,3 +37,14 @@ def search_terms(question: str) -> frozenset[str]:
     terms = set(words(question)) - (_FILLER - capitalised)
     plurals = [term for term in terms if len(term) > 3 and term.endswith("s")]
     return frozenset(terms.union(re.sub("ies$", "ys", term)[:-1] for term in plurals))
+
+
+def stems(text: str) -> frozenset[str]:
+    """Its telling words, cut so that `nationality` meets `national` and `lapTimes` meets `lap time`."""
+    terms = search_terms(_NAME_BREAK.sub(" ", text).lower())
+    return frozenset(_ENDING.sub("", term)[:_STEM_LETTERS] for term in terms)
+
+
+def spelling(name: str) -> str:
+    """The same for `OrderItems`, `order_item` and `order items`."""
+    return "".join(words(name)).removesuffix("s")

@@ -1,0 +1,119 @@
+"""Keeps the record of a run while it lasts, and its display if it has one."""
+
+import atexit
+import os
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rollmill.core.errors import InfrastructureError
+from rollmill.core.progress import JobState, log, say
+from rollmill.dag.files import Dag
+from rollmill.dag.switches import JOBS_ARE_WATCHED
+from rollmill.store.atomic import write_json
+from rollmill.store.layout import Layout
+from rollmill.store.runs import Ending, Run, StageJobs, job_name, read_run, read_state, read_states, succeeded
+
+if TYPE_CHECKING:
+    from rollmill.dag.display import Display, Hush
+
+LOOK_EVERY_S, SIGN_OF_LIFE_S = 1.0, 15.0
+SNAKEMAKE_LOCKS = Path(".snakemake/locks")
+
+
+def name_of(job: Any) -> str:
+    return job_name(job.rule.name, *job.wildcards)
+
+
+class Watch:
+    def __init__(self, dag: Dag, jobs: Iterable[Any], hush: "Hush | None") -> None:
+        self._layout, self._hush, root = dag.layout, hush, dag.layout.root
+        outputs = {
+            name_of(job): [os.path.relpath(path, root) for path in job.output] for job in jobs if job.output
+        }
+        settings = dag.config.model_dump(mode="json", exclude_unset=True, by_alias=True)
+        self.run = Run(settings, outputs, list(_stages(dag, outputs)))
+        for job in outputs:
+            self._layout.job_state(job).unlink(missing_ok=True)
+        write_json(self._layout.run_record, self.run)
+        self._display: Display | None = None
+        if hush:
+            from rollmill.dag import display
+
+            hush.withheld, os.environ[JOBS_ARE_WATCHED] = [], "1"
+            self._display = display.Display(self.run)
+        self._states = read_states(self._layout, self.run)
+        self._is_over = threading.Event()
+        self._thread = threading.Thread(target=self._keep_up, daemon=True)
+        self._thread.start()
+        atexit.register(self._end_unannounced)
+
+    def end(self, ending: Ending) -> dict[str, JobState]:
+        self._is_over.set()
+        self._thread.join()
+        with suppress(OSError):  # the terminal may be gone
+            self._look()
+            if self._display:
+                self._display.close()
+        self.run.ending = ending
+        self._give_sign_of_life()
+        return self._states
+
+    def show_withheld_errors(self) -> None:
+        for error in (self._hush and self._hush.withheld) or ():
+            log(error)
+
+    def _keep_up(self) -> None:
+        while not self._is_over.wait(LOOK_EVERY_S):
+            if time.time() - self.run.seen >= SIGN_OF_LIFE_S:
+                self._give_sign_of_life()
+            if self._display:
+                with suppress(OSError):
+                    self._look()
+
+    def _look(self) -> None:
+        for job in self.run.jobs:
+            if not succeeded(self._states.get(job)) and (state := read_state(self._layout, job)):
+                self._states[job] = state
+        if self._display:
+            self._display.update(self._states)
+
+    def _give_sign_of_life(self) -> None:
+        self.run.seen = time.time()
+        with suppress(InfrastructureError):  # a job will say that the disk is full
+            write_json(self._layout.run_record, self.run)
+
+    def _end_unannounced(self) -> None:
+        """Snakemake calls no handler when it fails itself."""
+        if not self.run.ending:
+            self.end("failed")
+            self.show_withheld_errors()
+
+
+def _stages(dag: Dag, jobs: dict[str, list[str]]) -> Iterator[StageJobs]:
+    """Those that are finished or that this run will work on."""
+    shards = [str(index) for index in range(dag.config.shards)]
+    for tree in (each.name for each in dag.plan.trees):
+        for stage in (each.name for each in dag.config.stages):
+            place = [tree] if dag.config.fuse else [tree, stage]
+            sampling = [job_name("generate", *place, shard) for shard in shards]
+            grading = sampling if dag.config.fuse else [job_name("grade", *place, shard) for shard in shards]
+            sampled = all(dag.layout.stage_table(tree, stage, "samples", each).exists() for each in shards)
+            if sampled or jobs.keys() & set(sampling):
+                yield StageJobs(tree, stage, sampling, grading)
+
+
+def clear_dead_lock(layout: Layout) -> None:
+    """Snakemake's lock lists a run's files and not its owner, so it outlives a run that is killed."""
+    run = read_run(layout)
+    if not run or run.ending or run.is_alive or run.directory != str(Path.cwd()):
+        return
+    for lock in SNAKEMAKE_LOCKS.glob("*.lock"):
+        if any(Path(line).is_relative_to(layout.root) for line in lock.read_text().splitlines()):
+            lock.unlink()
+    run.ending = "killed"
+    write_json(layout.run_record, run)
+    say(f"The last run (process {run.pid} on {run.host}) was killed, so its lock is cleared.")

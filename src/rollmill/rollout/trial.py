@@ -1,0 +1,68 @@
+"""Runs a configuration on a few of its tasks, in this process. Their rows go into the full run's cache."""
+
+from rollmill.core.config import Config
+from rollmill.core.errors import InputError, suggest
+from rollmill.core.plan import Plan, Tree
+from rollmill.engines.fetching import write_model_files
+from rollmill.rollout.generate import generate_stage
+from rollmill.rollout.grade import grade_stage
+from rollmill.rollout.prepare import write_questions, write_tasks
+from rollmill.rollout.rehearsal import files_at_hand, rehearse
+from rollmill.rollout.render import render_stage
+from rollmill.rollout.stored import Shard
+from rollmill.rollout.tree import TaskTree
+from rollmill.store.layout import Layout
+
+
+def narrowed(config: Config, tasks: int) -> Config:
+    """The untrained models on at most so many tasks of each file, all of which the full run takes too."""
+    return config.model_copy(
+        update={
+            "data": [
+                each.model_copy(update={"sample": min(each.sample or tasks, tasks)}) for each in config.data
+            ],
+            "stages": [stage.model_copy(update={"max_k": None}) for stage in config.stages],
+            "cache": config.cache_folder,
+            "output": Layout(config.output).trial,
+        }
+        | {"shards": 1, "rounds": 1, "warm_start": {}, "train": {}, "arms": {}, "budget": None}
+    )
+
+
+def first_tree(config: Config, split: str) -> Tree:
+    if split not in config.splits:
+        raise InputError(f"There is no split named '{split}'. {suggest(split, config.splits)}")
+    return next(tree for tree in Plan(config).trees if tree.split == split)
+
+
+def try_out(full: Config, tasks: int, split: str, threads: int) -> list[TaskTree]:
+    config = narrowed(full, tasks)
+    shard = Shard(config, first_tree(config, split), 0)
+    write_questions(config)
+    write_tasks(config, threads)
+    if not shard.tasks():
+        raise InputError(f"No task of '{split}' can run. The audit above says why.")
+    _share_accounts(Layout(full.output), shard.layout)
+    for name in dict.fromkeys(stage.model for stage in config.stages):
+        write_model_files(config, name)
+    for stage in config.stages:
+        run_stage(shard, stage.name, threads)
+    return rehearse(config, shard.tree, list(shard.tasks().values()), files_at_hand(config))
+
+
+def run_stage(shard: Shard, name: str, threads: int = 1) -> None:
+    """The three jobs of one stage. A selector's later prompts depend on its replies, so it renders second."""
+    selects = shard.stage(name).selects
+    if not selects:
+        render_stage(shard, name)
+    generate_stage(shard, name, threads)
+    if selects:
+        render_stage(shard, name)
+    grade_stage(shard, name, threads)
+
+
+def _share_accounts(full: Layout, trial: Layout) -> None:
+    """So that a trial counts towards `max_cost`."""
+    full.spending.mkdir(parents=True, exist_ok=True)
+    if not trial.spending.is_symlink():
+        trial.spending.symlink_to(f"../{full.spending.name}")

@@ -1,0 +1,48 @@
+"""The figures in a run's status lines."""
+
+import subprocess
+import time
+
+import pytest
+
+from rollmill.core.progress import JobState, Position
+from rollmill.report.status import Status
+from rollmill.store.runs import SILENCE_S, Run, StageJobs
+
+SAMPLING, GRADING = ["generate.0", "generate.1", "generate.2"], ["grade.0", "grade.1", "grade.2"]
+
+
+def run_of(**more):
+    jobs = {name: [] for name in (*SAMPLING, *GRADING)}
+    return Run({}, jobs, [StageJobs("round0/train", "planner", SAMPLING, GRADING)], **more)
+
+
+def test_shards_add_up_and_a_waiting_shard_counts_towards_the_time_left(monkeypatch):
+    monkeypatch.setattr(time, "time", lambda: 1000.0)
+    states = {
+        "generate.0": JobState(
+            700, 800, counts={"planner": {"drawn": 400, "tokens": 9000, "graded": 8, "right": 8}}
+        ),
+        "grade.0": JobState(800, 810, counts={"planner": {"graded": 400, "right": 100}}),
+        "generate.1": JobState(
+            900,
+            position=Position("tasks", 50, 100, 900),
+            counts={"planner": {"drawn": 150, "reused": 50, "tokens": 1000, "graded": 100, "right": 100}},
+        ),
+    }
+    (line,) = Status(run_of(), states).stages()
+    assert line.phase == "sampling"
+    # The 100 s in the queue between the two shards are no part of the rate.
+    assert line.detail == "600 rows, 50 reused, 50 tokens/s, 40.0% right, about 5m00s left"
+
+
+@pytest.mark.parametrize(("silent_s", "is_alive"), [(1, True), (SILENCE_S + 1, False)])
+def test_a_run_on_another_machine_lives_while_it_gives_signs(silent_s, is_alive):
+    assert run_of(host="elsewhere", pid=2**30, seen=time.time() - silent_s).is_alive == is_alive
+
+
+def test_a_run_on_this_machine_lives_as_long_as_its_process_even_if_suspended():
+    assert run_of(seen=0).is_alive
+    with subprocess.Popen(["true"]) as gone:
+        pass
+    assert not run_of(pid=gone.pid).is_alive

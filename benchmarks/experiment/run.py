@@ -1,60 +1,69 @@
-"""A warm start and one ORPO round of SmolLM2-135M on Spider. Run it again to resume.
+"""Pairs from a fixed tree against pairs from `max_k`, for the same tokens. Run it again to resume.
 
-python benchmarks/experiment/run.py SPIDER_FOLDER WORK_FOLDER [snakemake flags and targets]
+python benchmarks/experiment/run.py SPIDER_FOLDER WORK_FOLDER [snakemake flags]
 """
 
 import argparse
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import yaml
 from questions import select_questions
 
 from rollmill.report.figures import read_summary
 
 HERE = Path(__file__).parent
+ADAPTIVE_STAGE = {"k": 2, "max_k": 32}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("spider", type=Path, help="holds train_spider.json, dev.json, tables.json, database/")
-    parser.add_argument("work", type=Path, help="gets the questions, the config and results/")
-    options, snakemake_arguments = parser.parse_known_args()
+    parser.add_argument("work", type=Path, help="gets the questions, the configs and the results")
+    options, flags = parser.parse_known_args()
     for name in ("train_spider.json", "dev.json", "tables.json", "database"):
         if not (options.spider / name).exists():
             parser.error(f"{options.spider} holds no {name}.")
-    prepare(options.spider, options.work)
-    command = [sys.executable, "-m", "rollmill", "run", *snakemake_arguments]
-    if status := subprocess.run(command, cwd=options.work).returncode:
-        sys.exit(status)
-    if (options.work / "results/summary.json").exists():
-        print_comparisons(options.work / "results")
-
-
-def print_comparisons(results: Path) -> None:
-    print("\n| Comparison | Difference | 95% interval | Better | Worse | Smallest detectable |")
-    print("|---|---|---|---|---|---|")
-    for each in read_summary(results).comparisons:
-        low, high = each.interval
-        detectable = f"{100 * each.detectable:.1f}" if each.detectable else "none"
-        print(
-            f"| {each.round} against {each.against} | {100 * each.difference:+.1f} "
-            f"| {100 * low:+.1f} to {100 * high:+.1f} | {each.improved} | {each.worsened} | {detectable} |"
-        )
+    work = options.work
+    prepare(options.spider, work)
+    rollmill(work, "run", "warm_start/models/round0/planner.json", "--configfile", "warm_start.yaml", *flags)
+    rollmill(work, "run", "--configfile", "fixed.yaml", *flags)
+    write(work / "adaptive.yaml", yaml.safe_dump(adaptive_config(work)))
+    rollmill(work, "run", "--configfile", "adaptive.yaml", *flags)
+    rollmill(work, "compare", "fixed", "adaptive")
 
 
 def prepare(spider: Path, work: Path) -> None:
     work.mkdir(parents=True, exist_ok=True)
     for name, questions in select_questions(spider).items():
-        path, text = work / f"{name}.json", json.dumps(questions, indent=1)
-        if not path.exists() or path.read_text() != text:  # a newer file would rerun every job
-            path.write_text(text)
-    for name in ("config.yaml", "planner.jinja"):
-        shutil.copy2(HERE / name, work)
+        write(work / f"{name}.json", json.dumps(questions, indent=1))
+    for name in ("warm_start.yaml", "fixed.yaml", "planner.jinja", "chat.jinja"):
+        write(work / name, (HERE / name).read_text())
     (work / "databases").unlink(missing_ok=True)
     (work / "databases").symlink_to((spider / "database").resolve())
+
+
+def adaptive_config(work: Path) -> dict:
+    """The fixed run's config, with the tokens that its tree took as the budget."""
+    config = yaml.safe_load((work / "fixed.yaml").read_text())
+    (tree,) = (tree for tree in read_summary(work / "fixed").trees if tree.split == "train")
+    return config | {
+        "output": "adaptive",
+        "stages": [config["stages"][0] | ADAPTIVE_STAGE],
+        "budget": {"tokens": tree.stages[0].completion_tokens},
+    }
+
+
+def write(path: Path, text: str) -> None:
+    if not path.exists() or path.read_text() != text:  # a newer file would rerun every job
+        path.write_text(text)
+
+
+def rollmill(work: Path, *arguments: str) -> None:
+    if status := subprocess.run([sys.executable, "-m", "rollmill", *arguments], cwd=work).returncode:
+        sys.exit(status)
 
 
 if __name__ == "__main__":

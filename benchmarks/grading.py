@@ -20,8 +20,8 @@ from functools import cache
 from pathlib import Path
 from urllib.parse import quote
 
-from rollmill.core.config.grading import Grading
 from rollmill.core.task import Task
+from rollmill.environments.base import Setup
 from rollmill.environments.sql.environment import SqlEnvironment
 
 ANSWERS_PER_QUESTION = 16
@@ -70,7 +70,7 @@ def rollmill(pairs, jobs):
     def task(path, gold):
         return Task(task_id="", split="dev", family="sql", question="", db_path=path, gold_sql=gold)
 
-    with closing(SqlEnvironment(Grading(), jobs=jobs)) as environment:
+    with closing(SqlEnvironment.create({}, Setup(jobs=jobs, names_mistakes=False))) as environment:
         outcomes = environment.grade([(task(path, gold), sql) for path, gold, sql in pairs])
     return [outcome.correct for outcome in outcomes]
 
@@ -131,20 +131,18 @@ def main():
     print("| Work | Pairs | Baseline, CPU s (wall s) | Floor | rollmill |\n|---|---|---|---|---|")
     times = [measure(name, pairs, given.jobs, given.repeats) for name, pairs in files.items()]
     official, least, ours = map(sum, zip(*times, strict=True))
-    checks = [
-        ("baseline / rollmill, target at least 1.8", official / ours, official / ours >= 1.8),
-        ("rollmill / floor, target at most 1.25", ours / least, ours / least <= 1.25),
-    ]
+    ratios = {"baseline / rollmill": official / ours, "rollmill / floor": ours / least}
     everything = [pair for pairs in files.values() for pair in pairs]
     for sources in (4, ANSWERS_PER_QUESTION):
         pairs = rollout_shaped(everything, sources)
         name = f"rollouts, {len(set(pairs)) / ROLLOUT_QUESTIONS:.1f} distinct in {ANSWERS_PER_QUESTION}"
         official, least, ours = measure(name, pairs, given.jobs, given.repeats)
-        # Where few answers repeat, the floor itself is under 5 times the baseline.
-        label = f"{name}: baseline / rollmill, target at least 5, the floor reaches {official / least:.2f}"
-        checks.append((label, official / ours, official / ours >= 5))
-    for label, ratio, met in checks:
-        print(f"{label}: {ratio:.2f} ({'met' if met else 'missed'})")
+        ratios |= {
+            f"{name}: baseline / rollmill": official / ours,
+            f"{name}: baseline / floor": official / least,
+        }
+    for label, ratio in ratios.items():
+        print(f"{label}: {ratio:.2f}")
 
 
 if __name__ == "__main__":

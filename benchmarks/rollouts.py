@@ -1,6 +1,6 @@
-"""The workflow against a thread-pool driver, on Spider train at 4x2x2 with one simulated server.
+"""The workflow against a thread-pool driver at 4x2x2, with one simulated server that replays real queries.
 
-Usage: rollouts.py SPIDER_FOLDER [cpu] [scale] [slots]
+Usage: rollouts.py DATA_FOLDER [cpu] [scale] [slots] [--questions N]
 """
 
 import argparse
@@ -14,15 +14,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
-from simulated_server import Interval, simulate
+from qwen_questions import write_questions
+from simulated_server import Interval, Queries, simulate
 
 from rollmill.cli.workflow import snakemake_command
-from rollmill.core.config import parse_config
-from rollmill.rollout.prepare import questions_of, tasks_of
 
 DRIVER = Path(__file__).with_name("thread_pool_driver.py")
 STAGES = {"planner": 4, "validator": 2, "fixer": 2}
-SLOTS, LATENCY_S, SLOT_QUESTIONS = 256, 1.0, 2000
+QUERY_LIMIT_S = 1.0  # as in the driver
+SLOTS, LATENCY_S, TRIAL_QUESTIONS = 256, 1.0, 20
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Usage:
     peak_mb: float  # of the largest process
 
     def __str__(self) -> str:
-        return f"{self.cpu_s:.0f} CPU s, {self.wall_s:.0f} s, largest process {self.peak_mb:.0f} MB"
+        return f"{self.cpu_s:.1f} CPU s, {self.wall_s:.0f} s, largest process {self.peak_mb:.0f} MB"
 
 
 def measure(command: list[str], folder: Path) -> Usage:
@@ -45,15 +45,15 @@ def measure(command: list[str], folder: Path) -> Usage:
     return Usage(used.ru_utime + used.ru_stime, time.monotonic() - started, used.ru_maxrss / 1024)
 
 
-def settings(source: dict[str, object], url: str, shards: int = 1) -> dict[str, object]:
+def settings(questions: Path, url: str) -> dict[str, object]:
     server = {"engine": "server", "url": url, "revision": "1"}
     stages = [{"name": name, "model": name, "prompt": name, "k": k} for name, k in STAGES.items()]
     stages[1]["output"] = "critique"
     signals = [("planner", "reward"), ("planner", "value"), ("validator", "value"), ("fixer", "reward")]
     return {
         "preset": "mats",
-        "shards": shards,
-        "data": [{"split": "train"} | source],
+        "data": [{"split": "train", "path": str(questions)}],
+        "grading": {"timeout_s": QUERY_LIMIT_S},
         "models": {name: server | {"served_name": name} for name in STAGES},
         "stages": stages,
         "pairs": [
@@ -62,30 +62,10 @@ def settings(source: dict[str, object], url: str, shards: int = 1) -> dict[str, 
     }
 
 
-def write_input(spider: Path, count: int | None, copies: int, path: Path) -> Path:
-    """Runnable questions with the schema text that the driver needs. Copies differ in their question."""
-    source = {"path": spider / "train_spider.json", "databases": spider / "database", "sample": count}
-    config = parse_config(settings(source, "http://localhost:1") | {"output": path.parent / "preparation"})
-    tasks = [task for task in tasks_of(config, questions_of(config)) if not task.excluded]
-    rows = [
-        {
-            "db_path": t.db_path,
-            "schema": t.schema,
-            "sql": t.gold_sql,
-            "question": f"{t.question} [{copy}.{n}]",
-        }
-        for copy in range(copies)
-        for n, t in enumerate(tasks)
-    ]
-    path.write_text(json.dumps(rows))
-    print(f"{len(rows):,} questions")
-    return path
-
-
-def run_workflow(questions: Path, url: str, shards: int = 1, *targets: str, fuse: bool = False) -> Usage:
+def run_workflow(questions: Path, url: str, *targets: str, **changes: object) -> Usage:
     with tempfile.TemporaryDirectory(dir=questions.parent) as name:
         config = Path(name) / "config.yaml"
-        config.write_text(yaml.safe_dump(settings({"path": str(questions)}, url, shards) | {"fuse": fuse}))
+        config.write_text(yaml.safe_dump(settings(questions, url) | changes))
         return measure(snakemake_command(targets, [config]), Path(name))
 
 
@@ -101,51 +81,63 @@ def busy_share(intervals: list[Interval]) -> float:
     return sum(end - start for start, end in intervals) / (SLOTS * span)
 
 
-def compare_cpu(spider: Path, count: int | None, scratch: Path, *, baseline: bool, scale: bool) -> None:
-    questions = write_input(spider, count, 1, scratch / "once.json")
-    with simulate(questions) as server:
-        ours = run_workflow(questions, server.url)
-        print(f"workflow: {ours}, {server.drain()[0]:,} generations")
-        if baseline:
-            trial = scratch / "trial.json"
-            trial.write_text(json.dumps(json.loads(questions.read_text())[::100]))
-            threads = min((1, 8, 64), key=lambda n: run_driver(trial, server.url, n).cpu_s)
+def cost(usage: Usage, generations: int) -> str:
+    return f"{usage}, {generations:,} generations at {1000 * usage.cpu_s / generations:.2f} ms"
+
+
+def compare_cpu(questions: Path, queries: Queries) -> None:
+    trial = questions.with_name("trial.json")
+    trial.write_text(json.dumps(json.loads(questions.read_text())[:TRIAL_QUESTIONS]))
+    with simulate(queries) as server:
+        trials = {}
+        for threads in (1, 8, 64):
+            trials[threads] = run_driver(trial, server.url, threads).cpu_s
             server.drain()
-            theirs = run_driver(questions, server.url, threads)
-            print(f"driver at {threads} threads: {theirs}, {server.drain()[0]:,} generations")
-            print(f"CPU time, workflow / driver: {ours.cpu_s / theirs.cpu_s:.2f}")
-    if scale:
-        questions = write_input(spider, count, 10, scratch / "tenfold.json")
-        with simulate(questions) as server:
-            large = run_workflow(questions, server.url, 10)
-        print(f"workflow in ten shards: {large}")
-        print(
-            f"tenfold / once: {large.cpu_s / ours.cpu_s:.1f} in CPU, {large.wall_s / ours.wall_s:.1f} in time"
-        )
+        threads = min(trials, key=trials.get)
+        theirs, (nodes, _) = run_driver(questions, server.url, threads), server.drain()
+        print(f"driver at {threads} threads: {cost(theirs, nodes)}")
+        ours, (generations, _) = run_workflow(questions, server.url), server.drain()
+        print(f"workflow: {cost(ours, generations)}")
+    ratio, share = ours.cpu_s / theirs.cpu_s, generations / nodes
+    print(f"workflow / driver: {ratio:.2f} in all, {ratio / share:.2f} a generation; {1 - share:.1%} shared")
 
 
-def compare_slots(spider: Path, scratch: Path) -> None:
-    questions = write_input(spider, SLOT_QUESTIONS, 1, scratch / "slots.json")
-    with simulate(questions, slots=SLOTS, latency_s=LATENCY_S) as server:
+def compare_scale(data: Path, questions: Path, queries: Queries) -> None:
+    with simulate(queries) as server:
+        small = run_workflow(questions, server.url)
+    tenfold = questions.with_name("tenfold.json")
+    with simulate(write_questions(data, 10 * len(queries), tenfold)) as server:
+        large = run_workflow(tenfold, server.url, shards=10)
+    print(f"once: {small}\ntenfold, in ten shards: {large}")
+    print(
+        f"tenfold / once: {large.cpu_s / small.cpu_s:.1f} in CPU, {large.wall_s / small.wall_s:.1f} in time"
+    )
+
+
+def compare_slots(questions: Path, queries: Queries) -> None:
+    with simulate(queries, slots=SLOTS, latency_s=LATENCY_S) as server:
         for fuse in (True, False):
-            ours = run_workflow(questions, server.url, 1, "rollouts", fuse=fuse)
+            ours = run_workflow(questions, server.url, "rollouts", fuse=fuse)
             print(f"fuse {fuse}: {ours}, {busy_share(server.drain()[1]):.1%} of slots busy")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("spider", type=Path)
+    parser.add_argument("data", type=Path, help="holds qwen_samples.jsonl and bird/dev_databases")
     parser.add_argument("parts", nargs="+", choices=["cpu", "scale", "slots"])
-    parser.add_argument("--questions", type=int, help="a sample, for a quick look")
+    parser.add_argument("--questions", type=int, default=1400)
     arguments = parser.parse_args()
-    spider, parts = arguments.spider.resolve(), arguments.parts
+    data = arguments.data.resolve()
     with tempfile.TemporaryDirectory() as name:
-        if "cpu" in parts or "scale" in parts:
-            compare_cpu(
-                spider, arguments.questions, Path(name), baseline="cpu" in parts, scale="scale" in parts
-            )
-        if "slots" in parts:
-            compare_slots(spider, Path(name))
+        questions = Path(name) / "questions.json"
+        queries = write_questions(data, arguments.questions, questions)
+        print(f"{len(queries):,} questions")
+        if "cpu" in arguments.parts:
+            compare_cpu(questions, queries)
+        if "scale" in arguments.parts:
+            compare_scale(data, questions, queries)
+        if "slots" in arguments.parts:
+            compare_slots(questions, queries)
 
 
 if __name__ == "__main__":

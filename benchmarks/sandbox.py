@@ -2,7 +2,7 @@
 
     python benchmarks/sandbox.py [--episodes N] [--open N]
 
-The exit status is 1 if a ratio misses its target.
+The exit status is 1 if a command costs over twice bare bubblewrap, or twice as much beside slow ones.
 """
 
 import argparse

@@ -7,6 +7,7 @@ import json
 import re
 import sqlite3
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -15,6 +16,7 @@ import pandas as pd
 import requests
 
 K, K_VAL, K_FIX = 4, 2, 2
+QUERY_LIMIT_S = 1.0
 
 
 def sample(url: str, model: str, prompt: str, n: int, seed: int) -> list[str]:
@@ -27,9 +29,11 @@ def sample(url: str, model: str, prompt: str, n: int, seed: int) -> list[str]:
 def execute(database: str, sql: str) -> pd.DataFrame | str:
     with closing(sqlite3.connect(f"file:{database}?mode=ro", uri=True)) as connection:
         connection.text_factory = lambda raw: raw.decode(errors="replace")
+        deadline = time.thread_time() + QUERY_LIMIT_S
+        connection.set_progress_handler(lambda: time.thread_time() > deadline, 100_000)
         try:
             return pd.read_sql_query(sql, connection)
-        except pd.errors.DatabaseError as error:
+        except (pd.errors.DatabaseError, sqlite3.Error, TypeError) as error:  # the last for an empty query
             return str(error)
 
 
@@ -40,12 +44,13 @@ def same(gold: pd.DataFrame | str, result: pd.DataFrame | str) -> bool:
 
 
 def sql_in(reply: str) -> str:
-    return re.findall(r"```sql\n(.*?)```", reply, re.DOTALL)[-1].strip()
+    return (re.findall(r"```sql\n(.*?)```", reply, re.DOTALL) or [reply])[-1].strip()
 
 
 def roll_out(url: str, number: int, task: dict[str, str]) -> dict[str, object]:
     gold = execute(task["db_path"], task["sql"])
-    opening = f"{task['schema']}\n\nQuestion: {task['question']}\nExternal knowledge: None"
+    evidence = task["evidence"] or "None"
+    opening = f"{task['schema']}\n\nQuestion: {task['question']}\nExternal knowledge: {evidence}"
     leaves = []
     for plan in sample(url, "planner", f"{opening}\n\nPlanning:", K, number * K):
         result = execute(task["db_path"], sql_in(plan))

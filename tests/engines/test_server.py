@@ -111,6 +111,8 @@ def test_a_fault_is_retried_with_the_same_request(fault):
         ("too_few", "1 choices for a request of 2"),
         ("abort", "'abort'"),
         ("empty", "no text and no tokens"),
+        ({"error": {"message": "The provider is down", "code": 502}}, "502: The provider is down"),
+        ({"id": "a", "choices": [], "error": "No model is loaded"}, "200: No model is loaded"),
     ],
 )
 def test_a_lasting_fault_fails_and_is_never_a_smaller_group(fault, message):
@@ -120,6 +122,27 @@ def test_a_lasting_fault_fails_and_is_never_a_smaller_group(fault, message):
     ):
         complete(server.url, HELLO, retries=1)
     assert len(server.requests) == 2
+
+
+def test_an_error_sent_with_status_200_is_handled_by_its_own_code():
+    quota = {"error": {"message": "Slow down", "code": 429}}
+    overflow = {"error": {"message": "The maximum context length is 4 tokens", "code": 400}}
+    unknown = {"object": "error", "message": "No such model", "code": 404}
+    with ScriptedServer(echo, faults=[None, quota, None, overflow, unknown]) as server:
+
+        async def ask_four_times(engine):
+            await engine.complete(HELLO)
+            assert texts(await engine.complete(HELLO)) == ["hello 10", "hello 11"]
+            assert [each.finish_reason for each in await engine.complete(HELLO)] == ["context"] * 2
+            await engine.complete(HELLO)
+
+        with pytest.raises(InfrastructureError, match="404: No such model"):
+            with_client(server.url, ask_four_times, retries=0)
+
+
+def test_a_reply_that_says_error_is_a_reply():
+    with ScriptedServer(lambda model, prompt, seed: "error") as server:
+        assert texts(complete(server.url, HELLO, retries=0)) == ["error"] * 2
 
 
 @pytest.mark.parametrize("status", [307, 400, 403, 404, 422])

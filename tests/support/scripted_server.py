@@ -39,6 +39,7 @@ class ScriptedServer:
     context_length: in tokens. With `reserves_reply` it must hold `max_tokens` too, as in older vLLMs.
     faults: what goes wrong with each completion request, as a list or a function of (number from 0, body).
         None is nothing; else an HTTP status, "reset", "stall", "garbage", "too_few", "abort" or "empty".
+        A dict is sent as the body of a 200.
     most_n: a larger `n` is refused, as by llama.cpp.
     props: what /props says. The server's models are then owned by "llamacpp".
     minimal: give only text and finish reasons, with no route but /v1/completions.
@@ -151,6 +152,8 @@ class ScriptedServer:
             request.transport.abort()
         if fault in ("reset", "garbage"):
             return web.Response(text="<html>Bad gateway</html>")
+        if isinstance(fault, dict):
+            return _json(fault)
         if isinstance(fault, int):
             return _error(fault, "An injected fault.")
         if (refusal := self._refusal(request, body["model"])) is not None:

@@ -11,7 +11,7 @@ from email.utils import parsedate_to_datetime
 import aiohttp
 
 from rollmill.engines.server.routing import Server
-from rollmill.engines.server.wire import Fault, Refusal
+from rollmill.engines.server.wire import Fault, Refusal, holds_only_an_error
 
 CONNECT_TIMEOUT_S = 30
 KEEPALIVE_S = 4  # vLLM closes a connection after 5 idle seconds
@@ -20,7 +20,7 @@ LONGEST_WAIT_S = 120.0
 
 
 class Busy(Fault):
-    """A 408, 429 or 5xx, with the wait that the server asked for."""
+    """A 408, a 429, a 5xx or an error of no stated kind, with the wait that the server asked for."""
 
     def __init__(self, refusal: Refusal, retry_after: str) -> None:
         super().__init__(str(refusal))
@@ -78,11 +78,12 @@ class Transport:
             raise Fault(f"cannot be reached ({reason})") from None
         finally:
             alarm.cancel()
-        if response.status == 200:
+        # A gateway may send its 200 before its provider fails. Other routes are ones that a server may lack.
+        if response.status == 200 and not (route.endswith("/completions") and holds_only_an_error(content)):
             return content
         refusal = Refusal.read(response.status, content)
         refusal = replace(refusal, message=self._hide_key(refusal.message))
-        if response.status in (408, 429) or (response.status >= 500 and response.status != 501):
+        if refusal.status in (200, 408, 429) or (refusal.status >= 500 and refusal.status != 501):
             raise Busy(refusal, response.headers.get("Retry-After", ""))
         return refusal
 

@@ -73,6 +73,12 @@ class _Answer(msgspec.Struct, gc=False):
     usage: _Usage | None = None
 
 
+class _Envelope(msgspec.Struct):
+    choices: object = None
+    error: object = None
+    kind: object = msgspec.field(name="object", default=None)
+
+
 class _Tokens(msgspec.Struct):
     tokens: list[int]
 
@@ -159,6 +165,16 @@ def read_completions(content: bytes, n: int, *, trust_blanks: bool = False) -> l
     return completions
 
 
+def holds_only_an_error(content: bytes) -> bool:
+    if b'"error"' not in content:  # spares nearly every answer a second parse
+        return False
+    try:
+        envelope = msgspec.json.decode(content, type=_Envelope)
+    except UNREADABLE:
+        return False
+    return not envelope.choices and (bool(envelope.error) or envelope.kind == "error")
+
+
 def _tokens_counted(choice: _Choice, answer: _Answer) -> int | None:
     """A model that ends its turn at once has still sampled a token."""
     if choice.token_ids is not None:
@@ -203,7 +219,7 @@ def read_capacity(content: bytes) -> Capacity:
 
 @dataclass(frozen=True)
 class Refusal:
-    """An answer with an error status."""
+    """An answer that reports an error."""
 
     status: int
     message: str
@@ -222,6 +238,8 @@ class Refusal:
             error = error.get("error") or error.get("detail") or error
         if isinstance(error, dict):
             param, code, error = error.get("param"), error.get("code"), error.get("message")
+        if status == 200 and isinstance(code, int) and 400 <= code < 600:
+            status = code
         return cls(status, error if isinstance(error, str) else text, param, code)
 
     @property

@@ -6,13 +6,16 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import pytest
 
 from rollmill import TaskRewarder, read_tasks
 from rollmill.core.errors import UserCodeError
+from rollmill.reward import scoring
 from support.waiting import wait_until
 
 HEAD = "import functools, os, time, rollmill\nclass Own(rollmill.Environment):\n"
@@ -136,6 +139,24 @@ def test_a_reward_works_after_a_fault_from_threads_and_after_a_fork(tasks_of):
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert pool.apply(scores, (reward, "4")) == [0.25]
     assert scores(reward, "2") == [0.5]
+
+
+def test_two_threads_may_close_a_worker_at_once(tasks_of, monkeypatch):
+    """After a fault, the thread that met it and the job's own both do."""
+    monkeypatch.setattr(scoring, "_judges", judges := {})
+    assert scores(TaskRewarder(tasks_of(RIGHT), jobs=1), "7") == [1]
+    (judge,), closed = judges.values(), []
+
+    def close_slowly(pipe):
+        closed.append(handle := pipe.fileno())
+        time.sleep(0.2)
+        os.close(handle)
+
+    monkeypatch.setattr(Connection, "_close", close_slowly)
+    with ThreadPoolExecutor(2) as threads:
+        for closing in [threads.submit(judge.close) for _ in range(2)]:
+            closing.result()
+    assert len(closed) == 1
 
 
 TRAINER = """

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import sys
 import tomllib
 
 import pytest
@@ -22,6 +23,17 @@ def test_the_trainers_are_the_tested_versions():
     *_, by_pip = yaml.safe_load((CHECKOUT / "envs/train.yaml").read_text())["dependencies"]
     pinned = set((CHECKOUT / "constraints.txt").read_text().splitlines())
     assert by_pip["pip"] and set(by_pip["pip"]) <= pinned
+
+
+def test_sqlite_is_loaded_before_pyarrow():
+    """In the other order, conda's SQLite gets the system's C++ library, which is too old for it."""
+    check = (
+        "import sys, rollmill.store.tables; print(*(m for m in sys.modules if m in ('_sqlite3', 'pyarrow')))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", check], text=True).split() == [
+        "_sqlite3",
+        "pyarrow",
+    ]
 
 
 def test_there_is_one_way_to_get_vllm():

@@ -93,7 +93,8 @@ def _evidence(config: Config, rules: PairSet, figures: PairFigures) -> str:
             f"With only one distinct sample of '{drawn.name}' each, better {these} cannot be told from "
             f"lucky ones, so {pairs} may be noise. Raise that stage's `k` or its `temperature`."
         )
-    verdict = f"{pairs} are probably noise, as chance alone would give about {chance:,}"
+    are = "is" if figures.pairs == 1 else "are"
+    verdict = f"{pairs} {are} probably noise, as chance alone would give about {chance:,}"
     return (
         f"The {last.name} does no better after some {these} than after others, as far as this run can tell: "
         f"{verdict if figures.pairs else f'{rules.name!r} has no pairs'}.{remedy}"

@@ -21,18 +21,22 @@ def test_shards_add_up_and_a_waiting_shard_counts_towards_the_time_left(monkeypa
     monkeypatch.setattr(time, "time", lambda: 1000.0)
     states = {
         "generate.0": JobState(
-            700, 800, counts={"planner": {"drawn": 400, "tokens": 9000, "graded": 8, "right": 8}}
+            600,
+            850,
+            counts={"planner": {"drawn": 400, "tokens": 9000, "graded": 8, "right": 8}},
+            spans={"planner": (700, 800), "fixer": (800, 850)},
         ),
-        "grade.0": JobState(800, 810, counts={"planner": {"graded": 400, "right": 100}}),
+        "grade.0": JobState(850, 860, counts={"planner": {"graded": 400, "right": 100}}),
         "generate.1": JobState(
             900,
             position=Position("tasks", 50, 100, 900),
             counts={"planner": {"drawn": 150, "reused": 50, "tokens": 1000, "graded": 100, "right": 100}},
+            spans={"planner": (900, 1000)},
         ),
     }
     (line,) = Status(run_of(), states).stages()
     assert line.phase == "sampling"
-    # The 100 s in the queue between the two shards are no part of the rate.
+    # Loading the model, drawing another stage and the queue between the shards are no part of the rate.
     assert line.detail == "600 rows, 50 reused, 50 tokens/s, 40.0% right, about 5m00s left"
 
 

@@ -10,6 +10,7 @@ import subprocess
 
 import pytest
 
+from rollmill.core import progress
 from rollmill.core.config import parse_config
 from rollmill.core.config.references import advice
 from rollmill.core.config.stages import Stage
@@ -219,6 +220,20 @@ def test_a_budget_of_tokens_is_never_passed(tmp_path):
         (project := plans(tmp_path, server, {"max_tokens": 20}, budget={"tokens": 80})).grow()
     lengths = [-(-len(text) // 3) for text in project.table("round0/train/stages/planner/samples/*")["text"]]
     assert len(lengths) > 6 and 60 < sum(lengths) <= 80
+
+
+def test_a_budgeted_job_shows_its_accuracy_and_spending_before_any_tree_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr(progress, "_state", state := progress.JobState())
+    seen = []
+
+    def watch(number, body):
+        if number == 3:  # the first extra draw
+            wait_until(lambda: state.position.done == 6, 30)
+            seen.append((state.position.total, state.counts["planner"]["graded"], list(state.spans)))
+
+    with ScriptedServer(lambda *_: WRONG, faults=watch) as server:
+        plans(tmp_path, server, budget={"samples": 11}).grow()
+    assert seen == [(11, 6, ["planner"])]
 
 
 def test_the_estimate_gives_the_least_and_the_most(tmp_path, server):

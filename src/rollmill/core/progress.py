@@ -25,6 +25,8 @@ class JobState:
     position: Position | None = None
     # By stage: rows `reused` and `drawn`, the drawn `tokens`, and rows `cut_off`, `graded` and `right`.
     counts: dict[str, dict[str, int]] = field(default_factory=dict)
+    # By stage: when its engine was first asked, and when it last answered.
+    spans: dict[str, tuple[float, float]] = field(default_factory=dict)
     said: list[str] = field(default_factory=list)
     failure: str | None = None
     is_permanent: bool = False  # another attempt would fail in the same way
@@ -58,6 +60,12 @@ def share_counts(stage: str, counts: dict[str, int]) -> None:
         _state.counts[stage] = counts
 
 
+def share_reply(stage: str, asked_at: float) -> None:
+    if _state:
+        first, _ = _state.spans.get(stage, (asked_at, asked_at))
+        _state.spans[stage] = (min(first, asked_at), time.time())
+
+
 def share_position(position: Position) -> None:
     """Work that is part of other unfinished work is passed over."""
     if _state:
@@ -82,8 +90,11 @@ class Progress:
         share_position(Position(label, 0, total, self._started_at))
 
     def advance(self, count: int = 1) -> None:
-        if count:
-            self._done += count
+        self.reach(self._done + count)
+
+    def reach(self, done: int) -> None:
+        if done != self._done:
+            self._done = done
             share_position(Position(self._label, self._done, self._total, self._started_at))
         now = time.monotonic()
         spent_s = now - self._started

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rollmill.core.progress import JobState, duration
 from rollmill.report.wording import counted, percent
-from rollmill.store.runs import Run, StageJobs, succeeded
+from rollmill.store.runs import Run, StageJobs
 
 MOST_CAUSES = 3
 
@@ -88,8 +88,8 @@ class Status:
         facts = [counted(sampled["reused"] + sampled["drawn"], "row")] if sampled else []
         facts += [f"{sampled['reused']:,} reused"] * bool(sampled["reused"])
         facts += [f"{sampled['cut_off']:,} cut off"] * bool(sampled["cut_off"])
-        if sampled["tokens"]:
-            facts.append(f"{sampled['tokens'] / self._sampling_s(jobs.sampling):,.0f} tokens/s")
+        if sampled["tokens"] and (sampling_s := self._sampling_s(jobs)):
+            facts.append(f"{sampled['tokens'] / sampling_s:,.0f} tokens/s")
         if graded["graded"]:
             facts.append(f"{percent(graded['right'] / graded['graded'])} right")
         if phase in ("sampling", "grading"):
@@ -97,20 +97,20 @@ class Status:
         return Line(label, phase, ", ".join(facts))
 
     def _is_done(self, job: str) -> bool:
-        return self._run.ending == "finished" or job not in self._run.jobs or succeeded(self._states.get(job))
+        return not self._run.awaits(job, self._states.get(job))
 
     def _counts(self, jobs: Sequence[str], stage: str) -> Counter[str]:
         own = (self._states[name].counts.get(stage, {}) for name in jobs if name in self._states)
         return sum(map(Counter, own), Counter[str]())
 
-    def _sampling_s(self, jobs: Sequence[str]) -> float:
-        """The time during which at least one of them was at work."""
-        states = (self._states[name] for name in jobs if name in self._states)
+    def _sampling_s(self, jobs: StageJobs) -> float:
+        """The time during which at least one of them was drawing this stage's rows."""
+        spans = (self._states[name].spans.get(jobs.stage) for name in jobs.sampling if name in self._states)
         total = reached = 0.0
-        for start, end in sorted((state.started, state.ended or self._now) for state in states):
+        for start, end in sorted(filter(None, spans)):
             total += max(end - max(start, reached), 0)
             reached = max(reached, end)
-        return max(total, 0.001)
+        return total
 
     def _time_left(self, jobs: Sequence[str]) -> list[str]:
         """A job that has not begun is taken to be as large as those that have."""
@@ -119,4 +119,5 @@ class Status:
         if not (rate := sum(each.done / max(self._now - each.started, 1) for each in places)):
             return []
         work = sum(each.total for each in places) * len(open_) / len(places)
-        return [f"about {duration((work - sum(each.done for each in places)) / rate)} left"]
+        left = work - sum(each.done for each in places)
+        return [f"about {duration(left / rate)} left"] if left > 0 else []

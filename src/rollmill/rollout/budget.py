@@ -22,13 +22,10 @@ class Purse:
 
     def __init__(self, budget: Budget, trees: int) -> None:
         self._budget, self._growing = budget, trees
-        self._spent: dict[str, int] = {}
+        self.limit, self.spent = budget.limit, 0
+        self._spent_by_task: dict[str, int] = {}
         self._waiting: list[_Waiting] = []
         self.refused = 0  # wishes that were left when the budget ran out
-
-    @property
-    def spent(self) -> int:
-        return sum(self._spent.values())
 
     async def grant(self, tree: TaskTree, wishes: list[Wish]) -> list[Wish]:
         """Some of the wishes, or none once no more can be paid for."""
@@ -38,7 +35,9 @@ class Purse:
             else each.completion_tokens
             for each in tree.samples.values()
         )
-        self._spent[tree.task.task_id] = sum(lengths) if self._budget.tokens else len(tree.samples)
+        cost = sum(lengths) if self._budget.tokens else len(tree.samples)
+        self.spent += cost - self._spent_by_task.get(tree.task.task_id, 0)
+        self._spent_by_task[tree.task.task_id] = cost
         granted: asyncio.Future[list[Wish]] = asyncio.get_running_loop().create_future()
         if wishes:
             self._waiting.append((tree, wishes, granted))
@@ -54,7 +53,7 @@ class Purse:
             (self._most(tree.stages, wish), wish) for tree, wishes, _ in self._waiting for wish in wishes
         ]
         priced.sort(key=lambda each: (-each[1].promise / each[0], _lot(each[1])))
-        left, chosen = self._budget.limit - self.spent, set[Wish]()
+        left, chosen = self.limit - self.spent, set[Wish]()
         for cost, wish in priced:
             if cost <= left and len(chosen) < max(FEWEST_GRANTED, SHARE_GRANTED * len(priced)):
                 left -= cost * (wish not in chosen)

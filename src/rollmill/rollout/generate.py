@@ -78,6 +78,7 @@ async def _grow(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: b
     """Returns whether another run stored some of the same rows meanwhile."""
     config, label = shard.config, shard.label("all stages" if fused else stages[0].name)
     spender = _Spender(shard, stages)
+    purse, finished = spender.purse, 0
     async with AsyncExitStack() as stack:
         tables = [stack.enter_context(_StageTables(shard, stage, fused=fused)) for stage in stages]
         environments = stack.enter_context(Environments.of(config, threads))
@@ -100,31 +101,35 @@ async def _grow(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: b
                 branch = _stored_branch(shard, stage, with_nodes=spender.is_adaptive)
             grades = fused or spender.is_adaptive  # unfused, only in order to decide
             grader = stack.enter_context(closing(StageGrader(config, stage, judges))) if grades else None
-            levels.append(Level(stage, branch, sampler, grader))
+            tally = await stack.enter_async_context(
+                Tally(config, stage, sampler.counts, judges, is_graded=grades)
+            )
+            levels.append(Level(stage, branch, sampler, grader, tally.add))
             share_counts(stage.name, sampler.counts)
-        tallies = [await stack.enter_async_context(Tally(config, level, judges)) for level in levels]
         await stack.enter_async_context(pool)
         progress = Progress(
-            f"{label}, tasks",
-            len(shard.tasks()),
+            f"{label}, budget" if purse else f"{label}, tasks",
+            purse.limit if purse else len(shard.tasks()),
             lambda: f"; {sum(level.sampler.counts['drawn'] for level in levels):,} new samples so far",
         )
 
         def finish(tree: TaskTree) -> None:
+            nonlocal finished
             for each in tables:
                 each.add(tree)
-            for tally in tallies:
-                tally.add(tree)
-            progress.advance()
+            finished += 1
+
+        def tick() -> None:
+            """Under a budget the trees wait for each other, so their number says little."""
+            progress.reach(min(purse.spent, purse.limit) if purse else finished)
 
         looks_up = spender.is_adaptive or stages[0].selects
         trees = task_trees(shard, ancestors(config, stages[0]) if looks_up else [])
-        tick, waits = lambda: progress.advance(0), spender.purse is not None
-        await grow_all(trees, levels, spender, finish, pool.changed, tick, all_at_once=waits)
+        await grow_all(trees, levels, spender, finish, pool.changed, tick, all_at_once=purse is not None)
         was_raced = any(cache.was_raced() for cache in caches.values())
     for level, written in zip(levels, tables, strict=True):
         _report(shard, level, written.endings, written.variety)
-    if config.budget and (purse := spender.purse):
+    if config.budget and purse:
         unit = "tokens" if config.budget.tokens else "samples"
         wanting = f", and {purse.refused:,} groups wanted more" if purse.refused else ""
         say(f"{label}: {purse.spent:,} of the budget's {config.budget.limit:,} {unit} are spent{wanting}")

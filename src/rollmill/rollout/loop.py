@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from rollmill.core.config.stages import Stage
-from rollmill.core.records import Node
+from rollmill.core.records import Node, Sample
 from rollmill.rollout.grade import StageGrader
 from rollmill.rollout.knockout import grade_choices
 from rollmill.rollout.render import Branch, knockout_rounds
@@ -29,6 +29,7 @@ class Level:
     branch: Branch
     sampler: Sampler
     grader: StageGrader | None
+    count: Callable[[TaskTree, Sequence[Sample]], None] = lambda tree, samples: None
 
 
 async def grow(tree: TaskTree, levels: Sequence[Level], undecided: Undecided) -> None:
@@ -39,8 +40,9 @@ async def grow(tree: TaskTree, levels: Sequence[Level], undecided: Undecided) ->
         await _descend(tree, branching, [], wishes)
     for level in (each for each in levels if each.stage.selects):
         for nodes, prompts in knockout_rounds(tree, level.stage, level.branch):
-            await level.sampler.fill(tree, prompts)
+            samples = await level.sampler.fill(tree, prompts)
             tree.add_grades(grade_choices(tree, nodes))
+            level.count(tree, samples)
 
 
 async def _descend(
@@ -56,6 +58,7 @@ async def _descend(
         samples = await level.sampler.fill(tree, [*prompts, *extras])
         if level.grader:
             tree.add_grades(await level.grader.grade_soon(tree.task, samples))
+        level.count(tree, samples)
 
 
 async def grow_all(

@@ -1,6 +1,7 @@
 """Gives a stage's prompts their samples: from the cache, else from the engine."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.episode import Episode
 from rollmill.core.generation import Completion, Request
 from rollmill.core.ids import digest
+from rollmill.core.progress import share_reply
 from rollmill.core.records import Prompt, Sample
 from rollmill.core.task import Task
 from rollmill.engines.pool import SharedEngine
@@ -160,6 +162,7 @@ class Sampler:
         first, rows = batch[0], list[Completion | Episode]()
         try:
             engine, turns = await asyncio.shield(self._started)
+            asked_at = time.time()
             if self._stage.many_turn:
                 async with turns:
                     rows.append(await self._episode(task, first, engine))
@@ -171,6 +174,7 @@ class Sampler:
         finally:
             self._count_wanted(-1)
         self.counts.update(drawn=len(rows))
+        share_reply(self._stage.name, asked_at)
         return [
             await self.shelf.put(engine, draw, row, follow_ups.get(draw.key))
             for draw, row in zip(batch, rows, strict=True)

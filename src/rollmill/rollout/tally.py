@@ -2,17 +2,18 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Self
 
 from rollmill.core.config import Config
+from rollmill.core.config.stages import Stage
 from rollmill.core.errors import RollmillError
 from rollmill.core.records import Sample
 from rollmill.core.task import Task
 from rollmill.environments.judges import Judges
 from rollmill.rollout.grade import StageGrader, count_right
-from rollmill.rollout.loop import Level
 from rollmill.rollout.tree import TaskTree
 
 SPOT_CHECK_AFTER_S = 10.0
@@ -22,11 +23,13 @@ SPOT_CHECKED_TASKS = 200
 class Tally:
     """A job that leaves grading to a later one checks some tasks itself, so that a bad prompt shows early."""
 
-    def __init__(self, config: Config, level: Level, judges: Judges) -> None:
-        self._config, self._stage, self._judges = config, level.stage, judges
-        self._counts, self._started = level.sampler.counts, time.monotonic()
+    def __init__(
+        self, config: Config, stage: Stage, counts: Counter[str], judges: Judges, *, is_graded: bool
+    ) -> None:
+        self._config, self._stage, self._judges = config, stage, judges
+        self._counts, self._started = counts, time.monotonic()
         # An episode's tests are too heavy to run on the side.
-        is_checked = not level.grader and self._stage.output == "answer" and not self._stage.many_turn
+        is_checked = not is_graded and stage.output == "answer" and not stage.many_turn
         self._room = SPOT_CHECKED_TASKS * is_checked
         self._unchecked: list[tuple[Task, Sequence[Sample]]] = []
         self._grader: StageGrader | None = None
@@ -41,8 +44,8 @@ class Tally:
         if self._grader:
             self._grader.close()
 
-    def add(self, tree: TaskTree) -> None:
-        samples = [sample for sample in tree.samples.values() if sample.stage == self._stage.name]
+    def add(self, tree: TaskTree, samples: Sequence[Sample]) -> None:
+        """As they arrive, since under a budget no tree may end until the job does."""
         self._counts["cut_off"] += sum(sample.finish_reason == "length" for sample in samples)
         first = [sample for sample in samples if not sample.extra]
         self._counts.update(

@@ -53,6 +53,10 @@ class Run:
             return isinstance(error, PermissionError)  # it is another user's
         return True
 
+    def awaits(self, job: str, state: JobState | None) -> bool:
+        """A finished run awaits nothing, though `--touch` leaves no states."""
+        return self.ending != "finished" and job in self.jobs and not succeeded(state)
+
     def config(self, output: Path) -> Config:
         """With `output` where the results lie now."""
         return parse_config(self.settings | {"output": str(output)})
@@ -86,7 +90,7 @@ def awaited_files(layout: Layout, run: Run) -> set[Path]:
     return {
         layout.root / name
         for job, outputs in run.jobs.items()
-        if run.ending != "finished" and not succeeded(read_state(layout, job))  # `--touch` leaves no states
+        if run.awaits(job, read_state(layout, job))
         for name in outputs
     }
 

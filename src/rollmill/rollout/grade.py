@@ -106,7 +106,7 @@ class StageGrader:
             batch, self._waiting = self._waiting, []
             samples = [(task, sample) for task, own, _ in batch for sample in own]
             work = asyncio.get_running_loop().run_in_executor(self._threads, self.grade, samples)
-            await asyncio.wait([work])
+            await asyncio.gather(work, return_exceptions=True)  # which cancels it along with this lane
             failure = work.exception()
             grades = iter(() if failure else work.result())
             for _, own, graded in batch:

@@ -15,7 +15,7 @@ from rollmill.report.terminal import print_summary
 from support.cast import pipeline
 from support.project import Project, question, served
 from support.repositories import needs_bubblewrap
-from support.scripted_server import ScriptedServer
+from support.scripted_server import Reply, ScriptedServer
 from support.worked_run import MARKUP, finish, planner_alone, rounds
 
 
@@ -164,6 +164,21 @@ def test_a_family_that_no_stage_takes_is_not_counted_as_wrong(tmp_path):
     write_catalog(config)
     write_summary(config)
     assert json.loads((project.results / "summary.json").read_text())["trees"][0]["accuracy_of_all"] == 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "advice"),
+    [
+        (Reply("SELECT 1"), []),
+        (Reply("SELECT 2"), ["No final answer was right"]),
+        (Reply("Let me see", "length"), ["No final answer was right", "were cut off"]),
+    ],
+)
+def test_a_run_that_teaches_nothing_says_what_to_try(tmp_path, summary_of, reply, advice):
+    asked = [{"question": "Say one.", "sql": "SELECT 1", "db_id": "shop"}]
+    _, config = planner_alone(tmp_path, lambda *_: reply, asked)
+    notes = summary_of(finish(config))["notes"]
+    assert all(words in note for words, note in zip(advice, notes, strict=True))
 
 
 @pytest.mark.parametrize(("fixes", "warned"), [(1, True), (2, False)])

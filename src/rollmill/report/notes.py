@@ -13,11 +13,16 @@ from rollmill.report.wording import counted, round_label, share
 from rollmill.store.atomic import read_jsonl
 from rollmill.store.layout import Layout
 
-MANY_UNFINISHED = 0.05
+MANY_UNFINISHED, MANY_CUT_OFF = 0.05, 0.25
 
 
 def notes(config: Config, trees: Sequence[TreeFigures]) -> Iterator[str]:
     yield from _unused_replies(Layout(config.output).unused_replies)
+    if (scores := [tree.scores for tree in trees if tree.scores]) and not any(each.oracle for each in scores):
+        yield (
+            "No final answer was right. Read a few with `rollmill show`, to tell a fault in a prompt or in "
+            "the gold answers from a model that is too weak."
+        )
     for stage in config.stages:
         yield from _flagged(stage, trees)
     for tree in trees:
@@ -74,10 +79,10 @@ def _evidence(config: Config, rules: PairSet, figures: PairFigures) -> str:
     )
     remedy = ""
     if not rules.confidence and figures.pairs and chance > figures.pairs / 20:
-        remedy = (
-            f" To keep only sure pairs, set `confidence: 0.95` on this set, a `max_k` on '{drawn.name}' "
-            "and `fuse: true`."
-        )
+        settings = ["`confidence: 0.95` on this set"]
+        settings += [f"a `max_k` on '{drawn.name}'"] * (not drawn.is_adaptive)
+        settings += ["`fuse: true`"] * (not config.fuse)
+        remedy = f" To keep only sure pairs, set {' and '.join(settings)}."
     if figures.evidence == "found":
         return (
             f"The {last.name} does better after some {these} than after others. Chance alone would give "
@@ -105,11 +110,17 @@ def _flagged(stage: Stage, trees: Sequence[TreeFigures]) -> Iterator[str]:
     own = [each for tree in trees for each in tree.stages if each.stage == stage.name]
     samples = sum(each.samples for each in own)
     flags = sum((Counter(each.flags) for each in own), Counter[str]())
+    cut = sum(each.finish_reasons.get("length", 0) for each in own)
     if (unfinished := flags.pop(UNFINISHED_THOUGHT, 0)) > MANY_UNFINISHED * samples:
         yield (
             f"{unfinished:,} of {samples:,} replies of '{stage.name}' ({share(unfinished, samples)}) ended "
             f"inside their reasoning, and a thought is never read as an answer. Raise its `max_tokens`, "
             f"which is {stage.max_tokens:,}."
+        )
+    elif cut > MANY_CUT_OFF * samples and not stage.many_turn:
+        yield (
+            f"{cut:,} of {samples:,} replies of '{stage.name}' ({share(cut, samples)}) were cut off. Raise "
+            f"its `max_tokens`, which is {stage.max_tokens:,}, or ask for a shorter reply."
         )
     if mistakes := sum((Counter(each.tool_mistakes) for each in own), Counter[str]()):
         kinds = ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in mistakes.most_common())

@@ -40,7 +40,8 @@ def open_catalog(output: Path, threads: int = 1, *, path: Path | None = None) ->
     path = path or Layout(output).catalog
     if not path.is_file():
         raise InputError(
-            f"{path} does not exist. Name the results folder with --results, or build it: rollmill run report"
+            f"{path} does not exist. If a run has only just started, try again in a moment. "
+            "Otherwise name the results folder with --results, or build it: rollmill run report"
         )
     with connect(threads) as connection:
         try:

@@ -53,7 +53,7 @@ def task_list(rows: Sequence[tuple[str, float | None, str]], tree: str, total: i
     for task_id, accuracy, question in rows:
         table.add_row(_text(task_id), percent(accuracy), _text(_excerpt(question)))
     note = f"{len(rows):,} of {counted(total, 'task')} in {tree}. Name one to see its rollouts."
-    return View(table, Text(), Text(note, "dim"))
+    return View(table, Text(), Text(f"{note}\n`--tree` chooses another round or split.", "dim"))
 
 
 def task_view(story: Story, *, scale: bool) -> View:

@@ -14,13 +14,14 @@ from rollmill.core import progress
 from rollmill.core.config import load_config
 from rollmill.core.plan import Plan
 from rollmill.dag.preflight import check_inputs
+from rollmill.engines import availability
 from rollmill.rollout import tally
 from rollmill.rollout.generate import generate_stage, needs_no_engine
 from rollmill.rollout.stored import shards
 from support.cast import by_seed, pipeline, spent
 from support.project import CHECKOUT, Project
 from support.scripted_server import Reply, ScriptedServer
-from support.tiny_model import make_tokenizer
+from support.tiny_model import CONTEXT_LENGTH, make_tiny_model, make_tokenizer
 
 
 def rollmill(*arguments, code=0):
@@ -129,6 +130,35 @@ def test_doctor_holds_the_prompts_against_the_servers_context(tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     with ScriptedServer(by_seed, context_length=context, models=("planner", "validator", "fixer")) as server:
         assert words in findings(Project(tmp_path, **pipeline(server)), code)
+
+
+@pytest.mark.parametrize(
+    ("settings", "code", "finding"),
+    [
+        ({"context_length": CONTEXT_LENGTH}, 0, "^$"),
+        ({"context_length": CONTEXT_LENGTH + 1}, 1, "FAIL +models.fixer .*holds 8,192 tokens"),
+        ({"gpus": 1}, 1, "FAIL +models.fixer .*built for the CPU alone"),
+        (
+            {"engine": "vllm", "command": "true", "gpus": 0, "context_length": CONTEXT_LENGTH + 1},
+            0,
+            "warn +models.fixer .*holds 8,192 tokens",
+        ),
+    ],
+)
+def test_doctor_asks_of_a_local_model_only_what_it_can_give(project, monkeypatch, settings, code, finding):
+    monkeypatch.setattr(availability, "version", lambda _: "2.13.0+cpu")
+    model = {"engine": "transformers", "model": str(make_tiny_model(project.folder / "tiny"))}
+    project.settings["models"]["fixer"] = model | settings
+    assert re.search(finding, " ".join(findings(project, code).split()))
+
+
+def test_doctor_holds_the_prompts_against_a_local_models_own_context(project):
+    project.settings["models"]["fixer"] = {
+        "engine": "transformers",
+        "model": str(make_tiny_model(project.folder / "tiny")),
+    }
+    project.settings["stages"][2]["max_tokens"] = CONTEXT_LENGTH
+    assert "of the context's 8,192 tokens" in findings(project, 0)
 
 
 def test_doctor_finds_a_server_with_another_chat_template(tmp_path, monkeypatch):

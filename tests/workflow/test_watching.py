@@ -112,8 +112,9 @@ def test_a_job_that_dies_without_a_word_shows_snakemakes_error(fused):
     fused.settings["environments"] = {"fatal": {"class": "fatal.py:Fatal"}}
     fused.settings["data"] = [{"split": "train", "path": "train.jsonl", "environment": "fatal"}]
     fused.settings["stages"][0] |= {"environment": "fatal", "prompt": "ask.jinja"}
-    failed = fused.execute(command(fused, "prepare"), check=False)
+    failed = fused.execute(command(fused, "prepare", "--retries", "1"), check=False)
     assert failed.returncode == 1 and "exit status 9" in failed.stdout
+    assert failed.stdout.count("Trying again") == failed.stdout.count("(2 of 2). read_tasks ended") == 1
 
 
 def test_results_stay_readable_after_a_touch_and_after_a_failed_audit(fused, capsys):

@@ -17,14 +17,20 @@ from rollmill.core.config import Config
 from rollmill.core.config.loading import read_settings
 from rollmill.core.config.models import Model
 from rollmill.core.config.sandbox import Sandbox
-from rollmill.core.errors import InfrastructureError, InputError
+from rollmill.core.errors import ConfigError, InfrastructureError, InputError
 from rollmill.core.generation import Request, Sampling
 from rollmill.core.task import Task
 from rollmill.dag import slurm
 from rollmill.dag.files import Dag
 from rollmill.dag.preflight import check_inputs
 from rollmill.dag.slurm import JobRequest, request
-from rollmill.engines.availability import INSTALL_VLLM, VLLM_PROGRAM, check_model, find_program
+from rollmill.engines.availability import (
+    INSTALL_VLLM,
+    VLLM_PROGRAM,
+    check_model,
+    find_program,
+    require_gpu_build,
+)
 from rollmill.engines.gpus import query_gpus, visible_gpus
 from rollmill.engines.server.chat import open_chat
 from rollmill.engines.server.client import open_server
@@ -158,11 +164,15 @@ def _writable(folder: Path) -> str:
 def _model(key: str, model: Model, prompts: list[FirstPrompt], on_cluster: bool) -> str:
     check_model(key, model, on_cluster=on_cluster)
     if model.engine == "vllm":
-        return _managed_vllm(model, on_cluster)
+        found = _managed_vllm(model, on_cluster)
+        if excess := _excess_context(model, prompts):
+            scaled = f"{excess} vLLM refuses that, unless the model or its `args` scale the positions."
+            return Doubt(f"{found} {scaled}" if isinstance(found, Doubt) else scaled)
+        return found
     if model.path:
         return f"{sum(len(row.keyed()) for row in read_replies(model.path)):,} replies in {model.path}"
     if model.engine != "server":
-        return f"{model.engine} is there to run {model.model}"
+        return _transformers(model, prompts, on_cluster)
     doubts = []
     for url in model.urls:
         asking = _ask(model.model_copy(update={"url": url, "retries": 0}), prompts)
@@ -173,6 +183,23 @@ def _model(key: str, model: Model, prompts: list[FirstPrompt], on_cluster: bool)
     return (
         Doubt(" ".join(dict.fromkeys(doubts))) if doubts else f"sampled a token from {', '.join(model.urls)}"
     )
+
+
+def _transformers(model: Model, prompts: list[FirstPrompt], on_cluster: bool) -> str:
+    if excess := _excess_context(model, prompts):
+        raise ConfigError(f"{excess} Lower it.")
+    if model.gpus:
+        require_gpu_build()
+        if not on_cluster and not visible_gpus():
+            raise ConfigError("`gpus` is 1, and this machine shows none. Use a cluster, or set `gpus: 0`.")
+    return f"{model.engine} is there to run {model.model}"
+
+
+def _excess_context(model: Model, prompts: list[FirstPrompt]) -> str | None:
+    held = prompts[0].stated_context() if prompts else None
+    if not held or not model.context_length or model.context_length <= held:
+        return None
+    return f"`context_length` is {model.context_length:,}, but {model.model} holds {held:,} tokens."
 
 
 def _managed_vllm(model: Model, on_cluster: bool) -> str:

@@ -10,6 +10,7 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.errors import ConfigError, InputError, RollmillError
 from rollmill.core.generation import ModelFiles, Request
 from rollmill.core.records import Prompt
+from rollmill.engines.availability import stated_context
 from rollmill.engines.fetching import fetch_template
 from rollmill.engines.server.client import open_server
 from rollmill.prompts.parity.server import check_server
@@ -44,7 +45,11 @@ class FirstPrompt:
     def against_config(self) -> str | None:
         renderer = Renderer(self.model, self.folder)
         tokens = len(renderer.encode(self.prompt.text)) if renderer.has_tokenizer else None
-        return self.lack_of_room(tokens, self.model.context_length)
+        held = self.stated_context() if self.model.engine == "transformers" else None
+        return self.lack_of_room(tokens, self.model.context_length or held)
+
+    def stated_context(self) -> int | None:
+        return stated_context(Path(self.folder)) if self.folder else None
 
     async def against_server(self, model: Model) -> str | None:
         """Asks as a job would, but for one token."""

@@ -34,6 +34,10 @@ class InfrastructureError(RollmillError, RuntimeError):
     """A server, disk or process failed. Never a score and never cached."""
 
 
+class InstallationError(InfrastructureError):
+    """An installed package cannot do what is asked, so another attempt would fail too."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The sentence that follows a complaint about an unknown name."""
     known = sorted(choices)
@@ -45,7 +49,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 def require_private(package: str, owner: object, *names: str) -> None:
     """Overriding or setting an attribute that a package has dropped would silently do nothing."""
     if missing := [name for name in names if not hasattr(owner, name)]:
-        raise InfrastructureError(
+        raise InstallationError(
             f"The installed {package} has no `{missing[0]}`, which rollmill relies on. "
             f"Install a tested version: pip install '{package}{TESTED_RANGES[package]}'"
         )

@@ -60,13 +60,19 @@ def retry_only_what_may_pass(dag: Dag, workflow: Any) -> None:
     def handle(job: Any, **options: Any) -> None:
         members = list(job) if job.is_group() else [job]
         retries = {each.rule: each.rule.restart_times for each in members}
-        states = (read_state(dag.layout, name_of(each)) for each in members)
-        if any(state and state.is_permanent for state in states):
+        states = {name: read_state(dag.layout, name) for name in map(name_of, members)}
+        failed = {name: state for name, state in states.items() if state and state.failure}
+        attempt = job.attempt
+        if any(state.is_permanent for state in failed.values()):
             for rule in retries:
                 rule.restart_times = 0
         handle_error(job, **options)
         for rule, count in retries.items():
             rule.restart_times = count
+        if job.attempt > attempt:
+            causes = [f"{name} failed: {state.failure}" for name, state in failed.items()]
+            cause = causes[0] if causes else f"{next(iter(states))} ended without giving a cause."
+            say(f"Trying again ({job.attempt} of {job.restart_times + 1}). {cause}")
 
     workflow.scheduler._handle_error = handle
 

@@ -10,7 +10,13 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from pathlib import Path
 from typing import Any, TextIO, cast
 
-from rollmill.core.errors import InfrastructureError, InputError, RollmillError, UserCodeError
+from rollmill.core.errors import (
+    InfrastructureError,
+    InputError,
+    InstallationError,
+    RollmillError,
+    UserCodeError,
+)
 from rollmill.core.progress import JobState, begin_job, log
 from rollmill.dag.switches import JOBS_ARE_WATCHED
 from rollmill.store.atomic import write_json
@@ -36,7 +42,8 @@ def reporting(layout: Layout, job: str, attempt_logs: Sequence[Path]) -> Iterato
             raise SystemExit(130) from None
         except Exception as error:
             state.failure = str(error) if isinstance(error, RollmillError) else traceback.format_exc()
-            state.ended, state.is_permanent = time.time(), isinstance(error, InputError | UserCodeError)
+            state.is_permanent = isinstance(error, InputError | UserCodeError | InstallationError)
+            state.ended = time.time()
             log(f"rollmill: {state.failure}")
             raise SystemExit(1) from None
 

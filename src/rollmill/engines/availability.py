@@ -1,13 +1,15 @@
 """Whether a model can run, as far as can be told in milliseconds and without a network."""
 
+import json
 import os
 import shutil
 import sys
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
 from rollmill.core.config.models import Model
-from rollmill.core.errors import ConfigError
+from rollmill.core.errors import ConfigError, InstallationError
 from rollmill.engines import checkpoints
 
 VLLM_PROGRAM = "vllm-env/bin/vllm"
@@ -45,6 +47,26 @@ def check_model(key: str, model: Model, *, on_cluster: bool) -> None:
                     )
         case "vllm":
             _check_vllm(key, model, on_cluster)
+
+
+def require_gpu_build() -> None:
+    if (installed := version("torch")).endswith("+cpu"):
+        raise InstallationError(
+            f"`gpus` is 1, but torch {installed} sees no GPU, as it is built for the CPU alone. "
+            "Install its CUDA build, or set `gpus: 0`."
+        )
+
+
+def stated_context(folder: Path) -> int | None:
+    """The positions that a checkpoint's settings give it, where they have the usual name."""
+    try:
+        settings = json.loads((folder / "config.json").read_bytes())
+    except FileNotFoundError:  # an earlier download may hold the tokenizer alone
+        return None
+    except ValueError as error:
+        raise ConfigError(f"{folder / 'config.json'} cannot be read: {error}") from None
+    positions: int | None = (settings.get("text_config") or settings).get("max_position_embeddings")
+    return positions
 
 
 def api_key(model: Model, key: str = "model") -> str | None:

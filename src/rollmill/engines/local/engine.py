@@ -13,6 +13,7 @@ import torch
 from rollmill.core.config.models import Model
 from rollmill.core.errors import InfrastructureError
 from rollmill.core.generation import Completion, ModelFiles, Request
+from rollmill.engines.availability import require_gpu_build
 from rollmill.engines.gpus import Lease, lease_gpus, visible_gpus
 from rollmill.engines.local.batch import Batch
 
@@ -29,7 +30,11 @@ async def open_transformers(
     wants_gpu = not given_none if model.gpus is None else model.gpus > 0
     visible = visible_gpus() if wants_gpu and torch.cuda.is_available() else []
     if model.gpus and not visible:
-        raise InfrastructureError(f"`gpus` is 1, but torch {torch.__version__} sees no GPU in this job.")
+        require_gpu_build()
+        raise InfrastructureError(
+            f"`gpus` is 1, but torch {torch.__version__} sees no GPU in this job. "
+            "Check the GPU's driver, or set `gpus: 0` to run on the CPU."
+        )
     async with lease_gpus(min(len(visible), 1), model.gpu_memory_share, held) as lease:
         gpu = visible.index(lease.devices[0]) if visible and lease.devices else None
         with ThreadPoolExecutor(1, "transformers") as thread:

@@ -16,7 +16,7 @@ from unittest import mock
 from rollmill.core.config.data import SchemaText
 from rollmill.core.task import Task
 from rollmill.environments.sql.schema.relevance import WEIGHTS
-from rollmill.environments.sql.schema.structure import quoted, read_tables, reading
+from rollmill.environments.sql.schema.structure import quoted, tables_in
 from rollmill.environments.sql.schema.text import with_schema_text
 
 # Every second of BIRD's databases in order of width. The ranking was tuned on the others and on Spider.
@@ -76,11 +76,8 @@ def tasks_in(file, databases):
 
 
 def widths_of(tasks):
-    widths = {}
-    for name, path in {task.db_id: task.db_path for task in tasks}.items():
-        with reading(path) as connection:
-            widths[name] = sum(len(table.columns) for table in read_tables(connection))
-    return widths
+    paths = {task.db_id: task.db_path for task in tasks}
+    return {name: sum(len(table.columns) for table in tables_in(path)) for name, path in paths.items()}
 
 
 def report(tasks, groups, limits):

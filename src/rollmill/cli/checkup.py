@@ -74,7 +74,7 @@ def checks(config: Config | None, *, on_cluster: bool, profile: Path | None = No
     prompts: list[FirstPrompt] = []  # each check fills one of these for the checks after it
     yield Check("tasks", partial(_tasks, config, read))
     if read:
-        yield Check("prompts", partial(_prompts, config, prompts))
+        yield Check("prompts", partial(_prompts, config, read, prompts))
     yield Check("output", partial(_writable, config.output))
     yield Check("cache", partial(_writable, config.cache_folder))
     for name in used:
@@ -140,8 +140,8 @@ def _tasks(config: Config, read: list[Task]) -> str:
     return Doubt(f"{len(tasks):,} read; {note}") if note else f"{len(tasks):,} read"
 
 
-def _prompts(config: Config, prompts: list[FirstPrompt]) -> str:
-    if not (found := first_prompts(config)):
+def _prompts(config: Config, read: list[Task], prompts: list[FirstPrompt]) -> str:
+    if not (found := first_prompts(config, read)):
         return Doubt(
             "no stage takes any of the first tasks. Check each stage's `environment` and `families`."
         )
@@ -196,7 +196,7 @@ def _transformers(model: Model, prompts: list[FirstPrompt], on_cluster: bool) ->
 
 
 def _excess_context(model: Model, prompts: list[FirstPrompt]) -> str | None:
-    held = prompts[0].stated_context() if prompts else None
+    held = prompts[0].declared_context() if prompts else None
     if not held or not model.context_length or model.context_length <= held:
         return None
     return f"`context_length` is {model.context_length:,}, but {model.model} holds {held:,} tokens."

@@ -1,6 +1,7 @@
 """`doctor`'s rehearsal: every stage's prompts for a few tasks, and whether their models would take them."""
 
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,13 +11,14 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.errors import ConfigError, InputError, RollmillError
 from rollmill.core.generation import ModelFiles, Request
 from rollmill.core.records import Prompt
-from rollmill.engines.availability import stated_context
+from rollmill.core.task import Task
+from rollmill.engines.checkpoints import declared_context
 from rollmill.engines.fetching import fetch_template
 from rollmill.engines.server.client import open_server
 from rollmill.prompts.parity.server import check_server
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.draws import draws_of
-from rollmill.rollout.prepare import questions_of, tasks_of
+from rollmill.rollout.prepare import tasks_of
 from rollmill.rollout.rehearsal import UNKNOWN_WEIGHTS, rehearse
 from rollmill.rollout.trial import first_tree, narrowed
 
@@ -45,11 +47,16 @@ class FirstPrompt:
     def against_config(self) -> str | None:
         renderer = Renderer(self.model, self.folder)
         tokens = len(renderer.encode(self.prompt.text)) if renderer.has_tokenizer else None
-        held = self.stated_context() if self.model.engine == "transformers" else None
+        held = self.declared_context() if self.model.engine == "transformers" else None
         return self.lack_of_room(tokens, self.model.context_length or held)
 
-    def stated_context(self) -> int | None:
-        return stated_context(Path(self.folder)) if self.folder else None
+    def declared_context(self) -> int | None:
+        try:
+            return declared_context(Path(self.folder)) if self.folder else None
+        except FileNotFoundError:  # an earlier download may hold the tokenizer alone
+            return None
+        except ValueError as error:
+            raise ConfigError(f"{self.folder}/config.json cannot be read: {error}") from None
 
     async def against_server(self, model: Model) -> str | None:
         """Asks as a job would, but for one token."""
@@ -69,12 +76,12 @@ class FirstPrompt:
         return self.lack_of_room(reply.prompt_tokens, client.context_length)
 
 
-def first_prompts(full: Config) -> list[FirstPrompt]:
+def first_prompts(full: Config, questions: Sequence[Task]) -> list[FirstPrompt]:
     """Later stages quote placeholders in place of replies. Of a model, only the tokenizer is fetched."""
     files = {stage.model: _tokenizer(stage.model, full.models[stage.model]) for stage in full.stages}
     with tempfile.TemporaryDirectory(prefix="rollmill-") as scratch:
         config = narrowed(full.model_copy(update={"output": Path(scratch), "cache": None}), TASKS)
-        audited = tasks_of(config, questions_of(config), cached=False)
+        audited = tasks_of(config, questions, cached=False)
         if not (tasks := [task for task in audited if not task.excluded]):
             raise InputError(f"no task can run. The first is excluded as {audited[0].excluded}")
         trees = rehearse(config, first_tree(config, config.splits[0]), tasks, files)

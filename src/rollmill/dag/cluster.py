@@ -8,7 +8,7 @@ from rollmill.core.config.references import ancestors
 from rollmill.core.errors import RollmillError, require_private
 from rollmill.core.progress import say
 from rollmill.dag.files import Dag
-from rollmill.dag.watch import name_of
+from rollmill.dag.watch import members_of, name_of
 from rollmill.store.runs import read_state
 
 SMALL = "small"
@@ -58,7 +58,7 @@ def retry_only_what_may_pass(dag: Dag, workflow: Any) -> None:
     handle_error = workflow.scheduler._handle_error
 
     def handle(job: Any, **options: Any) -> None:
-        members = list(job) if job.is_group() else [job]
+        members = members_of(job)
         retries = {each.rule: each.rule.restart_times for each in members}
         states = {name: read_state(dag.layout, name) for name in map(name_of, members)}
         failed = {name: state for name, state in states.items() if state and state.failure}

@@ -46,13 +46,9 @@ class Display:
     def __init__(self, run: Run) -> None:
         self._run, self._console = run, Console(stderr=True, highlight=False)
         self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
-        self._width = max((len(f"{each.stage} on {each.tree}") for each in run.stages), default=0)
+        self._width = max((len(each.label) for each in run.stages), default=0)
         # Stages that an earlier run finished are no news.
-        self._shown = {
-            f"{each.stage} on {each.tree}"
-            for each in run.stages
-            if not run.jobs.keys() & {*each.sampling, *each.grading}
-        }
+        self._shown = {each.label for each in run.stages if run.jobs.keys().isdisjoint(each.names)}
         self._heard: set[str] = set()
         self._reported = run.started
         if self._console.is_interactive:

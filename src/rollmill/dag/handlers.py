@@ -13,7 +13,7 @@ from rollmill.dag import cluster, conda, slurm
 from rollmill.dag.files import Dag
 from rollmill.dag.preflight import check_machine
 from rollmill.dag.switches import DISPLAY_IS_WANTED
-from rollmill.dag.watch import Watch, name_of
+from rollmill.dag.watch import Watch, members_of, name_of
 from rollmill.report.status import Status
 from rollmill.signals.exports.paths import MANIFEST
 from rollmill.store.atomic import write_text
@@ -68,7 +68,7 @@ class Handlers:
         if not self._watch:
             return
         states = self._watch.end("failed")
-        failed = [list(job) if job.is_group() else [job] for job in self._workflow.scheduler.failed]
+        failed = [members_of(job) for job in self._workflow.scheduler.failed]
         explained = {name for name, state in states.items() if state.failure}
         if not failed or any(explained.isdisjoint(map(name_of, members)) for members in failed):
             self._watch.show_withheld_errors()  # of a job that was killed, or that could not be submitted

@@ -28,6 +28,10 @@ def name_of(job: Any) -> str:
     return job_name(job.rule.name, *job.wildcards)
 
 
+def members_of(job: Any) -> list[Any]:
+    return list(job) if job.is_group() else [job]
+
+
 class Watch:
     def __init__(self, dag: Dag, jobs: Iterable[Any], hush: "Hush | None") -> None:
         self._layout, self._hush, root = dag.layout, hush, dag.layout.root

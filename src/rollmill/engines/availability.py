@@ -1,6 +1,5 @@
 """Whether a model can run, as far as can be told in milliseconds and without a network."""
 
-import json
 import os
 import shutil
 import sys
@@ -55,18 +54,6 @@ def require_gpu_build() -> None:
             f"`gpus` is 1, but torch {installed} sees no GPU, as it is built for the CPU alone. "
             "Install its CUDA build, or set `gpus: 0`."
         )
-
-
-def stated_context(folder: Path) -> int | None:
-    """The positions that a checkpoint's settings give it, where they have the usual name."""
-    try:
-        settings = json.loads((folder / "config.json").read_bytes())
-    except FileNotFoundError:  # an earlier download may hold the tokenizer alone
-        return None
-    except ValueError as error:
-        raise ConfigError(f"{folder / 'config.json'} cannot be read: {error}") from None
-    positions: int | None = (settings.get("text_config") or settings).get("max_position_embeddings")
-    return positions
 
 
 def api_key(model: Model, key: str = "model") -> str | None:

@@ -1,10 +1,12 @@
 """Which files of a model folder or hub repository matter, and whether a name means one or the other."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from rollmill.core.config.models import Model
 
@@ -40,6 +42,20 @@ def local_folder(name: str) -> Path | None:
 
 def file_names(folder: Path) -> list[str]:
     return [path.name for path in folder.iterdir() if path.is_file()] if folder.is_dir() else []
+
+
+def model_config(folder: Path) -> dict[str, Any]:
+    return dict(json.loads((folder / "config.json").read_bytes()))
+
+
+def text_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """The part of a config about the language model, which a multimodal one nests."""
+    return config.get("text_config") or config
+
+
+def declared_context(folder: Path) -> int | None:
+    context: int | None = text_settings(model_config(folder)).get("max_position_embeddings")
+    return context
 
 
 def _tokenizer_files(names: Iterable[str]) -> list[str]:

@@ -11,12 +11,12 @@ from rollmill.core.config.models import Model
 from rollmill.core.config.stages import Stage
 from rollmill.core.config.training import Recipe
 from rollmill.core.generation import Sampling
+from rollmill.engines.checkpoints import model_config
 from rollmill.gpu_check.reference import ROPE_THETA, Reference, make_base_model, require, require_close
 from rollmill.gpu_check.sampling import compare, sample
 from rollmill.prompts.renderer import Renderer
 from rollmill.training.examples import Encoder, Example
 from rollmill.training.fit import Fit
-from rollmill.training.model_folder import model_config
 from rollmill.training.settings import resolve
 from rollmill.training.weights import TrainingFolder, cached_weights
 

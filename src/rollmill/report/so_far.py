@@ -13,8 +13,8 @@ from rollmill.core.plan import Tree
 from rollmill.core.records import Grade, Prompt, Sample
 from rollmill.core.task import Task
 from rollmill.report.terminal import printable
-from rollmill.report.views import OUTCOME_COLOURS, View
-from rollmill.report.wording import OUTCOMES, counted, spaced
+from rollmill.report.views import View, outcome_text
+from rollmill.report.wording import counted, spaced
 from rollmill.rollout.rehearsal import files_at_hand, is_placeholder, rehearse
 from rollmill.rollout.tree import TaskTree
 
@@ -76,9 +76,7 @@ def _exchange(tree: TaskTree, prompt: Prompt, samples: Sequence[Sample]) -> Iter
 
 def _verdict(grade: Grade) -> Text:
     if grade.status is None:
-        return Text(f"says {grade.verdict}" if grade.verdict else "no verdict", "cyan")
+        return outcome_text(None, grade.verdict)
     outcome = "correct" if grade.correct else "wrong" if grade.status == "ok" else grade.status
     marks = "".join(f", {spaced(kind)}" for kind in (*grade.mistakes, *grade.flags))
-    return Text(
-        f"{OUTCOMES[outcome]}, reward {grade.reward or 0:g}{marks}", OUTCOME_COLOURS.get(outcome, "red")
-    )
+    return outcome_text(outcome, None).append(f", reward {grade.reward or 0:g}{marks}")

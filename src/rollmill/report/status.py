@@ -48,7 +48,7 @@ class Status:
 
     def other_jobs(self) -> Iterator[Line]:
         """Those at work that no stage's line covers."""
-        covered = {name for each in self._run.stages for name in (*each.sampling, *each.grading)}
+        covered = {name for each in self._run.stages for name in each.names}
         for name in self._run.jobs:
             if (
                 name not in covered
@@ -73,14 +73,13 @@ class Status:
         ]
 
     def _stage(self, jobs: StageJobs) -> Line:
-        label = f"{jobs.stage} on {jobs.tree}"
         sampled, graded = self._counts(jobs.sampling, jobs.stage), Counter[str]()
         for sampling, grading in zip(jobs.sampling, jobs.grading, strict=True):
             graded += self._counts([grading if self._is_done(grading) else sampling], jobs.stage)
-        if all(map(self._is_done, (*jobs.sampling, *jobs.grading))):
+        if all(map(self._is_done, jobs.names)):
             phase = "done"
         elif not any(name in self._states for name in jobs.sampling):
-            return Line(label, "waiting")
+            return Line(jobs.label, "waiting")
         elif not self._is_alive:
             phase = "stopped"
         else:
@@ -94,7 +93,7 @@ class Status:
             facts.append(f"{percent(graded['right'] / graded['graded'])} right")
         if phase in ("sampling", "grading"):
             facts += self._time_left(jobs.sampling if phase == "sampling" else jobs.grading)
-        return Line(label, phase, ", ".join(facts))
+        return Line(jobs.label, phase, ", ".join(facts))
 
     def _is_done(self, job: str) -> bool:
         return not self._run.awaits(job, self._states.get(job))

@@ -19,7 +19,7 @@ from rollmill.signals.advantages import advantages
 
 EXCERPT_CHARACTERS = 200
 NOTEBOOK_COLUMNS = 110
-OUTCOME_COLOURS = {"correct": "green", "wrong": "yellow"}
+_COLOURS = {"correct": "green", "wrong": "yellow"}
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
 
@@ -87,7 +87,12 @@ def group_view(story: Story, group_id: str, *, scale: bool) -> View:
             answer = _patch_size(member.answer) if product == "patch" else _excerpt(member.answer or ABSENT)
             details = [str(sum(bool(turn.action) for turn in member.turns)), answer, member.finish_reason]
         figures = _score(member.reward), "extra" if member.extra else f"{advantage:+.2f}"
-        table.add_row(paths[member.sample_id], _outcome(member), *figures, *map(_text, details))
+        table.add_row(
+            paths[member.sample_id],
+            outcome_text(member.outcome, member.verdict),
+            *figures,
+            *map(_text, details),
+        )
     title = Text.assemble((members[0].stage, "bold"), (f"  group {group_id}", "dim"))
     return View(*_heading(story), title, table, *_pairs(story, {member.sample_id for member in members}))
 
@@ -149,7 +154,11 @@ def _scored(path: str, sample: ShownSample) -> Text:
     figures = f"{reward}  {'extra' if sample.extra else f'value {_score(sample.value)}'}{cut}"
     marks = "".join(f"  {spaced(kind)}" for kind in _findings(sample))
     return Text.assemble(
-        (path, "bold"), f" {sample.stage}  ", _outcome(sample), figures, _text(marks, "yellow")
+        (path, "bold"),
+        f" {sample.stage}  ",
+        outcome_text(sample.outcome, sample.verdict),
+        figures,
+        _text(marks, "yellow"),
     )
 
 
@@ -189,10 +198,11 @@ def _paths(story: Story) -> Mapping[str, str]:
     return {place.sample_id: place.path for place in reversed(story.places) if place.sample_id}
 
 
-def _outcome(sample: ShownSample) -> Text:
-    if sample.outcome is None:
-        return Text(f"says {sample.verdict}" if sample.verdict else "no verdict", "cyan")
-    return Text(OUTCOMES[sample.outcome], OUTCOME_COLOURS.get(sample.outcome, "red"))
+def outcome_text(outcome: str | None, verdict: str | None) -> Text:
+    """A critique has a verdict in place of an outcome."""
+    if outcome is None:
+        return Text(f"says {verdict}" if verdict else "no verdict", "cyan")
+    return Text(OUTCOMES[outcome], _COLOURS.get(outcome, "red"))
 
 
 def _patch_size(patch: str | None) -> str:

@@ -28,6 +28,14 @@ class StageJobs:
     sampling: list[str]
     grading: list[str]
 
+    @property
+    def label(self) -> str:
+        return f"{self.stage} on {self.tree}"
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.sampling, *self.grading]
+
 
 @dataclass
 class Run:
@@ -72,7 +80,7 @@ def read_run(layout: Layout) -> Run | None:
 
 def read_states(layout: Layout, run: Run) -> dict[str, JobState]:
     """Of the jobs that have started, and of the stages' jobs that an earlier run finished."""
-    names = [*run.jobs, *(name for each in run.stages for name in (*each.sampling, *each.grading))]
+    names = [*run.jobs, *(name for each in run.stages for name in each.names)]
     states = ((name, read_state(layout, name)) for name in dict.fromkeys(names))
     return {name: state for name, state in states if state}
 

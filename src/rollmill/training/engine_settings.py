@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from rollmill.engines.checkpoints import model_config, text_settings
 from rollmill.prompts.renderer import Renderer
 from rollmill.store.atomic import write_json
 from rollmill.training.examples import Encoder
-from rollmill.training.model_folder import model_config, text_settings
 
 # These keep `rope_parameters` by type of layer, and also read their full-attention layers' from the top.
 _LAYERED_ROPE_MODELS = ("gemma3_text", "gemma3n_text", "olmo3")

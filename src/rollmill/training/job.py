@@ -22,6 +22,7 @@ from rollmill.core.ids import digest, file_digest
 from rollmill.core.plan import Plan, Round
 from rollmill.core.progress import say
 from rollmill.core.task import TRAIN_SPLIT, Task
+from rollmill.engines.checkpoints import declared_context
 from rollmill.engines.fetching import local_model
 from rollmill.engines.gpus import Lease, lease_gpus, visible_gpus
 from rollmill.prompts.renderer import Renderer
@@ -33,7 +34,7 @@ from rollmill.store.tables import read_rows
 from rollmill.training.command import run_command
 from rollmill.training.engine_settings import save_stop_ids
 from rollmill.training.examples import Encoder, Example, within_length
-from rollmill.training.model_folder import merge_adapter, model_config, text_settings
+from rollmill.training.model_folder import merge_adapter
 from rollmill.training.settings import Settings, resolve
 from rollmill.training.weights import TrainingFolder, cached_weights, link
 
@@ -128,7 +129,7 @@ class Training:
             self.key,
             self.recipe,
             map(Encoder(self.renderer).example, rows),
-            context=self.model.context_length or _declared_context(self.base_folder),
+            context=self.model.context_length or declared_context(self.base_folder),
             reply_room=self.stage.max_tokens if self.recipe.method == "grpo" else 0,
         )
         return sorted(fitting, key=self._identity)
@@ -219,11 +220,6 @@ class Training:
             return example.digest
         task = self.tasks[example.row["task_id"]]
         return digest(example.digest, task.target_key, task.content_digest or task.definition)
-
-
-def _declared_context(folder: Path) -> int | None:
-    context: int | None = text_settings(model_config(folder)).get("max_position_embeddings")
-    return context
 
 
 @contextmanager

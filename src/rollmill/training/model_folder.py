@@ -1,13 +1,12 @@
 """Model folders that any engine loads as they are: merged weights, tokenizer and chat template."""
 
-import json
 import shutil
 import warnings
 from pathlib import Path
 from typing import Any
 
 from rollmill.core.errors import InputError
-from rollmill.engines.checkpoints import TOKENIZER, file_names
+from rollmill.engines.checkpoints import TOKENIZER, file_names, model_config, text_settings
 from rollmill.prompts.renderer import Renderer
 from rollmill.store.atomic import write_json
 from rollmill.training.availability import INSTALL_COMMAND
@@ -69,12 +68,3 @@ def add_tokenizer(folder: Path, renderer: Renderer) -> None:
     for name, template in templates.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(template.source.encode())
-
-
-def model_config(folder: Path) -> dict[str, Any]:
-    return dict(json.loads((folder / "config.json").read_bytes()))
-
-
-def text_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """The part of a config about the language model, which a multimodal one nests."""
-    return config.get("text_config") or config

@@ -18,7 +18,7 @@ from rollmill.environments.sql.databases import locate, suite_files
 from rollmill.environments.sql.executor import SQLITE_VERSION, Executor
 from rollmill.environments.sql.messages import Database, Query, QueryPair, RuleName, Score
 from rollmill.environments.sql.preview import describe
-from rollmill.environments.sql.schema.structure import read_tables, reading
+from rollmill.environments.sql.schema.structure import column_names, tables_in
 
 if TYPE_CHECKING:
     from rollmill.environments.sql.probes import Probes
@@ -180,7 +180,5 @@ def _mistakes(compared: Mapping[QueryPair, Comparison]) -> tuple[str, ...]:
 
 
 @functools.lru_cache(256)
-def _names(database: Database) -> dict[str, set[str]]:
-    with reading(database.path) as connection:
-        tables = read_tables(connection)
-    return {table.name.lower(): {column.name.lower() for column in table.columns} for table in tables}
+def _names(database: Database) -> dict[str, frozenset[str]]:
+    return column_names(tables_in(database.path))

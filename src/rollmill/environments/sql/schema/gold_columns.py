@@ -6,7 +6,7 @@ from sqlglot import exp
 from sqlglot.errors import SqlglotError
 from sqlglot.optimizer.scope import Scope, traverse_scope, walk_in_scope
 
-from rollmill.environments.sql.schema.structure import Table
+from rollmill.environments.sql.schema.structure import Table, column_names
 from rollmill.environments.sql.syntax import parse
 
 Use = tuple[str, str]  # a table and a column in lower case. An empty column stands for the table itself
@@ -15,7 +15,7 @@ _Known = Mapping[str, frozenset[str]]
 
 def shows_a_gold(golds: Sequence[str], tables: Sequence[Table], shown: Sequence[Table]) -> bool | None:
     """None where a gold that cannot be analysed leaves the answer open."""
-    visible = {(table, column) for table, columns in _names(shown).items() for column in ("", *columns)}
+    visible = {(table, column) for table, columns in column_names(shown).items() for column in ("", *columns)}
     needs = [named_in(gold, tables) for gold in golds]
     if any(uses is not None and uses <= visible for uses in needs):
         return True
@@ -26,17 +26,13 @@ def named_in(sql: str, tables: Sequence[Table]) -> set[Use] | None:
     """The tables and columns that one must know to write the query. `*` needs only its table."""
     if (query := parse(sql)) is None:
         return None
-    query, known = query.copy(), _names(tables)
+    query, known = query.copy(), column_names(tables)
     for identifier in query.find_all(exp.Identifier):
         identifier.set("this", identifier.name.lower())
     try:
         return {use for scope in traverse_scope(query) for use in _uses(scope, known)}
     except (SqlglotError, RecursionError):
         return None
-
-
-def _names(tables: Sequence[Table]) -> _Known:
-    return {each.name.lower(): frozenset(column.name.lower() for column in each.columns) for each in tables}
 
 
 def _uses(scope: Scope, known: _Known) -> Iterator[Use]:

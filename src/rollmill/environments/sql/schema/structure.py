@@ -2,7 +2,7 @@
 
 import itertools
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 
@@ -72,11 +72,20 @@ def read_tables(connection: sqlite3.Connection) -> list[Table]:
     return [replace(each, foreign_keys=_foreign_keys(connection, each, tables)) for each in tables.values()]
 
 
+def tables_in(path: str) -> list[Table]:
+    with reading(path) as connection:
+        return read_tables(connection)
+
+
+def column_names(tables: Iterable[Table]) -> dict[str, frozenset[str]]:
+    """By table, all in lower case."""
+    return {each.name.lower(): frozenset(column.name.lower() for column in each.columns) for each in tables}
+
+
 def names_in(path: str) -> frozenset[str]:
     """Its table and column names in lower case. Empty for a database that is missing or unreadable."""
     try:
-        with reading(path) as connection:
-            tables = read_tables(connection)
+        tables = tables_in(path)
     except (InputError, OSError):
         return frozenset()
     names = [table.name for table in tables] + [column.name for table in tables for column in table.columns]

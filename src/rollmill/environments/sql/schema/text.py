@@ -13,7 +13,7 @@ from rollmill.core.progress import Progress, say
 from rollmill.core.task import Task
 from rollmill.environments.sql.schema.descriptions import ColumnName, Description, Descriptions, column_name
 from rollmill.environments.sql.schema.narrowing import SchemaFilter
-from rollmill.environments.sql.schema.structure import Column, Table, read_tables, reading
+from rollmill.environments.sql.schema.structure import Column, Table, tables_in
 from rollmill.environments.sql.schema.styles import STYLES, Notes
 from rollmill.environments.sql.schema.value_search import Found, column_id, terms_of, value_search
 from rollmill.environments.sql.schema.values import Value
@@ -34,7 +34,7 @@ def with_schema_text(
     if settings.max_columns and (given := sum(bool(task.schema) for task in tasks)):
         say(f"Warning: `max_columns` does not cut the schema text that {given:,} of the tasks bring along.")
     wanting = [tasks[at] for group in positions.values() for at in group]
-    result, descriptions, schemas = list(tasks), Descriptions(), {path: _tables(path) for path in positions}
+    result, descriptions, schemas = list(tasks), Descriptions(), {path: tables_in(path) for path in positions}
     columns = sum(len(table.columns) for tables in schemas.values() for table in tables)
     progress = Progress("columns searched for values", columns)
     with value_search(
@@ -50,11 +50,6 @@ def with_schema_text(
                 written = replace(task, schema=writer.text(shown, task, matched))
                 result[at] = _checked(written, tables, shown, settings)
     return result
-
-
-def _tables(path: str) -> Sequence[Table]:
-    with reading(path) as connection:
-        return read_tables(connection)
 
 
 def _checked(task: Task, tables: Sequence[Table], shown: Sequence[Table], settings: SchemaText) -> Task:

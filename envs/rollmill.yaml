@@ -12,7 +12,6 @@ dependencies:
   - graphviz  # draws the output of --dag
   - pip:
       - aiohttp==3.14.5
-      - beautifulsoup4==4.15.0
       - cloudpickle==3.1.3
       - duckdb==2.0.1
       - huggingface_hub==2.8.0
@@ -32,3 +31,4 @@ dependencies:
       - tokenizers==0.23.3
       - transformers==5.27.1
       - typer==0.29.5
+      - webencodings==0.6.1

@@ -9,7 +9,6 @@ dependencies:
   - graphviz  # draws the output of --dag
   - pip:
       - aiohttp==3.14.5
-      - beautifulsoup4==4.15.0
       - cloudpickle==3.1.3
       - duckdb==2.0.1
       - huggingface_hub==2.8.0
@@ -32,3 +31,4 @@ dependencies:
       - transformers==5.27.1
       - trl==1.20.0
       - typer==0.29.5
+      - webencodings==0.6.1

@@ -135,17 +135,18 @@ def test_one_fix_a_critique_is_pointed_out():
     assert note.startswith("pairs[3]") and "within: draft" in note
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_as_windows_saves_it(tmp_path, encoding):
     text = (CHECKOUT / "config.yaml").read_text().replace("output: results", "output: résultats")
     (tmp_path / "c.yaml").write_bytes(text.replace("\n", "\r\n").encode(encoding))
     assert load_config(tmp_path / "c.yaml").output.name == "résultats"
 
 
-def test_a_stray_byte_in_a_comment_does_not_stop_a_config(tmp_path):
+def test_a_config_that_is_not_unicode_is_refused(tmp_path):
     comments = "# Renée\n".encode() + b"# What\x92s new\n"
     (tmp_path / "c.yaml").write_bytes(comments + (CHECKOUT / "config.yaml").read_bytes())
-    assert load_config(tmp_path / "c.yaml") == load_config(CHECKOUT / "config.yaml")
+    with pytest.raises(ConfigError, match=r"c\.yaml, line 2: the byte 0x92 .* as UTF-8\.$"):
+        load_config(tmp_path / "c.yaml")
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,6 @@ def test_pairs_keep_their_order_and_fields(run):
         LINES,
         LINES.replace("\n", "\r\n").encode("utf-16"),
         LINES.encode("utf-8-sig") + b"\n\n",
-        LINES.encode("cp1252"),
         "SELECT 'café'\tshop\n\tshop\n\nSELECT 3\tshop\nSELECT 4\tgone",
         "SELECT 'café'\tShop\n\nSELECT 3\t----- bird -----\tSHOP\nSELECT 4\n",
         "question\tprediction\nCafé?\tSELECT 'café'\ntwo\t\nReworded?\tSELECT 3\nFour?\tSELECT 4\n",

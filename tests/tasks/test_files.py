@@ -61,7 +61,7 @@ def fields(records):
 
 @pytest.mark.parametrize("write", FORMATS.values(), ids=FORMATS)
 def test_encodings_line_ends_and_blank_lines_change_nothing(read, write):
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "windows-1252"):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         for line_end in ("\n", "\r\n", "\r"):
             text = f"\n{write(ROWS)}\n\n".replace("\n", line_end)
             assert fields(read(text.encode(encoding))) == ROWS
@@ -154,15 +154,53 @@ def test_a_pipe_is_read_whole_but_refused_as_a_task_file_which_is_read_often():
 
 @pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
 @pytest.mark.parametrize("line_end", [b"\n", b"\r\n", b"\r"])
-@pytest.mark.parametrize("name", ["Renée", "Łódź", "Иван", "東京", "“quoted”", "😀"])
+@pytest.mark.parametrize("name", ["Ann", "Łódź"])
 def test_a_stray_byte_among_utf8_is_refused_with_its_line(read, name, line_end, mark):
     with pytest.raises(InputError, match="line 3: the byte 0x92 after 'What'"):
         read(mark + line_end.join([b"question", name.encode(), b"What\x92s new?"]))
 
 
-@pytest.mark.parametrize("text", ["„Fuß“", "«\xa0café\xa0»", "“CAFÉ”", "Ã la", "5 € ½"])
-def test_windows_text_that_resembles_utf8_is_read(read, text):
-    assert fields(read(f"question\n{text}\n".encode("windows-1252"))) == [{"question": text}]
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Łódź", "cp1250"),
+        ("„Fuß“", "Windows-1252"),
+        ("café", "latin-1"),
+        ("Иван", "cp866"),
+        ("東京", "cp932"),
+    ],
+)
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, text, encoding):
+    path, table = tmp_path / "tasks.csv", f"question\nfirst\nIn {text}?\n"
+    path.write_text(table, encoding)
+    with pytest.raises(InputError, match=r"tasks\.csv, line 3: the byte .* not UTF-8.*`encoding: cp1250`"):
+        task_records(DataSource(split="train", path=path))
+    with pytest.raises(InputError, match=r"line 3: .* save the file as UTF-8\.$"):
+        read_records(path)
+    for saved in (encoding, "utf-8-sig", "utf-16"):
+        path.write_text(table, saved)
+        records = task_records(DataSource(split="train", path=path, encoding=encoding))
+        assert records[1].fields == {"question": f"In {text}?"}
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding", "complaint"),
+    [
+        (b"question\nab\x81\n", "cp1250", "line 2: the byte 0x81 after 'ab' is not CP1250"),
+        ("question\n\u0a0a\nab".encode("utf-16") + b"c", "utf-8", "line 3: .* after 'ab' is not UTF-16"),
+        *(("question\n".encode(name), "utf-8", "line 1: .* zero byte") for name in ("utf-16-le", "utf-32")),
+    ],
+)
+def test_bytes_that_do_not_fit_the_encoding_are_refused(tmp_path, content, encoding, complaint):
+    (tmp_path / "rows").write_bytes(content)
+    with pytest.raises(InputError, match=complaint):
+        read_records(tmp_path / "rows", encoding=encoding)
+
+
+@pytest.mark.parametrize("name", ["ansi-polish", "base64", "", "a\0"])
+def test_an_unknown_encoding_is_refused(name):
+    with pytest.raises(ValueError, match="unknown encoding"):
+        DataSource(split="train", path="tasks.csv", encoding=name)
 
 
 def test_utf16_whose_bytes_resemble_utf8_is_read(read):

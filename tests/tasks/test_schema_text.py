@@ -181,13 +181,22 @@ def test_a_damaged_database_is_named(tmp_path):
         schema(path)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "windows-1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_description_files_with_their_oddities(schools, encoding):
     rows = ' city ,City,"the town\nor café",text,"commonsense evidence:\n• as posted",extra\n'
     rows += "absent,,x\n\nshort\n"
     (schools.parent / "database_description/SCHOOLS.csv").write_text(HEADER + rows, encoding, newline="\r\n")
     assert "City TEXT, -- the town or café; • as posted; e.g." in schema(schools)
     assert "town" not in schema(schools, descriptions=False)
+
+
+@pytest.mark.parametrize(("note", "shown"), [("• open — all day", "• open — all day"), ("Zürich", "Z rich")])
+def test_a_description_that_is_not_utf8_loads_and_only_lost_letters_are_reported(
+    schools, capsys, note, shown
+):
+    (schools.parent / "database_description/Schools.csv").write_text(f"{HEADER}City,,{note},,\n", "cp1252")
+    assert shown in schema(schools)
+    assert ("Schools.csv, line 2 is not UTF-8" in capsys.readouterr().err) == note.isalpha()
 
 
 def test_a_description_file_without_its_header_is_named(schools):

@@ -1,5 +1,6 @@
 """Changes between runs that stop part of the way, which Snakemake's own checks would lose."""
 
+import json
 import os
 
 import pytest
@@ -38,6 +39,16 @@ def test_a_task_file_replaced_by_an_older_one_is_read(project):
     os.utime(project.folder / "train.jsonl", (1e9, 1e9))
     project.snakemake("results/questions.parquet")
     assert project.table("questions")["question"].to_list() == [question(3)["question"]]
+
+
+def test_a_corrected_encoding_reads_the_file_again(project):
+    (project.folder / "train.jsonl").write_text(
+        json.dumps(question(1) | {"question": "Łódź?"}, ensure_ascii=False), "cp1250"
+    )
+    for encoding, read in (("cp1252", "£ódŸ?"), ("cp1250", "Łódź?")):
+        project.settings["data"][0]["encoding"] = encoding
+        project.snakemake("results/questions.parquet")
+        assert project.table("questions")["question"].to_list() == [read]
 
 
 @pytest.mark.slow

@@ -64,7 +64,7 @@ def read_jsonl(path: Path) -> Iterator[Any]:
         for number, line in enumerate(lines, 1):
             try:
                 if line.strip():
-                    yield msgspec.json.decode(line.removeprefix(b"\xef\xbb\xbf"))
+                    yield msgspec.json.decode(line.decode("utf-8-sig"))
             except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
                 raise InputError(f"{path}, line {number}: not valid JSON: {error}.") from None
 

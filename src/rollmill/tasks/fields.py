@@ -7,6 +7,7 @@ from typing import Any
 
 from rollmill.core.config.data import DataSource
 from rollmill.core.errors import ConfigError, InputError, suggest
+from rollmill.core.text import EncodingError
 from rollmill.tasks.delimited import NoHeaderError, column_key
 from rollmill.tasks.files import Record, read_records
 from rollmill.tasks.rows import ID_COLUMNS, Row, printed
@@ -18,6 +19,10 @@ _COMMON = (ID_COLUMNS, ("family",), ("difficulty",), ("environment",))
 _ADVICE = (
     "If the file has names of its own, map ours to them with `fields` in its entry under `data`, "
     "as in `fields: {question: Text}`. Dots reach nested ones."
+)
+_ENCODING_ADVICE = (
+    "If it is listed under `data` and was saved in another encoding, you can name that there instead, "
+    "as in `encoding: cp1250`."
 )
 _ABSENT = object()
 
@@ -31,7 +36,10 @@ def task_records(source: DataSource, synonyms: Synonyms = (), inputs: Sequence[s
     _check_our_names(source, meanings)
     theirs = [name for path in source.fields.values() for name in (path, path.partition(".")[0])]
     try:
-        records = read_records(source.path, expect=(*(inputs or QUESTION_COLUMNS), *theirs))
+        expect = (*(inputs or QUESTION_COLUMNS), *theirs)
+        records = read_records(source.path, expect=expect, encoding=source.encoding)
+    except EncodingError as error:
+        raise InputError(f"{error} {_ENCODING_ADVICE}") from None
     except NoHeaderError as error:
         raise InputError(f"{error} {_ADVICE}") from None
     if not records:

@@ -25,10 +25,6 @@ _NOT_RECORDS = {
 _GAP = re.compile(r"(?:[\s\ufeff\x1a]+|(?:#|//)[^\n]*)*+")
 _JSON_START = re.compile(r'\{\s*["\'}]|\[\s*(?:[\[\]{"\d/]|(?:null|NaN|true|false)\s*[,\]]|$)|\{\s*$')
 _MARKDOWN_FENCE = re.compile(r"(\s*+)```\w*(\n.*\n)```\s*+", re.DOTALL)
-# A UTF-8 character, unless it is as likely an accented letter before a closing mark, as in „Fuß“.
-_UTF8_CHARACTER = re.compile(
-    rb"(?![\xc4-\xff][\x85\x91-\x94\xa0\xbb])(?:[\xc2-\xdf]|[\xe0-\xf4][\x80-\xbf])[\x80-\xbf]"
-)
 
 
 class _Object(dict[str, Any]):
@@ -83,6 +79,7 @@ def read_records(
     expect: Collection[str] = (),
     bare: str | None = None,
     is_plain: Callable[[list[str]], bool] | None = None,
+    encoding: str = "utf-8",
 ) -> list[Record]:
     """Recognises the format from the content.
 
@@ -93,8 +90,7 @@ def read_records(
     content = _content(path)
     if content.startswith(_PARQUET):
         return _parquet_records(path, content)
-    _refuse_garbled(path, content)
-    whole = decode(content).replace("\r\n", "\n").replace("\r", "\n")
+    whole = decode(path, content, encoding).replace("\r\n", "\n").replace("\r", "\n")
     text = fenced[1] + fenced[2] if (fenced := _MARKDOWN_FENCE.fullmatch(whole)) else whole
     if _JSON_START.match(text, first := _skip_gap(text, 0)):
         wanted = {column_key(name) for name in (*expect, bare) if name}
@@ -106,20 +102,6 @@ def read_records(
         ]
     rows = delimited_rows(path, text, expect) if first < len(text) else ()
     return [Record(path, line, fields) for line, fields in rows]
-
-
-def _refuse_garbled(path: Path, content: bytes) -> None:
-    """One stray byte turns each accented letter of a UTF-8 file into two wrong ones, and so spoils golds."""
-    try:
-        content.decode()
-    except UnicodeDecodeError as error:
-        if b"\0" not in content and _UTF8_CHARACTER.search(content):  # UTF-16 is full of zero bytes
-            *above, line = content[: error.start + 1].splitlines()
-            raise InputError(
-                f"{path}, line {len(above) + 1}: the byte 0x{line[-1]:02X} after "
-                f"{line[:-1].decode()[-20:]!r} is not UTF-8, though other text in the file is. "
-                "Type that character again, and save the file as UTF-8."
-            ) from None
 
 
 def _content(path: Path) -> bytes:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from rollmill.core.config.section import Name, Place, Section
 
@@ -35,6 +35,8 @@ class DataSource(Section):
     """Only `train` is exported. Every other split is held out."""
     path: Place
     """The task file. Its format is recognised from the content."""
+    encoding: str = "utf-8"
+    """For a task file that is not Unicode, such as `cp1250`. A byte-order mark overrides it."""
     environment: Name | None = None
     """The environment of all its rows. By default each row's own, or the only one that the stages use."""
     databases: Place | None = None
@@ -53,6 +55,18 @@ class DataSource(Section):
     """Ready-made user prompts: a file, a folder, or a Hugging Face data set as `owner/name[@revision]`."""
     missing_prompt: Literal["exclude", "fall_back"] = "exclude"
     """What happens to a task that `prompts` lacks. `fall_back` builds the usual prompt and flags the task."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, encoding: str) -> str:
+        try:
+            "a".encode(encoding)
+        except (LookupError, ValueError):
+            raise ValueError(
+                f"unknown encoding {encoding!r}. Use one of Python's names, such as cp1252 for Windows in "
+                "western Europe and the Americas, or cp1250 in central Europe."
+            ) from None
+        return encoding
 
 
 class SchemaText(Section):

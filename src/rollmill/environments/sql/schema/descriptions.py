@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from rollmill.core.errors import InputError
+from rollmill.core.progress import say
 from rollmill.core.text import read_text
 from rollmill.tasks.delimited import column_key
 
 _WAY_OUT = "Repair it, or set `schema_text: {descriptions: false}`."
 _BOILERPLATE = re.compile(r"common\s?sense (?:evidence|reasoning)\s?:?", re.IGNORECASE)
+# BIRD's own files hold these bytes, which are the same quotes, bullet and dashes in all of Windows-125x.
+_BIRDS_MARKS = {0xDC00 + byte: bytes([byte]).decode("cp1252") for byte in range(0x91, 0x98)}
 
 ColumnName = tuple[str, str]  # table and column, as `column_name` gives them
 
@@ -98,8 +101,11 @@ def _catalogue_meanings(path: Path, entry: dict[str, Any]) -> dict[ColumnName, s
 
 def _table_notes(path: Path) -> Iterator[tuple[ColumnName, list[str]]]:
     """Each column's plain name, description and value description."""
+    text = read_text(path, errors="surrogateescape").translate(_BIRDS_MARKS)
+    if lost := re.search("[\udc80-\udcff]", text):  # no grade rests on a description, so the run goes on
+        line = text.count("\n", 0, lost.start()) + 1
+        say(f"Warning: {path}, line {line} is not UTF-8, so prompts lack some characters. Save it as UTF-8.")
     try:
-        text = read_text(path)
         rows = [row for row in csv.reader(io.StringIO(text, newline=None)) if any(row)]
     except csv.Error as error:
         raise InputError(f"{path}: not valid CSV: {error}. {_WAY_OUT}") from None

@@ -8,16 +8,19 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 import yaml
+from compatibility.make_fixture import CONTEXT, pipeline_reply, teacher_reply
 
 from rollmill import load_tasks
 from rollmill.core import records
 from rollmill.report import Results
+from rollmill.report.figures import read_summary
 from rollmill.store.tables import read_rows
-from rollmill.store.versions import FORMAT_VERSION, VERSION_KEY
-from support.cast import by_seed, spent
+from rollmill.store.versions import VERSION_KEY
+from support.chat_server import ChatServer
 from support.project import Project
 from support.scripted_server import ScriptedServer
 
+SIZES = {"format-1": (3, 44), "0.4.0": (8, 68)}  # tasks of the train split, and samples
 RECORDS = {
     "stages/*/prompts": records.Prompt,
     "stages/*/nodes": records.Node,
@@ -30,16 +33,25 @@ RECORDS = {
 }
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
-def stored(request, tmp_path):
+def unpacked(name, tmp_path):
     project = Project(tmp_path / "project", train=0)
-    with tarfile.open(Path(__file__).with_name(f"format-{request.param}.tar.xz")) as archive:
+    with tarfile.open(Path(__file__).with_name(f"{name}.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
     project.settings = yaml.safe_load((project.folder / "experiment.yaml").read_text())
     return project
 
 
-def test_every_table_opens_with_all_its_rows_and_columns(stored):
+@pytest.fixture(params=SIZES)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def stored(release, tmp_path):
+    return unpacked(release, tmp_path)
+
+
+def test_every_table_opens_with_all_its_rows_and_columns(stored, release):
     assert all(VERSION_KEY in pq.read_schema(path).metadata for path in stored.results.rglob("*.parquet"))
     for pattern, record in RECORDS.items():
         paths = list(stored.results.glob(f"round0/*/{pattern}/*.parquet"))
@@ -47,28 +59,43 @@ def test_every_table_opens_with_all_its_rows_and_columns(stored):
         for path in paths:
             assert len(list(read_rows(path, record))) == pq.read_metadata(path).num_rows
             assert set(pq.read_schema(path).names) <= set(record.__dataclass_fields__)
-    assert len(load_tasks(stored.results, "train")) == 3
+    assert len(load_tasks(stored.results, "train")) == SIZES[release][0]
 
 
-def test_the_catalog_answers(stored):
+def test_the_catalog_answers(stored, release):
     results = Results(stored.results)
-    assert results.sql("SELECT count(*) FROM samples").item() == 3 * (2 + 4 + 8) + 2
+    assert results.sql("SELECT count(*) FROM samples").item() == SIZES[release][1]
     assert "What does item 1 cost?" in results.show(load_tasks(stored.results)[0].task_id)._repr_html_()
 
 
 def test_the_cache_serves_a_new_run_with_the_same_outcome(stored):
     before = stored.lines("round0/train/trajectories.jsonl")
     manifest = json.loads((stored.results / "export/round0/manifest.json").read_text())
-    with ScriptedServer(by_seed, tokenizer=stored.folder / "tokenizer") as server:
+    with (
+        ScriptedServer(
+            pipeline_reply, tokenizer=stored.folder / "tokenizer", context_length=CONTEXT
+        ) as server,
+        ChatServer(teacher_reply) as teacher,
+    ):
         for model in stored.settings["models"].values():
-            model["url"] = server.url
+            model["url"] = teacher.model()["url"] if model.get("api") == "chat" else server.url
         stored.grow()
     # An episode saw query results, so its key holds the SQLite version.
     same_sqlite = manifest["versions"]["sqlite"] == sqlite3.sqlite_version
-    assert spent(server).keys() == (set() if same_sqlite else {"agent"})
+    answered = {request["model"] for request in server.requests} if server.generations else set()
+    assert answered == (set() if same_sqlite else {"agent"})
+    assert not teacher.requests
     after = stored.lines("round0/train/trajectories.jsonl")
     for old, new in zip(before, after, strict=True):
         outcomes = [
             [(leaf["answer"], leaf["reward"]) for leaf in line["trajectories"]] for line in (old, new)
         ]
         assert outcomes[0] == outcomes[1]
+
+
+def test_overflowed_rows_bills_and_choices_are_still_there(tmp_path):
+    results = Results(unpacked("0.4.0", tmp_path).results)
+    endings = dict(results.sql("SELECT finish_reason, count(*) FROM samples GROUP BY ALL").rows())
+    assert (endings["context"], endings["length"], endings["submitted"]) == (6, 2, 2)
+    assert results.sql("SELECT count(*) FROM grades WHERE choice = 1").item() == 4
+    assert read_summary(tmp_path / "project/results").cost == pytest.approx(0.0031)

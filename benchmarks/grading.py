@@ -20,6 +20,7 @@ from functools import cache
 from pathlib import Path
 from urllib.parse import quote
 
+from rollmill.core.config.grading import Grading
 from rollmill.core.task import Task
 from rollmill.environments.base import Setup
 from rollmill.environments.sql.environment import SqlEnvironment
@@ -70,7 +71,10 @@ def rollmill(pairs, jobs):
     def task(path, gold):
         return Task(task_id="", split="dev", family="sql", question="", db_path=path, gold_sql=gold)
 
-    with closing(SqlEnvironment.create({}, Setup(jobs=jobs, names_mistakes=False))) as environment:
+    setup = Setup(
+        grading=Grading(rule="bird", probes=0), jobs=jobs, names_mistakes=False
+    )  # the official work
+    with closing(SqlEnvironment.create({}, setup)) as environment:
         outcomes = environment.grade([(task(path, gold), sql) for path, gold, sql in pairs])
     return [outcome.correct for outcome in outcomes]
 

@@ -34,7 +34,7 @@ def grader(grading):
 
 
 def measure(name, pairs, rule, probes):
-    plain, plain_s, _ = timed(grader(Grading(rule=rule)), pairs, 1)
+    plain, plain_s, _ = timed(grader(Grading(rule=rule, probes=0)), pairs, 1)
     probed, probed_s, _ = timed(grader(Grading(rule=rule, probes=probes)), pairs, 1)
     if [each.correct for each in plain] != [each.correct for each in probed]:
         raise SystemExit(f"{name}: probes changed a verdict.")

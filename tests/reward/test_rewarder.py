@@ -23,7 +23,7 @@ def score(reward, *completions, task="results"):
 
 
 def test_text_and_chat_completions(prepared):
-    reward = TaskRewarder(load_tasks(prepared(), "train"))
+    reward = TaskRewarder(load_tasks(prepared(rule="bird"), "train"))
     chats = [
         [{"role": "assistant", "content": RIGHT}],
         [{"role": "assistant", "content": [{"type": "text", "text": RIGHT}]}],

@@ -2,13 +2,20 @@ import json
 
 import pytest
 
-from support.shop import ENDLESS, make_database, sql_task
+from support.shop import ENDLESS, make_database, numbers, sql_task
 
 FLAGS = {
     "SELECT name FROM item": [],
     "SELECT name FROM item WHERE id = 99": ["empty_gold"],
     "SELECT max(price), NULL FROM item WHERE id = 99": ["null_gold"],
     "SELECT note FROM item": [],
+    "SELECT count(*) FROM item WHERE id = 99": ["zero_gold"],
+    "SELECT count(*), total(price), max(id) FROM item WHERE id = 99": ["zero_gold"],
+    "SELECT printf('%.2f%%', 0), '' FROM item": ["zero_gold"],
+    "SELECT count(*), 'kit' FROM item WHERE id = 99": [],
+    "SELECT id / 4 FROM item": [],
+    numbers(200_000, "0"): ["zero_gold"],
+    numbers(200_000, "i / 200000"): [],
     "SELECT name FROM item ORDER BY price DESC LIMIT 1": ["tie_at_limit"],
     "select * from item order by price desc -- dearest\nlimit 1, 1;": ["tie_at_limit"],
     "SELECT name FROM item ORDER BY price DESC LIMIT 2": [],

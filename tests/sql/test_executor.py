@@ -26,12 +26,12 @@ def files_in(folder):
 
 
 def test_wrong_rows_an_error_a_timeout_and_no_sql_stay_apart(grade):
-    outcomes = grade(COUNT, "SELECT 5", "SELECT nope", ENDLESS, None, "-- later", "SELECT 4", timeout_s=0.2)
+    outcomes = grade(COUNT, "SELECT 5", "SELECT nope", ENDLESS, None, "-- later", COUNT, timeout_s=0.2)
     assert statuses(outcomes) == ["ok", "error", "timeout", "no_sql", "no_sql", "ok"]
     assert [outcome.reward for outcome in outcomes] == [0, 0, 0, 0, 0, 1]
     assert outcomes[1].feedback == "Error: no such column: nope"
     assert {(outcome.rule, outcome.sqlite_version) for outcome in outcomes} == {
-        ("bird", sqlite3.sqlite_version)
+        ("standard", sqlite3.sqlite_version)
     }
 
 

@@ -58,7 +58,11 @@ def read(shop, *golds):
 def test_any_gold_of_a_list_makes_an_answer_right(shop):
     tasks = read(shop, [DEAR, CHEAP], json.dumps([DEAR, CHEAP]), str([DEAR, CHEAP]), f"{DEAR};{CHEAP}")
     assert [task.golds for task in tasks] == [[DEAR, CHEAP]] * 4
-    replies = ["SELECT 'bolt'", "SELECT name FROM item WHERE id > 2", "SELECT name FROM item"]
+    replies = [
+        "SELECT name FROM item WHERE id = 1",
+        "SELECT name FROM item WHERE id > 2",
+        "SELECT name FROM item",
+    ]
     assert TaskRewarder(tasks)(completions=replies, task_id=[tasks[0].task_id] * 3) == [1, 1, 0]
 
 
@@ -126,9 +130,9 @@ def test_the_command_grades_suites_and_probes_and_says_what_it_leaves_out(suite,
             (row["correct"], row["reward"]) for row in map(json.loads, out.read_text().splitlines())
         ]
 
-    said, verdicts = run()
+    said, verdicts = run("--probes", "0")
     assert "shop_2.sqlite" in said and "--suite" in said and verdicts == [(True, 1), (True, 1)]
-    said, verdicts = run("--suite", "--probes", "2")
+    said, verdicts = run("--suite")
     assert "--suite" not in said and "1 hard-coded" in said and verdicts == [(False, 0), (True, 0)]
 
 

@@ -95,20 +95,27 @@ def test_one_copy_is_enough_for_every_reward(staff, environment):
 
 
 def test_without_probes_the_official_verdict_is_the_reward(staff, environment):
-    assert set(outcomes(environment(), staff, HARD_CODED).values()) == {(True, 1.0, None, ())}
+    assert set(outcomes(environment(probes=0), staff, HARD_CODED).values()) == {(True, 1.0, None, ())}
 
 
 def test_a_constant_earns_no_partial_credit(staff, environment):
     case = ("SELECT count(*), max(age) FROM person", "SELECT 40")
-    assert outcomes(environment(rule="soft_f1"), staff, [case])[case][1] > 0
+    assert outcomes(environment(rule="soft_f1", probes=0), staff, [case])[case][1] > 0
     assert outcomes(environment(rule="soft_f1", probes=2), staff, [case])[case][:3] == (False, 0.0, None)
 
 
 def test_the_trainers_reward_agrees(staff, environment):
-    tasks = environment(probes=2).audit([sql_task(staff, COUNT)])
+    tasks = environment().audit([sql_task(staff, COUNT)])
     reward = pickle.loads(pickle.dumps(TaskRewarder(tasks)))
     replies = ["SELECT 40", "SELECT max(id) FROM person", "SELECT count(id) FROM person"]
     assert reward(completions=replies, task_id=["task"] * 3) == [0.0, 1.0, 1.0]
+
+
+def test_the_reward_of_a_task_that_names_no_probes_has_them_and_keeps_its_rule(staff):
+    task = sql_task(staff, COUNT, grading='{"rule": "bird"}')
+    replies = ["SELECT 40", f"{COUNT} UNION ALL {COUNT}"]
+    assert TaskRewarder([task])(completions=replies, task_id=["task"] * 2) == [0.0, 1.0]
+    assert TaskRewarder([task], grading={"probes": 0})(completions=replies, task_id=["task"] * 2) == [1, 1]
 
 
 def test_copies_are_built_once_in_the_cache_and_the_original_is_untouched(
@@ -183,7 +190,7 @@ def test_odd_tables_are_copied_or_left_out(tmp_path, environment):
     ]
 
 
-def test_a_key_with_a_collation_that_sqlite_lacks_is_passed_over(tmp_path):
+def test_a_key_with_a_collation_that_sqlite_lacks_is_passed_over(tmp_path, environment):
     with closing(sqlite3.connect(path := tmp_path / "app.sqlite")) as database:
         database.create_collation("LOCALIZED", lambda left, right: (left > right) - (left < right))
         database.executescript(f"""
@@ -194,6 +201,9 @@ def test_a_key_with_a_collation_that_sqlite_lacks_is_passed_over(tmp_path):
         """)
     copies.write_altered_copy(str(path), tmp_path / "copy", 1)
     assert rows(tmp_path / "copy", "SELECT count(*) FROM child") == [(6,)]
+    gold = "SELECT max(rowid) FROM parent NOT INDEXED"
+    graded = outcomes(environment(), path, [(gold, "SELECT 8"), (gold, f"{gold} WHERE 1")])
+    assert [each[:2] for each in graded.values()] == [(True, 0), (True, 1)]
 
 
 @pytest.mark.slow

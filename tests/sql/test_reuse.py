@@ -21,8 +21,8 @@ def test_the_audits_gold_is_not_run_again(shop, environment, workers, tmp_path):
 
 def test_a_new_rule_or_location_runs_nothing(grade, shop, workers, tmp_path):
     answers = ["SELECT kind, id FROM item", "SELECT id FROM item", "SELECT nope", ENDLESS]
-    settings = {"cache": tmp_path / "cache", "timeout_s": 0.1}
-    first = grade(GOLD, *answers, **settings)
+    settings = {"cache": tmp_path / "cache", "timeout_s": 0.1, "probes": 0}
+    first = grade(GOLD, *answers, rule="bird", **settings)
     started = workers()
     moved = shutil.copy(shop, tmp_path / "moved.db")
     spider = grade(GOLD, *answers, rule="spider", database=moved, **settings)

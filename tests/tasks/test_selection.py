@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
+from rollmill import Environment, read_tasks
 from rollmill.environments.sql.shape import sql_shape
 from rollmill.rollout.prepare import audit_table
 from support.task_files import CARS, exclude_missing, make_database, prepare, question, write_jsonl
@@ -85,6 +86,53 @@ def test_train_is_compared_with_every_held_out_question_selected_or_not(source):
         (["repeated_question"], True),
         ([], False),
     ]
+
+
+GOLD = "SELECT name, count(*) FROM pets WHERE name != 'Rex' GROUP BY name ORDER BY count(*)"
+
+
+@pytest.mark.parametrize(
+    ("gold", "db_id", "leaks"),
+    [
+        (GOLD, "pets", True),
+        (f"{GOLD.lower().replace(' ', '  ')} asc; -- by number", "pets", True),
+        (
+            'SELECT p.name, count(*) n FROM pets p WHERE (p.name <> "Rex") GROUP BY p.name ORDER BY n',
+            "pets",
+            True,
+        ),
+        (["SELECT 1", GOLD], "pets", True),
+        (GOLD.replace("Rex", "Tom"), "pets", False),
+        (f"{GOLD} DESC", "pets", False),
+        (GOLD, "cars", False),
+    ],
+)
+def test_a_held_out_gold_is_not_trained_on_however_it_is_spelled(source, gold, db_id, leaks):
+    train = source("train", [question("In other words?", sql=gold, db_id=db_id)])
+    task, _ = prepare(train, source("dev", [question(sql=GOLD)]))
+    assert ("heldout_gold" in task.flags, task.trainable) == (leaks, not leaks)
+
+
+class Anything(Environment):
+    def audit(self, tasks):
+        return [replace(task, excluded=None) for task in tasks]
+
+    def score(self, task, answer):
+        return 1
+
+
+@pytest.mark.parametrize("environment", ["sql", Anything])
+def test_a_row_that_says_it_is_held_out_is_not_trained_on(source, environment, capsys):
+    held = [{"split": name} for name in ("test", " Dev", "validation_matched", "val", "held-out")]
+    held += [{"Split": "test"}, {"extra_info": {"split": "test"}}]
+    kept = [{"split": name} for name in ("train", "trainval", "latest", "", None, 1)]
+    rows = [question(f"{n}?", sql=f"SELECT {n + 1}") | said for n, said in enumerate([*held, *kept])]
+    twin = question("0?", sql="SELECT 'twin'")
+    tasks = read_tasks(**source("train", [*rows, twin]), environment=environment)
+    assert [task.position for task in tasks] == list(range(len(held), len(rows) + 1))
+    assert [task.trainable for task in tasks] == [True] * len(kept) + [False]
+    assert "line 1 says that its split is 'test'" in capsys.readouterr().err
+    assert len(read_tasks(**source("test", rows), environment=environment)) == len(rows)
 
 
 def test_a_copy_of_a_database_overlaps_but_a_namesake_does_not(source, tmp_path):

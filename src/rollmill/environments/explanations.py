@@ -11,6 +11,7 @@ _SHARED = {
     FRAGILE: "It matches the gold on the given data but not on an altered copy, so it may be right by luck.",
     "repeated_question": "Its split asks this question more than once.",
     "heldout_question": "A held-out split asks this question too, so training on it would leak the test.",
+    "heldout_row": "Its file is listed for training, but the row itself says that it is held out.",
     "corrected_gold": "Your file of corrections replaced its gold answer.",
     "dropped": "Your file of corrections drops it.",
     "no_stage": "No stage of the config takes tasks of its environment.",

@@ -18,6 +18,7 @@ from rollmill.environments.blame import blaming
 from rollmill.environments.loader import BUILT_IN, Environments
 from rollmill.tasks.corrections import read_corrections, reason_to_drop
 from rollmill.tasks.fields import task_records
+from rollmill.tasks.overlap import HELDOUT_ROW, heldout_exclusion, is_heldout_row
 from rollmill.tasks.rows import Row
 from rollmill.tasks.selection import Auditor, select_tasks
 
@@ -29,6 +30,7 @@ def read_questions(sources: Sequence[DataSource], environments: Environments | N
     tasks = []
     occurrences: Counter[tuple[str, ...]] = Counter()
     first_use: dict[str, str] = {}
+    held_out = {source.split for source in sources} - {TRAIN_SPLIT}
     for source in sources:
         readers = functools.cache(lambda name, source=source: environments[name].reader(source))
         for position, (name, row) in enumerate(task_rows(source, environments)):
@@ -36,6 +38,8 @@ def read_questions(sources: Sequence[DataSource], environments: Environments | N
             task_id, family = fields.pop("task_id"), fields.pop("family") or source.family or name
             place = {"split": source.split, "source": str(source.path), "position": position}
             task = Task(task_id=task_id, family=family, environment=name, **place, **fields)  # type: ignore[arg-type]
+            if source.split == TRAIN_SPLIT and (reason := heldout_exclusion(row, held_out)):
+                task = replace(task, excluded=reason)
             if not task_id:
                 task = replace(task, task_id=_derived_id(task, environments[name], occurrences))
             if task.task_id in first_use:
@@ -89,21 +93,32 @@ def audited_tasks(
         audit = _auditor(source, own, environments, staged)
         # Corrections come after the choice, so that they bring no other task into a `sample`.
         selected = select_tasks(source, own, seed, audit)
-        named = (as_read[task.task_id] for task in selected if task.task_id in rows)
+        named = (
+            as_read[task.task_id] for task in selected if task.task_id in rows and not is_heldout_row(task)
+        )
         mended = _corrected(named, rows, environments, audit)
         chosen += [mended.get(task.task_id, task) for task in selected]
     if corrections:
         _tell_what_changed(corrections, rows, chosen)
 
     def annotate(name: str, tasks: Sequence[Task]) -> list[Task]:
-        definition, grading = environments.definition(name), environments.setup.grading
-        known = {"grading": grading.model_dump_json(), "definition": definition and definition.encode()}
-        every = [task for task in questions if task.environment == name]
+        definition, grading = environments.definition(name), environments.setup.grading.model_dump_json()
+        encoded = definition and definition.encode()
+        every = [
+            replace(task, split=HELDOUT_ROW) if is_heldout_row(task) else task
+            for task in questions
+            if task.environment == name
+        ]
         if definition and type(environments[name]).session is not Environment.session:
             code = (definition.place, definition.code, definition.options)  # these shape what an episode sees
             tasks = [replace(t, content_digest=digest(*code, t.inputs_json, t.target_json)) for t in tasks]
         return [
-            replace(task, **known, trainable=_is_trainable(task, untrainable))  # type: ignore[arg-type]
+            replace(
+                task,
+                grading=task.grading or grading,
+                definition=encoded,
+                trainable=_is_trainable(task, untrainable),
+            )
             for task in environments[name].annotate(tasks, every)
         ]
 
@@ -151,7 +166,12 @@ def _auditor(
                 )
         return audited
 
-    return lambda tasks: _by_environment(tasks, audit)
+    def audit_all(tasks: Sequence[Task]) -> list[Task]:
+        """No environment gets the chance to bring a held-out row back."""
+        done = iter(_by_environment([task for task in tasks if not is_heldout_row(task)], audit))
+        return [task if is_heldout_row(task) else next(done) for task in tasks]
+
+    return audit_all
 
 
 def _by_environment(tasks: Sequence[Task], work: Callable[[str, Sequence[Task]], list[Task]]) -> list[Task]:

@@ -7,6 +7,7 @@ from pathlib import Path
 import duckdb
 
 from rollmill.core.config import Config
+from rollmill.core.config.grading import rules_in_use
 from rollmill.core.errors import InfrastructureError
 from rollmill.core.plan import Plan, Tree
 from rollmill.core.task import TRAIN_SPLIT
@@ -40,8 +41,8 @@ def write_catalog(
             # Trying every codec on each column costs more than the rest of the copy.
             connection.execute("SET force_compression = 'zstd'; SET preserve_insertion_order = false")
             connection.execute(";".join(["BEGIN", *schema.definitions()]))
-            _describe_run(connection, config)
             connection.execute(f"INSERT INTO tasks BY NAME {_rows(connection, 'tasks', [tasks])}")
+            _describe_run(connection, config)
             for tree in Plan(config).trees:
                 _copy_tree(connection, config, tree, is_ready)
             connection.execute("COMMIT; CHECKPOINT results")
@@ -52,13 +53,15 @@ def write_catalog(
 
 
 def _describe_run(connection: Connection, config: Config) -> None:
-    run = (FORMAT_VERSION, version("rollmill"), config.grading.rule_label, config.model_dump_json())
+    used = connection.sql("SELECT DISTINCT grading FROM tasks WHERE environment = 'sql' AND excluded IS NULL")
+    rules = rules_in_use(grading for (grading,) in used.fetchall())
+    run = (FORMAT_VERSION, version("rollmill"), rules, config.model_dump_json())
     trees = [(*_labels(tree).values(), at, tree.round.index) for at, tree in enumerate(Plan(config).trees)]
     stages = [
         (stage.name, at, stage.model, stage.output, stage.environment, stage.k, stage.turn_limit)
         for at, stage in enumerate(config.stages)
     ]
-    pair_sets = [(rules.name, at, rules.stage, rules.signal) for at, rules in enumerate(config.pairs)]
+    pair_sets = [(each.name, at, each.stage, each.signal) for at, each in enumerate(config.pairs)]
     _insert(connection, "run", [run])
     _insert(connection, "trees", trees)
     _insert(connection, "stages", stages)

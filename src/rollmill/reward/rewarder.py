@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rollmill.core.config.grading import Grading
+from rollmill.core.config.grading import Grading, stored_grading
 from rollmill.core.errors import InputError
 from rollmill.core.task import Task
 from rollmill.environments.ground_truth import for_grading
@@ -33,8 +33,9 @@ class TaskRewarder:
         for task in tasks:
             graded = for_grading(task)  # small to pickle
             if grading:
-                settings = Grading.model_validate_json(task.grading or "{}").model_dump() | dict(grading)
-                graded = replace(graded, grading=Grading.model_validate(settings).model_dump_json())
+                own = stored_grading(task.grading)
+                settings = Grading.model_validate(own.model_dump() | dict(grading)).following(own.rule)
+                graded = replace(graded, grading=settings.model_dump_json())
             known = self._tasks.setdefault(task.task_id, graded)
             if _graded_by(known) != _graded_by(graded):
                 raise InputError(f"Two tasks have the id '{task.task_id}' but are graded differently.")

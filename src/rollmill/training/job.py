@@ -160,7 +160,7 @@ class Training:
             self.renderer.template().source,
             [self._identity(example) for example in self.examples],
             how,
-            self.config.grading.model_dump(mode="json") if recipe.method == "grpo" else None,
+            sorted({task.grading or "" for task in self.tasks.values()}) if recipe.method == "grpo" else None,
         )
 
     def run(self, workspace: TrainingFolder) -> None:

@@ -16,8 +16,9 @@ def grade(
     ],
     databases: Annotated[Path, typer.Option(help="A folder of <db_id>/<db_id>.sqlite.")],
     rule: Annotated[
-        Literal["bird", "spider", "soft_f1"], typer.Option(help="How results are compared.")
-    ] = "bird",
+        Literal["standard", "bird", "spider", "soft_f1"] | None,
+        typer.Option(help="How results are compared.", show_default="follows the file"),
+    ] = None,
     out: Annotated[Path | None, typer.Option(help="Write each row here as JSONL, with its verdict.")] = None,
     data: Annotated[
         Path | None, typer.Option(help="The benchmark's questions, or its gold .sql file.")
@@ -43,9 +44,9 @@ def grade(
     ] = False,
     probes: Annotated[
         int, typer.Option(help="Run right answers again on this many altered copies of the database.")
-    ] = 0,
+    ] = 3,
 ) -> None:
-    """Grade predicted SQL by running it, as BIRD's and Spider's own graders do."""
+    """Grade predicted SQL by running it. BIRD's and Spider's files get their own graders' verdicts."""
     from rich.console import Console
 
     from rollmill.core.config.grading import Grading
@@ -74,6 +75,8 @@ def grade(
         predictions = read_benchmark(file, data, databases, extract=extract, is_spider=rule == "spider")
     else:
         predictions = read_pairs(file, databases, extract=extract)
+    if drop_distinct and not any(grading.following(row.rule).drop_distinct for row in predictions):
+        raise InputError("--drop-distinct: applies only to the spider rule. Add --rule spider.")
     verdicts = judge(predictions, grading, jobs or usable_cores())
     Console().print(scorecard(predictions, verdicts, grading))
     if out:

@@ -112,7 +112,7 @@ def apply_preset(settings: Mapping[str, Any]) -> dict[str, Any]:
     if filled.get("preset") != "mats":
         return filled
     filled["schema_text"] = _with_defaults(filled.get("schema_text", {}), style="mats")
-    filled["grading"] = _with_defaults(filled.get("grading", {}), preview="pandas")
+    filled["grading"] = _with_defaults(filled.get("grading", {}), rule="bird", probes=0, preview="pandas")
     if isinstance(models := filled.get("models"), dict):
         filled["models"] = {name: _in_bare_format(model) for name, model in models.items()}
     if isinstance(stages := filled.get("stages"), list | tuple):

@@ -12,12 +12,14 @@ from rollmill.core.errors import InputError
 from rollmill.core.task import Task
 from rollmill.environments.sql.databases import content_digests, locate, suite_files
 from rollmill.environments.sql.executor import Executor, UnreadableDatabaseError
-from rollmill.environments.sql.grader import chunks, graded_text
-from rollmill.environments.sql.messages import Database, Execution, Query
+from rollmill.environments.sql.grader import chunks, graded_text, grading_of
+from rollmill.environments.sql.messages import Cell, Database, Execution, Query, decode_rows
 from rollmill.environments.sql.preview import PreviewStyle, describe
+from rollmill.environments.sql.summary import summarise
 
 _EXCLUSIONS = {"timeout": "gold_timeout", "too_large": "gold_too_large", "no_sql": "no_gold"}
-_GOLD_FLAGS = ("empty_gold", "null_gold", "tie_at_limit", "unstable_gold")
+_GOLD_FLAGS = ("empty_gold", "null_gold", "zero_gold", "tie_at_limit", "unstable_gold")
+_ZERO = re.compile(r"\s*(?:[-+]?0+(?:\.0*)?\s*%?)?\s*")
 _LIMIT = re.compile(r"\blimit\b", re.IGNORECASE)
 
 
@@ -32,23 +34,25 @@ def audit(executor: Executor, grading: Grading, tasks: Sequence[Task], cache: Pa
     digests = content_digests(set(itertools.chain(*places.values())), cache)
 
     def runs(task: Task, gold: str) -> list[Query]:
-        return [Query(database, graded_text(grading, gold)) for database in places[task.db_path]]
+        text = graded_text(grading_of(task, grading), gold)
+        return [Query(database, text) for database in places[task.db_path]]
 
     runnable = [task for task in tasks if not task.excluded and task.db_path in places]
     every = {query for task in runnable for gold in task.golds or [""] for query in runs(task, gold)}
     findings: dict[Query, GoldFinding] = {}
-    own, settings = {databases[0] for databases in places.values()}, grading.model_dump_json()
+    own = {databases[0] for databases in places.values()}
     for chunk, advance in chunks(
         "Checking gold queries", sorted(every, key=lambda q: (q.database.path, q.sql))
     ):
         findings.update(_examine(executor, chunk, digests, grading.preview, own, advance))
 
     def audited(task: Task) -> Task:
+        task = replace(task, grading=grading_of(task, grading).model_dump_json())
         if task.excluded or task.db_path not in places:
             return replace(task, excluded=task.excluded or unusable[task.db_path])
         by_gold = {gold: [findings[query] for query in runs(task, gold)] for gold in task.golds or [""]}
         found = _with_findings(task, by_gold)
-        return replace(found, content_digest=digests[places[task.db_path][0]], grading=settings)
+        return replace(found, content_digest=digests[places[task.db_path][0]])
 
     return list(map(audited, tasks))
 
@@ -134,8 +138,20 @@ def gold_exclusion(failed: Execution, of_suite: Database | None = None) -> str:
 
 def _finding(gold: Execution, variants: list[Execution], style: PreviewStyle) -> GoldFinding:
     tied = any(each.status == "ok" and each.set_digest != gold.set_digest for each in variants)
-    raised = (gold.row_count == 0, gold.only_null, tied, gold.unstable)
+    raised = (gold.row_count == 0, gold.only_null, _is_only_zero(gold), tied, gold.unstable)
     return GoldFinding(None, tuple(itertools.compress(_GOLD_FLAGS, raised)), describe(gold, style)[1])
+
+
+def _is_only_zero(gold: Execution) -> bool:
+    """Whether it holds nothing but zeros, perhaps as text, and blanks. NULL alone has its own flag."""
+
+    def is_nothing(cell: Cell) -> bool:
+        return not cell or (isinstance(cell, str) and bool(_ZERO.fullmatch(cell)))
+
+    rows = decode_rows(gold.rows or gold.head)
+    if not rows or gold.only_null or not all(map(is_nothing, itertools.chain(*rows))):
+        return False
+    return summarise(gold.columns, [rows], unstable=False).set_digest == gold.set_digest  # no others follow
 
 
 def tie_variants(sql: str, columns: int) -> Iterator[str]:

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from rollmill.core.config.data import DataSource
 from rollmill.core.config.exports import SQL_PLACEHOLDER
-from rollmill.core.config.grading import Grading
+from rollmill.core.config.grading import Grading, stored_grading
 from rollmill.core.task import COLUMN_INPUTS, Task
 from rollmill.environments.base import Environment, Outcome, Reader, Session, Setup, Step
 from rollmill.environments.sql import rows
@@ -21,7 +21,7 @@ from rollmill.environments.sql.audit import audit
 from rollmill.environments.sql.databases import content_digests, locate, mention_unused_suites
 from rollmill.environments.sql.executor import SQLITE_VERSION, Executor
 from rollmill.environments.sql.extraction import final_sql, first_sql, submitted_sql
-from rollmill.environments.sql.grader import Attempt, grade, open_probes, suite_of
+from rollmill.environments.sql.grader import Attempt, grade, grading_of, open_probes, suite_of
 from rollmill.environments.sql.messages import Database, Query
 from rollmill.environments.sql.overlap import Overlap
 from rollmill.environments.sql.predictions.one_line import one_line
@@ -99,11 +99,12 @@ class SqlEnvironment(Environment):
 
         if not self._grading.suite:
             mention_unused_suites((task.db_path for task in chosen), "`grading: {suite: true}`")
-        if self._grading.rule == "spider":
+        if spiders := [task for task in chosen if grading_of(task, self._grading).rule == "spider"]:
             from rollmill.environments.sql.hardness import with_hardness  # which imports sqlglot
 
-            chosen = with_hardness(chosen)
-        overlap = Overlap(every)
+            levelled = {task.task_id: task for task in with_hardness(spiders)}
+            chosen = [levelled.get(task.task_id, task) for task in chosen]
+        overlap = Overlap(every, chosen)
         described = with_schema_text(chosen, self.setup.schema_text, self._cache, self.setup.jobs)
         return [replace(task, flags=[*task.flags, *overlap.flags(task)]) for task in described]
 
@@ -135,7 +136,12 @@ class SqlEnvironment(Environment):
             digests |= {database: self._digests[database] for database in unknown}
         located = [
             Attempt(
-                databases[t.db_path], t.gold_sql or "", sql or "", tuple(t.other_golds), suites[t.db_path]
+                databases[t.db_path],
+                t.gold_sql or "",
+                sql or "",
+                tuple(t.other_golds),
+                suites[t.db_path],
+                stored_grading(t.grading).rule,
             )
             for t, sql in attempts
         ]

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from rollmill.core.config.grading import Grading
+from rollmill.core.config.grading import Grading, Rule, stored_grading
 from rollmill.core.progress import Progress
+from rollmill.core.task import Task
 from rollmill.environments.base import Outcome
 from rollmill.environments.sql import rules
 from rollmill.environments.sql.comparison import Comparison, compare
@@ -36,6 +37,14 @@ class Attempt(NamedTuple):
     sql: str  # empty when the reply held none
     other_golds: tuple[str, ...] = ()
     suite: tuple[Database, ...] = ()  # further databases on which it must match
+    rule: Rule | None = None  # of its file, which holds unless the settings name one
+
+
+def grading_of(task: Task, grading: Grading) -> Grading:
+    return _following(grading, stored_grading(task.grading).rule)
+
+
+_following = functools.lru_cache(64)(Grading.following)
 
 
 def graded_text(grading: Grading, sql: str) -> str:
@@ -80,12 +89,11 @@ def grade(
     names_mistakes: bool = False,
 ) -> list[Outcome]:
     """`official` gives the benchmark's own soft F1, which is a figure to report and no reward."""
-    rule: RuleName = "official_soft_f1" if official and grading.rule == "soft_f1" else grading.rule
     # In this order a worker stays on one database, and a gold query's answers share a chunk.
     distinct = sorted(dict.fromkeys(attempts), key=lambda attempt: (attempt.database.path, attempt.gold_sql))
     outcomes: dict[Attempt, Outcome] = {}
     for chunk, advance in chunks("Grading distinct answers", distinct):
-        graded = _grade_chunk(executor, grading, rule, chunk, digests, advance, probes)
+        graded = _grade_chunk(executor, grading, official, chunk, digests, advance, probes)
         for attempt, (outcome, compared) in zip(chunk, graded, strict=True):
             if names_mistakes and outcome.status == "ok" and not outcome.correct:
                 outcome = dataclasses.replace(outcome, mistakes=_mistakes(compared))
@@ -96,21 +104,15 @@ def grade(
 def _grade_chunk(
     executor: Executor,
     grading: Grading,
-    rule: RuleName,
+    official: bool,
     attempts: Sequence[Attempt],
     digests: Mapping[Database, str],
     advance: Callable[[float], None],
     probes: "Probes | None",
 ) -> Iterator[tuple[Outcome, dict[QueryPair, Comparison]]]:
     """Each outcome is that against the gold which suits the answer best."""
-    text = functools.partial(graded_text, grading)
-    pairs = {
-        each: [
-            QueryPair(each.database, text(g), text(each.sql), rule)
-            for g in (each.gold_sql, *each.other_golds)
-        ]
-        for each in attempts
-    }
+    settled = {own: grading.following(own) for own in {each.rule for each in attempts}}
+    pairs = {each: _pairs(each, settled[each.rule], official) for each in attempts}
     compared = compare(executor, itertools.chain(*pairs.values()), digests, advance)
     suites = {pair: each.suite for each in attempts if each.suite for pair in pairs[each]}
     _hold_to_suites(executor, compared, suites, digests)
@@ -130,18 +132,25 @@ def _grade_chunk(
         feedback, preview = describe(shown, grading.preview)
         outcome = Outcome(
             status=best.status,
-            reward=0.0 if hard_coded else best.score.reward,
+            reward=0.0 if hard_coded and pair.rule != "official_soft_f1" else best.score.reward,
             correct=best.score.correct,
             feedback=feedback,
             error=shown.error,
             preview=preview,
             result_digest=shown.set_digest,
-            rule=grading.rule_label,
+            rule=settled[attempt.rule].rule_label,
             sqlite_version=SQLITE_VERSION,
             flags=(HARD_CODED,) if hard_coded else (),
             fragile=fragile,
         )
         yield outcome, {each: compared[each] for each in own}
+
+
+def _pairs(attempt: Attempt, grading: Grading, official: bool) -> list[QueryPair]:
+    assert grading.rule
+    rule: RuleName = "official_soft_f1" if official and grading.rule == "soft_f1" else grading.rule
+    sql, golds = graded_text(grading, attempt.sql), (attempt.gold_sql, *attempt.other_golds)
+    return [QueryPair(attempt.database, graded_text(grading, gold), sql, rule) for gold in golds]
 
 
 def _hold_to_suites(

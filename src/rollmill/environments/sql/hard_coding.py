@@ -21,6 +21,8 @@ def is_hard_coded(pair: QueryPair, original: Comparison, copies: Sequence[Compar
     if not (answers := [each.answer for each in copies if each.answer.status == "ok"]):
         return False
     gold, query = parse(pair.gold_sql), parse(pair.sql)
+    if all(each.gold.status == "error" for each in copies):  # it reads a table that could not be copied
+        return query is not None and not query.find(exp.Table)
     gold_varies = any(each.gold.set_digest not in (None, original.gold.set_digest) for each in copies)
     # An honest query that finds nothing also keeps its result: 0, NULL, or a label that the gold has too.
     telling: set[Cell] = {cell for row in _rows(original.answer) for cell in row if cell}

@@ -6,7 +6,7 @@ import msgspec
 
 Cell = int | float | str | bytes | None
 ResultRow = tuple[Cell, ...]
-RuleName = Literal["bird", "spider", "soft_f1", "official_soft_f1"]
+RuleName = Literal["standard", "bird", "spider", "soft_f1", "official_soft_f1"]
 
 FRAME_HEADER_BYTES = 4
 
@@ -35,6 +35,7 @@ class QueryPair(msgspec.Struct, frozen=True, array_like=True, tag=True):
     gold_sql: str
     sql: str
     rule: RuleName
+    tie_queries: tuple[str, ...] = ()  # of the gold, for the standard rule
 
 
 class Execution(msgspec.Struct, frozen=True, omit_defaults=True, tag=True, gc=False):

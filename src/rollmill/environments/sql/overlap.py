@@ -14,13 +14,15 @@ from rollmill.tasks.overlap import question_key
 class Overlap:
     """Built from every question of every file, so that `limit` and `sample` hide no overlap."""
 
-    def __init__(self, questions: Sequence[Task]) -> None:
-        self._shape = functools.cache(_shape)
+    def __init__(self, questions: Sequence[Task], chosen: Sequence[Task]) -> None:
+        """The golds of the `chosen` tasks may have been corrected."""
+        self._forms = functools.cache(_forms)
         self._same_places = functools.cache(self._find_same_places)
         self._asked = Counter((task.split, _place(task), question_key(task.question)) for task in questions)
         self._held_out = {(place, question) for split, place, question in self._asked if split != TRAIN_SPLIT}
         held_out = [task for task in questions if task.split != TRAIN_SPLIT]
-        self._gold = {gold for task in held_out for gold in task.golds}
+        both = [*held_out, *(task for task in chosen if task.split != TRAIN_SPLIT)]
+        self._golds = {(_place(task), gold) for task in both for gold in task.golds}
         self._by_name: dict[str, set[str]] = defaultdict(set)
         self._by_file: dict[str, set[str]] = defaultdict(set)
         for place, db_id in {(_place(task), task.db_id) for task in held_out}:
@@ -33,13 +35,22 @@ class Overlap:
         if task.split == TRAIN_SPLIT and self._held_out:
             same = self._same_places(place, task.db_id)
             found["heldout_question"] = any((other, question) in self._held_out for other in same)
-            found["heldout_sql_shape"] = any(self._shape(gold) in self._shapes for gold in task.golds)
+            forms = [self._forms(gold) for gold in task.golds]
+            found["heldout_gold"] = any(same & self._places_of.get(query, set()) for query, _ in forms)
+            found["heldout_sql_shape"] = any(shape in self._shapes for _, shape in forms)
             found["heldout_database"] = bool(task.db_path and same)
         return [flag for flag, holds in found.items() if holds]
 
     @functools.cached_property
     def _shapes(self) -> set[object]:
-        return set(map(self._shape, self._gold)) - {None}
+        return {self._forms(gold)[1] for _, gold in self._golds}
+
+    @functools.cached_property
+    def _places_of(self) -> dict[object, set[str]]:
+        places = defaultdict[object, set[str]](set)
+        for place, gold in self._golds:
+            places[self._forms(gold)[0]].add(place)
+        return places
 
     def _find_same_places(self, place: str, db_id: str | None) -> set[str]:
         """The same file, or a namesake unless its tables differ: Spider and BIRD each have a formula_1."""
@@ -48,10 +59,11 @@ class Overlap:
         return same | {other for other in namesakes if _could_be_copies(place, other)}
 
 
-def _shape(sql: str) -> object:
+def _forms(sql: str) -> tuple[object, object]:
+    """The query whatever its spelling, and the same without its values."""
     from rollmill.environments.sql.shape import sql_shape  # which imports sqlglot
 
-    return sql_shape(sql)
+    return sql_shape(sql, with_values=True), sql_shape(sql)
 
 
 def _could_be_copies(first: str, second: str) -> bool:

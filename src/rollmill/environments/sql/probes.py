@@ -1,11 +1,14 @@
 """Runs answers that scored on altered copies of their database, to see whether they were only lucky."""
 
 import functools
+import os
+import shutil
+import tempfile
 import threading
+import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -96,7 +99,14 @@ class Probes:
     def _folder(self) -> Path:
         if self._cache:
             return self._cache / "probes"
-        return Path(self._closing.enter_context(TemporaryDirectory(prefix="rollmill-probes-")))
+        folder = tempfile.mkdtemp(prefix="rollmill-probes-")
+        self._closing.callback(weakref.finalize(self, _remove, folder, os.getpid()))
+        return Path(folder)
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # a trainer's forked child must not take the copies from its parent
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _differs(comparisons: list[Comparison]) -> bool | None:

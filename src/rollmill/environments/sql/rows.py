@@ -1,6 +1,7 @@
 """A text-to-SQL row as a task. A database that is absent gets the path where it was expected."""
 
 import itertools
+import json
 import os
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 from rollmill.core.config.data import DataSource
 from rollmill.core.errors import ConfigError
+from rollmill.environments.sql.benchmarks import rule_of_question
 from rollmill.environments.sql.databases import suite_files
 from rollmill.environments.sql.golds import MAX_GOLDS, alternatives
 from rollmill.environments.sql.other_engines import refusal
@@ -45,6 +47,7 @@ def task_fields(locator: "Locator", row: Row) -> dict[str, Any]:
         "db_id": db_id,
         "db_path": db_path,
         **gold,
+        "grading": json.dumps({"rule": rule_of_question(row.record, db_path)}),  # the audit adds the rest
         "excluded": None if gold["gold_sql"] else f"no_gold: {row.record.where} has a blank query",
     }
 

@@ -1,8 +1,10 @@
-"""The benchmarks' ways of comparing two results."""
+"""The ways of comparing two results."""
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 
+from rollmill.environments.sql import standard
 from rollmill.environments.sql.column_matching import SearchTooLongError, match_in_any_order, match_in_order
 from rollmill.environments.sql.lexer import tokens
 from rollmill.environments.sql.messages import Execution, ResultRow, RuleName, Score, decode_rows
@@ -35,7 +37,20 @@ def _without_distinct(sql: str) -> str:
     return "".join(pieces) + sql[start:end]
 
 
-def score(rule: RuleName, gold_sql: str, gold: Execution, answer: Execution) -> Score | Execution | None:
+def tie_queries(rule: RuleName, gold_sql: str, gold: Execution, answer: Execution) -> tuple[str, ...]:
+    """The further queries whose results the verdict needs, as `tied`."""
+    if rule != "standard" or gold.list_digest == answer.list_digest or _shape(gold) != _shape(answer):
+        return ()
+    return standard.tie_queries(gold_sql, *_shape(gold))
+
+
+def _shape(result: Execution) -> tuple[int, int]:
+    return len(result.columns), result.row_count
+
+
+def score(
+    rule: RuleName, gold_sql: str, gold: Execution, answer: Execution, tied: Sequence[Execution] = ()
+) -> Score | Execution | None:
     """Scores from what was kept of two results. None means that both must be run again, side by side."""
     if gold is answer:
         return RIGHT
@@ -45,21 +60,28 @@ def score(rule: RuleName, gold_sql: str, gold: Execution, answer: Execution) -> 
         return RIGHT
     if rule == "bird":
         return RIGHT if gold.set_digest == answer.set_digest else WRONG
-    if rule == "spider" and (gold.row_count, len(gold.columns)) != (answer.row_count, len(answer.columns)):
+    if rule in ("spider", "standard") and _shape(gold) != _shape(answer):
         return WRONG
-    if gold.rows is None or answer.rows is None:
+    if any(each.rows is None for each in (gold, answer, *tied)):
         return None
-    return score_rows(rule, gold_sql, decode_rows(gold.rows), decode_rows(answer.rows))
+    wanted, given, *others = (decode_rows(each.rows or b"") for each in (gold, answer, *tied))
+    return score_rows(rule, gold_sql, wanted, given, others)
 
 
 def score_rows(
-    rule: RuleName, gold_sql: str, gold: list[ResultRow], answer: list[ResultRow]
+    rule: RuleName,
+    gold_sql: str,
+    gold: list[ResultRow],
+    answer: list[ResultRow],
+    tied: Sequence[list[ResultRow]] = (),
 ) -> Score | Execution:
-    if rule == "spider":
-        try:
+    try:
+        if rule == "standard":
+            return RIGHT if standard.matches(gold_sql, gold, answer, tied) else WRONG
+        if rule == "spider":
             return RIGHT if spider_match(gold, answer, ordered="order by" in gold_sql.lower()) else WRONG
-        except SearchTooLongError:
-            return Execution("too_large", "the result has too many alike columns to match")
+    except SearchTooLongError:
+        return Execution("too_large", "the result has too many alike columns to match")
     correct = set(gold) == set(answer)
     partial = soft_f1(gold, answer, official=rule == "official_soft_f1") if rule != "bird" else correct
     return Score(float(partial), correct)

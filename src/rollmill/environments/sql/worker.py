@@ -58,7 +58,7 @@ class Runner:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._connection = lru_cache(KEPT_CONNECTIONS)(self._connect)
-        self.gold_rows = lru_cache(1)(self._rows)
+        self.gold_rows = lru_cache(3)(self._rows)  # a gold and its tie queries
 
     def answer(self, request: WorkerRequest) -> WorkerReply:
         try:
@@ -75,9 +75,10 @@ class Runner:
 
     def _compare(self, request: QueryPair) -> WorkerReply:
         gold = self.gold_rows(request.database, request.gold_sql)
+        tied = [self.gold_rows(request.database, sql) for sql in request.tie_queries]
         rows = self._rows(request.database, request.sql)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        return rules.score_rows(request.rule, request.gold_sql, gold, rows)
+        return rules.score_rows(request.rule, request.gold_sql, gold, rows, tied)
 
     def _rows(self, database: Database, sql: str) -> list[ResultRow]:
         return self._run(

@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from rollmill.core.config import Config
+from rollmill.core.config.grading import rules_in_use
 from rollmill.core.ids import digest, file_digest
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.signals.exports.paths import MANIFEST
@@ -24,12 +25,14 @@ def write_manifest(
 ) -> None:
     """`facts` holds the counts of those files that have any. The same inputs give the same bytes."""
     listed = [path for path in files if path != folder / MANIFEST]
+    stored = read_rows(Layout(config.output).tasks, Task, without=("schema", "ready_prompt"))
+    tasks = [task for task in stored if task.split == TRAIN_SPLIT and task.trainable]
     manifest = {
         "split": TRAIN_SPLIT,
         "config_digest": digest(config.model_dump(mode="json", exclude={"output", "cache"})),
         **details,
-        "data": _data(config),
-        "rule": config.grading.rule_label,
+        "data": _data(config, tasks),
+        "rule": rules_in_use(task.grading for task in tasks if task.environment == "sql"),
         "grading": config.grading.model_dump(mode="json"),
         "versions": _versions(),
         "files": {
@@ -40,9 +43,7 @@ def write_manifest(
     write_json(folder / MANIFEST, manifest)
 
 
-def _data(config: Config) -> ExportRow:
-    stored = read_rows(Layout(config.output).tasks, Task, without=("schema", "ready_prompt"))
-    tasks = [task for task in stored if task.split == TRAIN_SPLIT and task.trainable]
+def _data(config: Config, tasks: list[Task]) -> ExportRow:
     sources = [source.path for source in config.data if source.split == TRAIN_SPLIT]
     return {
         "files": {str(path): file_digest(path) for path in sources if path.is_file()},

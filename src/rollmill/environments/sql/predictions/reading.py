@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from rollmill.core.config.data import DataSource
+from rollmill.core.config.grading import Rule, stored_grading
 from rollmill.core.errors import InputError
 from rollmill.core.progress import say
 from rollmill.core.task import Task
 from rollmill.environments.reading import read_questions
+from rollmill.environments.sql.benchmarks import rule_of_database, rule_of_question
 from rollmill.environments.sql.extraction import extract_sql
 from rollmill.environments.sql.predictions.answers import (
     ALONE,
@@ -20,9 +22,8 @@ from rollmill.environments.sql.predictions.answers import (
     read_answers,
 )
 from rollmill.environments.sql.prose import starts_query
-from rollmill.environments.sql.rows import GOLD_COLUMNS, SYNONYMS, Locator, gold_queries
+from rollmill.environments.sql.rows import GOLD_COLUMNS, Locator, gold_queries
 from rollmill.tasks.delimited import HEADER_WITHIN_LINES, column_key
-from rollmill.tasks.fields import task_records
 from rollmill.tasks.files import Record, read_records
 from rollmill.tasks.matching import match_replies
 from rollmill.tasks.replies import REPLY_COLUMNS, Reply, reply_column, reply_rows
@@ -38,6 +39,7 @@ class Prediction:
     golds: Sequence[str]
     sql: str | None
     difficulty: str | None
+    rule: Rule | None  # of its file
     fault: str | None = None  # why no reply came, where the model is not to blame
 
 
@@ -53,7 +55,10 @@ def read_pairs(path: Path, databases: Path, *, extract: bool = False) -> list[Pr
             raise InputError(f"{path} holds a batch's results, so it needs --data with their questions.")
         # Beside `gold_sql`, a column called `sql` or `query` is something else.
         golds = gold_queries(row, ("gold_sql",) if "goldsql" in record.by_key() else GOLD_COLUMNS)
-        given = Prediction(record.fields, locator.database(row)[1], golds, sql, row.name("difficulty"))
+        database = locator.database(row)[1]
+        is_task = row.filled("question") and "goldsql" not in record.by_key()
+        rule = rule_of_question(record, database) if is_task else rule_of_database(database)
+        given = Prediction(record.fields, database, golds, sql, row.name("difficulty"), rule)
         predictions += _extracted(given, reply_rows([record])[0].replies) if extract else [given]
     if not predictions:
         raise InputError(f"{path} holds no predictions.")
@@ -69,18 +74,15 @@ def read_benchmark(
     path: Path, questions: Path, databases: Path, *, extract: bool = False, is_spider: bool = False
 ) -> list[Prediction]:
     source = DataSource(split="graded", path=questions, databases=databases)
-    if questions.suffix.lower() == ".sql":
-        tasks = _gold_file_tasks(source)
-    else:
-        tasks = read_questions([source])
-        is_spider |= isinstance(task_records(source, SYNONYMS)[0].fields.get("sql"), dict)  # its parse tree
-    if is_spider:
+    tasks = _gold_file_tasks(source) if questions.suffix.lower() == ".sql" else read_questions([source])
+    rules = [stored_grading(task.grading).rule or rule_of_database(task.db_path or "") for task in tasks]
+    if is_spider or set(rules) == {"spider"}:
         from rollmill.environments.sql.hardness import with_hardness  # which imports sqlglot
 
         tasks = with_hardness(tasks)
     predictions = []
     answers = [None] * len(tasks) if extract else read_answers(path, tasks)
-    for task, sql in zip(tasks, answers, strict=True):
+    for task, sql, rule in zip(tasks, answers, rules, strict=True):
         fields = {
             "index": task.position,
             "db_id": task.db_id,
@@ -89,7 +91,7 @@ def read_benchmark(
             "gold_sql": task.golds if task.other_golds else task.gold_sql,
             "pred_sql": sql,
         }
-        predictions.append(Prediction(fields, task.db_path, task.golds, sql, task.difficulty))
+        predictions.append(Prediction(fields, task.db_path, task.golds, sql, task.difficulty, rule))
     if not extract:
         return predictions
     replies = zip(predictions, _replies_to(tasks, path), strict=True)

@@ -49,7 +49,9 @@ def judge(predictions: Sequence[Prediction], grading: Grading, jobs: int) -> lis
             mention_unused_suites(databases, "--suite")
         suites = {path: suite_of(path, grading) for path in databases}
         attempts = {
-            position: Attempt(databases[row.db_path], gold, row.sql or "", tuple(others), suites[row.db_path])
+            position: Attempt(
+                databases[row.db_path], gold, row.sql or "", tuple(others), suites[row.db_path], row.rule
+            )
             for position, row in enumerate(predictions)
             if row.db_path in databases
             for gold, *others in [row.golds or [""]]
@@ -75,7 +77,7 @@ def judge(predictions: Sequence[Prediction], grading: Grading, jobs: int) -> lis
 
 
 def _gold_fault(executor: Executor, grading: Grading, attempt: Attempt) -> str:
-    gold = graded_text(grading, attempt.gold_sql)
+    gold = graded_text(grading.following(attempt.rule), attempt.gold_sql)
     runs = [Query(database, gold) for database in (attempt.database, *attempt.suite)]
     ran = executor.run(runs)
     failed = next((query for query in runs if ran[query].status != "ok"), runs[0])
@@ -89,7 +91,8 @@ def write_verdicts(
     with replacing(path) as scratch, scratch.open("w") as file:
         for row, verdict in zip(predictions, verdicts, strict=True):
             found = {name: value for name, value in asdict(verdict).items() if name not in unasked}
-            graded = row.fields | found | {"rule": grading.rule_label, "sqlite_version": SQLITE_VERSION}
+            rule = grading.following(row.rule).rule_label
+            graded = row.fields | found | {"rule": rule, "sqlite_version": SQLITE_VERSION}
             # The standard encoder, as a user's row may hold dates or half a character.
             print(json.dumps(graded, default=str), file=file)
 
@@ -117,7 +120,8 @@ def scorecard(
     if grading.probes:
         fragile, hard_coded = sum(bool(v.fragile) for v in verdicts), sum(v.hard_coded for v in verdicts)
         lines.append(f"Probes: {fragile:,} fragile, {hard_coded:,} hard-coded")
-    title = f"Execution accuracy, rule {grading.rule_label}, SQLite {SQLITE_VERSION}"
+    rules = sorted({grading.following(own).rule_label for own in {row.rule for row in predictions}})
+    title = f"Execution accuracy, rule {' and '.join(rules)}, SQLite {SQLITE_VERSION}"
     return Group(Text(title), table, *map(Text, lines))
 
 

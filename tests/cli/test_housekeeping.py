@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 
 import pytest
 from typer.testing import CliRunner
@@ -13,7 +14,8 @@ from rollmill.core.config import load_config
 from rollmill.core.errors import InputError
 from rollmill.dag.preflight import check_inputs
 from rollmill.rollout.estimate import estimate
-from rollmill.training.weights import cached_weights
+from rollmill.store.atomic import write_json
+from rollmill.training.weights import cached_weights, link
 from support.cast import pipeline, spent
 from support.project import Project, question
 
@@ -112,6 +114,30 @@ def test_pruning_spares_a_running_training_and_dates_another_by_its_checkpoints(
         cached_weights(cache, "abc", interrupted, label="train.planner")
     assert "Deleted 0 of 1" in prune("1")
     assert re.search(r"unfinished training.*Deleted 1 of 1", prune("0"), re.DOTALL)
+
+
+def test_pruning_by_age_spares_the_weights_that_a_results_folder_links_to(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cache, far, near = (tmp_path / each for each in ("shared/deep/cache", "a/b/c/results", "shared/deep/run"))
+
+    def weights(key, user=None):
+        return cached_weights(
+            cache, key, lambda work: (work.output / "training.json").write_text("{}"), label=key, user=user
+        )
+
+    def prune(*names):
+        rollmill("cache", "prune", *names, "--cache", str(cache), "--older-than", "0")
+        return {path.name for path in (cache / "models").iterdir() if path.is_dir()}
+
+    link(far / "models/round1/planner", weights("linked", far))
+    write_json(far / "models/round2/planner.json", {"folder": str(weights("below-an-adapter", far))})
+    weights("replaced", far)
+    weights("of-an-earlier-release")
+    link(near / "models/round1/planner", weights("moved", tmp_path / "gone"))
+    (near / "models/fetched").mkdir()
+    assert prune() == {"linked", "below-an-adapter", "of-an-earlier-release", "moved"}
+    shutil.rmtree(far)
+    assert prune("models/of-an") == {"moved"}
 
 
 def test_doctor_passes_a_sound_project_and_names_what_breaks(project, server):

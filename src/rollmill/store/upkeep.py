@@ -1,9 +1,9 @@
-"""Lists and prunes the cache's shelves."""
+"""Lists and prunes the cache's shelves, and finds the results folders that use them."""
 
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,8 @@ from rollmill.store.locks import is_locked
 # Pruning deletes folders, so it goes by name and never touches what else shares the cache's folder.
 KINDS = ("samples", "episodes", "replies", "executions", "probes", "schemas", "tests", "models")
 TRAINING_SUFFIX, LOCK_SUFFIX = ".training", ".lock"  # beside the folder that the weights will get
+USERS_SUFFIX = ".users"  # beside it too: the results folders that have linked to it, one a line
+RECORD_NAME = "training.json"
 ABANDONED_AFTER_S = 24 * 3600
 
 
@@ -36,6 +38,39 @@ class CacheFolder:
     def in_training(self) -> bool:
         return self.rows is None and is_locked(self.folder.with_suffix(LOCK_SUFFIX))
 
+    def why_needed(self, results: Iterable[Path]) -> str | None:
+        """Why weights must stay, whatever their age. `results` are searched besides the listed users."""
+        if self.rows is not None or self.folder.suffix == TRAINING_SUFFIX:
+            return None
+        listing = self.folder.with_suffix(USERS_SUFFIX)
+        listed = map(os.fsdecode, listing.read_bytes().splitlines()) if listing.exists() else ()
+        for user in (*results, *map(Path, listed)):
+            if any(self._is_named_by(path) for path in user.glob("models/*/*")):
+                return f"{user} links to these weights"
+        is_unlisted = not listing.exists() and (self.folder / RECORD_NAME).exists()
+        return "an earlier release trained these weights, and noted no links" if is_unlisted else None
+
+    def _is_named_by(self, path: Path) -> bool:
+        """A description also names the weights below an adapter, and needs no support for links."""
+        if path.is_symlink():
+            return path.resolve() == self.folder.resolve()
+        return path.suffix == ".json" and os.fsencode(f'/models/{self.folder.name}"') in path.read_bytes()
+
+
+def note_user(weights: Path, results: Path) -> None:
+    """So that pruning a shared cache finds this results folder, wherever it is."""
+    with weights.with_suffix(USERS_SUFFIX).open("ab") as listing:
+        listing.write(os.fsencode(f"{results.absolute()}\n"))
+
+
+def results_near(*folders: Path) -> list[Path]:
+    """The results folders that hold these folders, are them or lie beside them."""
+    parents = {parent for folder in folders for parent in folder.absolute().parents[:2]}
+    found = (
+        path for parent in parents for each in ("", "*/") for path in parent.glob(f"{each}models/fetched")
+    )
+    return sorted({path.parents[1] for path in found})
+
 
 def shelves(cache: Path) -> list[CacheFolder]:
     if not cache.is_dir():
@@ -47,6 +82,7 @@ def shelves(cache: Path) -> list[CacheFolder]:
 
 def remove(shelf: CacheFolder) -> None:
     shutil.rmtree(shelf.folder)
+    shelf.folder.with_name(shelf.folder.name + USERS_SUFFIX).unlink(missing_ok=True)
 
 
 def tidy(shelf: CacheFolder) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from rollmill.core.errors import InfrastructureError
 from rollmill.core.progress import say
 from rollmill.store.locks import locked
-from rollmill.store.upkeep import LOCK_SUFFIX, TRAINING_SUFFIX
+from rollmill.store.upkeep import LOCK_SUFFIX, TRAINING_SUFFIX, USERS_SUFFIX, note_user
 
 
 @dataclass(frozen=True)
@@ -34,15 +34,20 @@ class TrainingFolder:
         return self.scratch / "output"
 
 
-def cached_weights(cache: Path, key: str, train: Callable[[TrainingFolder], None], *, label: str) -> Path:
-    """The folder of `key`. If there is none yet, `train` is called to fill `Workspace.output`."""
+def cached_weights(
+    cache: Path, key: str, train: Callable[[TrainingFolder], None], *, label: str, user: Path | None = None
+) -> Path:
+    """The folder of `key`. If there is none yet, `train` is called to fill `Workspace.output`.
+
+    `user` is the results folder that will link to it.
+    """
     folder = cache.absolute() / "models" / key
     root = folder.with_suffix(TRAINING_SUFFIX)
     waiting = f"{label}: another job is training the same weights. Waiting for it."
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with locked(folder.with_suffix(LOCK_SUFFIX), lambda: say(waiting)) as lock:
-            if folder.is_dir():
+            if is_known := folder.is_dir():
                 say(f"{label}: these weights were trained before and are reused.")
                 os.utime(folder)  # pruning goes by last use
             else:
@@ -54,6 +59,10 @@ def cached_weights(cache: Path, key: str, train: Callable[[TrainingFolder], None
                 train(workspace)
                 _flush(workspace.output)
                 workspace.output.rename(folder)
+            if user and (
+                not is_known or folder.with_suffix(USERS_SUFFIX).exists()
+            ):  # else it would lack some
+                note_user(folder, user)
             shutil.rmtree(root, ignore_errors=True)
     except OSError as error:
         raise InfrastructureError(

@@ -29,7 +29,7 @@ def show(context: typer.Context, folder: Folder = None, configfile: ConfigFile =
     """List each shelf with its rows, size and last use."""
     from rollmill.store.upkeep import shelves
 
-    _print(shelves(_locate(context, folder, configfile)))
+    _print(shelves(_locate(context, folder, configfile)[0]))
 
 
 @cache.command()
@@ -39,7 +39,10 @@ def prune(
         list[str] | None, typer.Argument(metavar="[SHELF]...", help="Shelves to delete.")
     ] = None,
     older_than: Annotated[
-        float | None, typer.Option(metavar="DAYS", min=0, help="Delete shelves unused for this long.")
+        float | None,
+        typer.Option(
+            metavar="DAYS", min=0, help="Delete shelves unused for this long, except linked weights."
+        ),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would be deleted.")] = False,
     folder: Folder = None,
@@ -48,13 +51,17 @@ def prune(
     """Delete the shelves named or long unused, and compact the rest. With no choice, no row is lost."""
     from rollmill.store import upkeep
 
-    found = upkeep.shelves(_locate(context, folder, configfile))
+    place, output = _locate(context, folder, configfile)
+    found, results = upkeep.shelves(place), [output, *upkeep.results_near(place, output)]
     cutoff = 0 if older_than is None else time.time() - older_than * 24 * 3600
-    named = [_named(found, name) for name in names or ()]
-    chosen = [shelf for shelf in found if shelf in named or shelf.last_used < cutoff]
-    doomed = [shelf for shelf in chosen if not shelf.in_training]
-    for shelf in set(chosen) - set(doomed):
-        typer.echo(f"Kept {shelf.name}: a job is training there now.")
+    named, doomed = [_named(found, name) for name in names or ()], []
+    for shelf in (each for each in found if each in named or each.last_used < cutoff):
+        if shelf.in_training:
+            typer.echo(f"Kept {shelf.name}: a job is training there now.")
+        elif shelf not in named and (reason := shelf.why_needed(results)):
+            typer.echo(f"Kept {shelf.name}: {reason}. Name the shelf to delete it.")
+        else:
+            doomed.append(shelf)
     if doomed:
         _print(doomed)
     for shelf in () if dry_run else found:
@@ -69,14 +76,17 @@ def _named(found: list["CacheFolder"], name: str) -> "CacheFolder":
     return matches[0]
 
 
-def _locate(context: typer.Context, folder: Path | None, configfile: Path | None) -> Path:
+def _locate(context: typer.Context, folder: Path | None, configfile: Path | None) -> tuple[Path, Path]:
+    """The cache, and a results folder that is likely to use it."""
     from rollmill.core.config import load_config
 
     outer_folder, outer_configfile = context.obj
     if folder := folder or outer_folder:
-        return folder
-    configfile = config_path(configfile or outer_configfile)
-    return load_config(configfile).cache_folder if configfile else Path("results/cache")
+        return folder, Path("results")
+    if not (configfile := config_path(configfile or outer_configfile)):
+        return Path("results/cache"), Path("results")
+    config = load_config(configfile)
+    return config.cache_folder, config.output
 
 
 def _print(shelves: list["CacheFolder"]) -> None:

@@ -13,10 +13,17 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
+from rollmill.core.config import parse_config
 from rollmill.core.config.models import Model
 from rollmill.core.errors import InputError
-from rollmill.engines.fetching import fetch_model, local_model, watched_files
+from rollmill.core.ids import digest
+from rollmill.engines.fetching import fetch_model, local_model, watched_files, write_model_files
+from rollmill.store.atomic import write_json
 from rollmill.store.digests import REHASH_UP_TO_BYTES
+from support.cast import by_seed
+from support.project import Project, served
+from support.scripted_server import ScriptedServer
+from support.tiny_model import make_tokenizer
 
 SERVER = {"engine": "server", "url": "http://localhost:1", "served_name": "a", "revision": "1"}
 CHECKPOINT = {
@@ -64,6 +71,42 @@ def test_a_fingerprint_follows_the_weights_and_not_the_place_or_speed(tmp_path, 
         fingerprint(model=write(tmp_path / "a", {"generation_config.json": b"another EOS"})),
     ]
     assert len({original, *others}) == 7
+
+
+def test_a_server_that_names_another_model_is_asked_again_and_one_that_moved_is_not(tmp_path):
+    one, other = (str(make_tokenizer(tmp_path / name)) for name in ("one", "other"))
+    project = Project(tmp_path, stages=[{"name": "planner", "model": "m", "prompt": "planner"}])
+    asked = []
+    for model in (one, one, other, one):
+        with ScriptedServer(by_seed, tokenizer=Path(model)) as server:
+            project.settings["models"] = {"m": served(server, model=model)}
+            project.grow()
+            asked.append(server.generations)
+    assert asked == [2, 0, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("recorded", "is_known"),
+    [(["/moved/sft"], True), (["/moved/dpo"], False), (["/moved/sft", "/moved/dpo"], False), ([], False)],
+)
+def test_samples_filed_under_a_name_alone_serve_the_model_that_results_show_them_to_be_of(
+    tmp_path, monkeypatch, recorded, is_known
+):
+    monkeypatch.chdir(tmp_path)
+    earlier = digest("server", SERVER["served_name"], SERVER["revision"])
+    Path("cache/samples", earlier).mkdir(parents=True)
+    for number, folder in enumerate(recorded):
+        write_json(Path(f"run{number}/models/fetched/m.json"), {"folder": folder, "fingerprint": earlier})
+
+    def fingerprint(name):
+        settings = {"data": [{"split": "train", "path": "t"}], "cache": "cache", "output": "run0"}
+        settings["models"] = {"m": SERVER | {"model": write(tmp_path / name, CHECKPOINT) and f"./{name}"}}
+        config = parse_config(settings | {"stages": [{"name": "planner", "model": "m", "prompt": "planner"}]})
+        write_model_files(config, "m")
+        return json.loads(Path("run0/models/fetched/m.json").read_text())["fingerprint"]
+
+    assert fingerprint("orpo") != earlier
+    assert (fingerprint("sft") == earlier) == is_known
 
 
 def test_a_servers_fingerprint_is_its_name_and_revision(fingerprint):

@@ -16,6 +16,7 @@ from rollmill.dag.contexts import notice_raised_contexts
 from rollmill.dag.files import Dag
 from rollmill.dag.preflight import check_inputs
 from rollmill.dag.watch import clear_dead_lock
+from rollmill.engines.fetching import note_served_models
 from rollmill.store.layout import Layout
 
 
@@ -36,6 +37,7 @@ def start(settings: dict[str, Any], workflow: Any) -> Dag:
             check_inputs(config)
             for note in advice(config):
                 say(f"Note: {note}")
+            note_served_models(config)  # Snakemake deletes a job's old output before it runs
             notice_raised_contexts(Plan(config))
             if not workflow.output_settings.dryrun:
                 clear_dead_lock(Layout(config.output))

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import tempfile
 from collections import deque
 from collections.abc import Mapping, Sequence
 from os import PathLike
@@ -20,7 +21,6 @@ from rollmill.dag.preflight import check_inputs
 from rollmill.environments.base import Environment
 from rollmill.environments.loader import BUILT_IN, place_of
 from rollmill.report.status import Status
-from rollmill.store.atomic import write_json
 from rollmill.store.layout import Layout
 from rollmill.store.runs import read_run, read_states
 
@@ -85,15 +85,22 @@ def run(
 
     `arguments` go to Snakemake. In a mapping, an environment's `class` may be the class itself.
     """
+    if not isinstance(config, Config | Mapping):
+        return _run(load_config(Path(config)), readable_config(Path(config)), cores, arguments)
+    settings = _portable(config.model_dump(exclude_unset=True) if isinstance(config, Config) else config)
+    checked, folder = parse_config(settings), Path(".snakemake/rollmill")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{digest(settings)}.json").unlink(missing_ok=True)  # where earlier releases left its secrets
+    # Here a cluster's nodes see it. It may hold secrets, so it is private and lasts no longer than the run.
+    with tempfile.NamedTemporaryFile("w", suffix=".json", dir=folder) as file:
+        json.dump(settings, file)
+        file.flush()
+        return _run(checked, Path(file.name), cores, arguments)
+
+
+def _run(checked: Config, file: Path, cores: int | None, arguments: Sequence[str]) -> "Results":
     from rollmill.report import Results
 
-    if isinstance(config, Config | Mapping):
-        settings = config.model_dump(exclude_unset=True) if isinstance(config, Config) else config
-        settings = _portable(settings)
-        checked, file = parse_config(settings), Path(".snakemake/rollmill") / f"{digest(settings)}.json"
-        write_json(file, settings)
-    else:
-        checked, file = load_config(Path(config)), readable_config(Path(config))
     check_inputs(checked)  # here, so that a mistake is raised as itself
     command = snakemake_command([*arguments, *(["--cores", str(cores)] if cores else [])], [file])
     last_lines = deque[str](maxlen=10)

@@ -104,8 +104,9 @@ class Triggers:
             return {name: (self.environments[name].installed(), self._code(name)) for name in names}
 
     def _code(self, name: str) -> object:
-        definition = self.environments.definition(name)
-        return definition and (definition.place, definition.options, definition.code)
+        """With the files' times, since a job may have loaded an edit that has since been undone."""
+        code = self.environments[name].setup.code if name in self.environments.defined else None
+        return code and (code.place, code.options, code.digest, stat_digest(code.sources))
 
     def fetch_model(self, name: str) -> str:
         return self._weights[name]
@@ -188,7 +189,8 @@ class Triggers:
 
     def catalog(self) -> str:
         return digest(
-            [tree.name for tree in self.plan.trees], _dump(self._config, {"pairs", "evaluation", "exports"})
+            [tree.name for tree in self.plan.trees],
+            _dump(self._config, {"pairs", "evaluation", "exports", "environments", "sandbox"}),
         )
 
     def report(self) -> str:

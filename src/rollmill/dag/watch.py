@@ -16,6 +16,7 @@ from rollmill.dag.switches import JOBS_ARE_WATCHED
 from rollmill.store.atomic import write_json
 from rollmill.store.layout import Layout
 from rollmill.store.runs import Ending, Run, StageJobs, job_name, read_run, read_state, read_states, succeeded
+from rollmill.store.secrets import hidden, keep_secrets
 
 if TYPE_CHECKING:
     from rollmill.dag.display import Display, Hush
@@ -39,7 +40,8 @@ class Watch:
             name_of(job): [os.path.relpath(path, root) for path in job.output] for job in jobs if job.output
         }
         settings = dag.config.model_dump(mode="json", exclude_unset=True, by_alias=True)
-        self.run = Run(settings, outputs, list(_stages(dag, outputs)))
+        keep_secrets(settings)
+        self.run = Run(hidden(settings), outputs, list(_stages(dag, outputs)))
         for job in outputs:
             self._layout.job_state(job).unlink(missing_ok=True)
         write_json(self._layout.run_record, self.run)

@@ -18,6 +18,7 @@ from rollmill.core.ids import digest
 from rollmill.core.records import Status
 from rollmill.core.task import Task
 from rollmill.environments.blame import blaming
+from rollmill.environments.sources import LoadedCode
 from rollmill.tasks.fields import Synonyms, suggesting_fields
 from rollmill.tasks.overlap import overlap_flags
 from rollmill.tasks.rows import Row
@@ -37,6 +38,7 @@ class Setup:
     cache: Path | None = None
     jobs: int = 1
     names_mistakes: bool = True  # False where only the reward is read
+    code: LoadedCode | None = None  # of a user's environment
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

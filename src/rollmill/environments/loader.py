@@ -1,14 +1,13 @@
 """Environments by name. Only this module knows the built-in ones."""
 
-import ast
 import base64
 import importlib
 import inspect
-import itertools
+import os
 import pickle
 import sys
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -18,17 +17,29 @@ import msgspec
 from rollmill.core.config import Config
 from rollmill.core.config.sandbox import Sandbox
 from rollmill.core.errors import ConfigError, RollmillError, UserCodeError, suggest
-from rollmill.core.ids import digest, file_digest
+from rollmill.core.ids import digest
 from rollmill.environments.base import Environment, Setup
 from rollmill.environments.blame import blaming, describe, is_library
 from rollmill.environments.on_demand import OnDemand
+from rollmill.environments.sources import (
+    PICKLED,
+    LoadedCode,
+    Sources,
+    absolute,
+    class_files,
+    files_of,
+    forget_if_edited,
+    read_sources,
+)
+from rollmill.store import secrets
 from rollmill.tasks.rows import Row
 
 BUILT_IN = {
     "sql": "rollmill.environments.sql.environment:SqlEnvironment",
     "bash": "rollmill.environments.bash.environment:BashEnvironment",
 }
-_PICKLED = "pickled:"
+
+_added_folders: list[Path] = []  # those that users' modules have put on `sys.path`
 
 
 class Definition(msgspec.Struct, frozen=True):
@@ -42,6 +53,23 @@ class Definition(msgspec.Struct, frozen=True):
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
+
+    def hidden(self, name: str) -> Self:
+        """As results hold it. Its secrets are kept for `revealed`."""
+        secrets.keep_secrets(self._settings(name))
+        return self._with(name, secrets.hidden)
+
+    def revealed(self, name: str) -> Self:
+        return self._with(name, lambda settings: secrets.revealed(settings, Path(self.folder)))
+
+    def _settings(self, name: str) -> dict[str, Any]:
+        return {"environments": {name: {"class": self.place, **self.options}}, "sandbox": self.sandbox}
+
+    def _with(self, name: str, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Self:
+        changed = change(self._settings(name))
+        options = changed["environments"][name]
+        place = options.pop("class")
+        return msgspec.structs.replace(self, place=place, options=options, sandbox=changed["sandbox"])
 
 
 class Environments(OnDemand[Environment]):
@@ -75,10 +103,8 @@ class Environments(OnDemand[Environment]):
 
     def definition(self, name: str) -> Definition | None:
         """None for a built-in environment."""
-        if (defined := self.defined.get(name)) is None:
-            return None
-        files = _source_files(type(self[name]), Path(defined.folder))
-        return msgspec.structs.replace(defined, code=digest(list(map(file_digest, files))))
+        code = self[name].setup.code if name in self.defined else None
+        return code and msgspec.structs.replace(self.defined[name], code=code.digest)
 
     def name_for(self, row: Row) -> str:
         """The environment of a row that names none, from the fields that it fills."""
@@ -100,10 +126,13 @@ def make_environment(name: str, definition: Definition | None, setup: Setup) -> 
         raise ConfigError(f"environments.{name}.class: {kind.__name__} must subclass rollmill.Environment.")
     if all(getattr(kind, each) is getattr(Environment, each) for each in ("score", "score_batch", "grade")):
         raise ConfigError(f"environments.{name}.class: {kind.__name__} needs `score(self, task, answer)`.")
-    if isinstance(found, Environment):
-        found.setup = setup
-    else:
+    files = class_files(kind)
+    roots = _roots(definition, files)
+    sources = read_sources([*_entry(definition), *files], roots)
+    setup = replace(setup, code=LoadedCode(definition.place, definition.options, sources, roots))
+    if not isinstance(found, Environment):
         found = _instance(f"environments.{name}", kind, definition.options, setup)
+    found.setup = setup
     if isinstance(found.inputs, str) or not found.inputs:
         raise ConfigError(f'environments.{name}: `inputs` must list field names, as in ("question",).')
     return found
@@ -121,7 +150,7 @@ def place_of(environment: object) -> str:
     if by_value:  # another process may not find its file
         cloudpickle.register_pickle_by_value(module)
     try:
-        return _PICKLED + base64.b64encode(cloudpickle.dumps(environment)).decode()
+        return PICKLED + base64.b64encode(cloudpickle.dumps(environment)).decode()
     except (pickle.PicklingError, TypeError) as error:
         raise ConfigError(f"The environment cannot be sent to another process: {error}.") from None
     finally:
@@ -149,10 +178,14 @@ def _load(key: str, definition: Definition) -> Any:
             sys.path.append(str(root))  # for the modules beside it
     if source.endswith(".py") and not path.is_file():
         raise ConfigError(f"{key}: {source} does not exist. Relative paths start at {folder}.")
+    forget_if_edited()
+    entry, known = _entry(definition), set(sys.path)
+    sources = read_sources(entry, _roots(definition, entry))
     try:
-        if definition.place.startswith(_PICKLED):
+        if definition.place.startswith(PICKLED):
             return pickle.loads(base64.b64decode(name))
-        module = _run_file(path) if source.endswith(".py") else importlib.import_module(source)
+        module = _run_file(entry[0], sources) if source.endswith(".py") else importlib.import_module(source)
+        _added_folders.extend(Path(each).absolute() for each in sys.path if each not in known)
     except RollmillError:
         raise
     except (Exception, SystemExit) as error:
@@ -163,10 +196,9 @@ def _load(key: str, definition: Definition) -> Any:
     return found
 
 
-def _run_file(path: Path) -> types.ModuleType:
-    """From its source, as cached bytecode misses an edit that is made within a second."""
-    source = path.read_bytes()
-    name = f"rollmill_environment_{digest(str(path), source)[:12]}"
+def _run_file(path: Path, sources: Sources) -> types.ModuleType:
+    source = sources[path]
+    name = f"rollmill_environment_{digest(str(path), list(sources.values()))[:12]}"
     if name not in sys.modules:
         module = sys.modules[name] = types.ModuleType(name)
         module.__file__ = str(path)
@@ -178,33 +210,19 @@ def _run_file(path: Path) -> types.ModuleType:
     return sys.modules[name]
 
 
-def _source_files(kind: type, folder: Path) -> list[Path]:
-    """The class's own files, and those of the user's modules that they import, even inside a function."""
-    kinds = [each for each in kind.__mro__ if each.__module__.split(".")[0] not in ("rollmill", "__main__")]
-    own = [getattr(sys.modules.get(each.__module__), "__file__", None) for each in kinds]
-    # A pickled class has no module here, but its methods know their file.
-    own += [f.__code__.co_filename for each in kinds for f in vars(each).values() if inspect.isfunction(f)]
-    files = [Path(file) for file in own if file and file.endswith(".py") and Path(file).is_file()]
-    # Any other folder on the path holds libraries, whose thousands of files are not worth reading.
-    above = {parent for file in files if not is_library(str(file)) for parent in file.parents}
-    roots = [folder, *above.intersection(Path(root).absolute() for root in sys.path)]
-    for file in files:
-        if not is_library(str(file)):
-            files += {each for each in _imported(file, roots) if each.is_file()} - {*files}
-    return sorted(set(files))
+def _entry(definition: Definition) -> list[Path]:
+    """The files that its place may name."""
+    if definition.place.startswith(PICKLED):
+        return []
+    if (source := definition.place.rpartition(":")[0]).endswith(".py"):
+        return [absolute(definition.folder / Path(source).expanduser())]
+    return list(files_of(source, _roots(definition, [])))
 
 
-def _imported(file: Path, roots: Sequence[Path]) -> Iterator[Path]:
-    """Every file that its import statements could mean."""
-    try:
-        nodes = ast.walk(ast.parse(file.read_bytes()))
-    except (SyntaxError, ValueError):  # reported when it is imported
-        return
-    for node in nodes:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            level, package = getattr(node, "level", 0), getattr(node, "module", None) or ""
-            for folder, alias in itertools.product(file.parents[level - 1 : level] or roots, node.names):
-                parts = f"{package}.{alias.name}".strip(".").split(".")
-                for part in parts if parts[0] != "rollmill" else ():
-                    folder /= part
-                    yield from (folder.with_suffix(".py"), folder / "__init__.py")
+def _roots(definition: Definition, files: list[Path]) -> list[Path]:
+    """Where the user's modules are. Installed libraries have thousands of files, not worth reading."""
+    above = {parent for file in files if file.is_file() for parent in file.parents}
+    named = [Path(each).absolute() for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
+    folders = [*above.intersection(Path(root).absolute() for root in sys.path), *named, *_added_folders]
+    own = (each for each in folders if not (is_library(f"{each}/") or any(each.glob("*.dist-info"))))
+    return [Path(definition.folder), *dict.fromkeys(own)]

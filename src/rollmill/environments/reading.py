@@ -109,9 +109,6 @@ def audited_tasks(
             for task in questions
             if task.environment == name
         ]
-        if definition and type(environments[name]).session is not Environment.session:
-            code = (definition.place, definition.code, definition.options)  # these shape what an episode sees
-            tasks = [replace(t, content_digest=digest(*code, t.inputs_json, t.target_json)) for t in tasks]
         return [
             replace(
                 task,

@@ -4,13 +4,15 @@ A mistake of the model's comes back to it as text. A fault inside a tool stops t
 """
 
 import asyncio
+import functools
 import inspect
 import json
 import threading
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple, get_type_hints
 
 import pydantic
@@ -18,6 +20,7 @@ from pydantic_core import to_jsonable_python
 
 from rollmill.core.episode import Mistake
 from rollmill.core.errors import RollmillError, UserCodeError, suggest
+from rollmill.core.ids import file_digest
 from rollmill.environments.blame import PACKAGE, describe
 from rollmill.prompts.replies import ToolCall
 from rollmill.prompts.tools import served_tool
@@ -42,13 +45,15 @@ def specs_of(tools: Sequence[Tool]) -> list[dict[str, Any]]:
     return specs
 
 
-def sources_of(tools: Sequence[Tool]) -> list[str]:
-    """Of a user's tools, whose results depend on them. One from a notebook may have none."""
-    sources = []
-    for tool in tools:
-        with suppress(OSError, TypeError):
-            sources += [] if inspect.getfile(tool).startswith(PACKAGE) else [inspect.getsource(tool)]
-    return sources
+def other_files(tools: Sequence[Tool], known: Container[Path]) -> list[str]:
+    """A digest of each tool's file that is not `known`, such as a library's, as it was first seen."""
+    files = (inspect.unwrap(tool).__code__.co_filename for tool in tools)
+    return [_first_digest(file) for file in files if not (Path(file) in known or file.startswith(PACKAGE))]
+
+
+@functools.cache
+def _first_digest(file: str) -> str:
+    return file_digest(Path(file)) if Path(file).is_file() else ""
 
 
 def _spec(tool: Tool) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import duckdb
+import msgspec
 
 from rollmill.core.config import Config
 from rollmill.core.config.grading import rules_in_use
@@ -16,6 +17,7 @@ from rollmill.report.duck import Connection, connect, literal, scan
 from rollmill.rollout.stored import shards
 from rollmill.store.atomic import replacing
 from rollmill.store.layout import Layout, StageTable
+from rollmill.store.secrets import hidden
 from rollmill.store.versions import FORMAT_VERSION
 
 # A writer holds a whole row group in memory, and rows of text are wide.
@@ -55,7 +57,8 @@ def write_catalog(
 def _describe_run(connection: Connection, config: Config) -> None:
     used = connection.sql("SELECT DISTINCT grading FROM tasks WHERE environment = 'sql' AND excluded IS NULL")
     rules = rules_in_use(grading for (grading,) in used.fetchall())
-    run = (FORMAT_VERSION, version("rollmill"), rules, config.model_dump_json())
+    settings = msgspec.json.encode(hidden(config.model_dump(mode="json"))).decode()
+    run = (FORMAT_VERSION, version("rollmill"), rules, settings)
     trees = [(*_labels(tree).values(), at, tree.round.index) for at, tree in enumerate(Plan(config).trees)]
     stages = [
         (stage.name, at, stage.model, stage.output, stage.environment, stage.k, stage.turn_limit)

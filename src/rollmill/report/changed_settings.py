@@ -1,7 +1,6 @@
 """Which settings differ between two stored configs, in words that are safe to share."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -11,17 +10,11 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
 from rollmill.core.config import Config
+from rollmill.store.secrets import hidden, is_hidden
 
 UNSET, HIDDEN = "(not set)", "(hidden)"
 
 _NAMED_BY = {"data": "split", "stages": "name", "pairs": "name"}
-_RECIPE = r"(warm_start|train|arms\.[^.]+)\.[^.]+"
-# rollmill passes these on unread, so any text in them may be a credential.
-_PASSED_ON = re.compile(
-    rf"(sandbox\.env|environments|models\.[^.]+\.(extra_body|args|command)|{_RECIPE}\.(trl|command))(\.|$)"
-)
-_HARMLESS = re.compile(r"models\.[^.]+\.extra_body\.reasoning_effort")
-_SECRET_NAME = re.compile(r"(key|token|secret|password|pin)$", re.IGNORECASE)
 
 
 class ChangedSetting(NamedTuple):
@@ -35,6 +28,7 @@ def stored_settings(stored: str) -> dict[str, Any]:
     settings: dict[str, Any] = json.loads(stored)
     with suppress(ValidationError):  # a later release's keys are compared as they were stored
         settings = _plain(Config.model_validate(settings))
+    settings = hidden(settings)  # earlier releases stored them as they were
     del settings["output"]
     return settings | {key: _by_name(settings[key], name) for key, name in _NAMED_BY.items()}
 
@@ -55,14 +49,13 @@ def _changes(a: Mapping[str, Any], b: Mapping[str, Any], prefix: str) -> Iterato
         if isinstance(old, dict) and isinstance(new, dict):
             yield from _changes(old, new, f"{key}.")
         elif old != new or (name in a) != (name in b):
-            yield ChangedSetting(key, *(_shown(key, own[name]) if name in own else UNSET for own in (a, b)))
+            yield ChangedSetting(key, *(_shown(own[name]) if name in own else UNSET for own in (a, b)))
 
 
-def _shown(key: str, value: object) -> str:
+def _shown(value: object) -> str:
     if isinstance(value, dict):
         return "(set)"
-    is_plain = value is None or (isinstance(value, int | float) and not _SECRET_NAME.search(key))
-    if _PASSED_ON.match(key) and not (is_plain or _HARMLESS.fullmatch(key)):
+    if any(map(is_hidden, value if isinstance(value, list) else [value])):
         return HIDDEN
     return value if value and isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from rollmill.report.unfinished import open_tables, unfinished_run
 from rollmill.report.views import View, group_view, sample_view, task_list, task_view
 from rollmill.store.layout import Layout
 from rollmill.store.runs import Run
+from rollmill.store.secrets import revealed
 from rollmill.store.tables import read_rows
 
 if TYPE_CHECKING:
@@ -134,9 +136,10 @@ def _early(connection: Connection, run: Run, folder: Path, name: str | None, tre
         )
     if not rows or (len(rows) > 1 and rows[0][0] != name):
         return None
-    config, task_id = run.config(folder.absolute()), rows[0][0]
+    task_id = rows[0][0]
     (task,) = (each for each in read_rows(Layout(folder).tasks, Task) if each.task_id == task_id)
     directory = Path(run.directory) if Path(run.directory).is_dir() else Path.cwd()
+    config = replace(run, settings=revealed(run.settings, directory)).config(folder.absolute())
     return cached_view(config, Plan(config).tree(rows[0][2]), task, directory)
 
 

@@ -15,6 +15,7 @@ from rollmill.report.reader import open_catalog
 from rollmill.report.statistics import compare_scores
 from rollmill.report.wording import counted
 from rollmill.store.layout import Layout
+from rollmill.store.secrets import hidden
 
 TaskRow = Mapping[str, Any]  # an earlier release's lacks the newer columns
 
@@ -170,15 +171,19 @@ def _fields(task: TaskRow, columns: Sequence[str], user_fields: str) -> object:
 
 def _environment(task: TaskRow) -> object:
     """Without its path, as a copy of the same code grades alike."""
-    own = json.loads(task.get("definition") or "null")
-    return task["environment"], own and (own["place"].rpartition(":")[2], own["code"], own["options"])
+    if not (own := json.loads(task.get("definition") or "null")):
+        return task["environment"]
+    entry = hidden({"environments": {"own": {"class": own["place"], **own["options"]}}})["environments"][
+        "own"
+    ]
+    return task["environment"], entry.pop("class").rpartition(":")[2], own["code"], entry
 
 
 _TRAITS: dict[str, Callable[[TaskRow], object]] = {
     "The environment's code or options differ": _environment,
     "The questions differ": lambda task: _fields(task, ("question", "evidence"), "inputs_json"),
     "The gold answers differ": lambda task: _fields(task, COLUMN_TARGET, "target_json"),
-    # The digest of a user's task only repeats the three above.
+    # In earlier results, the digest of a user's task only repeats the three above.
     "The databases or repositories differ": lambda task: (
         task.get("definition") is None and task["content_digest"]
     ),

@@ -56,7 +56,7 @@ def _judge(settings: Settings, jobs: int | None) -> Judge:
             jobs=jobs or min(usable_cores(), MAX_DEFAULT_JOBS),
             names_mistakes=False,
         )
-        defined = msgspec.json.decode(definition, type=Definition) if definition else None
+        defined = msgspec.json.decode(definition, type=Definition).revealed(name) if definition else None
         _judges.setdefault(key, Judge(name, defined, setup))
     return _judges[key]
 

@@ -2,10 +2,12 @@
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 from rich import box
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
@@ -16,7 +18,7 @@ from rollmill.core.errors import RollmillError
 from rollmill.core.progress import say
 from rollmill.core.task import Task
 from rollmill.engines.fetching import fetch_template
-from rollmill.environments.loader import Environments
+from rollmill.environments.loader import Definition, Environments
 from rollmill.environments.reading import audited_tasks, read_questions
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.replies import open_thought
@@ -62,8 +64,19 @@ def write_tasks(
         write_jsonl(layout.unused_replies, unused)
         say(f"{layout.unused_replies} lists them all.")
     tasks = _audited(config, supplied, threads, cached=True)
-    write_rows(output or layout.tasks, Task, tasks)
+    write_rows(output or layout.tasks, Task, _shareable(tasks))
+    if (tried := Layout(layout.trial).tasks).exists():  # an earlier release left secrets there too
+        with suppress(RollmillError):
+            write_rows(tried, Task, _shareable(list(read_rows(tried, Task))))
     print_audit(config, tasks)
+
+
+def _shareable(tasks: Sequence[Task]) -> Iterator[Task]:
+    @functools.cache
+    def hidden(name: str, definition: str) -> str:
+        return msgspec.json.decode(definition, type=Definition).hidden(name).encode()
+
+    return (replace(t, definition=t.definition and hidden(t.environment, t.definition)) for t in tasks)
 
 
 def print_audit(config: Config, tasks: Sequence[Task]) -> None:

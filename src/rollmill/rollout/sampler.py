@@ -19,7 +19,8 @@ from rollmill.engines.pool import SharedEngine
 from rollmill.engines.protocol import Engine, Tokenizing
 from rollmill.environments.base import Environment, Session
 from rollmill.environments.blame import blaming
-from rollmill.environments.toolbox import Tool, Toolbox, sources_of
+from rollmill.environments.episode_code import episode_code
+from rollmill.environments.toolbox import Tool, Toolbox, other_files
 from rollmill.prompts.parity.server import check_server
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.draws import WantedSample, draws_of
@@ -60,6 +61,8 @@ class Sampler:
         if stage.many_turn:
             limits = (stage.turn_limit, stage.max_episode_tokens, float(stage.max_episode_s))
             self._limits = digest(*limits, engine.model.context_length, environment.episode_settings())
+            self._code = environment.setup.code
+            self._code_digest = self._code and episode_code(environment, self._code)
 
     @property
     def is_backlogged(self) -> bool:
@@ -70,10 +73,7 @@ class Sampler:
             prompts, self._stage, stops=self._renderer.stop, model=self._fingerprint, seed=self._seed
         )
         if self._stage.many_turn:
-            content = task.content_digest
-            if any(prompt.tools for prompt in prompts):
-                content = digest(content, task.inputs_json, task.target_json, sources_of(self._tools(task)))
-            return [replace(draw, key=digest(draw.key, content, self._limits)) for draw in draws]
+            return self._episode_draws(task, list(draws), has_tools=any(prompt.tools for prompt in prompts))
         if self._engine.model.engine == "replay":
             return [replace(draw, key=task.reply_keys[draw.index]) for draw in draws]
         return list(draws)
@@ -125,6 +125,27 @@ class Sampler:
                     draw,
                     row and replace(self._sample_of(draw, row), token_ids=None, logprobs=None, segments=None),
                 )
+
+    def _episode_draws(self, task: Task, draws: list[WantedSample], *, has_tools: bool) -> list[WantedSample]:
+        """An episode's key also holds all that shapes its observations."""
+
+        def keyed(content: str | None) -> list[WantedSample]:
+            return [replace(draw, key=digest(draw.key, content, self._limits)) for draw in draws]
+
+        code, row = self._code, (task.inputs_json, task.target_json)
+        if not code or not (has_tools or type(self._environment).session is not Environment.session):
+            return keyed(digest(task.content_digest, *row, []) if has_tools else task.content_digest)
+        libraries = other_files(self._tools(task), code.sources) if has_tools else None
+        wanted = keyed(digest(task.content_digest, *row, self._code_digest, libraries))
+        if has_tools or task.content_digest:
+            return wanted
+        # 0.4 filed a session's episodes under all its code. As a copy, they outlast an edit of the scoring.
+        cache, former = self.shelf.cache, keyed(digest(code.place, code.digest, code.options, *row))
+        stored = cache.get([draw.key for draw in (*former, *wanted)], as_first_seen=True)
+        for old, new in zip(former, wanted, strict=True):
+            if old.key in stored and new.key not in stored:
+                cache.put(new.key, stored[old.key])
+        return [old if old.key in stored else new for old, new in zip(former, wanted, strict=True)]
 
     def _parts(self, draws: Sequence[WantedSample]) -> Sequence[Sequence[WantedSample]]:
         """An episode is large, so only one at a time is read."""

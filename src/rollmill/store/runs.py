@@ -39,7 +39,7 @@ class StageJobs:
 
 @dataclass
 class Run:
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # with their secrets hidden
     jobs: dict[str, list[str]]  # those that it has to run, each with its outputs below the results folder
     stages: list[StageJobs]
     directory: str = field(default_factory=os.getcwd)

@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import AsyncExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -30,15 +30,15 @@ from rollmill.rollout.stored import model_files
 from rollmill.signals.exports.paths import training_file
 from rollmill.store.atomic import read_jsonl, write_json
 from rollmill.store.layout import Layout
+from rollmill.store.secrets import hidden
 from rollmill.store.tables import read_rows
+from rollmill.store.upkeep import RECORD_NAME
 from rollmill.training.command import run_command
 from rollmill.training.engine_settings import save_stop_ids
 from rollmill.training.examples import Encoder, Example, within_length
 from rollmill.training.model_folder import merge_adapter
 from rollmill.training.settings import Settings, resolve
 from rollmill.training.weights import TrainingFolder, cached_weights, link
-
-RECORD_NAME = "training.json"
 
 
 def train_stage(
@@ -55,7 +55,9 @@ def train_stage(
     """Describes in `output` the weights that `round` samples from, training them if need be."""
     training = Training(config, round, config.stage(stage), threads, tasks, base, rows)
     if training.examples:
-        folder = cached_weights(config.cache_folder, training.weights_key, training.run, label=training.key)
+        folder = cached_weights(
+            config.cache_folder, training.weights_key, training.run, label=training.key, user=config.output
+        )
         if not training.renderer.stop:
             save_stop_ids(folder, training.renderer)  # cached weights may have nothing else to stop them
         files = local_model(folder, training.model, config.cache_folder)
@@ -184,11 +186,15 @@ class Training:
                 )
             else:
                 account = self._fit(base, workspace, has_gpu=bool(lease.devices))
+        own = {"train": {"stage": recipe.model_dump(mode="json", exclude_defaults=True)}}
+        shown = hidden(own)["train"]["stage"]
         record = {
             "base": self.base.fingerprint,
             "rows": len(self.examples),
-            "recipe": recipe.model_dump(mode="json", exclude_defaults=True),
-            "settings": None if recipe.command else self.settings,
+            "recipe": shown,
+            "settings": None
+            if recipe.command
+            else replace(self.settings, arguments=self.settings.arguments | shown.get("trl", {})),
         }
         write_json(workspace.output / RECORD_NAME, record | account)
 

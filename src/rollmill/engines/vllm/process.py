@@ -1,5 +1,6 @@
 """The server's process and its log."""
 
+import itertools
 import os
 import re
 import shlex
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from rollmill.core.errors import InfrastructureError
 from rollmill.engines.vllm import warden
+from rollmill.store.secrets import masked
 
 TAIL_LINES, LINE_CHARACTERS, SEARCHED_BYTES = 15, 400, 16 << 20
 # What vLLM puts before a line: the process, then the level, time and place of a log record.
@@ -64,7 +66,13 @@ def running(command: list[str], environment: Mapping[str, str], log: Path, lease
     try:
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab", buffering=0) as output:
-            output.write(os.fsencode(f"$ {shlex.join(command)}\n"))
+            named = {
+                flag: value
+                for flag, value in itertools.pairwise(command)
+                if flag.endswith(("-token", "-key"))
+            }
+            named |= dict(word.split("=", 1) for word in command if "=" in word)
+            output.write(os.fsencode(f"$ {masked(shlex.join(command), named)}\n"))
             log_start = output.tell()
             child = subprocess.Popen(
                 [sys.executable, "-I", "-S", warden.__file__, *command],

@@ -14,6 +14,7 @@ from rollmill.environments.bash.inside.supervisor import MAX_WRITTEN_BYTES
 from rollmill.environments.bash.replies import find_command
 from rollmill.environments.bash.repository import Repository
 from rollmill.environments.bash.workspace import CommandResult, Workspace
+from rollmill.store.secrets import masked
 
 Value = TypeVar("Value")
 
@@ -121,4 +122,5 @@ def describe(result: CommandResult, sandbox: Sandbox, timeout_s: float) -> str:
         "processes": f"Stopped for running more than {sandbox.max_processes:,} processes.",
         "output": f"Stopped for writing more than {MAX_WRITTEN_BYTES // 10**6} MB of output.",
     }[result.ending]
-    return f"{headline}\n{result.output.rstrip()}" if result.output.strip() else f"{headline} No output."
+    output = masked(result.output, sandbox.env).rstrip()  # observations are exported
+    return f"{headline}\n{output}" if output else f"{headline} No output."

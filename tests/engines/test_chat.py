@@ -251,6 +251,35 @@ def test_max_cost_holds_across_jobs_and_no_reply_is_bought_twice(tmp_path):
     assert server.generations == 24
 
 
+def test_reasoning_that_max_tokens_does_not_bound_stays_within_max_cost(tmp_path):
+    def ponder(body, seed):
+        tokens = 30 if seed == 0 else 2500 + 2500 * (seed % 3)  # the first reply hides the habit
+        return {"content": "4", "tokens": tokens, "latency_s": 0.05}
+
+    with ChatServer(ponder) as server, pytest.raises(CostLimitError):
+        complete(server.model(price=[0, 10], max_cost=1), *many(200), folder=tmp_path)
+    assert 90_000 < server.billed == read_account(account(tmp_path)).output_tokens <= 100_000
+
+
+def test_a_provider_that_keeps_to_max_tokens_soon_gets_every_request_at_once(tmp_path):
+    open_at_once = []
+
+    def count(body, seed):
+        open_at_once.append(len(server.requests) - len(server.served))
+        return "4"
+
+    with ChatServer(count, latency_s=1) as server:
+        complete(server.model(price=[0, 10], max_cost=1, concurrency=40), *many(60), folder=tmp_path)
+    assert max(open_at_once) == 40
+
+
+def test_an_answer_of_no_use_is_counted_if_it_is_billed(tmp_path):
+    endings = iter(["error", "stop"])
+    with ChatServer(lambda *_: {"content": "4", "finish_reason": next(endings)}) as server:
+        complete(server.model(), ASK, folder=tmp_path)
+    assert read_account(account(tmp_path)).output_tokens == server.billed == 2 * REPLY_TOKENS
+
+
 def test_what_a_killed_job_held_is_let_go(tmp_path):
     with ChatServer(echo) as server:
         model = server.model(price=ONE_A_REPLY, max_cost=5)

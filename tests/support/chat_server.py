@@ -10,6 +10,8 @@ PROMPT_TOKENS, REPLY_TOKENS = 100, 20  # of every request, and of every choice
 class ChatServer(ScriptedServer):
     """Calls `reply(body, seed + i)` for each choice: a text, or a message's fields and a `finish_reason`.
 
+    The fields may also give the `tokens` that are billed, and a `latency_s`.
+
     refuse: a function of the body that gives None, or an error as (status, the error's fields, headers).
     ignores_n: always gives one choice, as llama.cpp once did.
     """
@@ -18,6 +20,7 @@ class ChatServer(ScriptedServer):
         super().__init__(reply, **settings)
         self.refuse, self._ignores_n, self._usage, self._prefix = refuse, ignores_n, usage, prefix
         self.served = []  # the bodies that were answered
+        self.billed = 0  # output tokens, whether or not the client stayed for them
 
     def model(self, **more):
         settings = {"engine": "server", "api": "chat", "url": self.url + self._prefix}
@@ -34,15 +37,18 @@ class ChatServer(ScriptedServer):
         if error := self.refuse and self.refuse(body):
             status, fields, *headers = error
             return web.json_response({"error": fields}, status=status, headers=dict(*headers))
-        if self.latency_s:
-            await self._work(self.latency_s)
-        choices = []
+        choices, tokens, latency_s = [], 0, self.latency_s
         for index in range(1 if self._ignores_n else body.get("n", 1)):
             said = self.reply(body, body.get("seed", self.generations) + index)
             message = {"role": "assistant"} | ({"content": said} if isinstance(said, str) else said)
             reason = message.pop("finish_reason", "stop")
+            tokens += message.pop("tokens", REPLY_TOKENS)
+            latency_s = max(latency_s, message.pop("latency_s", 0))
             choices.append({"index": index, "message": message, "finish_reason": reason})
+        self.billed += tokens
+        if latency_s:
+            await self._work(latency_s)
         self.served.append(body)
         self.generations += len(choices)
-        usage = {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": REPLY_TOKENS * len(choices)}
+        usage = {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": tokens}
         return web.json_response({"choices": choices, "usage": usage if self._usage else None})

@@ -2,7 +2,7 @@
 
 import difflib
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 # The packages whose private parts rollmill relies on. pyproject.toml pins the same ranges.
@@ -12,6 +12,8 @@ TESTED_RANGES = {
     "torch": ">=2.13,<2.14",
     "trl": ">=1.20,<1.21",
 }
+MANY_FAULTS = 10  # from which on a run stops, if they are most of the tasks tried
+MOST_NAMED = 50  # faulty tasks in one message
 
 
 class RollmillError(Exception):
@@ -26,12 +28,40 @@ class ConfigError(InputError):
     """The configuration is wrong. The message starts with the key."""
 
 
-class UserCodeError(RollmillError):
-    """A user's environment raised, hung or gave no score. Never a zero."""
+class TaskFault(RollmillError):
+    """Met in the work on one task, so the others may be sound. Never a zero."""
+
+
+class UserCodeError(TaskFault):
+    """A user's environment raised, hung or gave no score."""
+
+
+class PromptError(ConfigError, TaskFault):
+    """A template failed on one task."""
+
+    task_id = ""
+
+
+class FaultyTasksError(UserCodeError):
+    """Tasks with their causes. It `is_widespread` if they are most of those that one job tried."""
+
+    def __init__(self, causes: Mapping[str, str], is_widespread: bool = False) -> None:
+        super().__init__(dict(causes), is_widespread)
+        self.causes, self.is_widespread = dict(causes), is_widespread
+
+    def __str__(self) -> str:
+        count = len(self.causes)
+        lines = [f"{count:,} {'task' if count == 1 else 'tasks'} failed:"]
+        lines += [f"  {task_id}: {cause}" for task_id, cause in self.causes.items()][:MOST_NAMED]
+        return "\n".join(lines + [f"  and {count - MOST_NAMED:,} more"] * (count > MOST_NAMED))
 
 
 class InfrastructureError(RollmillError, RuntimeError):
     """A server, disk or process failed. Never a score and never cached."""
+
+
+class RefusedPromptError(InfrastructureError, TaskFault):
+    """A server that is up would not answer one request."""
 
 
 class InstallationError(InfrastructureError):

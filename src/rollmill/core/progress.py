@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 REPORT_EVERY_S = 10.0
 
@@ -30,6 +31,8 @@ class JobState:
     said: list[str] = field(default_factory=list)
     failure: str | None = None
     is_permanent: bool = False  # another attempt would fail in the same way
+    faults: dict[str, str] = field(default_factory=dict)  # by task: why it failed
+    failed_for: Literal["some tasks", "most tasks"] | None = None  # where `failure` only lists `faults`
 
 
 _state: JobState | None = None  # only in a job of the workflow
@@ -58,6 +61,11 @@ def share_counts(stage: str, counts: dict[str, int]) -> None:
     """Later changes to `counts` are seen too."""
     if _state:
         _state.counts[stage] = counts
+
+
+def share_fault(task_id: str, cause: str) -> None:
+    if _state:
+        _state.faults[task_id] = cause
 
 
 def share_reply(stage: str, asked_at: float) -> None:

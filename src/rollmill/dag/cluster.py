@@ -5,8 +5,8 @@ from functools import cache
 from typing import Any
 
 from rollmill.core.config.references import ancestors
-from rollmill.core.errors import RollmillError, require_private
-from rollmill.core.progress import say
+from rollmill.core.errors import MANY_FAULTS, RollmillError, require_private
+from rollmill.core.progress import JobState, say
 from rollmill.dag.files import Dag
 from rollmill.dag.watch import members_of, name_of
 from rollmill.store.runs import read_state
@@ -53,9 +53,10 @@ def group_small_jobs(dag: Dag, workflow: Any) -> None:
 
 
 def retry_only_what_may_pass(dag: Dag, workflow: Any) -> None:
-    """Snakemake's `retries` holds for a whole rule, whatever the fault."""
-    require_private("snakemake", workflow.scheduler, "_handle_error")
-    handle_error = workflow.scheduler._handle_error
+    """Snakemake's `retries` holds for a whole rule, and its `--keep-going` for a run, whatever the fault."""
+    require_private("snakemake", workflow.scheduler, "_handle_error", "keepgoing")
+    handle_error, keeps_going = workflow.scheduler._handle_error, workflow.scheduler.keepgoing
+    endings: list[JobState | None] = []  # of the jobs that have failed for good
 
     def handle(job: Any, **options: Any) -> None:
         members = members_of(job)
@@ -73,8 +74,16 @@ def retry_only_what_may_pass(dag: Dag, workflow: Any) -> None:
             causes = [f"{name} failed: {state.failure}" for name, state in failed.items()]
             cause = causes[0] if causes else f"{next(iter(states))} ended without giving a cause."
             say(f"Trying again ({job.attempt} of {job.restart_times + 1}). {cause}")
+        else:
+            endings.extend(failed.values() or [None])
+            workflow.scheduler.keepgoing = keeps_going or _spares_other_tasks(endings)
 
     workflow.scheduler._handle_error = handle
+
+
+def _spares_other_tasks(endings: list[JobState | None]) -> bool:
+    widespread = sum(len(each.faults) for each in endings if each and each.failed_for == "most tasks")
+    return widespread < MANY_FAULTS and all(each and each.failed_for for each in endings)
 
 
 def keep_cached_jobs_off_gpus(dag: Dag, workflow: Any, executor: Any) -> None:

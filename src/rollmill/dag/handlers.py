@@ -1,5 +1,7 @@
 """What happens just before the first job and after the last. A dry run calls none of it."""
 
+import csv
+import io
 import json
 import os
 import signal
@@ -7,7 +9,8 @@ import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from rollmill.core.errors import InfrastructureError, exit_on_error
+from rollmill.core.errors import MANY_FAULTS, InfrastructureError, exit_on_error
+from rollmill.core.ids import digest
 from rollmill.core.progress import say
 from rollmill.dag import cluster, conda, slurm
 from rollmill.dag.files import Dag
@@ -57,6 +60,9 @@ class Handlers:
         _stop_on_hangup()
 
     def on_success(self) -> None:
+        if self._watch and self._dag.layout.tables_with_faults():  # the targets end before `credit`
+            self.on_error()
+            raise SystemExit(1)
         if self._watch:
             self._watch.end("finished")
         if any(job.rule.name == "report" for job in self._workflow.dag.finished_jobs):
@@ -72,8 +78,16 @@ class Handlers:
         explained = {name for name, state in states.items() if state.failure}
         if not failed or any(explained.isdisjoint(map(name_of, members)) for members in failed):
             self._watch.show_withheld_errors()  # of a job that was killed, or that could not be submitted
-        for cause in Status(self._watch.run, states).causes():
+        self._dag.layout.remove_tables_with_faults()
+        status = Status(self._watch.run, states)
+        for cause in status.causes():
             say(f"\nrollmill: {cause}")
+        if any(
+            each.failed_for == "most tasks" and len(each.faults) >= MANY_FAULTS for each in states.values()
+        ):
+            say("The run stopped early, as most tasks that a job tried had failed. Look for a common cause.")
+        if faults := status.faults():
+            _offer_to_drop(self._dag, faults)
         with suppress(InfrastructureError):
             if executor := slurm.plugin_executor(self._workflow):
                 for ending in slurm.endings(executor.run_uuid):
@@ -82,6 +96,22 @@ class Handlers:
             f"The jobs' logs are in {self._dag.layout.logs}, and Snakemake's is in .snakemake/log. "
             "Finished rows are cached, so the same command resumes."
         )
+
+
+def _offer_to_drop(dag: Dag, faults: dict[str, str]) -> None:
+    path, rows = dag.layout.faulty_tasks(digest(*faults)[:8]), io.StringIO()
+    writer = csv.writer(rows, lineterminator="\n")
+    writer.writerow(["task_id", "drop", "cause"])
+    writer.writerows([task, "faulty", " ".join(cause.split())[:1000]] for task, cause in faults.items())
+    own = dag.config.audit.corrections
+    way = (
+        f"add its rows to {own}"
+        if own
+        else f"add `audit: {{corrections: {json.dumps(str(path))}}}` to the config"
+    )
+    with suppress(InfrastructureError):
+        write_text(path, rows.getvalue())
+        say(f"{path} lists these tasks. Mend the causes, or drop the tasks: {way}.")
 
 
 def _stages_of(dag: Dag, job: Any) -> list[str]:

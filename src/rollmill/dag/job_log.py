@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any, TextIO, cast
 
 from rollmill.core.errors import (
+    FaultyTasksError,
     InfrastructureError,
     InputError,
     InstallationError,
+    PromptError,
     RollmillError,
     UserCodeError,
 )
@@ -43,6 +45,11 @@ def reporting(layout: Layout, job: str, attempt_logs: Sequence[Path]) -> Iterato
         except Exception as error:
             state.failure = str(error) if isinstance(error, RollmillError) else traceback.format_exc()
             state.is_permanent = isinstance(error, InputError | UserCodeError | InstallationError)
+            if isinstance(error, FaultyTasksError):
+                state.faults |= error.causes
+                state.failed_for = "most tasks" if error.is_widespread else "some tasks"
+            elif isinstance(error, PromptError):  # of an export, which renders first prompts too
+                state.faults[error.task_id], state.failed_for = str(error), "some tasks"
             state.ended = time.time()
             log(f"rollmill: {state.failure}")
             raise SystemExit(1) from None
@@ -85,7 +92,13 @@ class _Tee:
                 with path.open("a", encoding="utf-8", errors="replace") as file:
                     file.write(self._heading + text)
             self._heading = ""
-        return self._terminal.write(text) if self._is_shown else len(text)
+        with suppress(OSError):  # a job may outlive its terminal
+            self._terminal.write(text * self._is_shown)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._terminal.flush()
 
     def isatty(self) -> bool:
         return self._is_shown and self._terminal.isatty()

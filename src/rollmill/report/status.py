@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from rollmill.core.errors import FaultyTasksError
 from rollmill.core.progress import JobState, duration
 from rollmill.report.wording import counted, percent
 from rollmill.store.runs import Run, StageJobs
@@ -62,15 +63,20 @@ class Status:
                 yield Line(name, "running", detail)
 
     def causes(self) -> list[str]:
-        """Each distinct failure, with the jobs that it stopped."""
+        """Each distinct failure, with the jobs that it stopped, and then the faulty tasks."""
         jobs: dict[str, list[str]] = {}
         for name in self._run.jobs:
-            if (state := self._states.get(name)) and state.failure is not None:
+            if (state := self._states.get(name)) and state.failure is not None and not state.failed_for:
                 jobs.setdefault(state.failure, []).append(name)
         return [
             f"{names[0]}{f' and {len(names) - 1} more' if len(names) > 1 else ''} failed: {cause}"
             for cause, names in list(jobs.items())[:MOST_CAUSES]
-        ]
+        ] + ([str(FaultyTasksError(faults))] if (faults := self.faults()) else [])
+
+    def faults(self) -> dict[str, str]:
+        """Why each faulty task failed."""
+        states = (self._states[name] for name in self._run.jobs if name in self._states)
+        return dict(sorted(each for state in states for each in state.faults.items()))
 
     def _stage(self, jobs: StageJobs) -> Line:
         sampled, graded = self._counts(jobs.sampling, jobs.stage), Counter[str]()

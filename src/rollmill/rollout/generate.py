@@ -11,7 +11,7 @@ from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, closing
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from rollmill.core.config.references import ancestors, mixed_stages
 from rollmill.core.config.stages import Stage
@@ -20,13 +20,16 @@ from rollmill.core.generation import NO_REPLY
 from rollmill.core.plan import Plan
 from rollmill.core.progress import Progress, log, say, share_counts
 from rollmill.core.records import Grade, Node, Prompt, Sample
+from rollmill.engines import in_flight
 from rollmill.engines.pool import EnginePool
 from rollmill.engines.protocol import Storage
 from rollmill.environments.judges import Judges
 from rollmill.environments.loader import Environments
+from rollmill.prompts.templates import builtin_templates
 from rollmill.rollout.budget import Purse
+from rollmill.rollout.faults import Faults, first_of
 from rollmill.rollout.grade import StageGrader
-from rollmill.rollout.loop import Level, grow_all
+from rollmill.rollout.loop import Level, Trial, grow_all
 from rollmill.rollout.rehearsal import idle_sampler
 from rollmill.rollout.render import Branch, brancher_for, renderer_for
 from rollmill.rollout.sampler import Sampler, stage_cache
@@ -77,6 +80,8 @@ async def _grow_until_agreed(shard: Shard, stages: Sequence[Stage], threads: int
 async def _grow(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: bool) -> bool:
     """Returns whether another run stored some of the same rows meanwhile."""
     config, label = shard.config, shard.label("all stages" if fused else stages[0].name)
+    faults = Faults(shard, stages, *(get_args(StageTable) if fused else ["samples"]))
+    shard = faults.shard
     spender = _Spender(shard, stages)
     purse, finished = spender.purse, 0
     async with AsyncExitStack() as stack:
@@ -100,11 +105,13 @@ async def _grow(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: b
             else:
                 branch = _stored_branch(shard, stage, with_nodes=spender.is_adaptive)
             grades = fused or spender.is_adaptive  # unfused, only in order to decide
-            grader = stack.enter_context(closing(StageGrader(config, stage, judges))) if grades else None
+            grader = None
+            if grades or stage.environment in environments.defined:
+                grader = stack.enter_context(closing(StageGrader(config, stage, judges)))
             tally = await stack.enter_async_context(
                 Tally(config, stage, sampler.counts, judges, is_graded=grades)
             )
-            levels.append(Level(stage, branch, sampler, grader, tally.add))
+            levels.append(Level(stage, branch, sampler, grader if grades else None, tally.add, grader))
             share_counts(stage.name, sampler.counts)
         await stack.enter_async_context(pool)
         progress = Progress(
@@ -125,7 +132,14 @@ async def _grow(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: b
 
         looks_up = spender.is_adaptive or stages[0].selects
         trees = task_trees(shard, ancestors(config, stages[0]) if looks_up else [])
-        await grow_all(trees, levels, spender, finish, pool.changed, tick, all_at_once=purse is not None)
+        trial = Trial(
+            is_needed=any(stage.environment in environments.defined and not stage.selects for stage in stages)
+            or any(stage.prompt not in builtin_templates() for stage in stages[1:] if not stage.selects)
+        )
+        await grow_all(
+            trees, levels, spender, finish, pool.changed, tick, faults, trial, all_at_once=purse is not None
+        )
+        faults.settle()
         was_raced = any(cache.was_raced() for cache in caches.values())
     for level, written in zip(levels, tables, strict=True):
         _report(shard, level, written.endings, written.variety)
@@ -159,6 +173,10 @@ class _Spender:
             undecided(tree, self._pair_sets, self._mixed) if self.is_adaptive and tree.task.trainable else []
         )
         return await self.purse.grant(tree, wishes) if self.purse else wishes
+
+    async def withdraw(self, tree: TaskTree) -> None:
+        if self.purse:
+            await self.purse.grant(tree, [])
 
 
 class _StageTables(ExitStack):
@@ -219,27 +237,28 @@ def _report(shard: Shard, level: Level, endings: Counter[str], variety: Counter[
 
 
 def _run_until_signalled(work: Coroutine[Any, Any, None]) -> None:
-    """Turns a scheduler's SIGTERM, like Ctrl-C, into a cancellation, so engines stop and rows are kept."""
+    """Turns signals into a cancellation, so engines stop and rows are kept. Only Ctrl-C drops requests."""
 
     async def main() -> None:
         task = asyncio.ensure_future(work)
 
-        def cancel_once() -> None:
+        def stop(number: int) -> None:
+            if number == signal.SIGINT:
+                in_flight.drop_all()
             if not task.cancelling():
                 task.cancel()
 
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, cancel_once)
+        hangs_up = signal.getsignal(signal.SIGHUP) == signal.SIG_DFL  # not under `nohup`
+        for number in [signal.SIGTERM, signal.SIGINT] + [signal.SIGHUP] * hangs_up:
+            asyncio.get_running_loop().add_signal_handler(number, stop, number)
         await task
 
     try:
         asyncio.run(main())
     except asyncio.CancelledError:
         raise InfrastructureError(
-            "Stopped from outside, as by Ctrl-C, a cancellation or a time limit."
+            "Stopped from outside, as by Ctrl-C, a cancellation, a time limit or the end of its run."
         ) from None
     except ExceptionGroup as failures:
-        first: BaseException = failures
-        while isinstance(first, ExceptionGroup):
-            first = first.exceptions[0]
+        first = first_of(failures)
         raise first from first.__cause__

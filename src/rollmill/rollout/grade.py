@@ -4,11 +4,13 @@ import asyncio
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter
 from typing import Any
 
 from rollmill.core.config import Config
 from rollmill.core.config.references import ancestors
 from rollmill.core.config.stages import Stage
+from rollmill.core.errors import TaskFault
 from rollmill.core.progress import share_counts
 from rollmill.core.records import UNFINISHED_THOUGHT, Grade, Sample
 from rollmill.core.task import Task
@@ -16,6 +18,7 @@ from rollmill.environments.judges import Judged, Judges, Submission
 from rollmill.environments.loader import Environments
 from rollmill.prompts.critiques import read_critique
 from rollmill.prompts.replies import Reply, parse_reply
+from rollmill.rollout.faults import Faults
 from rollmill.rollout.knockout import grade_choices
 from rollmill.rollout.stored import Shard
 from rollmill.rollout.tree import ByTask, task_trees
@@ -24,13 +27,16 @@ from rollmill.store.tables import write_rows
 LANES = 4  # batches at once, so that one slow answer does not hold up every tree
 GATHER_S = 0.01
 
-Waiting = tuple[Task, Sequence[Sample], "asyncio.Future[list[Grade]]"]
+Waiting = tuple[Task, Sequence[Sample], "asyncio.Future[list[Grade] | None]"]
 
 
 def grade_stage(shard: Shard, name: str, threads: int = 1) -> None:
-    stage, tasks = shard.stage(name), shard.tasks()
+    stage = shard.stage(name)
+    shard = (faults := Faults(shard, [stage], "grades")).shard
+    tasks = shard.tasks()
     if stage.selects:
         grades = list(_stored_choices(shard, stage))
+        faults.settle()
         share_counts(name, count_right(grades))
         write_rows(shard.stage_path(name, "grades"), Grade, grades)
         return
@@ -41,9 +47,19 @@ def grade_stage(shard: Shard, name: str, threads: int = 1) -> None:
             extra.update([sample.sample_id] * sample.extra)
             yield sample
 
+    def one_by_one(grader: StageGrader) -> Iterator[Grade]:
+        for task_id, own in itertools.groupby(samples(), attrgetter("task_id")):
+            faults.start_another()
+            with faults.trying(task_id):
+                yield from grader.grade((tasks[task_id], each) for each in own)
+
     with Environments.of(shard.config, threads) as environments, Judges(environments) as judges:
         grader = StageGrader(shard.config, stage, judges)
-        grades = grader.grade((tasks[each.task_id], each) for each in samples())
+        try:
+            grades = grader.grade((tasks[each.task_id], each) for each in samples())
+        except TaskFault:
+            grades = list(one_by_one(grader))
+    faults.settle()
     share_counts(name, count_right(grade for grade in grades if grade.sample_id not in extra))
     write_rows(shard.stage_path(name, "grades"), Grade, grades)
 
@@ -90,12 +106,14 @@ class StageGrader:
         """Off the event loop, in one batch with those of the other trees that are waiting."""
         if not self._judge or not samples:
             return self.grade((task, sample) for sample in samples)
-        graded = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        graded: asyncio.Future[list[Grade] | None] = loop.create_future()
         self._waiting.append((task, samples, graded))
         if len(self._waiting) == 1 and len(self._lanes) < LANES:
             self._lanes.add(asyncio.create_task(self._work()))
-        grades: list[Grade] = await graded
-        return grades
+        return await graded or await loop.run_in_executor(
+            self._threads, self.grade, [(task, sample) for sample in samples]
+        )
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -113,7 +131,9 @@ class StageGrader:
                 result = list(itertools.islice(grades, len(own)))
                 if graded.done():
                     continue
-                if failure:
+                if isinstance(failure, TaskFault) and len(batch) > 1:
+                    graded.set_result(None)  # each is graded alone, to see whose fault it is
+                elif failure:
                     graded.set_exception(failure)
                 else:
                     graded.set_result(result)

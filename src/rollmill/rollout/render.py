@@ -3,11 +3,13 @@
 import functools
 import json
 from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from rollmill.core.config import Config
 from rollmill.core.config.references import ancestors
 from rollmill.core.config.stages import Stage
+from rollmill.core.errors import InputError, PromptError
 from rollmill.core.generation import Message
 from rollmill.core.ids import digest
 from rollmill.core.records import Node, Prompt, sample_id
@@ -21,6 +23,7 @@ from rollmill.prompts.conversation import check_tool_calls
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.templates import StageTemplate
 from rollmill.rollout.credit import Ledger
+from rollmill.rollout.faults import Faults
 from rollmill.rollout.knockout import grade_choices, next_matches
 from rollmill.rollout.stored import Shard, model_files
 from rollmill.rollout.tree import ByTask, TaskTree, task_trees
@@ -34,6 +37,7 @@ Branch = Callable[[TaskTree, Sequence[Node] | None], tuple[list[Node], list[Prom
 def render_stage(shard: Shard, name: str) -> None:
     """A selector's prompts depend on its own replies, so its are written down after those were sampled."""
     stage = shard.stage(name)
+    shard = (faults := Faults(shard, [stage], "prompts", "nodes")).shard
     replies = ByTask(shard.samples(name, tokens=False) if stage.selects else [])
     with (
         Environments.of(shard.config) as environments,
@@ -45,13 +49,26 @@ def render_stage(shard: Shard, name: str) -> None:
             tree.samples.update((each.sample_id, each) for each in replies.take(tree.task.task_id))
             if not stage.applies_to(tree.task.environment, tree.task.family):
                 continue
-            if stage.selects:
-                for played, _ in knockout_rounds(tree, stage, brancher.branch):
-                    tree.add_grades(grade_choices(tree, played))
-            else:
-                tree.add_nodes(stage, *brancher.branch(tree))
-            nodes.add(tree.nodes_of(name))
-            prompts.add(tree.prompts.values())
+            faults.start_another()
+            with faults.trying(tree.task.task_id):
+                if stage.selects:
+                    for played, _ in knockout_rounds(tree, stage, brancher.branch):
+                        tree.add_grades(grade_choices(tree, played))
+                else:
+                    tree.add_nodes(stage, *brancher.branch(tree))
+                nodes.add(tree.nodes_of(name))
+                prompts.add(tree.prompts.values())
+        faults.settle()
+
+
+@contextmanager
+def _rendering(task: Task) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        fault = PromptError(str(error))
+        fault.task_id = task.task_id
+        raise fault from error
 
 
 def knockout_rounds(
@@ -90,8 +107,10 @@ class Brancher:
         self, tree: TaskTree, parents: Sequence[Node] | None = None
     ) -> tuple[list[Node], list[Prompt]]:
         """The stage's nodes below `parents` or else the deepest level, and the distinct prompts they need."""
-        if self._stage.selects:
-            return self._matches(tree)
+        with _rendering(tree.task):
+            return self._matches(tree) if self._stage.selects else self._children(tree, parents)
+
+    def _children(self, tree: TaskTree, parents: Sequence[Node] | None) -> tuple[list[Node], list[Prompt]]:
         if parents is None and tree.levels:
             parents = list(tree.levels[-1].values())
         stage, task = self._stage, tree.task
@@ -195,7 +214,9 @@ def opening_stage(config: Config, task: Task) -> Stage:
 def opening_messages(config: Config, task: Task) -> list[Message]:
     stage = opening_stage(config, task)
     lineage = [(above, SKIPPED) for above in ancestors(config, stage)]
-    return _template(stage).messages(variables(task, stage, config.models[stage.model].chat_format, lineage))
+    template = _template(stage)
+    with _rendering(task):
+        return template.messages(variables(task, stage, config.models[stage.model].chat_format, lineage))
 
 
 _template = functools.lru_cache(maxsize=16)(StageTemplate)

@@ -4,19 +4,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 import pyarrow as pa
 
 from rollmill.core.config import Config
 from rollmill.core.config.stages import Stage
+from rollmill.core.errors import FaultyTasksError
 from rollmill.core.generation import ModelFiles
 from rollmill.core.ids import shard_of
 from rollmill.core.plan import Plan, Round, Tree
 from rollmill.core.records import Credit, Grade, Leaf, Node, Pair, PairYield, Prompt, Sample, TaskScore
 from rollmill.core.task import Task
-from rollmill.store.layout import Layout, PairTable, StageTable, TreeTable
+from rollmill.store.layout import Layout, PairTable, StageTable, TreeTable, faults_beside
 from rollmill.store.tables import read_rows
+
+StageRow = TypeVar("StageRow", Prompt, Node, Sample, Grade)
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Shard:
     config: Config
     tree: Tree
     index: int
+    without: frozenset[str] = frozenset()  # tasks that have failed in an earlier job
 
     @property
     def layout(self) -> Layout:
@@ -49,21 +54,26 @@ class Shard:
 
     def tasks(self) -> dict[str, Task]:
         """The runnable tasks, by id."""
-        return self._tasks
+        return self._sound_tasks if self.without else self._tasks
+
+    def faults(self, stage: str, table: StageTable) -> dict[str, str]:
+        """The tasks that the table lacks, with their causes."""
+        path = faults_beside(self.stage_path(stage, table))
+        return msgspec.json.decode(path.read_bytes(), type=dict[str, str]) if path.exists() else {}
 
     def prompts(self, stage: str) -> Iterator[Prompt]:
-        return read_rows(self.stage_path(stage, "prompts"), Prompt, task_order=self._tasks)
+        return self._rows(stage, "prompts", Prompt)
 
     def nodes(self, stage: str) -> Iterator[Node]:
-        return read_rows(self.stage_path(stage, "nodes"), Node, task_order=self._tasks)
+        return self._rows(stage, "nodes", Node)
 
     def samples(self, stage: str, *, tokens: bool = True) -> Iterator[Sample]:
         """Without `tokens`, ids and log-probabilities stay on disk, which is several times quicker."""
         without = () if tokens else ("token_ids", "logprobs", "segments")
-        return read_rows(self.stage_path(stage, "samples"), Sample, without=without, task_order=self._tasks)
+        return self._rows(stage, "samples", Sample, without)
 
     def grades(self, stage: str) -> Iterator[Grade]:
-        return read_rows(self.stage_path(stage, "grades"), Grade, task_order=self._tasks)
+        return self._rows(stage, "grades", Grade)
 
     def leaves(self) -> Iterator[Leaf]:
         return read_rows(self.tree_path("leaves"), Leaf, task_order=self._tasks)
@@ -79,6 +89,20 @@ class Shard:
 
     def pair_yield(self, pair_set: str) -> Iterator[PairYield]:
         return read_rows(self.pair_path(pair_set, "pair_yield"), PairYield)
+
+    def _rows(
+        self, stage: str, table: StageTable, kind: type[StageRow], without: tuple[str, ...] = ()
+    ) -> Iterator[StageRow]:
+        if not self.without.issuperset(lacking := self.faults(stage, table)):
+            for each in self.config.stages:
+                lacking |= self.faults(each.name, "grades")
+            raise FaultyTasksError(lacking)
+        rows = read_rows(self.stage_path(stage, table), kind, without=without, task_order=self._tasks)
+        return (row for row in rows if row.task_id not in self.without) if self.without else rows
+
+    @cached_property
+    def _sound_tasks(self) -> dict[str, Task]:
+        return {task_id: task for task_id, task in self._tasks.items() if task_id not in self.without}
 
     @cached_property
     def _tasks(self) -> dict[str, Task]:

@@ -51,7 +51,7 @@ class Tally:
         self._counts.update(
             count_right(tree.grades[s.sample_id] for s in first if s.sample_id in tree.grades)
         )
-        if self._room and first:
+        if self._room and first and first[0].sample_id not in tree.grades:
             self._room -= 1
             self._unchecked.append((tree.task, first))
         is_idle = not self._checking or self._checking.done()

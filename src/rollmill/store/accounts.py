@@ -23,8 +23,11 @@ class Account:
     uncounted: int = 0  # requests whose tokens were estimated from their text
     most_input: int = 0  # of one request
     most_output: int = 0
+    replies: int = 0  # which have shown whether `max_tokens` bounds them
+    longest_reply: int = 0
+    overran: bool = False  # a reply was billed for more than its `max_tokens`
     dropped: set[str] = field(default_factory=set)  # the fields that the API would not take
-    held: dict[str, float] = field(default_factory=dict)  # by job: the most that its open requests can cost
+    held: dict[str, float] = field(default_factory=dict)  # by job: what is set aside for its open requests
     next_request_at: float = 0.0
 
     def cost(self, price: Price) -> float:

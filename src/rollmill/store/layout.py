@@ -13,6 +13,13 @@ StageTable = Literal["prompts", "nodes", "samples", "grades"]
 TreeTable = Literal["standings", "leaves", "credit", "scores"]
 PairTable = Literal["pairs", "pair_yield"]
 
+FAULTS_SUFFIX = ".faults"
+
+
+def faults_beside(table: Path) -> Path:
+    """Exists while a stage's table lacks faulty tasks."""
+    return table.with_name(table.name + FAULTS_SUFFIX)
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -56,6 +63,15 @@ class Layout:
 
     def stage_table(self, tree: str, stage: str, table: StageTable, shard: int | str) -> Path:
         return self.root / tree / "stages" / stage / table / f"{shard}.parquet"
+
+    def tables_with_faults(self) -> list[Path]:
+        return [each.with_suffix("") for each in self.root.glob(f"*/*/stages/*/*/*{FAULTS_SUFFIX}")]
+
+    def remove_tables_with_faults(self) -> None:
+        """So that their jobs run again, and try those tasks again."""
+        for table in self.tables_with_faults():
+            table.unlink(missing_ok=True)
+            faults_beside(table).unlink()
 
     def walls(self, tree: str, stage: str, shard: int | str) -> Path:
         """Exists while a server's context has cramped some of the shard's samples."""
@@ -121,6 +137,10 @@ class Layout:
     @property
     def run_record(self) -> Path:
         return self.logs / "run.json"
+
+    def faulty_tasks(self, mark: str) -> Path:
+        """Named for its content, as a config may point at it."""
+        return self.logs / f"faulty-tasks-{mark}.csv"
 
     def job_state(self, job: str) -> Path:
         return self.logs / "states" / f"{job}.json"

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +16,12 @@ from rollmill.core.ids import digest
 from rollmill.core.progress import say
 from rollmill.engines.availability import api_key
 from rollmill.engines.protocol import Storage
-from rollmill.engines.server.chat_wire import Answer, Dialect, is_filtered, read_answer
+from rollmill.engines.server.chat_wire import Answer, Dialect, is_filtered, read_answer, read_usage
 from rollmill.engines.server.client import Client
 from rollmill.engines.server.dispatch import Dispatcher
-from rollmill.engines.server.meter import Meter, open_meter
+from rollmill.engines.server.meter import Claim, Meter, open_meter
 from rollmill.engines.server.routing import Server
-from rollmill.engines.server.wire import Refusal
+from rollmill.engines.server.wire import Fault, Refusal
 from rollmill.store.accounts import account_file
 from rollmill.store.cache import RowCache
 
@@ -119,17 +118,26 @@ class ChatClient(Client):
     async def _post(self, request: Request, body: dict[str, Any]) -> tuple[Server, Answer | Refusal]:
         size = len(msgspec.json.encode(body))  # no token is shorter than a byte
         longest = body.get("max_completion_tokens") or body.get("max_tokens") or request.sampling.max_tokens
-        route, read = f"{self._model.route_prefix}/chat/completions", partial(read_answer, request=request)
-        async with self._meter.holding(size, request.n * longest):
-            server, answer = await self._dispatcher.post(route, body, str(request.messages[:2]), read)
-            if isinstance(answer, Answer):
-                written = sum(len(each.text) for each in answer.completions)
-                self._meter.charge(
-                    answer.input_tokens or size // CHARACTERS_PER_TOKEN,
-                    answer.output_tokens or written // CHARACTERS_PER_TOKEN,
-                    counted=bool(answer.input_tokens) and answer.output_tokens is not None,
-                )
-        return server, answer
+        route, claim = f"{self._model.route_prefix}/chat/completions", Claim(size, request.n, longest)
+
+        def read(content: bytes) -> Answer:
+            try:
+                answer = read_answer(content, request)
+            except Fault:
+                if any(usage := read_usage(content)):
+                    self._meter.charge(claim, usage[0] or 0, usage[1] or 0, counted=True)
+                raise
+            written = sum(len(each.text) for each in answer.completions)
+            self._meter.charge(
+                replace(claim, replies=len(answer.completions)),
+                answer.input_tokens or size // CHARACTERS_PER_TOKEN,
+                answer.output_tokens or written // CHARACTERS_PER_TOKEN,
+                counted=bool(answer.input_tokens) and answer.output_tokens is not None,
+            )
+            return answer
+
+        async with self._meter.holding(claim):
+            return await self._dispatcher.post(route, body, str(request.messages[:2]), read)
 
     def _learn_from(self, answer: Answer, request: Request) -> None:
         self._has_learnt.set()

@@ -141,6 +141,9 @@ class _Usage(msgspec.Struct):
 
 class _Answer(msgspec.Struct):
     choices: list[_Choice]
+
+
+class _Bill(msgspec.Struct):
     usage: _Usage | None = None
 
 
@@ -158,10 +161,7 @@ def read_answer(content: bytes, request: Request) -> Answer:
         raise Fault(f"sent something other than a chat completion ({error})") from None
     if not 0 < len(answer.choices) <= request.n:
         raise Fault(f"sent {len(answer.choices)} choices for a request of {request.n}")
-    usage = answer.usage or _Usage()
-    read, written = usage.prompt_tokens, usage.completion_tokens
-    if read and usage.total_tokens:  # some bill for reasoning that only the total shows
-        written = max(written or 0, usage.total_tokens - read)
+    read, written = read_usage(content)
     choices = sorted(answer.choices, key=lambda choice: choice.index)
     replies = [_reply(choice, request.sampling.stop) for choice in choices]
     if not written and ("", "stop") in replies:
@@ -172,6 +172,18 @@ def read_answer(content: bytes, request: Request) -> Answer:
         for (text, reason), share in zip(replies, shares, strict=True)
     ]
     return Answer(completions, read, written)
+
+
+def read_usage(content: bytes) -> tuple[int | None, int | None]:
+    """The tokens read and written, which are billed even if the rest of the answer is of no use."""
+    try:
+        usage = msgspec.json.decode(content, type=_Bill).usage or _Usage()
+    except UNREADABLE:
+        return None, None
+    read, written = usage.prompt_tokens, usage.completion_tokens
+    if read and usage.total_tokens:  # some bill for reasoning that only the total shows
+        written = max(written or 0, usage.total_tokens - read)
+    return read, written
 
 
 def _shares(total: int, weights: Sequence[int]) -> list[int]:

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from rollmill.core.config.models import Model
-from rollmill.core.errors import InfrastructureError, suggest
+from rollmill.core.errors import InfrastructureError, RefusedPromptError, suggest
 from rollmill.core.generation import Completion, Request, Sampling
 from rollmill.core.progress import say
 from rollmill.engines.availability import api_key
@@ -89,7 +89,7 @@ class Client:
             return answer
         if answer.status in (404, 405, 501):
             return None
-        raise await self._explain(server, answer)
+        raise InfrastructureError(str(await self._explain(server, answer)))  # which is no task's fault
 
     async def takes(self, prompt: str | list[int]) -> bool | None:
         """Whether the prompt leaves room for a token. It is asked once, and None means no clear answer."""
@@ -214,7 +214,8 @@ class Client:
             with suppress(Fault):
                 if (names := await self.served_names(server)) and self._name not in names:
                     hint = f" Correct `served_name`. {suggest(self._name, names[:20])}"
-        return InfrastructureError(f"{server.url} {refusal}.{hint}")
+        kind = RefusedPromptError if refusal.status in (400, 413, 422, 451) else InfrastructureError
+        return kind(f"{server.url} {refusal}.{hint}")
 
 
 def cut_at_stops(reply: Completion, stops: Sequence[str], decode: Decode | None) -> Completion:

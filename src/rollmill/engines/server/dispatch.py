@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 import msgspec
 
 from rollmill.core.config.models import Model
-from rollmill.core.errors import InfrastructureError
+from rollmill.core.errors import InfrastructureError, RefusedPromptError
 from rollmill.core.progress import REPORT_EVERY_S, say
+from rollmill.engines.in_flight import see_through
 from rollmill.engines.server.pace import Permit
 from rollmill.engines.server.routing import Router, Server, pause_s
 from rollmill.engines.server.transport import Busy, Silent, Transport
@@ -20,6 +21,7 @@ from rollmill.engines.server.wire import Blank, Fault, Refusal
 HEALTH_TIMEOUT_S = 15.0
 LONGEST_STRETCH = 8  # of `timeout_s`, for a server that is alive
 QUOTA_WAIT_S = 15.0  # for each of `retries`, so that the default outlasts a quota by the minute
+UNPRICED_WAIT_S = 10.0  # for an answer that nobody awaits any more, unless a chat API charges for it
 T = TypeVar("T")
 
 
@@ -43,7 +45,7 @@ class Dispatcher:
         """A busy or slow server costs a request none of its `retries`, as long as it serves."""
         content = msgspec.json.encode(body)
         tried: list[Server] = []
-        stretch, may_stretch = self._stretch, True
+        stretch, may_stretch, asked_at = self._stretch, True, time.monotonic()
         while True:
             server = self.router.choose(prompt, tried)
             try:
@@ -67,7 +69,7 @@ class Dispatcher:
                         continue
                 server.failed()
                 tried.append(server)
-                await self._pause_or_give_up(fault, tried)
+                await self._pause_or_give_up(fault, tried, asked_at)
             else:
                 server.succeeded()
                 self._stretch = max(self._stretch, stretch)
@@ -92,8 +94,12 @@ class Dispatcher:
                 turn = await server.pace.enter()
             if turn is None:
                 return None
+            await asyncio.sleep(0)  # so that a cancellation which was put off comes before a new request
             try:
-                answer = await self.transport.send(server, route, content, self._model.timeout_s * stretch)
+                answer = await see_through(
+                    self.transport.send(server, route, content, self._model.timeout_s * stretch),
+                    None if self._model.is_chat else UNPRICED_WAIT_S,
+                )
             except Busy as busy:
                 if busy.asks_for_less:
                     server.pace.refused(turn, busy.wait_s)
@@ -134,9 +140,13 @@ class Dispatcher:
         self._report(f"{server.url} {busy}. Slowing down.")
         await asyncio.sleep(busy.wait_s)
 
-    async def _pause_or_give_up(self, fault: Fault, tried: list[Server]) -> None:
+    async def _pause_or_give_up(self, fault: Fault, tried: list[Server], asked_at: float) -> None:
         self.check_running()
         if len(tried) > self._model.retries:
+            if isinstance(fault, Busy) and fault.refusal.status == 500 and tried[-1].answered_at > asked_at:
+                raise RefusedPromptError(
+                    f"{tried[-1].url} {fault}. Gave up after {len(tried)} attempt(s), while it served others."
+                ) from None
             raise self.failure(tried[-1], f"{fault}. Gave up after {len(tried)} attempt(s)") from None
         self._report(f"{tried[-1].url} {fault}. Retrying.")
         asked_s = fault.wait_s if isinstance(fault, Busy) else 0.0

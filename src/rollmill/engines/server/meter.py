@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from rollmill.core.config.models import Model
@@ -14,10 +15,27 @@ from rollmill.store.accounts import Account, editing
 from rollmill.store.locks import is_locked, locked
 
 LOOK_EVERY_S = 0.2  # at what other jobs hold
+LONGEST_THOUGHT = 64_000  # tokens that a model may reason for, where `max_tokens` does not bound that
+MARGIN = 4  # over the longest reply, once one has passed its `max_tokens`
 
 
 class CostLimitError(RollmillError):
     """A model has used up its `max_cost`."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What a request asks for."""
+
+    input_tokens: int
+    replies: int
+    max_tokens: int  # of each
+
+    def most(self, price: Price, account: Account) -> float:
+        """What it may cost. Only replies show whether `max_tokens` holds, and the doubt shrinks with each."""
+        known = max(self.max_tokens, account.longest_reply * (MARGIN if account.overran else 1))
+        doubt = LONGEST_THOUGHT // (1 + account.replies) ** (1 if account.overran else 2)
+        return price.of(self.input_tokens, self.replies * (known + doubt))
 
 
 @contextmanager
@@ -35,19 +53,18 @@ def open_meter(model: Model, account: Path) -> Iterator["Meter"]:
 class Meter:
     def __init__(self, model: Model, account: Path, job: str) -> None:
         self._model, self._path, self._job = model, account, job
-        self._held: list[float] = []
+        self._held: list[tuple[Claim, float]] = []  # each with what it might cost when it was sent
         self._paying, self._sending, self._released = asyncio.Lock(), asyncio.Lock(), asyncio.Event()
 
     @asynccontextmanager
-    async def holding(self, input_tokens: int, output_tokens: int) -> AsyncIterator[None]:
-        """Sets aside the most that a request can cost. Raises only when no job has a request open."""
+    async def holding(self, claim: Claim) -> AsyncIterator[None]:
+        """Sets aside the most that a request may cost. Raises only when no job has a request open."""
         price, limit = self._model.price, self._model.max_cost
         if price is None or limit is None:
             yield
             return
-        amount = price.of(input_tokens, output_tokens)
         async with self._paying:
-            while not self._try_to_hold(amount, price, limit):
+            while not (hold := self._try_to_hold(claim, price, limit)):
                 self._released.clear()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(LOOK_EVERY_S):
@@ -55,12 +72,12 @@ class Meter:
         try:
             yield
         finally:
-            self._held.remove(amount)
+            self._held.remove(hold)
             self._released.set()
             with editing(self._path) as account:
-                self._publish(account)
+                self._publish(account, price)
 
-    def charge(self, input_tokens: int, output_tokens: int, *, counted: bool) -> None:
+    def charge(self, claim: Claim, input_tokens: int, output_tokens: int, *, counted: bool) -> None:
         with editing(self._path) as account:
             account.requests += 1
             account.uncounted += not counted
@@ -68,6 +85,9 @@ class Meter:
             account.output_tokens += output_tokens
             account.most_input = max(account.most_input, input_tokens)
             account.most_output = max(account.most_output, output_tokens)
+            account.replies += claim.replies
+            account.longest_reply = max(account.longest_reply, output_tokens // claim.replies)
+            account.overran |= output_tokens > claim.replies * claim.max_tokens
 
     def note_dropped(self, fields: Iterable[str]) -> None:
         with editing(self._path) as account:
@@ -86,25 +106,26 @@ class Meter:
             await asyncio.sleep(start - time.time())
             yield
 
-    def _try_to_hold(self, amount: float, price: Price, limit: float) -> bool:
+    def _try_to_hold(self, claim: Claim, price: Price, limit: float) -> tuple[Claim, float] | None:
         with editing(self._path) as account:
-            spent = account.cost(price)
+            spent, amount = account.cost(price), claim.most(price, account)
             if spent + sum(account.held.values()) + amount > limit:
                 account.held = {job: held for job, held in account.held.items() if self._is_alive(job)}
                 if account.held:
-                    return False
+                    return None
                 # Few replies fill `max_tokens`, so the rest of the money is spent one request at a time.
                 if spent + min(amount, price.of(account.most_input, account.most_output)) >= limit:
                     raise CostLimitError(
                         f"Stopped at `max_cost`: the model '{self._model.served_name}' has cost {spent:.6g} "
                         f"of {limit:g}. Every reply is kept. Raise `max_cost` and run again to go on."
                     )
-            self._held.append(amount)
-            self._publish(account)
-        return True
+            self._held.append((claim, amount))
+            self._publish(account, price)
+        return claim, amount
 
-    def _publish(self, account: Account) -> None:
-        account.held[self._job] = sum(self._held)
+    def _publish(self, account: Account, price: Price) -> None:
+        """Short replies come back first, so they must not lower what is set aside for the open ones."""
+        account.held[self._job] = sum(max(then, claim.most(price, account)) for claim, then in self._held)
         if not self._held:
             del account.held[self._job]
 

@@ -5,8 +5,11 @@ import warnings
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import LocalEntryNotFoundError
 from tokenizers import Tokenizer
+
+from rollmill.core.config.models import Model
+from rollmill.core.errors import RollmillError
+from rollmill.engines.fetching import fetch_model
 
 INSTRUCT, BASE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"
 FILES = ["*.json", "*.safetensors", "*.txt"]
@@ -21,9 +24,9 @@ PLAIN_TEMPLATE = (
 def small_real_model(folder):
     """The manual's model. Where the hub does not offer it, its base model, with a template, in `folder`."""
     try:
-        snapshot_download(INSTRUCT, allow_patterns=FILES)
+        fetch_model(Model(engine="transformers", model=INSTRUCT), folder.with_name("digests"))
         return INSTRUCT
-    except LocalEntryNotFoundError:
+    except RollmillError:
         warnings.warn(f"{INSTRUCT} cannot be downloaded, so {BASE} stands in.", stacklevel=2)
     folder.mkdir()
     for file in Path(snapshot_download(BASE, allow_patterns=FILES)).iterdir():

@@ -1,15 +1,17 @@
 """Downloads from the Hugging Face hub into its usual cache."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, snapshot_download, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from rollmill.core.errors import InfrastructureError, InputError
 from rollmill.core.progress import say
 from rollmill.engines.checkpoints import ADAPTER_CONFIG, Part, file_names
 
-LOOKUP_TIMEOUT_S = 15
+LOOKUP_TIMEOUT_S, FILES_AT_ONCE = 15, 8
 
 
 def download(name: str, revision: str | None, part: Part) -> Path:
@@ -19,10 +21,12 @@ def download(name: str, revision: str | None, part: Part) -> Path:
         offered = [file.rfilename for file in info.siblings or ()]
         if missing := part.missing(offered):
             raise InputError(f"{name} on the hub holds no {missing}.")
-        needed, folder = part.needed(offered), downloaded(name, revision, part)
-        if folder and folder.name == info.sha and set(needed) <= set(file_names(folder)):
-            return folder
-        return Path(snapshot_download(name, revision=revision, allow_patterns=needed))
+        # File by file, since a mirror may serve the files of a commit and not its listing.
+        first, *others = sorted(part.needed(offered), key=lambda file: "/" in file)
+        snapshot = Path(hf_hub_download(name, first, revision=revision)).parent
+        with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
+            list(pool.map(partial(hf_hub_download, name, revision=snapshot.name), others))
+        return snapshot
     except InputError:
         raise
     except Exception as error:  # the hub's client lets its HTTP library's own errors through

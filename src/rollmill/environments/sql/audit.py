@@ -123,7 +123,8 @@ def _examine(
     varied = executor.run(itertools.chain(*variants.values()), digests, lambda share: advance(share / 2))
     for gold, execution in ran.items():
         if execution.status == "ok":
-            yield gold, _finding(execution, [varied[each] for each in variants.get(gold, ())], style)
+            flags = _flags(execution, [varied[each] for each in variants.get(gold, ())])
+            yield gold, GoldFinding(None, flags, describe(gold, execution, style)[1])
         else:
             yield (
                 gold,
@@ -136,10 +137,10 @@ def gold_exclusion(failed: Execution, of_suite: Database | None = None) -> str:
     return f"{_EXCLUSIONS.get(failed.status, 'gold_error')}: {failed.error}{where}"
 
 
-def _finding(gold: Execution, variants: list[Execution], style: PreviewStyle) -> GoldFinding:
+def _flags(gold: Execution, variants: list[Execution]) -> tuple[str, ...]:
     tied = any(each.status == "ok" and each.set_digest != gold.set_digest for each in variants)
     raised = (gold.row_count == 0, gold.only_null, _is_only_zero(gold), tied, gold.unstable)
-    return GoldFinding(None, tuple(itertools.compress(_GOLD_FLAGS, raised)), describe(gold, style)[1])
+    return tuple(itertools.compress(_GOLD_FLAGS, raised))
 
 
 def _is_only_zero(gold: Execution) -> bool:

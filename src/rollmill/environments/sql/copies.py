@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rollmill.core.ids import number
 from rollmill.environments.sql.messages import Cell
+from rollmill.environments.sql.schema.credentials import credential_columns
 from rollmill.environments.sql.schema.structure import (
     ForeignKey,
     Table,
@@ -21,7 +22,7 @@ from rollmill.environments.sql.schema.structure import (
 )
 from rollmill.store.atomic import replacing
 
-RECIPE = 1  # in the key of every stored copy and of its results. Raise it when a copy would differ
+RECIPE = 2  # in the key of every stored copy and of its results. Raise it when a copy would differ
 BLOCKS, BLOCK_ROWS = 10, 400  # of a large table. Neighbouring rows tend to belong together
 KEPT_SHARE = 0.75
 LONGEST_VALUE = 1000
@@ -40,6 +41,7 @@ def write_altered_copy(original: str, copy: Path, copy_number: int) -> None:
         _add_referenced_rows(parts)
         for part in parts.values():
             part.trade_values()
+        _replace_credentials(parts, sorted(credential_columns(source, tables)))
         _write(source, {name: part.rows for name, part in parts.items()}, copy)
 
 
@@ -121,6 +123,16 @@ def _add_referenced_rows(parts: Mapping[str, _Part]) -> None:
     for key, rows in _references(parts, added):
         for row, parent in zip(rows, parts[key.parent].rows, strict=False):
             row.update(zip(key.columns, _values(parent, key.parent_columns), strict=True))
+
+
+def _replace_credentials(parts: Mapping[str, _Part], columns: Sequence[tuple[str, str]]) -> None:
+    """A copy lies in the cache, which people share. Equal values stay equal, and keep their type."""
+    numbers: dict[Cell, int] = {}
+    for table, column in columns:
+        for row in parts[table].rows:
+            if cell := row.get(column):
+                stand_in = numbers.setdefault(cell, len(numbers) + 1)
+                row[column] = b"%d" % stand_in if isinstance(cell, bytes) else type(cell)(stand_in)
 
 
 def _references(

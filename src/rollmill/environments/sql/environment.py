@@ -174,8 +174,8 @@ class SqlEnvironment(Environment):
 
         def run() -> tuple[str, float]:
             started = time.monotonic()  # there is a worker for each thread, so the wait is over by now
-            (execution,) = self._explorer.run([Query(locate(task.db_path), sql)]).values()
-            return describe(execution, self._grading.preview)[0], time.monotonic() - started
+            ((query, execution),) = self._explorer.run([Query(locate(task.db_path), sql)]).items()
+            return describe(query, execution, self._grading.preview)[0], time.monotonic() - started
 
         return await asyncio.get_running_loop().run_in_executor(self._exploring_threads, run)
 

@@ -128,8 +128,9 @@ def _grade_chunk(
     for attempt, own in pairs.items():
         pair = max(own, key=merit) if attempt.other_golds else own[0]
         best, (fragile, hard_coded) = compared[pair], findings.get(pair, (None, False))
-        shown = best.answer if attempt.sql == pair.sql else as_written[Query(attempt.database, attempt.sql)]
-        feedback, preview = describe(shown, grading.preview)
+        query = Query(attempt.database, attempt.sql)
+        shown = best.answer if attempt.sql == pair.sql else as_written[query]
+        feedback, preview = describe(query, shown, grading.preview)
         outcome = Outcome(
             status=best.status,
             reward=0.0 if hard_coded and pair.rule != "official_soft_f1" else best.score.reward,

@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-from rollmill.environments.sql.messages import Cell, Execution, decode_rows
+from rollmill.environments.sql.messages import Cell, Execution, Query, decode_rows
+from rollmill.environments.sql.redaction import redacted
 
 PreviewStyle = Literal["table", "pandas"]
 
@@ -11,10 +12,11 @@ SHOWN_CHARACTERS = 60  # of one value
 PANDAS_CHARACTERS = 300  # of the whole frame
 
 
-def describe(execution: Execution, style: PreviewStyle) -> tuple[str, str | None]:
+def describe(query: Query, execution: Execution, style: PreviewStyle) -> tuple[str, str | None]:
     """The feedback, and the preview in it if the query ran."""
     if execution.status != "ok":
         return f"Error: {execution.error}", None
+    execution = redacted(query, execution)
     preview = _pandas_frame(execution) if style == "pandas" else _table(execution)
     return f"OK. Result rows (preview): {preview}", preview
 

@@ -10,12 +10,13 @@ from rollmill.core.ids import digest
 from rollmill.core.memory import requested_mb
 from rollmill.core.progress import Progress
 from rollmill.core.task import Task
+from rollmill.environments.sql.schema.credentials import credential_columns
 from rollmill.environments.sql.schema.structure import Column, Table, reading
 from rollmill.environments.sql.schema.values import Value, find_examples, has_null
 from rollmill.environments.sql.schema.words import search_terms
 from rollmill.store.cache import RowCache
 
-SEARCH_VERSION = 1  # raise it when the same database and question could give other values
+SEARCH_VERSION = 2  # raise it when the same database and question could give other values
 MIN_THREADED_BYTES = 10_000_000
 THREAD_MB = 1000  # what the search of one column may take
 
@@ -87,12 +88,16 @@ def _scan(
     """What all questions share, then each one's matches."""
     columns = {column_id(table, column): (table, column) for table in tables for column in table.columns}
     pending, examples, with_null = iter(columns), {}, set()
+    with reading(path) as connection:
+        hidden = credential_columns(connection, tables)
 
     def work() -> None:
         with reading(path) as connection:
             for name in pending:
-                examples[name] = find_examples(connection, *columns[name], questions, count)
-                if nulls and has_null(connection, *columns[name]):
+                table, column = columns[name]
+                shown = 0 if (table.name, column.name) in hidden else count
+                examples[name] = find_examples(connection, table, column, questions, shown)
+                if nulls and has_null(connection, table, column):
                     with_null.add(name)
                 progress.advance()
 

@@ -33,7 +33,6 @@ one with a wrong one.
 output: results
 data:
   - {split: train, path: questions.csv, databases: shop.db, sample: 200}
-grading: {rule: bird}
 models:
   coder: {engine: vllm, model: Qwen/Qwen2.5-Coder-7B-Instruct}
 stages:
@@ -48,7 +47,6 @@ pairs:
 | `data[].path`, `databases` | Where the questions are, and their SQLite file or folder of databases. |
 | `data[].split` | Only `train` becomes training data. A file of any other split is held out for evaluation. |
 | `data[].sample` | How many of its questions to take. Raising it later samples only the new ones. |
-| `grading.rule` | Whose rule decides that two results are equal, `bird` or `spider`. |
 | `models.*.engine`, `model` | What runs the model (`transformers`, `vllm` or a `server`), and its name. |
 | `stages[].name`, `model` | What one step of the pipeline is called, and which of the `models` it asks. |
 | `stages[].prompt` | Its prompt: the name of a built-in one, or the path of a Jinja file. |

@@ -8,7 +8,6 @@ data:
   - {split: dev, path: spider/dev.json, databases: spider/database}
 
 schema_text: {max_tokens: 4096}
-grading: {rule: spider, timeout_s: 30, probes: 3}
 
 models:
   coder:

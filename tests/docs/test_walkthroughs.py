@@ -22,14 +22,16 @@ def test_the_tutorial_with_a_scripted_model(tmp_path):
     (tmp_path / "questions.csv").write_text(blocks(TUTORIAL, "csv")[0])
     settings = yaml.safe_load(blocks(TUTORIAL, "yaml")[0])
     lines = [line for block in blocks(TUTORIAL, "sh") for line in block.splitlines()]
-    with ScriptedServer(lambda model, prompt, seed: f"SELECT {2.5 + seed % 2}") as server:
+    with ScriptedServer(
+        lambda model, prompt, seed: f"SELECT price FROM item WHERE id = {1 + seed % 2}"
+    ) as server:
         (tmp_path / "config.yaml").write_text(
             yaml.safe_dump(settings | {"models": {"small": served(server)}})
         )
         outputs = [project.rollmill(*shlex.split(line)[1:]) for line in lines if line.startswith("rollmill")]
     assert "What does a bolt cost?" in outputs[-1].stdout
     (pair,) = project.lines("export/round0/pairs/planner.jsonl")
-    assert pair["chosen"][0]["content"] == "SELECT 2.5"
+    assert pair["chosen"][0]["content"] == "SELECT price FROM item WHERE id = 1"
     project.execute([sys.executable, "-c", blocks(TUTORIAL, "python")[0]])
 
 

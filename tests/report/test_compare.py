@@ -115,7 +115,7 @@ def test_other_rules_and_tasks_are_warned_of_beside_clean_json(a, tmp_path):
     (found,) = json.loads(result.stdout)
     assert (found["tasks"], found["difference"]) == (4, -1 / 4)
     expected = [
-        "grading.rule is bird in A and spider in B",
+        "grading.rule is null in A and spider in B",
         "Only B has these trees, which are left out: round0/dev.greedy.",
         "A scored 40 and B 5. The comparison is on the 4 in both.",
         "The questions differ for 1 of 4 shared tasks, such as n1.",

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -43,7 +44,7 @@ def ids(*rows, **options):
     ids=["spider", "spider via csv", "bird", "mats", "spreadsheet"],
 )
 def test_every_layout_gives_the_same_task(row, tmp_path):
-    assert load(row) == [
+    assert [replace(task, grading=None) for task in load(row)] == [
         Task(
             task_id="c80a68d1355a7390",  # in every cache key, so it must never change
             split="train",

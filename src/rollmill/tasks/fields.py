@@ -15,7 +15,7 @@ from rollmill.tasks.rows import ID_COLUMNS, Row, printed
 Synonyms = Sequence[tuple[str, ...]]  # each field's names, ours first
 
 QUESTION_COLUMNS = ("question", "issue", "problem_statement")
-_COMMON = (ID_COLUMNS, ("family",), ("difficulty",), ("environment",))
+_COMMON = (ID_COLUMNS, ("family",), ("difficulty",), ("environment",), ("split",))
 _ADVICE = (
     "If the file has names of its own, map ours to them with `fields` in its entry under `data`, "
     "as in `fields: {question: Text}`. Dots reach nested ones."

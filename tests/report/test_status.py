@@ -45,6 +45,14 @@ def test_a_run_on_another_machine_lives_while_it_gives_signs(silent_s, is_alive)
     assert run_of(host="elsewhere", pid=2**30, seen=time.time() - silent_s).is_alive == is_alive
 
 
+@pytest.mark.parametrize(("silent_s", "phase"), [(1, "sampling"), (SILENCE_S + 1, "stopped")])
+def test_a_job_on_another_node_is_shown_at_work_though_its_run_was_killed(silent_s, phase):
+    job = JobState(host="node7", pid=12, seen=time.time() - silent_s)
+    status = Status(run_of(ending="killed"), {"generate.0": job})
+    assert status.stages()[0].phase == phase
+    assert ("Still at work: generate.0 (process 12 on node7)" in status.headline) == (phase == "sampling")
+
+
 def test_a_run_on_this_machine_lives_as_long_as_its_process_even_if_suspended():
     assert run_of(seen=0).is_alive
     with subprocess.Popen(["true"]) as gone:

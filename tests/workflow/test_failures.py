@@ -142,3 +142,28 @@ def test_one_model_at_its_max_cost_lets_the_requests_of_another_finish(tmp_path)
         with pytest.raises(CostLimitError):
             project.grow()
     assert counted(project) == server.billed and len(server.served) == len(server.requests) < 20
+
+
+TOOLS = '''
+    def tools(self, task):
+        def share(amount: int) -> str:
+            """Shares an amount out."""
+            return str(amount / int(task.target["answer"]))
+
+        return [share]
+'''
+
+
+def test_a_tool_that_raises_stops_only_its_task(tmp_path):
+    def call_once(body, seed):
+        call = {"function": {"name": "share", "arguments": '{"amount": 6}'}}
+        return "1" if len(body["messages"]) > 1 else {"content": None, "tool_calls": [call]}
+
+    with ChatServer(call_once) as server:
+        project = sums(tmp_path, server, 12, odd={9: {"answer": "0"}})
+        (tmp_path / "own.py").write_text(OWN.format(score=1) + TOOLS)
+        project.settings["stages"] = [project.settings["stages"][0] | {"max_turns": 3}]
+        with pytest.raises(UserCodeError, match=r"2 tasks failed:(\n  t[09]: The tool share failed.*){2}"):
+            project.grow()
+    assert sum(len(body["messages"]) > 1 for body in server.served) == 2 * 10
+    assert counted(project) == server.billed

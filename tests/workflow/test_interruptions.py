@@ -3,11 +3,14 @@
 import os
 import signal
 import subprocess
+import threading
 
 import psutil
 import pytest
 
+from rollmill.store.accounts import read_account
 from support.cast import by_seed, pipeline, spent
+from support.chat_server import ChatServer
 from support.project import Project
 from support.scripted_server import ScriptedServer
 from support.waiting import cached_rows, wait_until
@@ -46,6 +49,55 @@ def test_stopped_at_sixty_percent_only_the_rest_is_generated(tmp_path, how):
         project.rollmill("run", SAMPLES, "--configfile", "experiment.yaml")
         assert spent(server) == {"planner": 4}
     assert project.table("round0/train/stages/planner/samples/*")["sample_id"].n_unique() == 10
+
+
+class HeldServer(ChatServer):
+    """Answers the first two requests, and the others once it is let go."""
+
+    def __init__(self):
+        super().__init__(lambda body, seed: "SELECT 1", latency_s=0.01)
+        self.let_go = threading.Event()
+
+    async def _work(self, latency_s):
+        while len(self.served) >= 2 and not self.let_go.is_set():
+            await super()._work(latency_s)
+
+
+def paying(folder, server):
+    stage = {"name": "planner", "model": "m", "prompt": "planner", "k": 2}
+    return Project(folder, train=5, models={"m": server.model(concurrency=1)}, stages=[stage])
+
+
+def test_the_job_of_a_killed_run_keeps_what_it_paid_for_and_the_next_run_waits_for_it(tmp_path):
+    log = tmp_path / "results/logs/generate.round0.train.planner.0.log"
+    with HeldServer() as server, (tmp_path / "again.log").open("w") as output:
+        project = paying(tmp_path, server)
+        with subprocess.Popen(project.snakemake_command(SAMPLES), cwd=tmp_path) as run:
+            wait_until(lambda: len(server.requests) == 3)
+            run.kill()
+            wait_until(lambda: log.exists() and "Stopping" in log.read_text(), 30)
+            status = project.rollmill("status", "-r", "results").stdout
+        assert status.startswith("Killed") and "Still at work: generate.round0.train.planner.0" in status
+        with subprocess.Popen(project.snakemake_command(SAMPLES), cwd=tmp_path, stderr=output) as again:
+            try:
+                wait_until(lambda: "Waiting for the last run's" in (tmp_path / "again.log").read_text(), 60)
+                assert len(server.requests) == 3
+            finally:
+                server.let_go.set()
+    assert again.returncode == 0 and "6 rows reused, 4 new" in log.read_text()
+    (account,) = project.results.glob("spending/*.json")
+    assert read_account(account).requests == len(server.requests) == 5
+
+
+def test_ctrl_c_waits_for_no_paid_request(tmp_path):
+    with HeldServer() as server:
+        command = paying(tmp_path, server).snakemake_command(SAMPLES)
+        run = subprocess.Popen(command, cwd=tmp_path, start_new_session=True)
+        wait_until(lambda: len(server.requests) == 3)
+        family = psutil.Process(run.pid).children(recursive=True)
+        os.killpg(run.pid, signal.SIGINT)
+        assert run.wait(timeout=120) and not psutil.wait_procs(family, timeout=120)[1]
+    assert len(server.requests) == 3
 
 
 def test_a_failed_job_shows_its_cause_last_and_its_log_survives_a_retry(tmp_path):

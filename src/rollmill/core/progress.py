@@ -1,5 +1,7 @@
 """What a job says of its work: plain lines on stderr, and a state that other processes can read."""
 
+import os
+import socket
 import sys
 import time
 from collections.abc import Callable
@@ -23,6 +25,9 @@ class Position:
 class JobState:
     started: float = field(default_factory=time.time)
     ended: float | None = None
+    host: str = ""
+    pid: int = 0
+    seen: float = 0.0  # when it last gave a sign of life
     position: Position | None = None
     # By stage: rows `reused` and `drawn`, the drawn `tokens`, and rows `cut_off`, `graded` and `right`.
     counts: dict[str, dict[str, int]] = field(default_factory=dict)
@@ -40,7 +45,7 @@ _state: JobState | None = None  # only in a job of the workflow
 
 def begin_job() -> JobState:
     global _state
-    _state = JobState()
+    _state = JobState(host=socket.gethostname(), pid=os.getpid())
     return _state
 
 

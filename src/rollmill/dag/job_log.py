@@ -1,6 +1,7 @@
 """Carries what a job says, how far it is and why it failed to files that the run's other processes read."""
 
 import os
+import signal
 import sys
 import threading
 import time
@@ -20,11 +21,12 @@ from rollmill.core.errors import (
     UserCodeError,
 )
 from rollmill.core.progress import JobState, begin_job, log
-from rollmill.dag.switches import JOBS_ARE_WATCHED
+from rollmill.dag.switches import JOBS_ARE_WATCHED, PARENT
 from rollmill.store.atomic import write_json
 from rollmill.store.layout import Layout
+from rollmill.store.runs import is_running
 
-SHARE_EVERY_S = 1.0
+SHARE_EVERY_S, LOOK_EVERY_S = 1.0, 0.1
 
 
 @contextmanager
@@ -33,6 +35,8 @@ def reporting(layout: Layout, job: str, attempt_logs: Sequence[Path]) -> Iterato
     is_watched, state = bool(os.environ.pop(JOBS_ARE_WATCHED, "")), begin_job()
     output = cast(TextIO, _Tee(sys.stderr, [layout.log(job), *attempt_logs], is_shown=not is_watched))
     with ExitStack() as stack:
+        if parent := os.environ.pop(PARENT, ""):
+            threading.Thread(target=_stop_without, args=(int(parent),), daemon=True).start()
         stack.enter_context(_sharing(state, layout.job_state(job), is_only_way_out=is_watched))
         stack.enter_context(redirect_stderr(output))
         if is_watched:
@@ -55,12 +59,20 @@ def reporting(layout: Layout, job: str, attempt_logs: Sequence[Path]) -> Iterato
             raise SystemExit(1) from None
 
 
+def _stop_without(parent: int) -> None:
+    """Snakemake cannot tell its jobs that it was killed."""
+    while is_running(parent):
+        time.sleep(LOOK_EVERY_S)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 @contextmanager
 def _sharing(state: JobState, path: Path, *, is_only_way_out: bool) -> Iterator[None]:
     is_over = threading.Event()
 
     def keep_sharing() -> None:
         while not is_over.is_set():
+            state.seen = time.time()
             with suppress(InfrastructureError):
                 write_json(path, state)
             is_over.wait(SHARE_EVERY_S)

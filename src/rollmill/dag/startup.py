@@ -15,7 +15,8 @@ from rollmill.dag import conda
 from rollmill.dag.contexts import notice_raised_contexts
 from rollmill.dag.files import Dag
 from rollmill.dag.preflight import check_inputs
-from rollmill.dag.watch import clear_dead_lock
+from rollmill.dag.switches import PARENT
+from rollmill.dag.watch import settle_last_run
 from rollmill.engines.fetching import note_served_models
 from rollmill.store.layout import Layout
 
@@ -23,6 +24,7 @@ from rollmill.store.layout import Layout
 def start(settings: dict[str, Any], workflow: Any) -> Dag:
     """Completes `settings` in place, since Snakemake hands that very mapping to every script."""
     _call_python_by_name()
+    os.environ[PARENT] = str(os.getpid())
     with exit_on_error():
         # A `configfile:` directive would merge the demo into whatever `--configfile` names.
         if not workflow.overwrite_configfiles and "stages" not in settings:
@@ -40,7 +42,7 @@ def start(settings: dict[str, Any], workflow: Any) -> Dag:
             note_served_models(config)  # Snakemake deletes a job's old output before it runs
             notice_raised_contexts(Plan(config))
             if not workflow.output_settings.dryrun:
-                clear_dead_lock(Layout(config.output))
+                settle_last_run(Layout(config.output))
         if conda.is_used(workflow):
             conda.lend_rollmill()
         return Dag(config)

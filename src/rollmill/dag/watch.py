@@ -11,11 +11,23 @@ from typing import TYPE_CHECKING, Any
 
 from rollmill.core.errors import InfrastructureError
 from rollmill.core.progress import JobState, log, say
+from rollmill.dag import slurm
 from rollmill.dag.files import Dag
 from rollmill.dag.switches import JOBS_ARE_WATCHED
+from rollmill.report.status import named_jobs
 from rollmill.store.atomic import write_json
 from rollmill.store.layout import Layout
-from rollmill.store.runs import Ending, Run, StageJobs, job_name, read_run, read_state, read_states, succeeded
+from rollmill.store.runs import (
+    Ending,
+    Run,
+    StageJobs,
+    at_work,
+    job_name,
+    read_run,
+    read_state,
+    read_states,
+    succeeded,
+)
 from rollmill.store.secrets import hidden, keep_secrets
 
 if TYPE_CHECKING:
@@ -112,11 +124,25 @@ def _stages(dag: Dag, jobs: dict[str, list[str]]) -> Iterator[StageJobs]:
                 yield StageJobs(tree, stage, sampling, grading)
 
 
-def clear_dead_lock(layout: Layout) -> None:
-    """Snakemake's lock lists a run's files and not its owner, so it outlives a run that is killed."""
-    run = read_run(layout)
-    if not run or run.ending or run.is_alive or run.directory != str(Path.cwd()):
+def settle_last_run(layout: Layout) -> None:
+    """Its jobs may outlive it, and would buy the samples that the next run is about to."""
+    if (run := read_run(layout)) and run.is_alive:
         return
+    if run and not run.ending and run.directory == str(Path.cwd()):
+        _clear_dead_lock(layout, run)
+    if run and run.ending != "finished":
+        if layout.slurm_runs.exists():
+            with suppress(InfrastructureError):  # without SLURM's word, the jobs' own signs of life count
+                slurm.refuse_orphans(layout.slurm_runs.read_text().split())
+        if jobs := at_work(read_states(layout, run)):
+            say(f"Waiting for the last run's {named_jobs(jobs)}, so that no sample is bought twice.")
+        while at_work(read_states(layout, run)):
+            time.sleep(LOOK_EVERY_S)
+    layout.remove_tables_with_faults()
+
+
+def _clear_dead_lock(layout: Layout, run: Run) -> None:
+    """Snakemake's lock lists a run's files and not its owner, so it outlives a run that is killed."""
     for lock in SNAKEMAKE_LOCKS.glob("*.lock"):
         if any(Path(line).is_relative_to(layout.root) for line in lock.read_text().splitlines()):
             lock.unlink()

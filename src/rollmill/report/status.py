@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from rollmill.core.errors import FaultyTasksError
 from rollmill.core.progress import JobState, duration
 from rollmill.report.wording import counted, percent
-from rollmill.store.runs import Run, StageJobs
+from rollmill.store.runs import Run, StageJobs, at_work
 
 MOST_CAUSES = 3
 
@@ -27,22 +27,28 @@ class Line:
         return f"{self.label:<{width}}  {self.phase:<8}  {self.detail}".rstrip()
 
 
+def named_jobs(jobs: Mapping[str, JobState]) -> str:
+    return ", ".join(f"{name} (process {state.pid} on {state.host})" for name, state in jobs.items())
+
+
 class Status:
     def __init__(self, run: Run, states: Mapping[str, JobState]) -> None:
         self._run, self._states, self._is_alive = run, states, run.is_alive
-        self._now = time.time() if self._is_alive else run.seen
+        self._orphans = {} if self._is_alive else at_work(states)
+        self._now = time.time() if self._is_alive or self._orphans else run.seen
 
     @property
     def headline(self) -> str:
         run = self._run
         jobs = f"{sum(map(self._is_done, run.jobs)):,} of {counted(len(run.jobs), 'job')} done"
-        spent = duration(self._now - run.started)
+        spent = duration((self._now if self._is_alive else run.seen) - run.started)
         if self._is_alive:
             return f"Running on {run.host} for {spent}, with {jobs}."
         if run.ending == "finished":
             return f"Finished in {spent}, with {jobs}."
         how = "Failed or was stopped" if run.ending == "failed" else "Killed"
-        return f"{how} after {spent}, with {jobs}. The same `rollmill run` resumes."
+        left = f" Still at work: {named_jobs(self._orphans)}." * bool(self._orphans)
+        return f"{how} after {spent}, with {jobs}.{left} The same `rollmill run` resumes."
 
     def stages(self) -> list[Line]:
         return [self._stage(each) for each in self._run.stages]
@@ -53,7 +59,7 @@ class Status:
         for name in self._run.jobs:
             if (
                 name not in covered
-                and self._is_alive
+                and (self._is_alive or name in self._orphans)
                 and (state := self._states.get(name))
                 and not state.ended
             ):
@@ -86,7 +92,7 @@ class Status:
             phase = "done"
         elif not any(name in self._states for name in jobs.sampling):
             return Line(jobs.label, "waiting")
-        elif not self._is_alive:
+        elif not self._is_alive and self._orphans.keys().isdisjoint(jobs.names):
             phase = "stopped"
         else:
             phase = "grading" if all(map(self._is_done, jobs.sampling)) else "sampling"

@@ -3,11 +3,13 @@
 import os
 import socket
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import msgspec
+import psutil
 
 from rollmill.core.config import Config, parse_config
 from rollmill.core.progress import JobState
@@ -16,7 +18,7 @@ from rollmill.store.layout import Layout
 Record = TypeVar("Record")
 Ending = Literal["finished", "failed", "killed"]
 
-SILENCE_S = 120  # after which a run on another machine is taken for dead
+SILENCE_S = 120  # after which a run or a job on another machine is taken for dead
 
 
 @dataclass(frozen=True)
@@ -55,11 +57,7 @@ class Run:
             return False
         if self.host != socket.gethostname():
             return time.time() - self.seen < SILENCE_S
-        try:
-            os.kill(self.pid, 0)
-        except OSError as error:
-            return isinstance(error, PermissionError)  # it is another user's
-        return True
+        return is_running(self.pid)
 
     def awaits(self, job: str, state: JobState | None) -> bool:
         """A finished run awaits nothing, though `--touch` leaves no states."""
@@ -68,6 +66,25 @@ class Run:
     def config(self, output: Path) -> Config:
         """With `output` where the results lie now."""
         return parse_config(self.settings | {"output": str(output)})
+
+
+def is_running(pid: int) -> bool:
+    """A killed process stays a zombie until its parent asks after it."""
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error as error:
+        return isinstance(error, psutil.AccessDenied)
+
+
+def at_work(states: Mapping[str, JobState]) -> dict[str, JobState]:
+    """The jobs that are alive, whether or not their run is."""
+    return {
+        name: state
+        for name, state in states.items()
+        if not state.ended
+        and time.time() - state.seen < SILENCE_S
+        and (state.host != socket.gethostname() or is_running(state.pid))
+    }
 
 
 def job_name(rule: str, *wildcards: str) -> str:

@@ -28,7 +28,7 @@ pairs:
 # The instruct model needs no warm start. Each stage gets its own weights; the validator keeps the base's.
 rounds: 3
 train:
-  fixer: &orpo {method: orpo, data: fixer, completion_only: true, max_length: 8192, overlong: drop}
+  fixer: &orpo {method: orpo, data: fixer, max_length: 8192, overlong: drop}
 arms:
   indep:
     planner: {<<: *orpo, data: planner-indep}

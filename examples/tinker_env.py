@@ -36,7 +36,10 @@ class SqlEnv(Env):
         message, _ = self.renderer.parse_response(action)
         # In a thread, so that a slow query holds up no other rollout.
         (reward,) = await asyncio.to_thread(
-            self.reward, completions=[get_text_content(message)], task_id=[self.row["task_id"]]
+            self.reward,
+            completions=[get_text_content(message)],
+            task_id=[self.row["task_id"]],
+            finish_reason=[(extra or {}).get("stop_reason", "stop")],
         )
         return StepResult(
             reward=reward,

@@ -20,7 +20,6 @@ train:
   planner:
     method: orpo
     data: planner-indep
-    completion_only: true
     beta: 0.5
     learning_rate: 1.0e-4
     batch_size: 1

@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM
 from rollmill.core.config import parse_config
 from rollmill.core.errors import InputError, exit_on_error, suggest
 from rollmill.core.generation import Completion
+from rollmill.core.soundness import ends_well, floored
 from rollmill.engines.fetching import fetch_model
 from rollmill.engines.registry import open_engine
 from rollmill.environments.bash.environment import BashEnvironment
@@ -129,9 +130,15 @@ def main(options, scratch):
 
         print("\n2. Test each patch on a fresh copy. The advantage is (reward - mean) / deviation.")
         outcomes = environment.grade([(task, episode.answer) for episode in group.values()])
-    weights = advantages([outcome.reward for outcome in outcomes], scale=True)
-    for label, outcome, advantage in zip(group, outcomes, weights, strict=True):
-        print(f"  {label:10} reward {outcome.reward:.0f}  advantage {advantage:+.2f}")
+    # A patch that is flagged, or that came from a reply that was cut off, earns nothing.
+    sound = [
+        ends_well("", episode.stop_reason, episode.turns) and not outcome.flags
+        for episode, outcome in zip(group.values(), outcomes, strict=True)
+    ]
+    rewards = floored([outcome.reward for outcome in outcomes], sound)
+    weights = advantages(rewards, scale=True)
+    for label, reward, advantage in zip(group, rewards, weights, strict=True):
+        print(f"  {label:10} reward {reward:.0f}  advantage {advantage:+.2f}")
 
     print("\n3. Only the model's own tokens carry loss. In the scripted episode:")
     show_mask(group["scripted"], renderer)

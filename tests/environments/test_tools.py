@@ -16,6 +16,8 @@ from rollmill.core.errors import ConfigError, UserCodeError
 from rollmill.dag.preflight import check_inputs
 from rollmill.environments.toolbox import Toolbox, specs_of
 from rollmill.prompts.replies import ToolCall, open_thought
+from rollmill.signals.exports.check import check_export
+from rollmill.signals.exports.trainers import TRAINERS
 from rollmill.training.examples import Encoder
 from support.cast import fenced
 from support.chat_server import ChatServer
@@ -25,6 +27,7 @@ from support.project import CHECKOUT, Project, served
 from support.repositories import needs_bubblewrap
 from support.scripted_server import Reply, ScriptedServer
 from support.tiny_model import make_tiny_model
+from support.trl_trainers import scored_ids, trl_trainer
 from support.worlds import summarised
 
 FAMILIES = ["qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_think", "llama3_1", "gptoss"]
@@ -113,11 +116,13 @@ def test_an_episode_is_exact_to_the_token_and_exports_as_messages(tmp_path, temp
     assert renderer.decode(row["token_ids"]).startswith(actor.prompts[-1])
 
     (pair,) = project.lines("export/round0/pairs/clerk.jsonl")
-    assert (pair["chosen"], pair["tools"], pair["rejected"][0]["content"]) == (
+    assert (pair["chosen_turns"], pair["tools"], pair["rejected_turns"][0]["content"]) == (
         row["messages"][1:],
         row["tools"],
         "0",
     )
+    (twin,) = project.lines("export/round0/pairs/rendered/clerk.jsonl")
+    assert (twin["chosen_input_ids"], twin["chosen_loss_mask"]) == (row["token_ids"], row["loss_mask"])
     taught = [Encoder(renderer).example(each).ids for each in project.lines("export/round0/sft/clerk.jsonl")]
     targets = [[label for label in ids["labels"] if label >= 0] for ids in taught]
     assert renderer.decode([token for target in targets for token in target]) == learned
@@ -257,32 +262,30 @@ def test_the_bash_agent_calls_a_tool_by_one_setting(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("method", "file"), [("SFT", "sft/clerk"), ("DPO", "pairs/clerk")])
-def test_trl_takes_a_step_on_the_tokens_that_were_sampled_and_parity_holds(tmp_path, method, file):
-    import trl
-    from datasets import load_dataset
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "llama3_1", "gptoss"])
+def test_trl_scores_replies_and_no_observation_and_parity_holds(tmp_path, template):
+    from transformers import AutoModelForCausalLM
 
-    model = make_tiny_model(tmp_path / "model")
-    shutil.copy(TEMPLATES / "qwen2_5.jinja", model / "chat_template.jinja")
+    network = AutoModelForCausalLM.from_pretrained(make_tiny_model(tmp_path / "model"))
+    model = tokenizer_for(tmp_path / "model", template)
+    network.resize_token_embeddings(network.config.vocab_size + 32, mean_resizing=False)
+    network.save_pretrained(model)
     with ScriptedServer(actor := Actor(model, SHOPPING), tokenizer=model) as server:
-        export(project := shop(tmp_path, server, model))
-    path = project.results / f"export/round0/{file}.jsonl"
-    settings = getattr(trl, f"{method}Config")(
-        output_dir=str(tmp_path / "out"),
-        use_cpu=True,
-        bf16=False,
-        max_steps=1,
-        max_length=4096,
-        report_to=[],
-        save_strategy="no",
-    )
-    rows = load_dataset("json", data_files=str(path), split="train", cache_dir=str(tmp_path / "out"))
-    trainer = getattr(trl, f"{method}Trainer")(model=str(model), args=settings, train_dataset=rows)
-    last = trainer.train_dataset[-1]
-    seen = last["input_ids"] if method == "SFT" else last["prompt_ids"] + last["chosen_ids"]
-    assert actor.renderer.decode(seen).startswith(f"{actor.prompts[-1]}204")
-    assert trainer.train().training_loss > 0
-    project.rollmill("parity", "--model", model, "--trace", path)
+        project = shop(tmp_path, server, model)
+        project.settings["exports"] = {"sft": ["clerk"], "kto": ["clerk"]}
+        export(project)
+    folder = project.results / "export/round0"
+    for method, file in [("SFT", "sft"), ("KTO", "kto"), ("SFT", "groups"), ("EpisodeDPO", "pairs")]:
+        trainer = trl_trainer(method, model, folder / file / "clerk.jsonl")
+        scored = actor.renderer.decode(scored_ids(trainer))
+        assert "multiply" in scored and "204" in scored and "coins" not in scored, file
+        if template == "qwen2_5" and file in ("sft", "pairs"):
+            last = trainer.train_dataset[-1]
+            seen = last["input_ids" if file == "sft" else "chosen_input_ids"]
+            assert actor.renderer.decode(seen).startswith(f"{actor.prompts[-1]}204")
+            assert trainer.train().training_loss > 0
+            project.rollmill("parity", "--model", model, "--trace", folder / file / "clerk.jsonl")
+    assert check_export(folder / "sft/clerk.jsonl", TRAINERS["sft"], actor.renderer).not_prefix == 0
 
 
 def test_editing_a_tool_samples_again_and_editing_the_score_does_not(tmp_path):

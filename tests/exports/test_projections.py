@@ -18,7 +18,7 @@ from rollmill.store.tables import read_rows, write_rows
 from support.chats import renderer_of, with_template
 from support.exported import WRONG, export, exported, item_in, right
 from support.project import Project, question, served
-from support.scripted_server import LOGPROB, ScriptedServer
+from support.scripted_server import LOGPROB, Reply, ScriptedServer
 from support.tiny_model import BOS, make_tokenizer
 
 TRAIN = Tree(Round(0), "train")
@@ -78,12 +78,24 @@ def test_groups_hold_the_sampled_ids_under_a_mask(run, tokenizer):
     project, _, sent = run
     renderer, rows = renderer_of(tokenizer), project.lines("export/round0/groups/planner.jsonl")
     sampled = dict(project.table("round0/train/stages/planner/samples/*")["sample_id", "token_ids"].rows())
-    assert sorted(row["advantage"] for row in rows) == [-0.5] * 4 + [0] * 4 + [0.5] * 4
+    assert sorted(row["advantage"] for row in rows) == [-0.25] * 6 + [0] * 4 + [0.75] * 2
+    cut_off = [row for row in rows if row["finish_reason"] == "length"]
+    assert [(row["reward"], row["sound"], row["advantage"]) for row in cut_off] == [(1, False, -0.25)] * 2
     for row in rows:
         reply, start = sampled[row["sample_id"]], row["loss_mask"].index(1)
         assert renderer.decode(row["token_ids"][:start]) in sent
         assert (row["token_ids"][start:], row["loss_mask"][start:]) == (reply, [1] * len(reply))
         assert row["logprobs"] == [0] * start + [LOGPROB] * len(reply)
+
+
+def test_a_group_whose_only_right_reply_is_cut_off_is_constant(tmp_path, tokenizer):
+    def script(model, prompt, seed):
+        return Reply(right(1), "length") if seed % 2 else WRONG
+
+    project, _, _ = exported(tmp_path, tokenizer, script=script, train=1, exports={"mixed_only": True})
+    rows = project.lines("export/round0/groups/planner.jsonl")
+    assert sorted((row["reward"], row["advantage"]) for row in rows) == [(0, 0), (0, 0), (1, 0), (1, 0)]
+    assert project.lines("export/round0/rl/train_prompts.jsonl") == []
 
 
 def test_rl_prompts_are_what_was_sent_and_mixed_ones_a_subset(run, tokenizer):
@@ -116,7 +128,7 @@ def test_the_manifest_identifies_files_models_and_data(run):
     written = (folder / "manifest.json").read_bytes()
     manifest = json.loads(written)
     fingerprint = project.table("round0/train/stages/planner/samples/*")["model"][0]
-    assert (manifest["models"]["planner"]["fingerprint"], manifest["rule"]) == (fingerprint, "bird")
+    assert (manifest["models"]["planner"]["fingerprint"], manifest["rule"]) == (fingerprint, "standard")
     assert manifest["data"]["files"] == {"train.jsonl": file_digest(project.folder / "train.jsonl")}
     assert manifest["data"]["contents"]["shop"] and manifest["versions"]["rollmill"]
     assert all(file_digest(folder / name) == entry["digest"] for name, entry in manifest["files"].items())
@@ -147,7 +159,7 @@ def test_constant_groups_can_be_dropped_and_advantages_scaled(tmp_path, tokenize
     exports = {"groups": ["planner"], "drop_constant_groups": True, "scale_advantages": True}
     project, _, _ = exported(tmp_path, tokenizer, exports=exports, minimal=True)
     rows = project.lines("export/round0/groups/planner.jsonl")
-    assert [abs(row["advantage"]) for row in rows] == pytest.approx([0.75**0.5] * 8)
+    assert sorted(abs(row["advantage"]) for row in rows) == pytest.approx([0.5] * 6 + [1.5] * 2)
     assert all(row["retokenized"] and row["logprobs"] is None for row in rows)
     assert "1 of 3 groups are constant (left out)" in capsys.readouterr().err
 
@@ -222,6 +234,8 @@ def test_a_critique_is_scored_by_value_and_imitated_only_if_true(tmp_path, token
         for row in project.lines("export/round0/groups/critic.jsonl")
     }
     assert rewards == {"Ba": 1, "Lu": 1, "Hm": 0}
+    raised = [row for row in project.lines("export/round0/groups/critic.jsonl") if row["advantage"] > 0]
+    assert [row["messages"][-1]["content"][:2] for row in raised] == ["Ba"]
     assert replies(project.lines("export/round0/sft/critic.jsonl")) == [(1, "Bad id. Conclude: incorrect.")]
     assert {row["cross_prompt"] for row in project.lines("export/round0/pairs/fixes.jsonl")} == {True}
 

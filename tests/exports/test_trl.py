@@ -9,8 +9,8 @@ from rollmill import TaskRewarder, load_tasks
 from rollmill.signals.exports.check import check_export
 from rollmill.signals.exports.trainers import TRAINERS, sequences_of
 from support.chats import TEMPLATES, renderer_of
-from support.exported import exported
-from support.tiny_model import CHATML, make_tiny_model
+from support.exported import exported, item_in, right
+from support.tiny_model import CHATML, EOS, make_tiny_model
 
 pytestmark = pytest.mark.slow
 
@@ -91,6 +91,26 @@ def test_the_check_counts_the_rows_that_the_trainer_drops(run, method, tmp_path)
     findings = check_export(path, TRAINERS[method], renderer, limit)
     trainer = trainer_for(method, model, path, tmp_path, max_length=limit)
     assert findings.rows - len(trainer.train_dataset) == findings.dropped == 1
+
+
+@pytest.mark.parametrize("trainer", ["trl", "rollmill"])
+def test_grpo_raises_no_reply_that_was_cut_off(run, trainer, tmp_path, monkeypatch):
+    """Two right replies fill the limit, and only one of them ends with its last token."""
+    from rollmill.training.fit import execution_reward
+
+    project, model, renderer, _, _ = run
+    tasks, path = load_tasks(project.results, "train"), tmp_path / "prompts.jsonl"
+    row = project.lines("export/rl/train_prompts.jsonl")[0]
+    path.write_text(json.dumps(row))
+    query = renderer.encode(right(item_in(str(row["prompt"]))))
+    replies = [query + renderer.encode(ending) for ending in (EOS, " ")]
+    reward = TaskRewarder(tasks) if trainer == "trl" else execution_reward(tasks, (), jobs=1)
+    settings = {"num_generations": 2, "max_completion_length": len(query) + 1}
+    grpo = trainer_for("grpo", model, path, tmp_path, {"reward_funcs": reward}, **settings)
+    monkeypatch.setattr(grpo, "_generate_single_turn", lambda *_, **__: (replies, None, None))
+    grpo.train()
+    ended, cut_off = grpo._logs["advantages"]
+    assert cut_off < 0 < ended
 
 
 def test_a_grpo_step_on_the_sampled_prompts(run, tmp_path):

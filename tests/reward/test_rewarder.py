@@ -36,6 +36,16 @@ def test_text_and_chat_completions(prepared):
     assert reward.__name__
 
 
+def test_a_right_reply_that_did_not_end_earns_nothing(prepared):
+    tasks = load_tasks(prepared())
+    reward, unfinished = TaskRewarder(tasks), f"{RIGHT}\n<think>But wait"
+    batch = {"completions": [RIGHT, RIGHT, unfinished], "task_id": ["results"] * 3}
+    assert reward(**batch, finish_reason=["stop", "length", "stop"]) == [1, 0, 0]
+    assert verl.compute_score("any", unfinished, pack(tasks[0])) == {"score": 0, "acc": 1, "executed": 1}
+    with pytest.raises(InputError, match="one reason for each of 3"):
+        reward(**batch, finish_reason="stop")
+
+
 def test_each_task_keeps_its_runs_rule_and_limits(prepared):
     tasks = load_tasks(prepared("a", rule="spider", timeout_s=0.1)) + load_tasks(prepared("b", rule="bird"))
     batch = {"completions": [SWAPPED, SWAPPED, ENDLESS], "task_id": ["a", "b", "a"]}

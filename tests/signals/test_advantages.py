@@ -4,7 +4,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollmill.core.soundness import floored
 from rollmill.signals.advantages import advantages
+
+
+@given(st.lists(st.tuples(st.integers(-20, 20).map(lambda n: n / 10), st.booleans())), st.booleans())
+def test_an_unsound_sample_is_never_raised_and_the_group_stays_centred(group, scale):
+    rewards, sound = [each[0] for each in group], [each[1] for each in group]
+    found = advantages(floored(rewards, sound), scale=scale)
+    assert all(advantage <= 0 for advantage, is_sound in zip(found, sound, strict=True) if not is_sound)
+    assert sum(found) == pytest.approx(0, abs=1e-9)
 
 
 def test_a_worked_group():

@@ -102,14 +102,14 @@ def test_the_network_is_fed_the_whole_sampled_prompt(bench, fed, recipe, opening
         }
 
 
-@pytest.mark.parametrize("completion_only", [False, True])
-def test_orpo_likelihood_term_covers_the_prompt_unless_told_not_to(bench, completion_only):
+@pytest.mark.parametrize("told", [{}, {"completion_only": False}], ids=["default", "with-prompt"])
+def test_orpo_likelihood_term_leaves_out_the_prompt_unless_told_not_to(bench, told):
     bench.replies = [("SELECT name", "ls"), ("SELECT name, count(*) FROM orders", "ls")]
-    folder = bench.train(ORPO | QUICK | {"epochs": 1, "completion_only": completion_only})
+    folder = bench.train(ORPO | QUICK | {"epochs": 1} | told)
     scores = []
     for number, (good, _) in enumerate(bench.replies, 1):
         of_prompt, of_reply = log_probabilities(bench.base, good, PROMPT.replace("1", str(number)))
-        scores += of_reply if completion_only else of_prompt + of_reply
+        scores += of_prompt + of_reply if told else of_reply
     assert bench.record(folder)["history"][0]["nll_loss"] == pytest.approx(
         -sum(scores) / len(scores), rel=1e-4
     )
@@ -121,7 +121,7 @@ def test_orpo_has_the_loss_and_the_update_of_trls_own_forward_pass(bench, monkey
     from rollmill.training.trainers import Orpo
 
     bench.replies = [("SELECT name", "ls && cat main.py"), ("SELECT name, count(*) FROM orders", "ls")]
-    recipe = ORPO | QUICK | {"epochs": 3}
+    recipe = ORPO | QUICK | {"epochs": 3, "completion_only": False}
     ours = bench.record(bench.train(recipe))["history"]
     monkeypatch.setattr(Orpo, "concatenated_forward", ORPOTrainer.concatenated_forward)
     bench.settings["cache"] = "elsewhere"

@@ -48,7 +48,7 @@ def test_a_dumped_config_reads_back_the_same(recipe):
         ({"method": "dpo"}, "data: `dpo` trains on pairs"),
         (GRPO | {"data": "indep"}, "data: `grpo` samples"),
         (SFT | {"beta": 0.2}, "beta: `sft` has no such setting"),
-        (ORPO | {"method": "dpo", "completion_only": True}, "completion_only: `dpo` has no such"),
+        (ORPO | {"group_size": 2}, "group_size: `orpo` has no such"),
         (ORPO | {"method": "dpo", "beta": 0}, "beta: DPO learns nothing"),
         (SFT | {"weights": "full", "lora_rank": 4}, "lora_rank: `weights: full` trains no adapter"),
         (GRPO | {"group_size": 5}, "group_size: a step holds whole groups"),

@@ -57,7 +57,7 @@ def test_round_one_samples_from_the_weights_trained_on_round_zero(tmp_path, monk
         warm_start={"planner": MEMORISE | {"families": ["warm"]}},
         evaluation={"greedy": False, "k": 32},
     )
-    project.settings["train"] = {"planner": orpo | {"completion_only": True, "families": ["rollouts"]}}
+    project.settings["train"] = {"planner": orpo | {"families": ["rollouts"]}}
     project.write_questions("train", tasks("warm", QUERIES) + tasks("rollouts", QUERIES[:1] * 3))
     project.write_questions("dev", tasks("dev", QUERIES[:1]))
     project.snakemake()

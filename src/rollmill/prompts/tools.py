@@ -10,6 +10,7 @@ from rollmill.core.errors import InputError
 Json = Mapping[str, Any]
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+EARLIER_THOUGHT = "earlier_thought"  # reasoning in an exported row that only rollmill shows to a template
 
 
 def is_flat(spec: Json) -> bool:
@@ -55,7 +56,8 @@ def served_calls(message: Json) -> list[dict[str, Any]]:
 
 
 def reasoning_of(message: Json) -> str | None:
-    return next((message[field] for field in REASONING_FIELDS if message.get(field) is not None), None)
+    fields = (*REASONING_FIELDS, EARLIER_THOUGHT)
+    return next((message[field] for field in fields if message.get(field) is not None), None)
 
 
 def joined_parts(parts: Sequence[Json]) -> str:

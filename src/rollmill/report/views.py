@@ -11,6 +11,7 @@ from rich.text import Text
 from rich.tree import Tree
 
 from rollmill.core.generation import Message
+from rollmill.core.soundness import ends_well, floored, misjudges
 from rollmill.environments.explanations import FRAGILE, explain
 from rollmill.report.stories import ShownNode, ShownSample, Story
 from rollmill.report.terminal import plain_table, printable
@@ -71,9 +72,11 @@ def task_view(story: Story, *, scale: bool) -> View:
 
 def group_view(story: Story, group_id: str, *, scale: bool) -> View:
     members = [sample for sample in story.samples.values() if sample.group_id == group_id]
-    scores = [
-        member.value if member.reward is None else member.reward for member in members if not member.extra
-    ]
+    first = [member for member in members if not member.extra]
+    scores = floored(
+        [member.value if member.reward is None else member.reward for member in first],
+        [_is_sound(story, member) for member in first],
+    )
     paths, episodes = _paths(story), members[0].turns is not None
     product = "patch" if story.environment == "bash" else "answer"
     last = ["commands", product, "stopped"] if episodes else ["value", "reply"]
@@ -95,6 +98,16 @@ def group_view(story: Story, group_id: str, *, scale: bool) -> View:
         )
     title = Text.assemble((members[0].stage, "bold"), (f"  group {group_id}", "dim"))
     return View(*_heading(story), title, table, *_pairs(story, {member.sample_id for member in members}))
+
+
+def _is_sound(story: Story, sample: ShownSample) -> bool:
+    path = next((place.path for place in story.places if place.sample_id == sample.sample_id), "")
+    above = (
+        story.samples.get(each.sample_id or "") for each in story.places if path.startswith(f"{each.path}.")
+    )
+    drafts = [each.outcome == "correct" for each in above if each and each.outcome]
+    is_doubted = sample.flags or misjudges(sample.verdict, drafts[-1] if drafts else None)
+    return ends_well(sample.text, sample.finish_reason, sample.turns) and not is_doubted
 
 
 def sample_view(story: Story, sample: ShownSample, prompt: Sequence[Message]) -> View:

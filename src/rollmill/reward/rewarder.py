@@ -1,6 +1,7 @@
 """The reward as TRL's GRPOTrainer calls it."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,9 @@ from rollmill.core.config.grading import Grading, stored_grading
 from rollmill.core.errors import InputError
 from rollmill.core.task import Task
 from rollmill.environments.ground_truth import for_grading
-from rollmill.prompts.replies import open_thought, parse_reply
+from rollmill.prompts.replies import Reply, open_thought, parse_reply
+from rollmill.reward.cut_off import finish_reasons
+from rollmill.core.soundness import ends_well, floor
 from rollmill.reward.scoring import grade_replies
 
 Completion = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -20,6 +23,7 @@ _CHAT_MARKUP = re.compile(r"<[|\uff5c]|</think>|\[/INST\]|_of_turn>")
 class TaskRewarder:
     """Scores completions as the workflow does. It can be pickled, forked and called from any thread.
 
+    One that is cut off or flagged earns nothing, and no more than any other of its task in the call.
     Each task is graded under the settings of the run that it came from, unless `grading` replaces them.
     `jobs` is the number of answers graded at once: by default one a core, up to 8.
     """
@@ -57,10 +61,20 @@ class TaskRewarder:
         tasks = [self._task(str(one)) for one in task_id]
         asked = prompts if isinstance(prompts, list) and len(prompts) == len(tasks) else [None] * len(tasks)
         replies = [
-            (task, _content(completion, _open_thought(prompt, task)))
+            _reply(completion, _open_thought(prompt, task))
             for task, prompt, completion in zip(tasks, asked, completions, strict=True)
         ]
-        return [outcome.reward for outcome in grade_replies(replies, self._jobs)]
+        reasons = finish_reasons(len(tasks), other_columns)
+        outcomes = grade_replies([(task, each.content) for task, each in zip(tasks, replies, strict=True)], self._jobs)
+        groups = defaultdict[str, list[float]](list)
+        for task, outcome in zip(tasks, outcomes, strict=True):
+            groups[task.task_id].append(outcome.reward)
+        return [
+            outcome.reward
+            if ends_well(reply.content, reason) and not (reply.unfinished or outcome.flags)
+            else floor(groups[task.task_id])
+            for task, reply, reason, outcome in zip(tasks, replies, reasons, outcomes, strict=True)
+        ]
 
     def _task(self, task_id: str) -> Task:
         if (task := self._tasks.get(task_id)) is None:
@@ -86,10 +100,10 @@ def _open_thought(prompt: object, task: Task) -> str:
     return open_thought(prompt) or ("" if _CHAT_MARKUP.search(prompt[-100:]) else task.open_thought)
 
 
-def _content(completion: Completion, opened_by: str) -> str:
-    """What a string, or the assistant's last message, says outside its reasoning."""
+def _reply(completion: Completion, opened_by: str) -> Reply:
+    """A string, or the assistant's last message."""
     if isinstance(completion, str):
-        return parse_reply(completion, opened_by).content
+        return parse_reply(completion, opened_by)
     messages = [completion] if isinstance(completion, Mapping) else completion
     if not isinstance(messages, Iterable) or not all(isinstance(message, Mapping) for message in messages):
         raise InputError(f"A completion must be text or a list of messages, not {completion!r:.80}.")
@@ -97,4 +111,4 @@ def _content(completion: Completion, opened_by: str) -> str:
     content = last.get("content") or ""
     text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
     is_split = any(last.get(key) is not None for key in ("reasoning_content", "reasoning", "thinking"))
-    return parse_reply(text, "" if is_split else opened_by).content
+    return parse_reply(text, "" if is_split else opened_by)

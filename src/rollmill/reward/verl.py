@@ -1,5 +1,6 @@
 """The reward as verl calls it. Name this file in `reward.custom_reward_function.path`."""
 
+from rollmill.core.soundness import floored
 from rollmill.environments.ground_truth import unpack
 from rollmill.prompts.replies import parse_reply
 from rollmill.reward.scoring import grade_replies
@@ -10,5 +11,7 @@ def compute_score(
 ) -> dict[str, float]:
     """verl trains on `score` and logs the rest. It needs the same keys for every reply."""
     task = unpack(ground_truth)
-    (outcome,) = grade_replies([(task, parse_reply(solution_str, task.open_thought).content)])
-    return {"score": outcome.reward, "acc": float(outcome.correct), "executed": float(outcome.status == "ok")}
+    reply = parse_reply(solution_str, task.open_thought)
+    (outcome,) = grade_replies([(task, reply.content)])
+    (score,) = floored([outcome.reward], [not (outcome.flags or reply.unfinished)])
+    return {"score": score, "acc": float(outcome.correct), "executed": float(outcome.status == "ok")}

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from rollmill.core.config.stages import PairSet, Stage
 from rollmill.core.records import Node
 from rollmill.rollout.credit import Ledger
+from rollmill.rollout.group_rewards import is_mixed
 from rollmill.rollout.pairing import ScoredSample, choose_pairs, contest, groups_of
 from rollmill.rollout.tree import TaskTree, extra_node
 
@@ -38,7 +39,7 @@ def undecided(tree: TaskTree, pair_sets: Sequence[PairSet], mixed: Sequence[str]
                 wishes += _for_more_members(ledger, group, stage, with_sequels=not is_own)
     for name in (each for each in mixed if each in stages):
         for group in _first_groups(ledger, PairSet(name=name, stage=name)):
-            if len({each.score for each in group}) == 1:
+            if not is_mixed(group):
                 wishes += _for_more_members(ledger, group, stages[name], with_sequels=False)
     return [wish for wish in wishes if not _is_granted(tree, wish)]
 

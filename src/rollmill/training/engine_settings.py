@@ -6,8 +6,8 @@ from typing import Any
 
 from rollmill.engines.checkpoints import model_config, text_settings
 from rollmill.prompts.renderer import Renderer
+from rollmill.signals.exports.tokens import end_of_turn
 from rollmill.store.atomic import write_json
-from rollmill.training.examples import Encoder
 
 # These keep `rope_parameters` by type of layer, and also read their full-attention layers' from the top.
 _LAYERED_ROPE_MODELS = ("gemma3_text", "gemma3n_text", "olmo3")
@@ -36,7 +36,7 @@ def save_stop_ids(folder: Path, renderer: Renderer) -> None:
 def stop_ids(declared: int | list[int] | None, renderer: Renderer) -> list[int]:
     """Adds the token that ends a turn. An ordinary token will not do, as it also occurs inside replies."""
     added = renderer.files.tokenizer.get_added_tokens_decoder()
-    closers = [token for token in Encoder(renderer).end_of_turn if token in added]
+    closers = [token for token in end_of_turn(renderer) if token in added]
     return list(dict.fromkeys(_listed(declared) + closers[:1]))
 
 

@@ -16,8 +16,14 @@ from rollmill.core.errors import ConfigError
 from rollmill.core.ids import digest
 from rollmill.core.progress import say
 from rollmill.prompts.renderer import Renderer
-
-IGNORED_LABEL = -100
+from rollmill.signals.exports.tokens import (
+    EPISODE_COLUMNS,
+    IGNORED_LABEL,
+    SIDES,
+    longest_sequence,
+    packed_pair,
+    prompt_and_replies,
+)
 
 
 @dataclass(frozen=True)
@@ -36,37 +42,24 @@ class Encoder:
         self._renderer = renderer
 
     def example(self, row: dict[str, Any]) -> Example:
-        text = self._renderer.render(row["prompt"], row.get("tools"))
-        prompt = self._renderer.encode(text)
-        replies = {
-            side: self._reply(text, prompt, row, side)
-            for side in ("completion", "chosen", "rejected")
-            if side in row
-        }
-        parts = {"prompt_ids": prompt} | {f"{side}_ids": ids for side, ids in replies.items()}
-        if completion := replies.get("completion"):
-            parts = {"input_ids": prompt + completion, "labels": [IGNORED_LABEL] * len(prompt) + completion}
-        length = len(prompt) + max(map(len, replies.values()), default=0)
+        if EPISODE_COLUMNS[0] in row:
+            parts = packed_pair(self._renderer, row)
+            length = longest_sequence(parts)
+        else:
+            sides = [side for side in ("completion", *SIDES) if side in row]
+            prompt, *replies = prompt_and_replies(
+                self._renderer, row["prompt"], [row[side] for side in sides], row.get("tools")
+            )
+            parts = {"prompt_ids": prompt} | {
+                f"{side}_ids": ids for side, ids in zip(sides, replies, strict=True)
+            }
+            if completion := parts.get("completion_ids"):
+                parts = {
+                    "input_ids": prompt + completion,
+                    "labels": [IGNORED_LABEL] * len(prompt) + completion,
+                }
+            length = len(prompt) + max(map(len, replies), default=0)
         return Example(row, {name: array("i", ids) for name, ids in parts.items()}, length)
-
-    @cached_property
-    def end_of_turn(self) -> list[int]:
-        """What the model writes to end a reply. Whatever the template adds after it is never sampled."""
-        closers = self._renderer.reply_ending.split()
-        eos = self._renderer.files.special_tokens({"eos_token"}).get("eos_token", "")
-        return self._renderer.encode(closers[0] if closers else eos)
-
-    def _reply(self, prompt_text: str, prompt: list[int], row: dict[str, Any], side: str) -> list[int]:
-        """The reply follows the generation prompt as it did when sampled, even where the template, like a
-        thinking model's, would show a finished turn differently."""
-        reply, ending = row[side][0]["content"], self.end_of_turn
-        if not self._renderer.is_as_sampled(row[side], row.get("tools")):
-            reply, ending = self._renderer.continuation(row["prompt"], row[side], row.get("tools")), []
-        whole = self._renderer.encode(prompt_text + reply)
-        # Encoded alone, a reply gets a leading space from some tokenizers; in context, it may merge with
-        # the prompt's last token.
-        ids = whole[len(prompt) :] if whole[: len(prompt)] == prompt else self._renderer.encode(reply)
-        return ids + ending
 
 
 def within_length(

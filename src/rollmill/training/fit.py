@@ -19,7 +19,9 @@ from rollmill.core.progress import REPORT_EVERY_S, Position, log, say, share_pos
 from rollmill.core.task import Task
 from rollmill.prompts.renderer import Renderer
 from rollmill.reward import TaskRewarder
+from rollmill.reward.cut_off import finish_reasons
 from rollmill.training.engine_settings import prepare_for_engines, stop_ids
+from rollmill.training.episodes import EpisodeDPOTrainer
 from rollmill.training.examples import Example
 from rollmill.training.model_folder import add_tokenizer, load_model, merge_adapter, save_model
 from rollmill.training.settings import Settings
@@ -116,7 +118,11 @@ class Fit:
         )
         if self.settings.method == "orpo":
             return Orpo(train_dataset=dataset, completion_only=self.settings.completion_only, **shared)
-        return (Sft if self.settings.method == "sft" else Dpo)(train_dataset=dataset, **shared)
+        if self.settings.method == "sft":
+            return Sft(train_dataset=dataset, **shared)
+        return (Dpo if "prompt_ids" in dataset.column_names else EpisodeDPOTrainer)(
+            train_dataset=dataset, **shared
+        )
 
     def _arguments(self) -> Any:
         config_class = CONFIG_CLASSES[self.settings.method]
@@ -200,8 +206,11 @@ def execution_reward(tasks: Iterable[Task], stop: tuple[str, ...], jobs: int) ->
     """GRPO's reward: `TaskRewarder`, on replies that end where an engine would have ended them."""
     rewarder = TaskRewarder(tasks, jobs=jobs)
 
-    def execution(completions: list[str], task_id: list[str], **_: Any) -> list[float]:
-        return rewarder(completions=[_before_stop(reply, stop) for reply in completions], task_id=task_id)
+    def execution(completions: list[str], task_id: list[str], **others: Any) -> list[float]:
+        replies = [_before_stop(reply, stop) for reply in completions]
+        endings = zip(completions, replies, finish_reasons(len(replies), others), strict=True)
+        reasons = [reason if reply == whole else "stop" for whole, reply, reason in endings]
+        return rewarder(completions=replies, task_id=task_id, finish_reason=reasons)
 
     return execution
 

@@ -52,6 +52,6 @@ def resolve(recipe: Recipe, stage: Stage, *, seed: int, format_stops: tuple[str,
         method=recipe.method,
         arguments=arguments | recipe.trl,
         lora=lora if recipe.weights == "lora" else None,
-        completion_only=recipe.completion_only,
+        completion_only=recipe.method == "orpo" and recipe.completion_only,
         sampling=sampling,
     )

@@ -3,13 +3,16 @@
 import bisect
 from typing import Any
 
+import torch
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 from trl.trainer import add_fused_lm_head
+from trl.trainer.utils import pad
 
 from rollmill.core.errors import require_private
 from rollmill.prompts.renderer import Renderer
-from rollmill.training.examples import IGNORED_LABEL
+from rollmill.signals.exports.tokens import IGNORED_LABEL, SIDES
+from rollmill.training.episodes import sequences_apart
 
 CONFIG_CLASSES = {"sft": SFTConfig, "orpo": ORPOConfig, "dpo": DPOConfig, "grpo": GRPOConfig}
 
@@ -37,12 +40,19 @@ class Orpo(ORPOTrainer):  # type: ignore[misc]
 
     @staticmethod
     def tokenize_row(feature: dict[str, list[int]]) -> dict[str, list[int]]:
-        prompt, columns = feature["prompt_ids"], {}
-        for side in ("chosen", "rejected"):
-            reply = feature[f"{side}_ids"]
-            columns[f"{side}_input_ids"] = prompt + reply
-            columns[f"{side}_attention_mask"] = [1] * (len(prompt) + len(reply))
-            columns[f"{side}_labels"] = [IGNORED_LABEL] * len(prompt) + reply
+        columns = {}
+        for side in SIDES:
+            if "prompt_ids" in feature:
+                prompt, reply = feature["prompt_ids"], feature[f"{side}_ids"]
+                ids, mask = prompt + reply, [0] * len(prompt) + [1] * len(reply)
+                columns[f"{side}_position_ids"] = list(range(len(ids)))
+            else:  # an episode
+                ids, mask = feature[f"{side}_input_ids"], feature[f"{side}_loss_mask"]
+            columns[f"{side}_input_ids"] = ids
+            columns[f"{side}_attention_mask"] = [1] * len(ids)
+            columns[f"{side}_labels"] = [
+                each if bit else IGNORED_LABEL for each, bit in zip(ids, mask, strict=True)
+            ]
         return columns
 
     def concatenated_forward(self, model: Any, batch: dict[str, Any]) -> tuple[Any, ...]:
@@ -54,14 +64,16 @@ class Orpo(ORPOTrainer):  # type: ignore[misc]
         pairs, in_reply = len(ids) // 2, joined["concatenated_labels"] != IGNORED_LABEL
         scored = in_reply.clone()
         if not self._completion_only:
-            scored[:pairs] = attended[:pairs].bool()
-        output = model(
-            input_ids=ids,
-            attention_mask=attended,
-            labels=ids.masked_fill(~scored, IGNORED_LABEL),
-            fused_lm_head=True,
-            **({"output_router_logits": True} if self.aux_loss_enabled else {}),
-        )
+            scored[:pairs] |= in_reply[:pairs].cumsum(-1) == 0  # the prompt, and no observation
+        positions = pad([torch.tensor(row) for side in SIDES for row in batch[f"{side}_position_ids"]], -1)
+        with sequences_apart(positions.to(ids.device), model):
+            output = model(
+                input_ids=ids,
+                attention_mask=attended,
+                labels=ids.masked_fill(~scored, IGNORED_LABEL),
+                fused_lm_head=True,
+                **({"output_router_logits": True} if self.aux_loss_enabled else {}),
+            )
         in_reply, scored = in_reply[:, 1:], scored[:, 1:]  # nothing predicts the first token
         means = (output.log_probs * in_reply).sum(-1) / in_reply.sum(-1)
         logits = [output.mean_logits[side][in_reply[side]] for side in (slice(pairs), slice(pairs, None))]

@@ -33,7 +33,7 @@ class Exports(Section):
     kto: tuple[str, ...] = ()
     """Stages whose samples are labelled desirable or not, for KTO."""
     tinker: bool = False
-    """Also write each pair set as Tinker's labelled comparisons."""
+    """Also write each pair set as Tinker's labelled comparisons, unless its sides are episodes."""
     rendered: bool = False
     """Also write pairs, SFT and KTO rows as rendered strings. Always on for a stage whose model has a
     `chat_format` or `chat_template`."""
@@ -46,7 +46,7 @@ class Exports(Section):
     """A group whose first `k` rewards are equal draws on, up to `max_k`, until one differs. It is then
     written with all of those draws."""
     drop_constant_groups: bool = False
-    """Leave out the groups whose rewards are all equal. They are counted either way."""
+    """Leave out the groups whose advantages are all zero. They are counted either way."""
     families: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """Keep only these families in the RL prompts."""
     mixed_only: bool = False

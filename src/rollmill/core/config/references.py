@@ -259,11 +259,6 @@ def _check_recipes(config: Config, section: str, recipes: Mapping[str, Recipe]) 
             raise ConfigError(
                 f"{key}: nothing is sampled before a warm start. Use `method: sft, data: gold`."
             )
-        if recipe.method in ("orpo", "dpo") and stage.many_turn:
-            raise ConfigError(
-                f"{key}.method: {recipe.method} would learn these episodes' observations too. Use `sft`, "
-                "or train on the exported pairs yourself."
-            )
         if recipe.method in ("orpo", "dpo"):
             own_sets = [pair_set.name for pair_set in config.pairs if pair_set.stage == name]
             require_known(f"{key}.data", f"pair set of stage '{name}'", recipe.data or "", own_sets)

@@ -26,10 +26,18 @@ PLACEHOLDERS = ("model", "data", "output", "checkpoints", "seed", "gpus")
 
 _SHELL_OPERATORS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
 _SCRIPT_SUFFIXES = {".py", ".sh", ".yaml", ".yml", ".json", ".toml"}
-_KEYS_OF_A_COMMAND = {"method", "data", "families", "gpus", "max_length", "overlong", "command"}
+_KEYS_OF_A_COMMAND = {
+    "method",
+    "data",
+    "families",
+    "gpus",
+    "max_length",
+    "overlong",
+    "command",
+    "completion_only",
+}
 _METHODS_BY_KEY = {
     "beta": ("orpo", "dpo", "grpo"),
-    "completion_only": ("orpo",),
     "group_size": ("grpo",),
     "temperature": ("grpo",),
 }
@@ -80,8 +88,8 @@ class Recipe(Section):
     """Batches in one optimizer step."""
     beta: NonNegativeFloat | None = None
     """The weight of ORPO's odds ratio, DPO's beta (0.1 by default), or GRPO's KL penalty (0 by default)."""
-    completion_only: bool = False
-    """`orpo`: leave the prompt out of the likelihood term, as MATS does."""
+    completion_only: bool = True
+    """`orpo`: leave the prompt out of the likelihood term, as MATS does. TRL itself scores it."""
     group_size: Annotated[int, Field(ge=2)] = 8
     """`grpo`: samples of each prompt. It must divide `batch_size` times `accumulation`."""
     temperature: PositiveFloat | None = None

@@ -101,7 +101,7 @@ def _rows(path: Path) -> list[tuple[str, dict[str, Any]]]:
 
 def _row(record: Record) -> dict[str, Any]:
     row = {name: record.get(name) for name in ("tools", "traces", "nodes")}
-    prompt, reply = record.get("prompt"), record.get("completion", "chosen")
+    prompt, reply = record.get("prompt"), record.get("completion", "chosen", "chosen_turns")
     if isinstance(prompt, list) and record.get("messages") is None:  # a trainer's row
         return row | {"messages": prompt + (reply if isinstance(reply, list) else [])}
     return row | {"messages": record.get(*_MESSAGE_COLUMNS[: 1 if row["traces"] or row["nodes"] else None])}

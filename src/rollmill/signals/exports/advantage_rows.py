@@ -9,8 +9,10 @@ from rollmill.core.episode import Segment
 from rollmill.core.records import Sample
 from rollmill.prompts.conversation import messages_of
 from rollmill.prompts.renderer import Renderer
+from rollmill.rollout.group_rewards import group_rewards, is_mixed, is_sound
 from rollmill.signals.advantages import advantages
 from rollmill.signals.exports.stored_groups import ExportRow, Group, assistant, origin
+from rollmill.signals.exports.tokens import IGNORED_LABEL
 
 
 def advantage_rows(
@@ -26,15 +28,14 @@ def advantage_rows(
     """
     remaining = iter(whole)
     for group in (each.for_advantages(extra_draws=settings.extra_draws) for each in groups):
-        counts.update(groups=1, constant_groups=int(not group.is_mixed))
-        if settings.drop_constant_groups and not group.is_mixed:
+        is_constant = not is_mixed(group.members)
+        counts.update(groups=1, constant_groups=int(is_constant))
+        if settings.drop_constant_groups and is_constant:
             continue
         one_turn = group.members[0].sample.turns is None
         prompt_ids = renderer.encode(group.prompt.text) if one_turn else []
-        scores = [member.score for member in group.members]
-        for member, advantage in zip(
-            group.members, advantages(scores, scale=settings.scale_advantages), strict=True
-        ):
+        weights = advantages(group_rewards(group.members), scale=settings.scale_advantages)
+        for member, advantage in zip(group.members, weights, strict=True):
             sample = next(each for each in remaining if each.sample_id == member.sample.sample_id)
             sequences = [_one_turn(sample, prompt_ids, renderer)] if one_turn else sample.segments or []
             segments = [segment for segment in sequences if any(segment.loss_mask)]
@@ -52,6 +53,7 @@ def advantage_rows(
                     if position
                     else [*group.prompt.messages, *(turns or assistant(sample.text))],
                     "reward": member.score,
+                    "sound": is_sound(member),
                     "advantage": advantage,
                     "token_ids": segment.token_ids,
                     "loss_mask": segment.loss_mask,
@@ -60,7 +62,17 @@ def advantage_rows(
                     "temperature": sample.temperature,
                     "finish_reason": sample.finish_reason,
                     "patch": (sample.answer or "") if group.task.repo else None,
+                    **({} if one_turn else _for_sft(segment)),
                 }
+
+
+def _for_sft(segment: Segment) -> ExportRow:
+    """Without these columns, TRL's SFT would learn an episode's `messages`, observations included."""
+    masked = zip(segment.token_ids, segment.loss_mask, strict=True)
+    return {
+        "input_ids": segment.token_ids,
+        "labels": [token if bit else IGNORED_LABEL for token, bit in masked],
+    }
 
 
 def _lacked_ids(sample: Sample, renderer: Renderer) -> bool:

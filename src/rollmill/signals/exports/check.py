@@ -15,6 +15,7 @@ from rollmill.core.generation import Message
 from rollmill.prompts.parity.causes import between_turns, leading_count
 from rollmill.prompts.parity.difference import Difference, Tokens, shared_prefix_length
 from rollmill.prompts.renderer import Renderer
+from rollmill.signals.exports.tokens import EPISODE_COLUMNS, SIDES, longest_sequence, packed_pair
 from rollmill.signals.exports.trainers import Sequences, Trainer, sequences_of
 from rollmill.store.atomic import read_jsonl
 from rollmill.store.tables import open_table
@@ -32,6 +33,8 @@ class Findings:
     cut: int = 0  # the end of a reply is lost
     leading_bos: Counter[int] = field(default_factory=Counter)  # rows by how many BOS they start with
     reply_eos: Counter[int] = field(default_factory=Counter)  # replies by how many EOS they hold
+    episodes: int = 0  # pairs of them, which take a trainer with a mask
+    scored_observations: int = 0
     not_prefix: int = 0
     first_not_prefix: list[str] = field(default_factory=list)  # the difference, described
     setting: str | None = None  # that keeps every row whole
@@ -48,6 +51,10 @@ class Findings:
         if self.rows:
             lines.append(f"Dropped: {self.dropped:,}. Cut: {self.cut:,}.")
             lines.append(f"BOS at the start: {spread(self.leading_bos, 'rows')}.")
+        if self.episodes:
+            lines.append(
+                f"{self.episodes:,} are pairs of episodes, counted as rollmill's trainers mask them."
+            )
         if self.reply_eos:
             lines.append(f"EOS in the reply: {spread(self.reply_eos, 'replies')}.")
             lines.append(
@@ -60,11 +67,27 @@ def check_export(path: Path, trainer: Trainer, renderer: Renderer, max_length: i
     findings = Findings(trainer.name, max_length or trainer.default_length)
     renderer = renderer.at(datetime.now())
     for number, row in enumerate(_rows(path, trainer), 1):
-        _count(findings, number, sequences_of(row, trainer, renderer), renderer)
+        if EPISODE_COLUMNS[0] in row:
+            _count_episodes(findings, packed_pair(renderer, row), renderer)
+        else:
+            _count(findings, number, sequences_of(row, trainer, renderer), renderer)
+            said = (each for key in trainer.replies if isinstance(row[key], list) for each in row[key])
+            findings.scored_observations += any(message["role"] != "assistant" for message in said)
     if trainer.setting and (findings.dropped or findings.cut):
         findings.setting = trainer.setting.format(findings.longest)
     findings.problems = list(_problems(findings, renderer))
     return findings
+
+
+def _count_episodes(findings: Findings, packed: dict[str, list[int]], renderer: Renderer) -> None:
+    length = longest_sequence(packed)
+    findings.rows += 1
+    findings.episodes += 1
+    findings.longest = max(findings.longest, length)
+    findings.dropped += length > (findings.max_length or length)
+    findings.leading_bos[
+        leading_count(packed["chosen_input_ids"], renderer.files.special_id("bos_token"))
+    ] += 1
 
 
 def _count(findings: Findings, number: int, ids: Sequences, renderer: Renderer) -> None:
@@ -93,7 +116,7 @@ def _problems(findings: Findings, renderer: Renderer) -> Iterator[str]:
     if not findings.rows:
         yield "the file has no rows."
     if findings.dropped or findings.cut:
-        fate = "refused" if findings.trainer == "verl" else "dropped"
+        fate = "refused" if findings.trainer == "verl" or findings.episodes else "dropped"
         fix = (
             f"{findings.setting} keeps them all"
             if findings.setting
@@ -114,18 +137,24 @@ def _problems(findings: Findings, renderer: Renderer) -> Iterator[str]:
             f"{endless:,} replies lack the tokenizer's EOS, {eos!r}. The template ends a turn with "
             f"{renderer.reply_ending!r}; make that the EOS, or stop on it when sampling."
         )
+    if findings.scored_observations:
+        yield (
+            f"in {findings.scored_observations:,} rows a reply holds observations, which the trainer would "
+            "learn to write. Run the workflow again to export them with a mask."
+        )
     if findings.not_prefix:
         yield f"in {findings.not_prefix:,} rows the prompt's tokens are not a prefix of prompt and reply."
 
 
 def _rows(path: Path, trainer: Trainer) -> Iterator[dict[str, Any]]:
-    columns = ("prompt", *trainer.replies)
     for number, row in enumerate(_records(path), 1):
+        of_episodes = trainer.replies == SIDES and isinstance(row, dict) and EPISODE_COLUMNS[0] in row
+        columns = ("prompt", *(EPISODE_COLUMNS if of_episodes else trainer.replies))
         where = f"{path}, row {number}"
         needed = (*columns, "label") if trainer.name == "kto" else columns
         if missing := [key for key in needed if not isinstance(row, dict) or key not in row]:
             raise InputError(f"{where}: {trainer.name} needs the column `{missing[0]}`. Is --trainer right?")
-        kind = str if isinstance(row["prompt"], str) else list[Message]
+        kind = str if isinstance(row["prompt"], str) and not of_episodes else list[Message]
         try:
             for key in columns:
                 msgspec.convert(row[key], kind)
@@ -133,6 +162,9 @@ def _rows(path: Path, trainer: Trainer) -> Iterator[dict[str, Any]]:
             raise InputError(
                 f"{where}: {', '.join(columns)} must be all text or all messages: {error}."
             ) from None
+        for key in EPISODE_COLUMNS if of_episodes else ():
+            if not any(message["role"] == "assistant" for message in row[key]):
+                raise InputError(f"{where}: `{key}` holds no reply of the assistant's.")
         tools = row.get("tools")
         yield {key: row[key] for key in columns} | {
             "tools": json.loads(tools) if isinstance(tools, str) else tools

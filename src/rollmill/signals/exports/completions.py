@@ -1,11 +1,13 @@
 """Rows of a prompt and one completion: the best samples for SFT, and labelled samples for KTO."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
+from rollmill.core.soundness import ends_well, misjudges
 from rollmill.prompts.conversation import messages_of
 from rollmill.prompts.renderer import Renderer
-from rollmill.prompts.tools import Json
+from rollmill.prompts.replies import parse_reply
+from rollmill.prompts.tools import EARLIER_THOUGHT, REASONING_FIELDS, Json, reasoning_of
 from rollmill.rollout.pairing import ScoredSample
 from rollmill.signals.exports.stored_groups import ExportRow, Group, assistant, origin, sampled_tokens
 
@@ -30,21 +32,15 @@ def _is_good(member: ScoredSample) -> bool:
     """A rewarded right answer, or a critique that led to some reward and did not misjudge its draft."""
     if member.credit.reward is not None:
         return bool(member.grade.correct) and member.credit.reward > 0
-    verdict, draft = member.grade.verdict, member.draft_correct
-    misjudged = verdict is not None and draft is not None and (verdict == "correct") != draft
-    return member.credit.value > 0 and not misjudged
+    return member.credit.value > 0 and not misjudges(member.grade.verdict, member.draft_correct)
 
 
 def _is_complete(member: ScoredSample) -> bool:
     """A flag casts doubt on the whole sample. Otherwise, an episode's replies are judged one by one."""
     sample = member.sample
     return not member.grade.flags and (
-        sample.turns is not None or _ends_well(sample.text, sample.finish_reason)
+        sample.turns is not None or ends_well(sample.text, sample.finish_reason)
     )
-
-
-def _ends_well(text: str, finish_reason: str | None) -> bool:
-    return finish_reason == "stop" and bool(text.strip())
 
 
 def _distinct(members: Iterable[ScoredSample]) -> list[ScoredSample]:
@@ -80,13 +76,35 @@ def _replies(
     """
     sample, history = member.sample, list[Json](group.prompt.messages)
     if sample.turns is None:
-        yield history, assistant(sample.text)[0], _ends_well(sample.text, sample.finish_reason)
+        yield history, assistant(sample.text)[0], ends_well(sample.text, sample.finish_reason)
         return
     starts = [at for at, turn in enumerate(sample.turns) if turn.role == "assistant"]
     for start, end in itertools.pairwise([*starts, None]):
         said, *results = turns = sample.turns[start:end]
-        is_sound = _ends_well(said.content, said.finish_reason) and not any(each.mistake for each in results)
+        is_sound = ends_well(said.content, said.finish_reason) and not any(each.mistake for each in results)
         for message in messages_of(turns, renderer, sample.open_thought, with_tools=bool(group.prompt.tools)):
             if message["role"] == "assistant":
-                yield history, message, is_sound
+                yield _stable_history(history, message, group.prompt.tool_specs, renderer), message, is_sound
             history = [*history, message]
+
+
+def _stable_history(
+    history: list[Json], reply: Json, tools: Sequence[Json], renderer: Renderer
+) -> list[Json]:
+    """Some templates, such as gpt-oss's, drop earlier thoughts once a reply follows them. TRL would then
+    score all from the first thought on, observations included. So the thoughts go where it does not look."""
+    before, whole = (
+        renderer.render(each, tools, add_generation_prompt=False) for each in (history, [*history, reply])
+    )
+    observed_at = before.rfind(history[-1]["content"].strip())  # what closes the last turn may differ
+    if whole.startswith(before[:observed_at]):
+        return history
+    return [_with_thought_aside(each) if each["role"] == "assistant" else each for each in history]
+
+
+def _with_thought_aside(message: Json) -> Json:
+    """A thought inside the content could not be put back, and is dropped."""
+    kept = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
+    if thought := reasoning_of(message):
+        return kept | {EARLIER_THOUGHT: thought}
+    return kept | {"content": parse_reply(message["content"]).content}

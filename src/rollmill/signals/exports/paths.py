@@ -31,6 +31,10 @@ class Dataset:
     tinker: Path | None = None
 
     @property
+    def pairs_episodes(self) -> bool:
+        return self.kind == "pairs" and self.stage.many_turn
+
+    @property
     def files(self) -> list[Path]:
         return [path for path in (self.path, self.rendered, self.tinker) if path]
 
@@ -141,9 +145,11 @@ def tree_datasets(config: Config, tree: Tree) -> list[Dataset]:
 
     def dataset(kind: Kind, stage_name: str, name: str) -> Dataset:
         stage, file = config.stage(stage_name), f"{name}.jsonl"
-        as_strings = kind != "groups" and _needs_strings(config, stage)
-        rendered = folder / kind / "rendered" / file if as_strings else None
-        tinker = folder / kind / "tinker" / file if kind == "pairs" and exports.tinker else None
+        needs_mask = kind == "pairs" and stage.many_turn and not config.models[stage.model].is_chat
+        has_twin = needs_mask or (kind != "groups" and _needs_strings(config, stage))
+        rendered = folder / kind / "rendered" / file if has_twin else None
+        for_tinker = kind == "pairs" and exports.tinker and not stage.many_turn
+        tinker = folder / kind / "tinker" / file if for_tinker else None
         return Dataset(kind, stage, folder / kind / file, rendered, tinker)
 
     needed = [

@@ -9,11 +9,13 @@ from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.stored import shards
 from rollmill.rollout.tree import ByTask
 from rollmill.signals.exports.stored_groups import ExportRow, origin, sampled_tokens, written
+from rollmill.signals.exports.tokens import EPISODE_COLUMNS, SIDES
 
 
 def pair_rows(
     config: Config, tree: Tree, pair_set: str, stage: str, renderer: Renderer
 ) -> Iterator[ExportRow]:
+    won, lost = EPISODE_COLUMNS if config.stage(stage).many_turn else SIDES
     for shard in shards(config, tree):
         tables: list[ByTask[Any]] = [
             ByTask(shard.pairs(pair_set)),
@@ -32,8 +34,8 @@ def pair_rows(
                 )
                 yield {
                     "prompt": prompt.messages,
-                    "chosen": written(chosen, prompt, renderer),
-                    "rejected": written(rejected, prompt, renderer),
+                    won: written(chosen, prompt, renderer),
+                    lost: written(rejected, prompt, renderer),
                     **origin(task, prompt),
                     "margin": pair.margin,
                     "chosen_id": pair.chosen_id,

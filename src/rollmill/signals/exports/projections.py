@@ -9,6 +9,7 @@ from rollmill.core.config import Config
 from rollmill.core.plan import Tree
 from rollmill.core.progress import log, say
 from rollmill.prompts.renderer import Renderer
+from rollmill.rollout.group_rewards import is_mixed
 from rollmill.rollout.stored import model_files, shards
 from rollmill.signals.exports.advantage_rows import advantage_rows
 from rollmill.signals.exports.check import check_export
@@ -28,6 +29,7 @@ from rollmill.signals.exports.preferences import as_comparison, pair_rows
 from rollmill.signals.exports.rendered import as_strings, why_messages_mislead
 from rollmill.signals.exports.rl import fill_rl_folder
 from rollmill.signals.exports.stored_groups import ExportRow, stored_groups
+from rollmill.signals.exports.tokens import packed_pair
 from rollmill.signals.exports.trainers import TRAINERS
 from rollmill.store.atomic import read_jsonl, write_jsonl
 
@@ -62,7 +64,7 @@ def _mixed_tasks(config: Config, tree: Tree) -> set[str]:
         group.task.task_id
         for stage in opening_stages(config)
         for group in stored_groups(config, tree, stage)
-        if group.for_advantages(extra_draws=False).is_mixed
+        if is_mixed(group.for_advantages(extra_draws=False).members)
     }
 
 
@@ -78,7 +80,11 @@ class _Writer:
         """Returns the counts for the manifest."""
         dataset = self._dataset
         rows = write_jsonl(dataset.path, self._rows())
-        if dataset.rendered:
+        if dataset.rendered and dataset.pairs_episodes:  # a string has no place for a mask
+            write_jsonl(
+                dataset.rendered, (row | packed_pair(self._renderer, row) for row in read_jsonl(dataset.path))
+            )
+        elif dataset.rendered:
             write_jsonl(dataset.rendered, as_strings(read_jsonl(dataset.path), self._model, self._renderer))
         if dataset.tinker:
             write_jsonl(dataset.tinker, map(as_comparison, read_jsonl(dataset.path)))
@@ -100,9 +106,8 @@ class _Writer:
                 choice_rows(config, self._tree, dataset.stage, self._renderer, sets, as_pairs=as_pairs)
             )
         if dataset.kind == "pairs":
-            return self._measured(
-                pair_rows(config, self._tree, dataset.path.stem, dataset.stage.name, self._renderer)
-            )
+            rows = pair_rows(config, self._tree, dataset.path.stem, dataset.stage.name, self._renderer)
+            return rows if dataset.pairs_episodes else self._measured(rows)  # their trainer cuts nothing
         groups = stored_groups(config, self._tree, dataset.stage)
         match dataset.kind:
             case "groups":
@@ -151,7 +156,11 @@ class _Writer:
                 f"{settings.max_length:,} tokens, where TRL drops or cuts them. "
                 f"Train with max_length={counts['longest'] + CLOSING_TOKENS} to keep them whole."
             )
-        if rows and dataset.kind != "groups" and not dataset.rendered:
+        if dataset.pairs_episodes:
+            log(f"{dataset.path}: train on these episodes with rollmill.training.episodes.EpisodeDPOTrainer.")
+            if settings.tinker:
+                say(f"{dataset.path} has no form for Tinker, whose DPO scores only an episode's last reply.")
+        elif rows and dataset.kind != "groups" and not dataset.rendered:
             first = next(read_jsonl(dataset.path))
             if reason := why_messages_mislead(first, self._renderer):
                 say(f"Warning: {dataset.path}: {reason}. Set `exports.rendered: true` for exact strings.")

@@ -15,6 +15,7 @@ from rollmill.core.task import Task
 from rollmill.prompts.conversation import messages_of
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.tools import Json
+from rollmill.rollout.group_rewards import is_mixed
 from rollmill.rollout.pairing import ScoredSample
 from rollmill.rollout.stored import shards
 from rollmill.rollout.tree import ByTask
@@ -31,14 +32,9 @@ class Group:
     def for_advantages(self, *, extra_draws: bool) -> "Group":
         """The first `k` or, if those are alike and `extra_draws` allows, all up to the first that differs."""
         count = sum(not member.sample.extra for member in self.members)
-        differing = [at for at, member in enumerate(self.members) if member.score != self.members[0].score]
-        return replace(
-            self, members=self.members[: max(count, differing[0] + 1) if extra_draws and differing else count]
-        )
-
-    @property
-    def is_mixed(self) -> bool:
-        return len({member.score for member in self.members}) > 1
+        ends = range(count, len(self.members) + 1) if extra_draws else ()
+        end = next((end for end in ends if is_mixed(self.members[:end])), count)
+        return replace(self, members=self.members[:end])
 
 
 def stored_groups(config: Config, tree: Tree, stage: Stage) -> Iterator[Group]:

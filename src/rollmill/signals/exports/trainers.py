@@ -5,6 +5,7 @@ from typing import Any
 
 from rollmill.core.errors import InputError
 from rollmill.prompts.renderer import Renderer
+from rollmill.prompts.tools import EARLIER_THOUGHT
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ def sequences_of(row: dict[str, Any], trainer: Trainer, renderer: Renderer) -> S
     files, prompt, replies = renderer.files, row["prompt"], [row[key] for key in trainer.replies]
     if isinstance(prompt, list):
         tools = row.get("tools")
+        prompt = [{key: value for key, value in each.items() if key != EARLIER_THOUGHT} for each in prompt]
         wholes = [renderer.render(prompt + reply, tools, add_generation_prompt=False) for reply in replies]
         encoded = renderer.encode_batch([renderer.render(prompt, tools), *wholes])
     elif trainer.name == "verl":

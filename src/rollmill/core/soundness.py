@@ -1,0 +1,27 @@
+"""Which samples training may make more likely, whatever they scored."""
+
+from collections.abc import Sequence
+
+from rollmill.core.episode import Turn
+
+
+def ends_well(text: str, finish_reason: str | None, turns: Sequence[Turn] | None = None) -> bool:
+    """The model wrote something, and no reply was cut off. An episode may still have run out of turns."""
+    if turns is None:
+        return finish_reason == "stop" and bool(text.strip())
+    replies = [turn for turn in turns if turn.role == "assistant"]
+    return all(each.finish_reason == "stop" for each in replies) and any(e.content.strip() for e in replies)
+
+
+def misjudges(verdict: str | None, draft_correct: bool | None) -> bool:
+    return verdict is not None and draft_correct is not None and (verdict == "correct") != draft_correct
+
+
+def floor(rewards: Sequence[float]) -> float:
+    """What an unsound sample of this group earns. It cannot lie above the mean, whoever takes that."""
+    return min([0.0, *rewards])
+
+
+def floored(rewards: Sequence[float], sound: Sequence[bool]) -> list[float]:
+    least = floor(rewards)
+    return [reward if is_sound else least for reward, is_sound in zip(rewards, sound, strict=True)]

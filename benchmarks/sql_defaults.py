@@ -26,9 +26,9 @@ def rewards(tasks, answers, **grading):
 
 def reversed_order(sql):
     """For a query that ends with one sort key."""
-    if ordering(sql) and (last := re.search(r"order by ([^,]*?)( asc| desc)?\s*;?\s*$", sql, re.IGNORECASE)):
-        if "limit" not in last[1].lower():
-            return sql[: last.end(1)] + ("" if (last[2] or "").lower() == " desc" else " DESC")
+    last = re.search(r"order by ([^,]*?)( asc| desc)?\s*;?\s*$", sql, re.IGNORECASE)
+    if ordering(sql) and last and "limit" not in last[1].lower():
+        return sql[: last.end(1)] + ("" if (last[2] or "").lower() == " desc" else " DESC")
     return None
 
 

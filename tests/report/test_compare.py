@@ -115,7 +115,7 @@ def test_other_rules_and_tasks_are_warned_of_beside_clean_json(a, tmp_path):
     (found,) = json.loads(result.stdout)
     assert (found["tasks"], found["difference"]) == (4, -1 / 4)
     expected = [
-        "grading.rule is null in A and spider in B",
+        "grading.rule is standard in A and spider in B",
         "Only B has these trees, which are left out: round0/dev.greedy.",
         "A scored 40 and B 5. The comparison is on the 4 in both.",
         "The questions differ for 1 of 4 shared tasks, such as n1.",
@@ -171,6 +171,7 @@ def test_a_folder_of_the_first_format_works_on_either_side(tmp_path):
             "data": [{"split": "dev", "path": "dev.jsonl", "databases": "databases"}],
             "models": {"planner": served(server, "planner")},
             "stages": [{"name": "planner", "model": "planner", "prompt": "planner", "k": 2}],
+            "grading": {"rule": "bird"},
         }
         new = summed_up(project.grow())
     for folders, points in (((old, new), "+50.0"), ((new, old), "\N{MINUS SIGN}50.0")):

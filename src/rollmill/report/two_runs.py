@@ -57,17 +57,20 @@ def read_run(folder: Path) -> Run:
     held_out = f"split <> {literal(TRAIN_SPLIT)}"
     with open_catalog(folder) as connection:
         connection.execute(statement("clustered"))
-        ((version, config),) = connection.execute("SELECT rollmill, config FROM run").fetchall()
+        ((version, rule, config),) = connection.execute("SELECT rollmill, rule, config FROM run").fetchall()
         tasks = records(
             connection,
             "FROM tasks JOIN (SELECT DISTINCT task_id, cluster FROM clustered) USING (task_id) "
             f"WHERE {held_out}",
         )
         trees = records(connection, f"FROM trees WHERE {held_out} ORDER BY position")
+        settings = stored_settings(config)
+        # The rule that was used, which a config need not name.
+        settings["grading"]["rule"] = rule if any(task["gold_sql"] for task in tasks) else None
         return Run(
             folder=folder,
             version=version,
-            settings=stored_settings(config),
+            settings=settings,
             tasks={task["task_id"]: task for task in tasks},
             trees={tree["tree"]: _read_tree(connection, tree) for tree in trees},
         )
@@ -131,7 +134,8 @@ class TwoRuns:
         rules = [
             f"{each.key} is {each.a} in A and {each.b} in B"
             for each in changed_settings(self.a.settings, self.b.settings)
-            if each.key.startswith("grading.") and each.key != "grading.preview"  # which decides no verdict
+            if each.key.startswith("grading.")
+            and each.key not in ("grading.preview", "grading.probes")  # which decide no verdict
         ]
         if rules:
             yield f"The grading rules differ, so one answer may get two scores: {'; '.join(rules)}."

@@ -55,7 +55,7 @@ def three_stages(folder):
             question(3) | {"sql": "SELECT price FROM missing"},
             question(5) | {"task_id": "five", "difficulty": "simple", "family": "prices"},
             question(4) | {"task_id": "four", "difficulty": "hard", "family": MARKUP},
-            question(2) | {"question": "How much is a nut?"},
+            question(3) | {"question": "How much is a gear?"},
         ],
     )
     project.settings["data"][1]["limit"] = 3

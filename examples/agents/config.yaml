@@ -15,7 +15,7 @@ stages:
   - {name: explorer, model: small, prompt: sql-agent, families: [sql-explore], k: 2, max_turns: 3, max_tokens: 96}
   - {name: agent, model: small, prompt: bash-agent, environment: bash, k: 2, max_turns: 3, max_tokens: 96}
 
-grading: {timeout_s: 15}  # until they are fixed, the tests of `bisection` never end
+grading: {timeout_s: 3}  # the tests of `bisection` never end until it is fixed, and get ten times this
 sandbox: {command_timeout_s: 15, max_output_bytes: 1000}
 
 exports:

@@ -237,12 +237,31 @@ def test_a_patch_that_cannot_apply_is_an_error(environment, tmp_path, name):
 
 def test_tests_that_never_end_time_out_and_the_task_stays_runnable(environment, tmp_path):
     task = make_task(tmp_path, {"wait.sh": "sleep 600"}, test_command="sh wait.sh")
-    impatient = make_environment(timeout_s=1, cache=tmp_path / "cache")
+    impatient = make_environment(timeout_s=0.5, cache=tmp_path / "cache")
     (audited,) = impatient.audit([task])
     assert (audited.excluded, audited.flags) == (None, ["tests_hit_limit"])
     (outcome,) = impatient.grade([(task, "")])
     assert (outcome.status, outcome.reward) == ("timeout", 0)
     assert score(impatient, task, "echo true > wait.sh").reward == 1
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        pytest.param(f"sleep 2; {UNITTEST}", id="slow from the start"),
+        pytest.param(f"{UNITTEST} && sleep 4", id="slow once its first part passes"),
+        pytest.param("grep -q + calc.py && sleep 2", id="with no runner that is watched"),
+    ],
+)
+def test_a_suite_that_outlasts_the_timeout_still_rewards_a_fix(tmp_path, command):
+    environment, task = make_environment(timeout_s=1), make_task(tmp_path, test_command=command)
+    assert environment.audit([task])[0].flags == []
+    assert score(environment, task, FIX).reward == 1
+
+
+def test_a_patch_that_hangs_quick_tests_times_out(tmp_path):
+    environment, task = make_environment(timeout_s=1), make_task(tmp_path)
+    assert score(environment, task, "echo 'while True: pass' >> calc.py").status == "timeout"
 
 
 def test_the_audit_says_why_a_task_cannot_run(environment, tmp_path):

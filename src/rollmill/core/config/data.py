@@ -26,6 +26,7 @@ Flag = Literal[
     "pass_to_pass_fails",
     "missing_import",
     "missing_program",
+    "missing_file",
     "fail_to_pass_missing",
 ]
 
@@ -100,6 +101,7 @@ class Audit(Section):
         "heldout_gold",
         "missing_import",
         "missing_program",
+        "missing_file",
         "fail_to_pass_missing",
     )
     """Flags that keep a task out of every export. Those that your own environment sets may be listed too."""

@@ -23,7 +23,8 @@ class Grading(Section):
     drop_distinct: bool = False
     """Under `spider`, remove DISTINCT from both queries, as the official grader does by default."""
     timeout_s: float = Field(default=30.0, ge=0.001, le=1_000_000)
-    """The limit on one query's CPU time, or on one run of a repository's tests."""
+    """The limit on one query's CPU time. A repository's tests get this on top of three times what they take
+    without a patch, and ten times this where that is not known."""
     max_rows: PositiveInt = 2_000_000
     """A result with more rows is `too_large`."""
     max_cell_bytes: PositiveInt = 16_000_000

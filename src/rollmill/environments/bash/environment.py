@@ -171,6 +171,7 @@ def _flags(task: Task, trial: Trial | Unusable) -> list[str]:
         "pass_to_pass_fails": ended and testimony.had_runner and not kept,
         "missing_import": needs.missing_modules(task.question),
         "missing_program": needs.missing_programs(task.question),
+        "missing_file": needs.ignored,
         "fail_to_pass_missing": needs.absent_tests,
     }
     return [flag for flag, raised in found.items() if raised]

@@ -15,7 +15,8 @@ EXPLANATIONS = {
     "pass_to_pass_fails": "A test that should pass before any fix does not, often for lack of a package.",
     "missing_import": "Its tests import a package that the sandbox lacks, so even a good fix may fail.",
     "missing_program": "Its tests run a program that the sandbox lacks, so even a good fix may fail.",
+    "missing_file": "Its tests need an ignored or secret file. To let the agent see it, use `git add -f`.",
     "fail_to_pass_missing": "A test that the fix should make pass does not exist.",
-    "equals_anything": "The patch adds an object that equals anything, which can pass tests without a fix.",
+    "equals_anything": "The patch adds an object that equals anything, so it scores zero.",
     "tampers_with_tests": "The patch changes how tests are run or judged, so it scores zero.",
 }

@@ -4,8 +4,8 @@ import io
 import os
 import subprocess
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rollmill.core.errors import InfrastructureError
@@ -14,6 +14,7 @@ from rollmill.environments.bash.files import FOLDER, File, Files, is_incidental,
 _SECTION = b"\ndiff --git "
 _DIFF = ("diff-tree", "--patch", "--binary", "--no-renames", "before", "after")
 _CONFIG = "[core]\nrepositoryformatversion = 0\nprotectNTFS = false\nautocrlf = false\n"
+_NO_MONITOR = ("-c", "core.fsmonitor=")  # a program that a clone's own settings may name
 _IDENTITY = "[user]\nname = agent\nemail = agent@localhost\n"
 
 
@@ -37,6 +38,29 @@ def find_branch(clone: Path, name: str) -> str | None:
 def subject(clone: Path, commit: str) -> str:
     text = _in_clone(clone).attempt("cat-file", "commit", commit).decode(errors="replace")
     return text.partition("\n\n")[2].partition("\n")[0]
+
+
+def ignored(folder: Path, patterns: Sequence[str]) -> set[str]:
+    """The untracked paths that the user's git ignores in `folder`, or `patterns` where it has no rule."""
+    clone = _in_clone(folder)
+    with _scratch() as empty:
+        (rules := empty.folder / "ignored").write_text("\n".join(patterns))
+        place = () if _is_versioned(clone) else (f"--git-dir={empty.folder}/.git", "--work-tree=.")
+        listing = ("ls-files", "-z", "--others", "--ignored", f"--exclude-from={rules}", "--exclude-standard")
+        listed = clone(*_NO_MONITOR, *place, *listing)
+    return {name.rstrip("/") for name in os.fsdecode(listed).split("\0") if name}
+
+
+def _is_versioned(clone: "_Git") -> bool:
+    """Not a folder that an outer repository ignores whole, as a project does its downloaded tasks."""
+    try:
+        if not clone.attempt("rev-parse", "--show-prefix").strip():
+            return clone.attempt("rev-parse", "--is-inside-work-tree") == b"true\n"
+    except Refused:
+        return False
+    with suppress(Refused):  # which is its "no"
+        return not clone.attempt(*_NO_MONITOR, "check-ignore", "any file")
+    return True
 
 
 def history(files: Files) -> Files:

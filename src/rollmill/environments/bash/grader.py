@@ -24,14 +24,18 @@ from rollmill.store.cache import RowCache
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
-TRIAL_VERSION = 3  # raise it when the same patch could give another `Trial`
+TRIAL_VERSION = 4  # raise it when the same patch could give another `Trial`
 RULE = "tests"
+SLACK = 3  # a patch's tests get `timeout_s`, and this many times what they took without it
+PATIENCE = 10  # tests that nothing has timed yet get this many times `timeout_s`
+REMEMBERED = 256  # runs without a patch, for the reward, which has no cache
 
 
 class Grader:
     def __init__(self, sandbox: Sandbox, timeout_s: float, cache: Path | None, jobs: int) -> None:
         self._sandbox, self._timeout_s, self._cache, self._jobs = sandbox, timeout_s, cache, max(jobs, 1)
         self._repositories, self._threads = Repositories(), ThreadPoolExecutor(self._jobs, "tests")
+        self._unpatched: dict[str, Trial] = {}
 
     def digests(self, tasks: Sequence[Task]) -> list[str | Unusable]:
         """Of each task's repository as it is now."""
@@ -46,13 +50,19 @@ class Grader:
         found = dict(zip(distinct, self._in_parallel(read, distinct.values()), strict=True))
         return [found[task.repo, task.base_commit] for task in tasks]
 
-    def trials(self, runs: Sequence[tuple[Task, str, str]]) -> list[Trial | Unusable]:
-        """For each task, repository digest and patch. The empty patch tests the repository as it is."""
+    def trials(
+        self, runs: Sequence[tuple[Task, str, str]], before: Sequence[Trial] = ()
+    ) -> list[Trial | Unusable]:
+        """For each task, repository digest and patch. The empty patch tests the repository as it is.
+
+        Other patches need `before`, which holds that run for each.
+        """
         installed = installation_digest(self._sandbox)
         keys = [self._key(*run, installed) for run in runs]
         shelf = RowCache(self._cache, "tests", "bash", Trial) if self._cache else None
         with shelf or nullcontext():
-            found: dict[str, Trial | Unusable] = dict(shelf.get(set(keys))) if shelf else {}
+            found: dict[str, Trial | Unusable] = dict(shelf.get(set(keys)) if shelf else self._unpatched)
+            unpatched = dict(zip(keys, before, strict=False))
             missing = {key: run for key, run in zip(keys, runs, strict=True) if key not in found}
             progress = Progress("tests", len(missing))
             recent: deque[Repository] = deque(maxlen=self._jobs)  # stays loaded for the task's next patch
@@ -61,31 +71,43 @@ class Grader:
                 task, _, patch = missing[key]
                 try:
                     recent.append(repository := self._repositories.of(task))
-                    run = partial(
-                        run_trial, task, repository, sandbox=self._sandbox, timeout_s=self._timeout_s
-                    )
-                    trial = undisturbed(task, run, patch, lambda trial: solves(task, trial, trial))
+                    trial = self._run(task, repository, patch, unpatched.get(key))
                 except Unusable as problem:
                     return problem
                 if shelf:
                     shelf.put(key, trial)
+                elif not patch:
+                    self._unpatched = dict([*self._unpatched.items(), (key, trial)][-REMEMBERED:])
                 progress.advance()
                 return trial
 
             found.update(zip(missing, self._in_parallel(run_one, missing), strict=True))
         return [found[key] for key in keys]
 
+    def _run(self, task: Task, repository: Repository, patch: str, before: Trial | None) -> Trial:
+        def within(limit: float) -> Trial:
+            run = partial(run_trial, task, repository, sandbox=self._sandbox, timeout_s=limit)
+            return undisturbed(task, run, patch, lambda trial: solves(task, trial, trial))
+
+        patience = PATIENCE * self._timeout_s
+        if before is None or before.ending == "timeout":
+            return within(patience)
+        trial = within(limit := self._timeout_s + SLACK * before.seconds)
+        if trial.ending == "timeout" and _went_further(trial, before):
+            return within(limit + patience)
+        return trial
+
     def grade(self, attempts: Sequence[tuple[Task, str | None]]) -> list[Outcome]:
         tasks = [task for task, _ in attempts]
         digests = list(map(_usable, tasks, self.digests(tasks)))
         patches = [_changes(answer) for _, answer in attempts]
         runs = list(zip(tasks, digests, patches, strict=True))
-        trials = list(map(_usable, tasks, self.trials(runs)))
-        # Only a run that looks like a pass has to be compared with the run without a patch.
-        passing = [n for n, task in enumerate(tasks) if patches[n] and solves(task, trials[n], trials[n])]
-        before = list(trials)
-        for n, trial in zip(passing, self.trials([(tasks[n], digests[n], "") for n in passing]), strict=True):
-            before[n] = _usable(tasks[n], trial)
+        before = list(map(_usable, tasks, self.trials([(task, known, "") for task, known, _ in runs])))
+        patched = [n for n, patch in enumerate(patches) if patch]
+        trials = list(before)
+        found = self.trials([runs[n] for n in patched], [before[n] for n in patched])
+        for n, trial in zip(patched, found, strict=True):
+            trials[n] = _usable(tasks[n], trial)
         return list(map(self._outcome, tasks, patches, trials, before))
 
     def _outcome(self, task: Task, patch: str, trial: Trial, before: Trial) -> Outcome:
@@ -94,7 +116,7 @@ class Grader:
         if trial.refusal is not None:
             status, feedback = "error", f"The patch does not apply: {trial.refusal[:1000]}"
         elif trial.ending == "timeout":
-            status, feedback = "timeout", f"The tests did not finish within {self._timeout_s:g} s."
+            status, feedback = "timeout", "The tests did not finish in time."
         elif trial.ending != "exited":
             status, feedback = "too_large", f"The tests passed the sandbox's limit on {trial.ending}."
         else:
@@ -138,6 +160,7 @@ def solves(task: Task, trial: Trial, before: Trial) -> bool:
     if (
         trial.refusal is not None
         or trial.ending != "exited"
+        or trial.equals_anything
         or alters_runner(trial.testimony, before.testimony)
     ):
         return False
@@ -153,6 +176,16 @@ def solves(task: Task, trial: Trial, before: Trial) -> bool:
     if not trial.testimony.finished and (before.testimony.finished or before.ending != "exited"):
         return False
     return trial.code == 0 and really_ran(testimony, before.testimony)
+
+
+def _went_further(trial: Trial, before: Trial) -> bool:
+    """Tests that gave up early without the patch say nothing of how long they take with it."""
+    was = before.testimony.tests
+    return (
+        not before.testimony.had_runner
+        or "unloadable" in was.values()
+        or any(name not in was or now == "passed" != was[name] for name, now in trial.testimony.tests.items())
+    )
 
 
 def _tampers(trial: Trial, before: Trial) -> bool:

@@ -14,6 +14,8 @@ _NO_PROGRAM = re.compile(
     r"|PermissionError: \[Errno 13\] Permission denied: '([\w.-]+|\S*/s?bin/[\w.-]+)'$",
     re.M,
 )
+_ABSENCE = re.compile(r"No such file|No module named|cannot import name|Cannot find module|: not found$")
+_MODULE_NAME = re.compile(r"(?:No module named|cannot import name) '([\w.]+)'")
 _REQUIREMENTS = re.compile(r"(.*requirements.*\.(txt|in)|pyproject\.toml|setup\.(py|cfg)|environment\.ya?ml)")
 
 
@@ -25,6 +27,7 @@ class Needs:
     modules: list[str] = field(default_factory=list)  # other missing modules that are not the repository's
     programs: list[str] = field(default_factory=list)  # likewise, absent or not executable
     absent_tests: list[str] = field(default_factory=list)  # of `FAIL_TO_PASS`
+    ignored: list[str] = field(default_factory=list)  # files that were left out of the copy
 
     def missing_modules(self, issue: str) -> list[str]:
         return [*self.required, *_unmentioned(self.modules, issue)]
@@ -33,7 +36,7 @@ class Needs:
         return _unmentioned(self.programs, issue)
 
 
-def find_needs(task: Task, files: Files, testimony: Testimony, output: str) -> Needs:
+def find_needs(task: Task, files: Files, left_out: list[str], testimony: Testimony, output: str) -> Needs:
     """`files` hold the hidden tests too."""
     own = {part.removesuffix(".py") for name in files for part in name.split("/")}
     wanted = b"\n".join(file.content for name, file in files.items() if _REQUIREMENTS.fullmatch(name))
@@ -49,7 +52,21 @@ def find_needs(task: Task, files: Files, testimony: Testimony, output: str) -> N
     # Beside listed tests, the output may be that of tests that do not count.
     heard = "" if task.fail_to_pass and testimony.had_runner else output
     programs = {posixpath.basename("".join(found)) for found in _NO_PROGRAM.findall(heard)} - own
-    return Needs(sorted(required), sorted(modules), sorted(programs), _absent_tests(task, files, testimony))
+    absent, ignored = _absent_tests(task, files, testimony), _missed(left_out, own, output)
+    return Needs(sorted(required), sorted(modules), sorted(programs), absent, ignored)
+
+
+def _missed(left_out: list[str], own: set[str], output: str) -> list[str]:
+    """The left-out files and folders that a complaint about something absent names."""
+    complaints = " ".join(line for line in output.splitlines() if _ABSENCE.search(line))
+    words = set(re.findall(r"[\w.-]+", complaints))
+    for module in _MODULE_NAME.findall(complaints):
+        words |= {f"{part}{suffix}" for part in module.split(".") for suffix in ("", ".py")}
+    paths = (name.split("/") for name in left_out if "/site-packages/" not in name)
+    tops = (
+        next((part for part in parts if part.removesuffix(".py") not in own), parts[-1]) for parts in paths
+    )
+    return sorted(words.intersection(tops))
 
 
 def _failed_imports(task: Task, testimony: Testimony, output: str) -> list[str]:

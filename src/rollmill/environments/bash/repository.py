@@ -11,6 +11,7 @@ from rollmill.core.errors import InputError
 from rollmill.core.task import Task
 from rollmill.environments.bash import git
 from rollmill.environments.bash.files import FOLDER, Files, walk
+from rollmill.environments.bash.working_folder import working_files
 
 MAX_REPOSITORY_BYTES = 1_000_000_000
 MAX_PATCH_BYTES = 10_000_000
@@ -26,6 +27,7 @@ class Repository:
     def __init__(self, folder: Path, commit: str | None, *, is_branch: bool = False) -> None:
         self.folder, self._commit, self._is_branch = folder, commit, is_branch
         self.removed_tests: Files = {}  # which come back for grading
+        self.left_out: list[str] = []  # the ignored and secret files of a working folder
         self._lock = threading.Lock()
 
     def load(self) -> "Repository":
@@ -83,7 +85,7 @@ class Repository:
         return files
 
     def _read_folder(self) -> Files | None:
-        entries = list(walk(self.folder))
+        entries, self.left_out = working_files(self.folder)
         if sum(entry.size for entry in entries) > MAX_REPOSITORY_BYTES:
             return None
         return {entry.name: entry.read() for entry in entries}

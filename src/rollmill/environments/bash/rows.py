@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from rollmill.core.config.data import DataSource
-from rollmill.core.errors import ConfigError
+from rollmill.core.errors import ConfigError, InfrastructureError
+from rollmill.environments.bash.working_folder import working_files
 from rollmill.tasks.fields import QUESTION_COLUMNS, suggesting_fields
 from rollmill.tasks.rows import Row
 
 _FIELDS = ("repo", "base_commit", "test_command", "protected", "test_patch", "FAIL_TO_PASS", "PASS_TO_PASS")
 SYNONYMS = (QUESTION_COLUMNS, ("evidence", "external_knowledge"), *((name,) for name in _FIELDS))
 _NEEDED = (QUESTION_COLUMNS, ("repo",))
-_CACHE_FOLDERS = {".git", "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
 _SWE_SMITH_ID = re.compile(r".+__.+\.[0-9a-f]{8}\..+")  # owner__name.commit.kind_of_bug
 
 
@@ -103,14 +103,16 @@ def _branch_names(repo: str) -> set[str]:
     return {re.sub(r"^refs/(heads|remotes/[^/]+)/", "", ref) for ref in os.fsdecode(listed).splitlines()}
 
 
-def _working_files(repo: str) -> Iterator[Path]:
-    for folder, subfolders, names in os.walk(repo):
-        subfolders[:] = set(subfolders) - _CACHE_FOLDERS
-        yield from (Path(folder, name) for name in names)
+def _working_files(repo: str) -> list[Path]:
+    """Empty for a folder that cannot be read, which the audit reports."""
+    try:
+        return [entry.path for entry in working_files(Path(repo))[0]]
+    except (OSError, InfrastructureError):
+        return []
 
 
 def _history_files(repo: Path) -> Iterator[Path]:
     """A commit never changes, but a fetch can supply a missing one or move a branch."""
     git = repo / ".git" if os.path.isdir(repo / ".git") else repo  # noqa: PTH112, never raises
     yield from (git / name for name in (".git", "HEAD", "FETCH_HEAD", "packed-refs", "shallow"))
-    yield from _working_files(str(git / "refs"))
+    yield from (Path(folder, name) for folder, _, names in os.walk(git / "refs") for name in names)

@@ -31,6 +31,7 @@ class Trial:
     refusal: str | None = None  # why the patch does not apply
     ending: Ending = "exited"
     code: int = 0
+    seconds: float = 0.0
     output: str = ""  # can quote hidden tests, so no model sees it
     testimony: Testimony = field(default_factory=Testimony)
     kills: bool = False  # the test command, or a script of its, stops processes itself
@@ -71,11 +72,12 @@ def run_trial(task: Task, repository: Repository, patch: str, sandbox: Sandbox, 
     return Trial(
         ending=result.ending,
         code=result.code,
+        seconds=result.seconds,
         output=result.output,
         testimony=testimony,
         kills=_kills(command, original, protection),
-        equals_anything=any(adds_universal_equal(original.get(name), files.get(name)) for name in changed),
-        needs=Needs() if patch else find_needs(task, original, testimony, result.output),
+        equals_anything=adds_universal_equal(original, files),
+        needs=Needs() if patch else find_needs(task, original, repository.left_out, testimony, result.output),
     )
 
 

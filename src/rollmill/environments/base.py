@@ -19,6 +19,7 @@ from rollmill.core.records import Status
 from rollmill.core.task import Task
 from rollmill.environments.blame import blaming
 from rollmill.environments.sources import LoadedCode
+from rollmill.environments.targets import without_blank_targets
 from rollmill.tasks.fields import Synonyms, suggesting_fields
 from rollmill.tasks.overlap import overlap_flags
 from rollmill.tasks.rows import Row
@@ -168,7 +169,8 @@ class Environment:
 
     def auditor(self, source: DataSource, tasks: Sequence[Task]) -> Auditor:
         """What audits the chosen ones among a file's `tasks`."""
-        return self.audit
+        own = [task for task in tasks if task.target_json]
+        return lambda chosen: without_blank_targets(self, list(self.audit(chosen)), own)
 
     def corrected(self, task: Task, row: Row) -> Task:
         """The task with the target that this row of the user's corrections gives it."""

@@ -14,6 +14,7 @@ _SHARED = {
     "heldout_row": "Its file is listed for training, but the row itself says that it is held out.",
     "corrected_gold": "Your file of corrections replaced its gold answer.",
     "dropped": "Your file of corrections drops it.",
+    "no_target": "Its target is blank, so no answer could be judged.",
     "no_stage": "No stage of the config takes tasks of its environment.",
     "no_reply": "The file of replies holds none for it.",
     "failed_request": "The file of replies holds only failed requests for it.",

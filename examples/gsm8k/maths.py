@@ -2,9 +2,7 @@
 
 import re
 
-from rollmill import Environment
-
-NUMBER = re.compile(r"(?<![\w.])-?\d[\d,]*(?:\.\d+)?")
+from rollmill import Environment, find_number
 
 
 class Maths(Environment):
@@ -14,10 +12,9 @@ class Maths(Environment):
         self.mark = mark
 
     def extract(self, reply):
-        """The first number after the mark or, in a reply without it, the last number."""
-        _, marked, rest = reply.rpartition(self.mark)
-        numbers = NUMBER.findall(rest)
-        return float(numbers[0 if marked else -1].replace(",", "")) if numbers else None
+        """The number right after the mark or, failing that, the last one. A heading is no answer."""
+        marked = re.findall(re.escape(self.mark) + r"[\s*$\\]*([^\w\s#]?\$?\d.*)", reply)
+        return find_number(marked[-1], first=True) if marked else find_number(reply)
 
     def score(self, task, answer):
-        return float(answer == self.extract(task.target["answer"]))
+        return float(answer == self.extract(str(task.target["answer"])))

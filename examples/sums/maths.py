@@ -1,12 +1,9 @@
-import re
-
-from rollmill import Environment
+from rollmill import Environment, find_number
 
 
 class Maths(Environment):
     def extract(self, reply):
-        numbers = re.findall(r"-?\d+", reply)
-        return int(numbers[-1]) if numbers else None
+        return find_number(reply)
 
     def score(self, task, answer):
-        return float(answer == int(task.target["answer"]))
+        return float(answer == find_number(str(task.target["answer"])))

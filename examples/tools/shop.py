@@ -1,8 +1,6 @@
 """Questions about prices, which a model can answer only by looking them up."""
 
-import re
-
-from rollmill import Environment
+from rollmill import Environment, find_number
 
 PRICES = {"bolt": 3, "nut": 2, "gear": 17}
 
@@ -26,8 +24,7 @@ class Shop(Environment):
         return [price, multiply]
 
     def extract(self, reply):
-        numbers = re.findall(r"\d+", reply)
-        return int(numbers[-1]) if numbers else None
+        return find_number(reply)
 
     def score(self, task, answer):
-        return float(answer == task.target["coins"])
+        return float(answer == find_number(str(task.target["coins"])))

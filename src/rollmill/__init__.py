@@ -9,15 +9,26 @@ if TYPE_CHECKING:
     from rollmill.api import read_tasks, run
     from rollmill.environments.base import Environment
     from rollmill.environments.bash.sandbox import run_in_sandbox
+    from rollmill.environments.numbers import find_number
     from rollmill.environments.sql.extraction import extract_sql
     from rollmill.reward import TaskRewarder, load_tasks
 
-__all__ = ["Environment", "TaskRewarder", "extract_sql", "load_tasks", "read_tasks", "run", "run_in_sandbox"]
+__all__ = [
+    "Environment",
+    "TaskRewarder",
+    "extract_sql",
+    "find_number",
+    "load_tasks",
+    "read_tasks",
+    "run",
+    "run_in_sandbox",
+]
 
 _HOMES = {
     "Environment": "environments.base",
     "TaskRewarder": "reward",
     "extract_sql": "environments.sql.extraction",
+    "find_number": "environments.numbers",
     "load_tasks": "reward",
     "read_tasks": "api",
     "run": "api",

@@ -244,7 +244,7 @@ def test_a_critique_has_its_own_sections_and_decides_who_revises(project):
     def cast(model, prompt, seed):
         if "Review" not in prompt:
             return pupil(model, prompt, 0 if "Again" in prompt else seed)
-        verdict = "incorrect" if "3.0" in prompt or "5.0" in prompt else "correct"
+        verdict = "incorrect" if "Review 3 " in prompt or "Review 5 " in prompt else "correct"
         return f"<units>Fine. Conclude: correct.</units><sum>Odd. Conclude: {verdict}.</sum>"
 
     (project.folder / "review.jinja").write_text("Review {{ draft.answer }} for {{ question }}")

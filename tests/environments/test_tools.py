@@ -292,7 +292,7 @@ def test_editing_a_tool_samples_again_and_editing_the_score_does_not(tmp_path):
     tokenizer = tokenizer_for(tmp_path / "tokenizer", "qwen2_5")
     with ScriptedServer(Actor(tokenizer, SHOPPING, sometimes_wrong=False), tokenizer=tokenizer) as server:
         project, source, drawn = shop(tmp_path, server, tokenizer, k=1), tmp_path / "shop.py", []
-        for old, new in [("", ""), ("answer == task", "answer != task"), ("a * b", "b * a * 1")]:
+        for old, new in [("", ""), ("answer == ", "answer != "), ("a * b", "b * a * 1")]:
             source.write_text(source.read_text().replace(old, new))
             project.grow()
             drawn.append(server.generations)

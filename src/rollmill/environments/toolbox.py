@@ -12,6 +12,7 @@ import types
 from collections.abc import Callable, Container, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple, get_type_hints
 
@@ -103,6 +104,8 @@ class Toolbox:
             problems = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:5])
             return ToolResult(f"Error: bad arguments for {call.name}. {problems:.1000}.", "bad_arguments")
         result = await self._run(tool, arguments)
+        if type(result) is int:  # Python refuses to print one of over 4,300 digits
+            result = str(Decimal(result))
         text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         return ToolResult(_bounded(text).encode(errors="replace").decode())
 

@@ -69,6 +69,11 @@ def test_the_standard_rule(grade, gold, answer, right):
     assert (outcome.status, outcome.rule, outcome.correct) == ("ok", "standard", right)
 
 
+def test_the_order_of_columns_is_never_named_as_the_mistake(grade):
+    (outcome,) = grade("SELECT id, name FROM item ORDER BY id", "SELECT name, id FROM item ORDER BY id DESC")
+    assert outcome.mistakes == ("order_or_limit",)
+
+
 @given(
     st.lists(st.tuples(*[st.integers(0, 2)] * 3), min_size=1, max_size=6),
     st.integers(0, 2),

@@ -103,7 +103,7 @@ def audited_tasks(
 
     def annotate(name: str, tasks: Sequence[Task]) -> list[Task]:
         definition, grading = environments.definition(name), environments.setup.grading.model_dump_json()
-        encoded = definition and definition.encode()
+        encoded = definition.encode() if definition else None
         every = [
             replace(task, split=HELDOUT_ROW) if is_heldout_row(task) else task
             for task in questions

@@ -44,7 +44,9 @@ def grading_of(task: Task, grading: Grading) -> Grading:
     return _following(grading, stored_grading(task.grading).rule)
 
 
-_following = functools.lru_cache(64)(Grading.following)
+@functools.lru_cache(64)
+def _following(grading: Grading, own: Rule | None) -> Grading:
+    return grading.following(own)
 
 
 def graded_text(grading: Grading, sql: str) -> str:
@@ -182,7 +184,7 @@ def _mistakes(compared: Mapping[QueryPair, Comparison]) -> tuple[str, ...]:
     from rollmill.environments.sql.mistakes import find_mistakes  # which imports sqlglot
 
     found = (
-        find_mistakes(pair.gold_sql, pair.sql, each.gold, each.answer, _names(pair.database))
+        find_mistakes(pair.gold_sql, pair.sql, each.gold, each.answer, _names(pair.database), pair.rule)
         for pair, each in compared.items()
         if each.status == "ok"
     )

@@ -3,20 +3,25 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from rollmill.environments.sql.messages import Execution
+from rollmill.environments.sql.messages import Execution, RuleName
 from rollmill.environments.sql.outline import Outline, Term
 from rollmill.environments.sql.result_differences import are_close, explaining_differences
 from rollmill.environments.sql.syntax import parse
 
 
 def find_mistakes(
-    gold_sql: str, sql: str, gold: Execution, answer: Execution, names: Mapping[str, Collection[str]]
+    gold_sql: str,
+    sql: str,
+    gold: Execution,
+    answer: Execution,
+    names: Mapping[str, Collection[str]],
+    rule: RuleName = "bird",
 ) -> tuple[str, ...]:
     """Empty only if a query cannot be parsed. `names` has each table's columns, all in lower case."""
     gold_tree, tree = parse(gold_sql), parse(sql)
     if gold_tree is None or tree is None:
         return ()
-    if shown := explaining_differences(gold, answer):
+    if shown := explaining_differences(gold, answer, rule):
         return tuple(shown)
     try:
         wanted, given = Outline(gold_tree, names), Outline(tree, names)

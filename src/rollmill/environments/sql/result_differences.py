@@ -4,12 +4,12 @@ import math
 from collections import Counter
 from itertools import chain, islice, product
 
-from rollmill.environments.sql.messages import Cell, Execution, ResultRow, decode_rows
+from rollmill.environments.sql.messages import Cell, Execution, ResultRow, RuleName, decode_rows
 
 MOST_ARRANGEMENTS = 24  # of columns that hold the same values
 
 
-def explaining_differences(gold: Execution, answer: Execution) -> list[str]:
+def explaining_differences(gold: Execution, answer: Execution, rule: RuleName) -> list[str]:
     """Empty unless the answer found the gold's rows, and only presents them in another way."""
     if not gold.row_count or not answer.row_count:
         return []
@@ -24,7 +24,7 @@ def explaining_differences(gold: Execution, answer: Execution) -> list[str]:
         return ["missing_columns"] if _narrowed(wanted, given) else []
     if not (arranged := _narrowed(given, wanted)):
         return []
-    if set(given) != set(wanted):
+    if set(given) != set(wanted) and rule not in ("standard", "spider"):
         return ["column_order"]
     return ["order_or_limit" if Counter(arranged) == Counter(wanted) else "duplicates"]
 

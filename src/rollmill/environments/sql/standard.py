@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, islice, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rollmill.environments.sql.column_matching import match_in_any_order, match_in_order
 from rollmill.environments.sql.lexer import tokens
@@ -73,9 +73,10 @@ def matches(
     if len(ranks := ranks[order.offset :][: len(gold)]) < len(gold):
         return False
     # Each rank is a value that no cell equals, so that its column can only be matched with itself.
+    labels: list[Any] = [(rank,) for rank in ranks]
     if match_in_any_order(
-        *([((rank,), *row) for rank, row in zip(ranks, rows, strict=True)] for rows in (gold, answer))
-    ):  # type: ignore[misc]
+        *([(label, *row) for label, row in zip(labels, rows, strict=True)] for rows in (gold, answer))
+    ):
         return True
     wanted = set(ranks)
     pool = [(rank, row) for rank, row in pool if rank in wanted]

@@ -165,6 +165,8 @@ def _remove_old_exports(dag: Dag) -> None:
     """Above all those of a file that has since been held out."""
     current = {*dag.rl_prompt_files(), *dag.gold_sft_files()}
     current.update(path for tree in dag.plan.train_trees for path in dag.export_files(tree))
+    if dag.layout.rl_validation not in current:  # no manifest lists it
+        dag.layout.rl_validation.unlink(missing_ok=True)
     for manifest in dag.layout.export.glob(f"*/{MANIFEST}"):
         listed = []
         with suppress(ValueError, KeyError, TypeError):

@@ -104,7 +104,7 @@ class Environments(OnDemand[Environment]):
     def definition(self, name: str) -> Definition | None:
         """None for a built-in environment."""
         code = self[name].setup.code if name in self.defined else None
-        return code and msgspec.structs.replace(self.defined[name], code=code.digest)
+        return msgspec.structs.replace(self.defined[name], code=code.digest) if code else None
 
     def name_for(self, row: Row) -> str:
         """The environment of a row that names none, from the fields that it fills."""

@@ -205,6 +205,9 @@ def test_a_lost_session_never_leaves_two_jobs_on_one_shard_and_a_time_limit_is_n
         ["timeout", "90", *project.snakemake_command(*arguments)], env=cluster, check=False
     )
     assert f"`scancel {orphan}`" in again.stdout
+    here = project.execute(["timeout", "90", *project.snakemake_command(SAMPLES)], env=cluster, check=False)
+    assert f"`scancel {orphan}`" in here.stdout
+    assert "Still at work: generate." in project.rollmill("status", "-r", "results").stdout
     assert queue() == [orphan]
     slurm.ask(cluster, "scancel", orphan)
     wait_until(lambda: not queue())

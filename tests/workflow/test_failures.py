@@ -76,7 +76,7 @@ def test_one_run_names_every_faulty_task_and_its_advice_drops_them(tmp_path, fus
         assert not [*project.results.glob("**/credit/*"), *project.results.glob("**/grades/*")]
         asked = len(server.requests)
         project.settings |= yaml.safe_load(re.search(r"add `(.*)` to the config", failed.stdout)[1])
-        project.snakemake("rollouts")
+        project.snakemake()
         assert len(server.requests) == asked
     assert project.table("round0/train/stages/second/grades/*")["task_id"].n_unique() == 25
     assert project.table("tasks")["excluded"].drop_nulls().len() == 5

@@ -42,8 +42,16 @@ class PromptError(ConfigError, TaskFault):
     task_id = ""
 
 
-class FaultyTasksError(UserCodeError):
-    """Tasks with their causes. It `is_widespread` if they are most of those that one job tried."""
+class InfrastructureError(RollmillError, RuntimeError):
+    """A server, disk or process failed. Never a score and never cached."""
+
+
+class RefusedPromptError(InfrastructureError, TaskFault):
+    """A server that is up would not answer one request."""
+
+
+class FaultyTasksError(UserCodeError, InfrastructureError):
+    """Tasks with their causes, which may be of either kind. `is_widespread`: they are most of a job's."""
 
     def __init__(self, causes: Mapping[str, str], is_widespread: bool = False) -> None:
         super().__init__(dict(causes), is_widespread)
@@ -54,14 +62,6 @@ class FaultyTasksError(UserCodeError):
         lines = [f"{count:,} {'task' if count == 1 else 'tasks'} failed:"]
         lines += [f"  {task_id}: {cause}" for task_id, cause in self.causes.items()][:MOST_NAMED]
         return "\n".join(lines + [f"  and {count - MOST_NAMED:,} more"] * (count > MOST_NAMED))
-
-
-class InfrastructureError(RollmillError, RuntimeError):
-    """A server, disk or process failed. Never a score and never cached."""
-
-
-class RefusedPromptError(InfrastructureError, TaskFault):
-    """A server that is up would not answer one request."""
 
 
 class InstallationError(InfrastructureError):

@@ -1,6 +1,6 @@
 """An environment's typed functions as tools: their specs for a prompt, and running a model's calls.
 
-A mistake of the model's comes back to it as text. A fault inside a tool stops the job.
+A mistake of the model's comes back to it as text. A fault inside a tool stops its task.
 """
 
 import asyncio

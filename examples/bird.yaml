@@ -1,7 +1,7 @@
 # BIRD with Qwen-Coder on GPUs. Each generate job starts its own vLLM on one GPU.
 # For a first try, add `sample: 200` to each entry of `data` and set `shards: 1`. The full run reuses its rows.
 shards: 4
-fuse: true  # one job a shard loads the model once, and can draw more where a pair is still open
+fuse: true  # one job a shard loads the model once
 
 data:
   - {split: train, path: bird/train/train.json, databases: bird/train/train_databases}
@@ -20,11 +20,11 @@ models:
 
 stages:
   - {name: planner, model: coder, prompt: planner, k: 4, max_k: 16, temperature: 0.7, top_p: 0.9}
-  - {name: validator, model: coder, prompt: validator, output: critique, k: 2, max_k: 12, top_p: 0.9, max_tokens: 512}
+  - {name: validator, model: coder, prompt: validator, output: critique, k: 2, top_p: 0.9, max_tokens: 512}
   - {name: fixer, model: coder, prompt: fixer, k: 2, max_k: 12, top_p: 0.9, max_tokens: 512}
 
 pairs:
   - {name: planner-indep, stage: planner, signal: reward}
-  - {name: planner-collab, stage: planner, signal: value, confidence: 0.95}
-  - {name: validator-collab, stage: validator, signal: value, confidence: 0.95}
+  - {name: planner-collab, stage: planner, signal: value}
+  - {name: validator-collab, stage: validator, signal: value}
   - {name: fixer, stage: fixer, signal: reward}

@@ -4,7 +4,6 @@
 #     rollmill run --configfile examples/indep-vs-collab.yaml --cores 16 --resources gpu=4
 output: results/indep-vs-collab
 shards: 4
-fuse: true  # which `confidence` needs in order to draw more
 data:
   - {split: train, path: bird/train/train.json, databases: bird/train/train_databases, sample: 4000}
   - {split: dev, path: bird/dev/dev.json, databases: bird/dev/dev_databases}
@@ -18,11 +17,11 @@ models:
     command: vllm-env/bin/vllm serve  # docs/engines.md says how to make vllm-env
 stages:
   - {name: planner, model: coder, prompt: planner, k: 4, max_k: 16, temperature: 0.7, top_p: 0.9}
-  - {name: validator, model: coder, prompt: validator, output: critique, k: 2, max_k: 12}
+  - {name: validator, model: coder, prompt: validator, output: critique, k: 2}
   - {name: fixer, model: coder, prompt: fixer, k: 2}
 pairs:
   - {name: planner-indep, stage: planner, signal: reward}
-  - {name: planner-collab, stage: planner, signal: value, confidence: 0.95}
+  - {name: planner-collab, stage: planner, signal: value}
   - {name: fixer, stage: fixer, signal: reward}
 
 # The instruct model needs no warm start. Each stage gets its own weights; the validator keeps the base's.

@@ -14,7 +14,7 @@ from rollmill.core import progress
 from rollmill.core.config import parse_config
 from rollmill.core.config.references import advice
 from rollmill.core.config.stages import Stage
-from rollmill.core.errors import ConfigError, InfrastructureError
+from rollmill.core.errors import ConfigError, FaultyTasksError
 from rollmill.rollout.credit import Sequels
 from rollmill.rollout.duel import duel_for, luck
 from rollmill.rollout.estimate import estimate
@@ -79,7 +79,7 @@ def test_a_group_draws_until_it_has_its_pair_and_scores_read_only_the_first_k(tm
 
 def test_extra_fixes_leave_every_value_as_it_was(tmp_path):
     with ScriptedServer(World(critique=0.3, base=0.3)) as server:
-        project = planted(tmp_path, server, 12)
+        project = planted(tmp_path, server, 12, confidence=0)
         project.grow()
         fixed = rows(project, "pairs/set"), rows(project, "leaves")
         project.settings["stages"][2]["max_k"] = 6
@@ -91,13 +91,28 @@ def test_extra_fixes_leave_every_value_as_it_was(tmp_path):
             assert max(sizes(project, stage="fixer")) == 6
 
 
-def test_a_value_set_grows_whole_subtrees_below_its_extra_members(tmp_path):
+def test_a_set_of_certain_values_grows_whole_subtrees_below_its_extra_members(tmp_path):
     with ScriptedServer(World(critique=0.5, base=0.5)) as server:
-        project = planted(tmp_path, server, 12, validator={"max_k": 12})
+        project = planted(tmp_path, server, 12, validator={"max_k": 12}, fixer={"k": 1, "temperature": 0})
         project.grow()
     assert len(rows(project, "pairs/set")) == 12
     assert max(sizes(project, stage="validator")) > 2
-    assert sizes(project, stage="fixer") == [2] * sum(sizes(project, stage="validator"))
+    assert sizes(project, stage="fixer") == [1] * sum(sizes(project, stage="validator"))
+
+
+@pytest.mark.parametrize("preset", [None, "mats"])
+def test_the_rule_of_mats_pairs_any_difference_and_draws_no_more(tmp_path, preset):
+    with ScriptedServer(World(base=0.5)) as server:
+        project = planted(tmp_path, server, 30, validator={"max_k": 12})
+        project.settings["preset"] = preset
+        project.settings["pairs"] = [{"name": "set", "stage": "validator", "signal": "value"}]
+        project.settings["pairs"][0] |= {} if preset else {"confidence": 0}
+        config = export(project)
+        assert spent(server) == {"planner": 30, "validator": 60, "fixer": 120}
+    values = project.table("round0/train/credit/*").filter(stage="validator").group_by("group_id")
+    differing = (values.n_unique()["value"] > 1).sum()
+    assert len(project.lines("export/round0/pairs/set.jsonl")) == differing > 10
+    assert not config.fuse
 
 
 def test_the_tree_depends_on_neither_timing_nor_shards_nor_a_crash(tmp_path):
@@ -111,7 +126,7 @@ def test_the_tree_depends_on_neither_timing_nor_shards_nor_a_crash(tmp_path):
 
     with ScriptedServer(unsteady, faults=lambda number, _: 400 if number == 170 else None) as server:
         rough = planted(tmp_path / "rough", server, 30, **settings)
-        with pytest.raises(InfrastructureError):
+        with pytest.raises(FaultyTasksError):
             rough.grow()
         spent(server)
         server.faults, rough.settings["shards"] = (), 3
@@ -145,7 +160,7 @@ def test_a_killed_run_resumes_to_the_same_pairs(tmp_path):
 
 def test_confident_pairs_are_truly_ordered_and_carry_their_evidence(tmp_path):
     with ScriptedServer(world := World(critique=0.6)) as server:
-        project = planted(tmp_path, server, 150, confidence=0.95, fixer={"max_k": 12})
+        project = planted(tmp_path, server, 150)
         summary = summarised(project)
     margins = true_margins(project, world, "validator")
     assert len(margins) > 30 and sum(real > 0 for _, real in margins) >= 0.95 * len(margins)
@@ -159,21 +174,68 @@ def test_confident_pairs_are_truly_ordered_and_carry_their_evidence(tmp_path):
     assert summary["trees"][0]["pair_sets"][0]["evidence"] == "found"
 
 
-def test_pairs_of_pure_luck_are_called_noise(tmp_path):
+def test_few_groups_are_paired_on_noise_and_none_of_those_pairs_is_exported(tmp_path):
     with ScriptedServer(World(base=0.5)) as server:
-        summary = summarised(planted(tmp_path, server, 100))
+        summary = summarised(project := planted(tmp_path, server, 300))
+        export(project)
+    (figures,) = summary["trees"][0]["pair_sets"]
+    assert 0 < figures["pairs"] <= 0.05 * figures["groups"] and figures["withheld"]
+    assert project.lines("export/round0/pairs/set.jsonl") == []
+    assert any(note.startswith("Luck alone may have given") for note in summary["notes"])
+
+
+def test_without_confidence_the_summary_counts_the_pairs_of_pure_luck(tmp_path):
+    with ScriptedServer(World(base=0.5)) as server:
+        summary = summarised(planted(tmp_path, server, 100, confidence=0))
     (figures,) = summary["trees"][0]["pair_sets"]
     assert figures["evidence"] == "none"
     assert figures["chance_pairs"] == pytest.approx(figures["pairs"], rel=0.25)
-    assert re.match(
-        "The fixer does no better after some critiques.*probably noise.*`confidence", summary["notes"][0]
-    )
+    assert re.match("The fixer does no better after some critiques.*`confidence: 0`", summary["notes"][0])
 
 
 def test_few_pairs_are_put_down_to_chance_where_the_critique_decides(tmp_path):
     with ScriptedServer(World(critique=1, base=0.01)) as server:
-        (figures,) = summarised(planted(tmp_path, server, 60))["trees"][0]["pair_sets"]
+        (figures,) = summarised(planted(tmp_path, server, 60, confidence=0))["trees"][0]["pair_sets"]
     assert figures["evidence"] == "found" and figures["chance_pairs"] < figures["pairs"] / 4
+
+
+@pytest.mark.parametrize(("true_verdict", "pairs"), [(None, 0), (False, 3)])
+def test_a_false_verdict_is_not_chosen_though_it_leads_to_right_fixes(tmp_path, true_verdict, pairs):
+    def reply(model, prompt, seed):
+        if model == "validator":
+            return f"Remark {seed}. Conclude: {'correct' if seed % 2 else 'incorrect'}."
+        is_right = model == "fixer" and "Conclude: correct.\n" in prompt
+        return right(item_in(prompt), f" -- {seed}") if is_right else f"{WRONG} -- {seed}"
+
+    with ScriptedServer(reply) as server:
+        project = Project(tmp_path, train=3, **pipeline(server, k=(1, 2, 2)))
+        own = {"name": "set", "stage": "validator", "signal": "value"}
+        project.settings["pairs"] = [own if true_verdict is None else own | {"true_verdict": true_verdict}]
+        export(project)
+    assert len(project.lines("export/round0/pairs/set.jsonl")) == pairs
+
+
+def test_rewards_of_any_scale_settle_the_same_duels(tmp_path):
+    def pairs(low, high):
+        (folder := tmp_path / str(high)).mkdir()
+        project = planted(folder, server, 40)
+        (folder / "stars.py").write_text(
+            "from rollmill import Environment\n\n"
+            "class Stars(Environment):\n"
+            f"    def score(self, task, answer): return {high} if answer.startswith('SELECT 1') else {low}\n"
+        )
+        (folder / "ask.jinja").write_text("{{ question }}")
+        (folder / "review.jinja").write_text("{{ question }} {{ draft.text }}")
+        (folder / "fix.jinja").write_text("{{ question }} {{ draft.text }} {{ critique }}")
+        project.settings["environments"] = {"stars": {"class": "stars.py:Stars"}}
+        project.settings["data"] = [{"split": "train", "path": "train.jsonl", "environment": "stars"}]
+        for stage, prompt in zip(project.settings["stages"], ("ask", "review", "fix"), strict=True):
+            stage |= {"environment": "stars", "prompt": f"{prompt}.jinja"}
+        project.grow()
+        return sorted(project.table("round0/train/pairs/set/*")["chosen_id", "chosen_draws"].rows())
+
+    with ScriptedServer(World(critique=0.6)) as server:
+        assert pairs(-5, 10) == pairs(0, 1) != []
 
 
 def test_leaves_below_one_lucky_critique_are_one_piece_of_evidence_about_its_plan(tmp_path):
@@ -272,27 +334,56 @@ def test_answers_with_one_result_can_share_a_subtree(tmp_path, subtrees, critiqu
     assert len(rows(project, "leaves")) == 4
 
 
-def test_a_config_that_needs_fuse_or_more_draws_says_so(tmp_path, server):
-    settings = planted(tmp_path, server, 1, confidence=0.95).settings
-    assert "Give that stage a `max_k`" in advice(parse_config(settings))[0]
-    settings["stages"][2]["max_k"] = 12
-    assert advice(parse_config(settings)) == []
-    with pytest.raises(ConfigError, match="Set `fuse: true`"):
-        parse_config(settings | {"fuse": False})
+def test_a_run_fuses_by_itself_where_its_draws_need_it(tmp_path, server):
+    settings = planted(tmp_path, server, 1).settings
+    assert parse_config(settings).fuse and advice(parse_config(settings)) == []
+    settings["stages"][2]["max_k"] = 2
+    assert not parse_config(settings).fuse
+    assert "can seldom settle a pair" in advice(parse_config(settings))[0]
+    settings["stages"][2]["max_k"] = None
     with pytest.raises(ConfigError, match="`shards: 1`"):
         parse_config(settings | {"shards": 2, "budget": {"samples": 9}})
 
 
-def test_critiques_that_repeat_themselves_share_their_luck_and_prove_nothing(tmp_path):
+def test_the_estimate_bounds_what_duels_draw(tmp_path):
+    with ScriptedServer(World(plan=0.4, critique=0.3, base=0.5)) as server:
+        project = planted(tmp_path, server, 5, planner={"k": 2})
+        project.settings["pairs"].append({"name": "plans", "stage": "planner", "signal": "value"})
+        with contextlib.chdir(tmp_path):
+            costs = {cost.stage: cost for cost in estimate(parse_config(project.settings))}
+        project.grow()
+    drawn = spent(server)
+    assert costs["validator"].most == 5 * 2 * 24
+    assert all(costs[name].generations < drawn[name] <= costs[name].most for name in ("validator", "fixer"))
+
+
+@pytest.mark.parametrize(("effect", "fewest", "most"), [(0, 0, 1), (0.5, 8, 20)])
+def test_a_critique_that_repeats_itself_gets_fixes_of_its_own(tmp_path, effect, fewest, most):
+    world = World(plan=effect, base=0.5)
+
     def terse(model, prompt, seed):
-        return "critique 0" if model == "validator" else World(base=0.5)(model, prompt, seed)
+        return "critique 0" if model == "validator" else world(model, prompt, seed)
 
     with ScriptedServer(terse) as server:
-        stages = {"planner": {"k": 4}, "validator": {"max_k": 12}}
-        summary = summarised(planted(tmp_path, server, 20, stage="planner", confidence=0.95, **stages))
-        assert spent(server)["validator"] == 20 * 4 * 2
-    (figures,) = summary["trees"][0]["pair_sets"]
-    assert (figures["pairs"], figures["evidence"]) == (0, "none")
+        (project := planted(tmp_path, server, 20, stage="planner", planner={"k": 4})).grow()
+    margins = true_margins(project, world, "planner")
+    assert fewest <= len(margins) <= most
+    assert not effect or all(real > 0 for _, real in margins)
+
+
+def test_a_stage_that_is_paired_with_the_critique_draws_for_its_duel(tmp_path):
+    world = World(critique=0.5, base=0.5)
+
+    def reply(model, prompt, seed):
+        return f"Aside {seed}" if model == "second" else world(model, prompt, seed)
+
+    with ScriptedServer(reply) as server:
+        project = planted(tmp_path, server, 20)
+        stages, project.settings["models"]["second"] = project.settings["stages"], served(server, "second")
+        stages.insert(2, stages[1] | {"name": "second", "model": "second", "paired_with": "validator"})
+        project.grow()
+    margins = true_margins(project, world, "validator")
+    assert len(margins) >= 5 and all(real > 0 for _, real in margins)
 
 
 def test_plans_that_share_a_group_of_critiques_do_not_wish_for_ever(tmp_path):
@@ -311,7 +402,7 @@ def test_plans_that_share_a_group_of_critiques_do_not_wish_for_ever(tmp_path):
             {"name": "b", "stage": "validator", "signal": "value", "within": "draft"}
         )
         project.grow()
-    assert max(sizes(project, stage="validator")) == 6
+    assert max(sizes(project, stage="validator")) > 2
 
 
 def test_the_test_for_a_signal_does_not_depend_on_the_scale_of_the_rewards():

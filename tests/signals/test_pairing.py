@@ -82,5 +82,10 @@ def test_an_overflowed_prompt_is_no_reply_to_reject():
 
 def test_a_chosen_verdict_must_be_true_of_the_draft():
     members = [("lucky", 1, {"verdict": "correct"}), ("true", 0.5, {"verdict": "incorrect"}), ("mute", 0)]
-    assert texts(group(*members, draft_correct=False), max_per_group=1) == [("lucky", "mute")]
-    assert texts(group(*members, draft_correct=False), true_verdict=True) == [("true", "mute")]
+    assert texts(group(*members, draft_correct=False)) == [("true", "mute")]
+    unchecked = texts(group(*members, draft_correct=False), true_verdict=False, max_per_group=1)
+    assert unchecked == [("lucky", "mute")]
+
+
+def test_critiques_that_give_no_verdicts_are_paired_by_their_scores():
+    assert texts(group(("helpful", 1), ("idle", 0), draft_correct=False)) == [("helpful", "idle")]

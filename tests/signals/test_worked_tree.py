@@ -20,7 +20,7 @@ A, B = "SELECT price FROM item WHERE id = 1", "SELECT price FROM item WHERE id =
 PLANS = [fenced(A), fenced(B, "First idea."), fenced(B, "Second idea."), "I do not know."]
 KEEP, CHANGE = "keep. Conclude: correct.", "change. Conclude: incorrect."
 SPOT, MISS, LOST = "spot. Conclude: incorrect.", "miss. Conclude: correct.", "lost."
-RIGHT, RIGHT_TOO = fenced("SELECT 2.5"), fenced("SELECT 5 / 2.0")
+RIGHT, RIGHT_TOO = fenced(f"{A} + 0"), fenced(f"{A} * 1")
 WRONG, WRONG_TOO, BROKEN = fenced("SELECT 1"), fenced("SELECT 2"), fenced("SELECT nope FROM item")
 FIXES = {
     KEEP: [RIGHT, RIGHT_TOO],

@@ -5,10 +5,11 @@ from collections import Counter
 
 from support.project import served
 
+# With `confidence: 0` the tree has a fixed size, and each stage has jobs of its own.
 PAIR_SETS = [
     {"name": "planner-indep", "stage": "planner", "signal": "reward"},
-    {"name": "planner-collab", "stage": "planner", "signal": "value"},
-    {"name": "validator-collab", "stage": "validator", "signal": "value"},
+    {"name": "planner-collab", "stage": "planner", "signal": "value", "confidence": 0},
+    {"name": "validator-collab", "stage": "validator", "signal": "value", "confidence": 0},
     {"name": "fixer", "stage": "fixer", "signal": "reward"},
 ]
 

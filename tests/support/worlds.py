@@ -56,7 +56,6 @@ def planted(folder, server, questions, *, stage="validator", confidence=None, **
     usual = {"planner": {"k": 1}, "validator": {"k": 2, "output": "critique"}, "fixer": {"k": 2}}
     project = Project(
         folder,
-        fuse=True,
         models={name: served(server, name) for name in usual},
         stages=[{"name": n, "model": n, "prompt": n} | own | stages.get(n, {}) for n, own in usual.items()],
         pairs=[

@@ -24,7 +24,7 @@ class Prompt:
     text: str  # the messages through the chat template, ready for the reply
     indices: list[int]  # the samples that the tree needs before any extra ones
     tools: str | None = None  # their specs, as JSON
-    repeat: int = 0  # how many stages above put the same text to the same weights
+    repeat: int = 0  # not 0 where the tree put the same text to the same weights before: it changes the seeds
 
     @property
     def tool_specs(self) -> list[dict[str, Any]]:

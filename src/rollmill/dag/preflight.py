@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from rollmill.core.config import Config
-from rollmill.core.config.references import ancestors, require_known
+from rollmill.core.config.references import ancestors, draws_for_a_value, require_known
 from rollmill.core.errors import ConfigError, suggest
 from rollmill.dag.files import Dag
 from rollmill.engines.availability import check_model, check_model_files
@@ -48,8 +48,16 @@ def _check_fused_gpus(dag: Dag) -> None:
             raise ConfigError(
                 f"fuse: one job would hold {listed} in {tree.round.name}, which takes {needed} GPUs, and "
                 f"this machine shows {seen}. Lower `gpu_memory_share` until the models on a GPU add up to "
-                f"at most {SHARED_CAPACITY}, or set `fuse: false` to load one model at a time."
+                f"at most {SHARED_CAPACITY}, or load one model at a time: {_way_to_unfuse(dag.config)}."
             )
+
+
+def _way_to_unfuse(config: Config) -> str:
+    names = [f"'{each.name}'" for each in config.pairs if draws_for_a_value(config, each)]
+    sets = (
+        f", and set `confidence: 0` on {' and '.join(names)}, whose pairs may then be luck" if names else ""
+    )
+    return f"leave out `fuse` and `budget`{sets}"
 
 
 def check_inputs(config: Config) -> None:

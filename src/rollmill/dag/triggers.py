@@ -132,13 +132,14 @@ class Triggers:
 
     def generate(self, tree: str, name: str) -> str:
         stage = self.plan.stage(self.plan.tree(tree), name)
+        draws_on = stage.is_adaptive or self.plan.asking_for_more(self.plan.tree(tree), [name])
         return digest(
             _dump(stage, _SAMPLING | {"max_turns", "environment"}),
             _dump(self._config, {"seed", "sandbox", "grading"} if stage.many_turn else {"seed"}),
             *(self._installed(stage) if stage.many_turn else ()),
             self._config.models[stage.model].context_length,
             self.fetch_model(stage.model),
-            *(self._adapting(tree, stage) if stage.is_adaptive else ()),
+            *(self._adapting(tree, stage) if draws_on else ()),
             *([self.render(tree, name)] if stage.selects else ()),
         )
 

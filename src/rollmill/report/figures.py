@@ -84,6 +84,7 @@ class PairFigures:
     chance_pairs: float | None = None  # the pairs that chance alone would give
     tested_groups: int | None = None
     same_length: int = 0  # pairs whose sides are equally long
+    withheld: bool = False  # from the export, as luck alone may have given as many
 
     @property
     def length_bias(self) -> float | None:

@@ -69,40 +69,28 @@ def _selectors(tree: TreeFigures) -> Iterator[str]:
 
 def _evidence(config: Config, rules: PairSet, figures: PairFigures) -> str:
     stage = config.stage(rules.stage)
-    below = descendants(config, stage) or [stage]
-    last = next((each for each in reversed(below) if each.output == "answer"), stage)
-    drawn = next((each for each in below if any(each.temperatures)), below[0])
+    last = next((each for each in reversed(descendants(config, stage)) if each.output == "answer"), stage)
     these = "critiques" if stage.output == "critique" else f"answers of '{stage.name}'"
     pairs, chance = (
         f"the {counted(figures.pairs, 'pair')} of '{rules.name}'",
         round(figures.chance_pairs or 0),
     )
-    remedy = ""
-    if not rules.confidence and figures.pairs and chance > figures.pairs / 20:
-        settings = ["`confidence: 0.95` on this set"]
-        settings += [f"a `max_k` on '{drawn.name}'"] * (not drawn.is_adaptive)
-        settings += ["`fuse: true`"] * (not config.fuse)
-        remedy = f" To keep only sure pairs, set {' and '.join(settings)}."
+    if figures.withheld:
+        return f"Luck alone may have given {pairs}, so its export is empty. More tasks may show an effect."
+    if not figures.pairs:
+        return (
+            f"'{rules.name}' has no pairs, as no group of {these} held one that could be chosen over another."
+        )
     if figures.evidence == "found":
         return (
             f"The {last.name} does better after some {these} than after others. Chance alone would give "
-            f"about {chance:,} of {pairs}.{remedy}"
+            f"about {chance:,} of {pairs}."
         )
-    if figures.pairs > 2 * chance:
-        return (
-            f"This run is too small to tell whether some {these} are better than others. Chance alone would "
-            f"give about {chance:,} in place of {pairs}."
-        )
-    if not figures.tested_groups and figures.pairs:
-        return (
-            f"With only one distinct sample of '{drawn.name}' each, better {these} cannot be told from "
-            f"lucky ones, so {pairs} may be noise. Raise that stage's `k` or its `temperature`."
-        )
-    are = "is" if figures.pairs == 1 else "are"
-    verdict = f"{pairs} {are} probably noise, as chance alone would give about {chance:,}"
+    if rules.confidence or figures.pairs > 2 * chance:
+        return f"Chance alone would give about {chance:,} of {pairs}."
     return (
-        f"The {last.name} does no better after some {these} than after others, as far as this run can tell: "
-        f"{verdict if figures.pairs else f'{rules.name!r} has no pairs'}.{remedy}"
+        f"The {last.name} does no better after some {these} than after others, as far as this run can tell. "
+        f"With `confidence: 0`, chance alone would give about {chance:,} in place of {pairs}."
     )
 
 

@@ -3,10 +3,11 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollmill.core.config import Config
+from rollmill.core.config.stages import PairSet
 from rollmill.core.plan import Plan, Tree
 from rollmill.report.bills import bills, chat_notes
 from rollmill.report.comparisons import comparisons, stage_gains
@@ -26,7 +27,7 @@ from rollmill.report.notes import notes
 from rollmill.report.reader import open_catalog
 from rollmill.report.selection import with_selectors
 from rollmill.report.statistics import Cluster, accuracy_interval, pass_at_k
-from rollmill.signals.evidence import beats_luck, is_found
+from rollmill.signals.evidence import beats_luck, is_found, is_noise
 from rollmill.store.atomic import write_json
 from rollmill.store.layout import Layout
 
@@ -52,7 +53,7 @@ def write_summary(config: Config) -> None:
                 stages[tree.name],
                 pairs[tree.name],
                 sum(row["signal"] == "value" for rows in pairs.values() for row in rows),
-                {each.name for each in config.pairs if each.confidence},
+                {each.name: each for each in config.pairs},
             )
             for tree in plan.trees
         ]
@@ -88,7 +89,7 @@ def _tree(
     stages: Sequence[Sums],
     pairs: Sequence[Sums],
     tests: int,
-    duelled: Collection[str],
+    pair_sets: Mapping[str, PairSet],
 ) -> TreeFigures:
     by: dict[str, dict[str, Scores]] = defaultdict(dict)
     for (trait, label), rows in itertools.groupby(slices, lambda row: (row["trait"], row["label"])):
@@ -114,21 +115,22 @@ def _tree(
         else None,
         stages=[_stage(row, by["stage"].get(row["stage"]), gains.get(row["stage"])) for row in stages],
         by={trait: by[trait] for trait in TRAITS},
-        pair_sets=[_pair_set(row, tests, is_duelled=row["pair_set"] in duelled) for row in pairs],
+        pair_sets=[_pair_set(row, pair_sets[row["pair_set"]], tests) for row in pairs],
         disputed=disputed,
     )
 
 
-def _pair_set(row: Sums, tests: int, *, is_duelled: bool) -> PairFigures:
+def _pair_set(row: Sums, rules: PairSet, tests: int) -> PairFigures:
     sums = row.pop("spread"), row.pop("spread_squares"), row.pop("spread_tasks")
     found = row.pop("certain_differences") or is_found(*sums, max(tests, 1))
-    found = found or (is_duelled and beats_luck(row["pairs"], row["chance_pairs"]))
+    found = found or (rules.confidence and beats_luck(row["pairs"], row["chance_pairs"]))
     # Shuffling takes all variation for luck. Where some of it is real, only the rest can make chance pairs.
     noise = row.pop("noise")
     lucky = noise / (noise + sums[0]) if found and sums[0] > 0 else 1
     tested = {"evidence": "found" if found else "none", "chance_pairs": round(row["chance_pairs"] * lucky, 1)}
     return PairFigures(
-        **row | (tested if row["signal"] == "value" else {"chance_pairs": None, "tested_groups": None})
+        **row | (tested if row["signal"] == "value" else {"chance_pairs": None, "tested_groups": None}),
+        withheld=is_noise(rules, row["pairs"], row["chance_pairs"]),
     )
 
 

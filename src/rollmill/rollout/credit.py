@@ -4,7 +4,6 @@ Every mean is over the first `k` samples of each group. Extra ones were drawn be
 out, so a mean that held them would be biased.
 """
 
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -29,7 +28,7 @@ class Sequels:
     first: int = 1  # how many of them are among the first `k`
     most: int = 1  # that the stage may draw
     stage: Stage | None = None  # that is drawn; None for a certain value
-    sibling: Node | None = None  # of the next draw; None once a draw has repeated the luck of an earlier one
+    following: Node | None = None  # the next draw, if the stage may draw another
 
     def head(self, count: int) -> list[float]:
         """The first draws. A certain value repeats for free."""
@@ -220,23 +219,21 @@ class Ledger:
         return self.places[sample_id(sample.group_id, 0) if sample.extra else own_id][0].draft_id
 
     def _draws(self, first: list[Standing]) -> Sequels:
-        """They end at the first that repeats a prompt or a greedy reply, and so the luck, of an earlier one.
-
-        To pass over only that one would favour the kinds of draw that never repeat.
-        """
-        stage, extras = self.tree.stages[first[0].path.count(".")], itertools.count(len(first))
-        more = (self.standings.get(f"{first[0].parent}.{index}") for index in extras)
-        values, seen = list[float](), set[str]()
-        for node in first if stage.paired_with else itertools.chain(first, more):
-            if node is None or node.path not in self._values:
-                break
+        """One that repeats a prompt or a greedy reply, and so the luck, of an earlier one is passed over."""
+        stage = self.tree.stages[first[0].path.count(".")]
+        paths = {index: f"{first[0].parent}.{index}" for index in range(stage.k, stage.most_draws)}
+        missing = next((index for index, path in paths.items() if path not in self._values), None)
+        more = [self.standings[paths[index]] for index in range(stage.k, missing or stage.most_draws)]
+        values, seen, independent = list[float](), set[str](), 0
+        for at, node in enumerate([*first, *more]):
             own = [self.tree.samples[each.sample_id] for each in self._subtree(node) if each.sample_id]
-            luck = {each.cache_key for at, each in enumerate(own) if each.temperature or not at}
-            if luck & seen:
-                return Sequels(values, min(len(first), len(values)), max(len(first), stage.max_k or 0), stage)
-            seen |= luck
-            values.append(self._values[node.path])
-        return Sequels(values, len(first), max(len(first), stage.max_k or 0), stage, first[0])
+            luck = {each.cache_key for each in own if each.temperature or each is own[0]}
+            if not luck & seen:
+                seen |= luck
+                values.append(self._values[node.path])
+                independent += at < len(first)
+        following = extra_node(first[0], missing) if missing else None
+        return Sequels(values, independent, len(first) + len(paths), stage, following)
 
     def _subtree(self, node: Standing) -> list[Standing]:
         nodes = [node]

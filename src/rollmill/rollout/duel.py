@@ -14,8 +14,9 @@ from typing import Literal
 
 RISING_LEAD = 0.15  # how much more lead each draw asks for, since luck grows with the draws
 PACE = 0.3  # a lead that grows more slowly than this is given up, as settling it would cost too much
-# Luck is worked out for draws that are 0 or 1, which vary the most. This leaves room for other kinds.
-SAFETY = 0.8
+# The share of the allowed risk that luck may take. Few groups hold a difference that can be settled, so with
+# all of it the lucky pairs would be many among the pairs, though few among the groups.
+SAFETY = 0.2
 _RATES = (0.5, 0.4, 0.3, 0.2)
 
 
@@ -65,6 +66,11 @@ def luck(duel: Duel, rate: float) -> float:
                     following[lead + step] += chance * share
         leads = following
     return settled
+
+
+def luck_after_a_lead(duel: Duel, rate: float) -> float:
+    """The same among the groups whose first draws gave some member a lead."""
+    return luck(duel, rate) / sum(_first_leads(duel.members, duel.first, rate).values())
 
 
 @functools.cache

@@ -6,15 +6,16 @@ taken to differ and every `when` to hold, so those counts are upper bounds.
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from rollmill.core.config import Config
 from rollmill.core.config.price import Price
-from rollmill.core.config.references import ancestors, mixed_stages
+from rollmill.core.config.references import ancestors, drawn_for, mixed_stages
 from rollmill.core.errors import InputError
 from rollmill.core.generation import ModelFiles
 from rollmill.core.plan import Plan, Tree
+from rollmill.core.task import TRAIN_SPLIT
 from rollmill.environments.judges import Judges
 from rollmill.environments.loader import Environments
 from rollmill.rollout.prepare import print_audit, questions_of, tasks_of
@@ -34,11 +35,11 @@ class Cost:
     cached: int = 0
     prompt_tokens: int = 0  # of the distinct prompts that are still to be sampled
     exact: bool = True
-    most: int = 0  # generations, if every group draws all that its `max_k` allows
+    most: int = 0  # generations, if every group draws all the extra ones that it may
     # Of the new generations, where the model has a `price`.
     least_money: float | None = None  # for the prompts alone
     most_money: float | None = None  # if every reply fills `max_tokens` and is asked for on its own
-    money_each: float = 0  # the most for a generation, on average, by which those of `max_k` are priced
+    money_each: float = 0  # the most for a generation, on average, by which extra ones are priced
 
     @property
     def extra_money(self) -> float:
@@ -64,22 +65,30 @@ def estimate(config: Config, jobs: int = 1) -> list[Cost]:
                 trees = [TaskTree(task) for task in own[start : start + TASKS_AT_ONCE]]
                 for stage in stages:
                     stage.grow(trees)
-            costs += [replace(each.cost, most=_most(plan, tree, each.cost, len(own))) for each in stages]
+            most = _most(plan, tree, {each.cost.stage: each.cost.generations for each in stages})
+            costs += [replace(each.cost, most=most[each.cost.stage]) for each in stages]
     return costs
 
 
-def _most(plan: Plan, tree: Tree, cost: Cost, tasks: int) -> int:
-    """Extra samples above multiply this stage's only where a value is wanted of them."""
-    config, stage = plan.config, plan.stage(tree, cost.stage)
-    above = [plan.stage(tree, each.name) for each in ancestors(config, stage)]
-    grown = [e for e in above if any(s.signal == "value" for s in plan.asking_for_more(tree, [e.name]))]
-    draws_on = stage.is_adaptive and (
-        plan.asking_for_more(tree, [stage.name]) or stage.name in mixed_stages(config)
-    )
-    own = cost.generations * (stage.max_k or 0) // stage.k if draws_on else cost.generations
-    fixed = math.prod(each.k for each in (*above, stage) if not each.paired_with)
-    below_extras = tasks * fixed * (math.prod((each.max_k or 0) / each.k for each in grown) - 1)
-    return own if stage.selects else own + round(below_extras)
+def _most(plan: Plan, tree: Tree, generations: Mapping[str, int]) -> Counter[str]:
+    """Each stage's generations with the extra ones: its own, and those below an extra one that needs them."""
+    config, own, grown = plan.config, Counter[str](), Counter[str]()
+    for rules in plan.asking_for_more(tree, generations):
+        groups = math.ceil(generations[rules.stage] / config.stage(rules.stage).k)
+        for stage in drawn_for(config, rules):
+            is_duel = stage.name != rules.stage
+            extra = 2 * (stage.most_draws - stage.k) if is_duel else stage.most_draws - stage.k
+            if rules.signal == "value":
+                grown[stage.name] += groups * extra
+            else:  # sets by reward share their draws
+                own[stage.name] = groups * extra
+    for name in mixed_stages(config) if tree.split == TRAIN_SPLIT else ():
+        stage = config.stage(name)
+        own[name] = math.ceil(generations[name] / stage.k) * (stage.most_draws - stage.k)
+    for stage in (each for each in config.stages if not each.selects):
+        above = max((grown[each.name] for each in ancestors(config, stage)), default=0)
+        grown[stage.name] += above * (1 if stage.paired_with else stage.k)
+    return Counter(generations) + own + grown
 
 
 class _StageEstimate:

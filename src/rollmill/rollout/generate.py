@@ -162,7 +162,7 @@ class _Spender:
 
     def __init__(self, shard: Shard, stages: Sequence[Stage]) -> None:
         config, adaptive = shard.config, [stage.name for stage in stages if stage.is_adaptive]
-        self._pair_sets = Plan(config).asking_for_more(shard.tree, adaptive)
+        self._pair_sets = Plan(config).asking_for_more(shard.tree, [stage.name for stage in stages])
         self._mixed = [name for name in mixed_stages(config) if name in adaptive]
         self.is_adaptive = bool(self._pair_sets or self._mixed)
         self.purse = Purse(config.budget, len(shard.tasks())) if config.budget and self.is_adaptive else None

@@ -2,14 +2,13 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from rapidfuzz.distance import Levenshtein
 
 from rollmill.core.config.stages import PairSet
-from rollmill.core.errors import ConfigError
 from rollmill.core.generation import NO_REPLY
 from rollmill.core.ids import number
 from rollmill.core.records import Credit, Grade, Sample
@@ -52,16 +51,22 @@ class Contest:
 
 def groups_of(ledger: Ledger, rules: PairSet) -> list[list[ScoredSample]]:
     groups: dict[str | None, list[ScoredSample]] = defaultdict(list)
-    tree = ledger.tree
+    tree, first_only = ledger.tree, rules.signal == "value" and not rules.confidence
     for row in (each for each in ledger.credit if each.stage == rules.stage):
         score = ledger.value(row.sample_id) if rules.signal == "value" else row.reward or 0.0
-        if score is not None:
-            draft_correct = tree.grades[row.draft_id].correct if row.draft_id else None
+        if score is not None and not (first_only and ledger.places[row.sample_id][0].extra):
+            draft = tree.grades.get(row.draft_id or "")
+            draft_correct = bool(draft.correct and not draft.flags) if draft else None
             member = ScoredSample(
                 tree.samples[row.sample_id], tree.grades[row.sample_id], row, score, draft_correct
             )
             groups[row.draft_id if rules.within == "draft" else row.group_id].append(member)
     return list(groups.values())
+
+
+def needs_duel(ledger: Ledger, group: Sequence[ScoredSample], rules: PairSet) -> bool:
+    """Whether chance has a say in the members' scores, and the set wants to be sure of them."""
+    return bool(rules.confidence) and any(ledger.sequels(each.sample.sample_id).stage for each in group)
 
 
 def contest(ledger: Ledger, group: Sequence[ScoredSample], rules: PairSet) -> Contest | None:
@@ -72,39 +77,33 @@ def contest(ledger: Ledger, group: Sequence[ScoredSample], rules: PairSet) -> Co
     first = min((each.first for each in drawn), default=1)
     totals = {sample_id: round(sum(each.head(first)), DIGITS) for sample_id, each in sequels.items()}
     ranked = sorted(members, key=lambda each: (-totals[each.sample.sample_id], not each.text))
-    best = next((each for each in ranked if _may_be_chosen(each, rules)), None)
+    best = next(iter(_eligible(ranked, rules)), None)
     others = [each for each in ranked if best and each.text != best.text]
     if not best or not others:
         return None
     sides = best, min(others, key=lambda each: totals[each.sample.sample_id])
-    ahead, behind = (sequels[side.sample.sample_id] for side in sides)
-    if not (ahead.stage or behind.stage):
-        return Contest(sides, (ahead, behind), None, 1, "settled" if margin(*sides) > 0 else "given_up")
-    if outside := [value for value in (*ahead.values, *behind.values) if not 0 <= value <= 1]:
-        raise ConfigError(
-            f"Pair set '{rules.name}': `confidence` needs rewards from 0 to 1, and task "
-            f"'{best.sample.task_id}' has {outside[0]:g}. Scale the environment's score."
-        )
-    most = min(each.most for each in (ahead, behind) if each.stage)
+    both = ahead, behind = sequels[best.sample.sample_id], sequels[sides[1].sample.sample_id]
+    if not (chancy := [each for each in both if each.stage]):
+        return Contest(sides, both, None, 1, "settled" if margin(*sides) > 0 else "given_up")
     rivals = len({ledger.endings(each.sample.sample_id) for each in members})
-    duel = duel_for(max(rivals, 2), first, most, rules.confidence or 0)
-    at_hand = min(len(each.values) for each in (ahead, behind) if each.stage)
-    for draws in range(first, at_hand + 1):
-        lead = round(sum(ahead.head(draws)) - sum(behind.head(draws)), DIGITS)
+    duel = duel_for(max(rivals, 2), first, min(each.most for each in chancy), rules.confidence or 0)
+    for draws in range(first, min(len(each.values) for each in chancy) + 1):
+        won, lost = ahead.head(draws), behind.head(draws)
+        low, high = min(0, *won, *lost), max(1, *won, *lost)  # a duel counts in wins, whatever the scale
+        lead = round((sum(won) - sum(lost)) / (high - low), DIGITS)
         if (state := duel.state(draws, lead)) != "open":
             break
-    is_spent = any(each.stage and not each.sibling and len(each.values) <= draws for each in (ahead, behind))
-    state = "given_up" if state == "open" and is_spent else state
-    scored = (
-        replace(sides[0], score=_estimate(ahead, draws)),
-        replace(sides[1], score=_estimate(behind, draws)),
+    if state == "open" and any(not each.following and len(each.values) <= draws for each in chancy):
+        state = "given_up"
+
+    def scored(side: ScoredSample, own: Sequels) -> ScoredSample:
+        """A duel ends at a lucky moment for its winner, so each side's mean gets a win and a loss."""
+        mean = (sum(own.head(draws)) + high + low) / (draws + 2) if own.stage else own.values[0]
+        return replace(side, score=round(mean, DIGITS))
+
+    return Contest(
+        (scored(best, ahead), scored(sides[1], behind)), both, duel, draws, state, duel.promise(draws, lead)
     )
-    return Contest(scored, (ahead, behind), duel, draws, state, duel.promise(draws, lead))
-
-
-def _estimate(sequels: Sequels, draws: int) -> float:
-    """A duel ends at a lucky moment, so a plain mean would flatter its winner. This adds a win and a loss."""
-    return round((sum(sequels.head(draws)) + 1) / (draws + 2), DIGITS) if sequels.stage else sequels.values[0]
 
 
 def choose_pairs(
@@ -113,7 +112,7 @@ def choose_pairs(
     """Chosen and rejected sides: the best pair first, then those that reuse the fewest texts."""
     replied = (each for each in reversed(group) if each.sample.finish_reason not in NO_REPLY)
     distinct = {(e.sample.group_id, e.text, e.score, e.sample.finish_reason): e for e in replied}.values()
-    eligible = [each for each in distinct if _may_be_chosen(each, rules)]
+    eligible = _eligible(distinct, rules)
     best_sound = max((each.score for each in eligible if not each.grade.fragile), default=-math.inf)
     ranked = sorted(
         (
@@ -140,11 +139,12 @@ def margin(chosen: ScoredSample, rejected: ScoredSample) -> float:
     return round(chosen.score - rejected.score, DIGITS)
 
 
-def _may_be_chosen(member: ScoredSample, rules: PairSet) -> bool:
-    if not member.is_whole or not member.text or member.grade.flags:
-        return False
-    truth = "correct" if member.draft_correct else "incorrect"
-    return not rules.true_verdict or member.grade.verdict == truth
+def _eligible(group: Collection[ScoredSample], rules: PairSet) -> list[ScoredSample]:
+    """The members that may be chosen. A prompt need not ask for verdicts, so they count only where given."""
+    sound = [each for each in group if each.is_whole and each.text and not each.grade.flags]
+    if rules.true_verdict and any(each.grade.verdict for each in group):
+        return [e for e in sound if e.grade.verdict == ("correct" if e.draft_correct else "incorrect")]
+    return sound
 
 
 def _rank(chosen: ScoredSample, rejected: ScoredSample, rules: PairSet, seed: int) -> tuple[float, ...]:

@@ -11,7 +11,7 @@ from rollmill.core.config.references import ancestors
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import InputError, PromptError
 from rollmill.core.generation import Message
-from rollmill.core.ids import digest
+from rollmill.core.ids import digest, number
 from rollmill.core.records import Node, Prompt, sample_id
 from rollmill.core.task import Task
 from rollmill.environments.base import Environment
@@ -23,6 +23,7 @@ from rollmill.prompts.conversation import check_tool_calls
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.templates import StageTemplate
 from rollmill.rollout.credit import Ledger
+from rollmill.rollout.draws import SEED_RANGE
 from rollmill.rollout.faults import Faults
 from rollmill.rollout.knockout import grade_choices, next_matches
 from rollmill.rollout.stored import Shard, model_files
@@ -126,6 +127,10 @@ class Brancher:
                 nodes.append(node(path=prefix + SKIPPED_STEP, group_id=None, sample_id=None))
                 continue
             prompt = self._prompt(task, self._template.messages(visible), asked)
+            if extra and any(stage.temperatures) and (prompt.group_id in asked or prompt.group_id in prompts):
+                # An extra draw is evidence only if the luck below it is its own.
+                own = digest(prompt.group_id, parent)[:20]
+                prompt = replace(prompt, group_id=own, repeat=1 + number(parent) % SEED_RANGE)
             prompt = prompts.setdefault(prompt.group_id, prompt)
             for index in self._indices(task, lineage):
                 group = prompt.group_id

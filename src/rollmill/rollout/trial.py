@@ -25,7 +25,7 @@ def narrowed(config: Config, tasks: int) -> Config:
             "cache": config.cache_folder,
             "output": Layout(config.output).trial,
         }
-        | {"shards": 1, "rounds": 1, "warm_start": {}, "train": {}, "arms": {}, "budget": None}
+        | {"shards": 1, "rounds": 1, "pairs": (), "warm_start": {}, "train": {}, "arms": {}, "budget": None}
     )
 
 

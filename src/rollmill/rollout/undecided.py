@@ -10,7 +10,7 @@ from rollmill.core.config.stages import PairSet, Stage
 from rollmill.core.records import Node
 from rollmill.rollout.credit import Ledger
 from rollmill.rollout.group_rewards import is_mixed
-from rollmill.rollout.pairing import ScoredSample, choose_pairs, contest, groups_of
+from rollmill.rollout.pairing import ScoredSample, choose_pairs, contest, groups_of, needs_duel
 from rollmill.rollout.tree import TaskTree, extra_node
 
 # One at a time wastes nothing. A long run of failures earns larger steps, which save round trips.
@@ -33,7 +33,7 @@ def undecided(tree: TaskTree, pair_sets: Sequence[PairSet], mixed: Sequence[str]
         stage = stages[rules.stage]
         is_own = rules.signal == "reward" or stage is tree.stages[-1]
         for group in _first_groups(ledger, rules):
-            if rules.confidence and not is_own:
+            if needs_duel(ledger, group, rules):
                 wishes += _for_a_duel(ledger, group, rules)
             elif not choose_pairs(group, rules, seed=0):
                 wishes += _for_more_members(ledger, group, stage, with_sequels=not is_own)
@@ -73,6 +73,5 @@ def _for_more_members(
 
 def _for_a_duel(ledger: Ledger, group: Sequence[ScoredSample], rules: PairSet) -> Iterator[Wish]:
     if (found := contest(ledger, group, rules)) and found.state == "open":
-        short = [side.sibling for side in found.sequels if side.sibling and len(side.values) <= found.draws]
-        nodes = tuple(extra_node(sibling, found.draws) for sibling in short)
+        nodes = tuple(s.following for s in found.sequels if s.following and len(s.values) <= found.draws)
         yield Wish(nodes, with_sequels=True, promise=found.promise)

@@ -9,7 +9,7 @@ from statistics import NormalDist, fmean, variance
 from rollmill.core.config.stages import PairSet
 from rollmill.core.ids import number
 from rollmill.rollout.credit import Ledger, Sequels
-from rollmill.rollout.duel import luck
+from rollmill.rollout.duel import luck_after_a_lead
 from rollmill.rollout.pairing import ScoredSample, choose_pairs, contest
 
 SHUFFLES = 3
@@ -58,6 +58,11 @@ def beats_luck(pairs: int, chance_pairs: float) -> bool:
     return pairs > expected + 3 * math.sqrt(expected)
 
 
+def is_noise(rules: PairSet, pairs: int, chance_pairs: float) -> bool:
+    """Whether a set that wants sure pairs has no more than luck may give. It then exports none."""
+    return bool(rules.confidence) and 0 < pairs <= chance_pairs + 3 * math.sqrt(chance_pairs)
+
+
 def pairs_by_luck(ledger: Ledger, group: Sequence[ScoredSample], rules: PairSet) -> float:
     """How many pairs this group would give on average if its draws had nothing to do with its members."""
     endings = [ledger.endings(each.sample.sample_id) for each in group]
@@ -69,7 +74,12 @@ def pairs_by_luck(ledger: Ledger, group: Sequence[ScoredSample], rules: PairSet)
         return 0.0
     if rules.confidence:
         found = contest(ledger, group, rules)
-        return luck(found.duel, round(min(max(fmean(pool), 0), 1), 1)) if found and found.duel else 0.0
+        if not (found and found.duel):
+            return 0.0
+        ahead, behind = (sum(side.head(found.duel.first)) for side in found.sequels)
+        low, high = min(0, *pool), max(1, *pool)
+        rate = min(max(round((fmean(pool) - low) / (high - low), 1), 0.1), 0.9)
+        return luck_after_a_lead(found.duel, rate) if ahead > behind else 0.0
     chance, pairs = random.Random(number(group[0].sample.group_id)), 0
     for _ in range(SHUFFLES):
         dealt = iter(chance.sample(pool, len(pool)))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from rollmill.core.config.stages import PairSet
 from rollmill.core.records import Leaf, Pair, PairYield
 from rollmill.rollout.credit import DIGITS, Ledger
-from rollmill.rollout.pairing import ScoredSample, choose_pairs, contest, groups_of, margin
+from rollmill.rollout.pairing import ScoredSample, choose_pairs, contest, groups_of, margin, needs_duel
 from rollmill.rollout.stored import Shard
 from rollmill.rollout.tree import task_trees
 from rollmill.signals.evidence import distinct_sequels, noise, pairs_by_luck, spread
@@ -41,7 +41,8 @@ class PairBuilder:
         groups, leaves = groups_of(ledger, self.rules), {leaf.path: leaf for leaf in ledger.leaves}
         for group in groups:
             signal = len({each.score for each in group}) > 1
-            pairs, draws = self._choose(ledger, group) if signal else ([], None)
+            pairs, draws = self._choose(ledger, group)
+            signal |= bool(pairs)  # a duel reads other draws than the first values do
             self._count(groups=1, groups_without_signal=not signal, groups_with_pairs=bool(pairs))
             for chosen, rejected in pairs:
                 single_leaf = self.rules.signal == "reward" or (
@@ -103,9 +104,7 @@ class PairBuilder:
         self, ledger: Ledger, group: Sequence[ScoredSample]
     ) -> tuple[list[tuple[ScoredSample, ScoredSample]], int | None]:
         """The pairs and, for a duel, the draws that settled it."""
-        if (
-            not self.rules.confidence or ledger.tree.stages[-1].name == self.rules.stage
-        ):  # its values are certain
+        if not needs_duel(ledger, group, self.rules):
             return choose_pairs(group, self.rules, self._seed), None
         found = contest(ledger, group, self.rules)
         if not found or found.state != "settled" or margin(*found.sides) < self.rules.min_margin:

@@ -47,7 +47,7 @@ def estimate(
             continue
         low, high = sum(c.least_money or 0 for c in own), sum(c.most_money or 0 for c in own)
         extra = sum(cost.extra_money for cost in own)
-        more = f"The extra draws of `max_k` can add about {money(extra)}. " if extra else ""
+        more = f"Extra draws can add about {money(extra)}. " if extra else ""
         limit = "" if model.max_cost is None else f", and `max_cost` is {money(model.max_cost)}"
         typer.echo(
             f"{bill.model}: the new generations cost from about {money(low)}, for the prompts alone, to "
@@ -56,7 +56,9 @@ def estimate(
         )
     if adaptive := [cost for cost in costs if cost.most > cost.generations]:
         least, most = sum(cost.generations for cost in costs), sum(cost.most for cost in costs)
-        typer.echo(f"With `max_k`, the run takes from {least:,} generations, as above, to at most {most:,}:")
+        typer.echo(
+            f"With extra draws, the run takes from {least:,} generations, as above, to at most {most:,}:"
+        )
         for cost in adaptive:
             typer.echo(f"  {cost.tree} {cost.stage}: {cost.generations:,} to {cost.most:,}")
         if budget := config.budget:

@@ -8,7 +8,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from rollmill.core.config.references import check_references
+from rollmill.core.config.references import check_references, must_fuse
 from rollmill.core.config.root import Config
 from rollmill.core.errors import ConfigError, InputError
 from rollmill.core.text import read_text
@@ -65,7 +65,7 @@ def parse_config(settings: Mapping[str, Any]) -> Config:
     except ValidationError as error:
         raise ConfigError(_describe(_most_telling(error.errors()))) from None
     check_references(config)
-    return config
+    return config.model_copy(update={"fuse": config.fuse or must_fuse(config)})
 
 
 def _most_telling(errors: list[ErrorDetails]) -> ErrorDetails:
@@ -117,6 +117,8 @@ def apply_preset(settings: Mapping[str, Any]) -> dict[str, Any]:
         filled["models"] = {name: _in_bare_format(model) for name, model in models.items()}
     if isinstance(stages := filled.get("stages"), list | tuple):
         filled["stages"] = [_with_mats_prompt(stage) for stage in stages]
+    if isinstance(pairs := filled.get("pairs"), list | tuple):
+        filled["pairs"] = [_by_the_mats_rule(pair_set) for pair_set in pairs]
     return filled
 
 
@@ -128,6 +130,12 @@ def _in_bare_format(model: Any) -> Any:
     if isinstance(model, dict) and (model.get("chat_template") or model.get("api") == "chat"):
         return model
     return _with_defaults(model, chat_format="qwen")
+
+
+def _by_the_mats_rule(pair_set: Any) -> Any:
+    if isinstance(pair_set, dict) and pair_set.get("signal") == "value":
+        return _with_defaults(pair_set, confidence=0, true_verdict=False)
+    return pair_set
 
 
 def _with_mats_prompt(stage: Any) -> Any:

@@ -33,15 +33,10 @@ def advice(config: Config) -> list[str]:
     for position, pair_set in enumerate(config.pairs):
         stage = config.stage(pair_set.stage)
         drawn = next((each for each in descendants(config, stage) if any(each.temperatures)), None)
-        if pair_set.confidence and drawn and (most := drawn.max_k or drawn.k) < FEWEST_TO_SETTLE:
+        if pair_set.confidence and drawn and drawn.most_draws < FEWEST_TO_SETTLE:
             notes.append(
-                f"pairs[{position}]: each sample of '{drawn.name}' is one piece of evidence, and {most} can "
-                "seldom settle a pair. Give that stage a `max_k` such as 12."
-            )
-        if pair_set.signal == "value" and drawn and stage.is_adaptive and not pair_set.confidence:
-            notes.append(
-                f"pairs[{position}]: '{stage.name}' draws on until two values differ, which luck alone "
-                f"will bring about. Set `confidence` on '{pair_set.name}', and `max_k` on '{drawn.name}'."
+                f"pairs[{position}]: each sample of '{drawn.name}' is one piece of evidence, and "
+                f"{drawn.max_k} can seldom settle a pair. Remove that stage's `max_k`, or raise it."
             )
         if (stage.max_k or stage.k) == 1 and pair_set.within == "prompt" and not stage.selects:
             follows_critique = any(above.output == "critique" for above in ancestors(config, stage))
@@ -83,10 +78,25 @@ def descendants(config: Config, stage: Stage) -> list[Stage]:
 def drawn_for(config: Config, pair_set: PairSet) -> list[Stage]:
     """The stages that this set can make draw more than `k`: its own or, for a duel, those below."""
     stage = config.stage(pair_set.stage)
-    below = descendants(config, stage) if pair_set.confidence else []
-    # A duel draws at the first stage that chance decides, and one that is skipped or greedy decides nothing.
-    reach = next((at for at, each in enumerate(below) if _always_varies(each)), len(below))
-    return [each for each in below[: reach + 1] or [stage] if each.is_adaptive]
+    if pair_set.signal == "value" and not pair_set.confidence:
+        return []
+    below = [each for each in descendants(config, stage) if any(each.temperatures) and pair_set.confidence]
+    if not below:
+        return [stage] if stage.is_adaptive else []
+    # A duel draws at the first stage that chance decides, and one that is skipped decides nothing.
+    reach = next((at for at, each in enumerate(below) if _always_runs(each)), len(below))
+    return [each for each in below[: reach + 1] if each.most_draws > each.k]
+
+
+def draws_for_a_value(config: Config, pair_set: PairSet) -> bool:
+    """Such a set decides on draws by what later stages did, so one job must grow them all."""
+    later = descendants(config, config.stage(pair_set.stage))
+    return pair_set.signal == "value" and bool(later and drawn_for(config, pair_set))
+
+
+def must_fuse(config: Config) -> bool:
+    shares_a_budget = bool(config.budget) and len(config.stages) > 1
+    return shares_a_budget or any(draws_for_a_value(config, each) for each in config.pairs)
 
 
 def mixed_stages(config: Config) -> list[str]:
@@ -101,8 +111,8 @@ def mixed_stages(config: Config) -> list[str]:
     ]
 
 
-def _always_varies(stage: Stage) -> bool:
-    return any(stage.temperatures) and stage.when is None and stage.families is None
+def _always_runs(stage: Stage) -> bool:
+    return stage.when is None and stage.families is None
 
 
 def require_known(key: str, kind: str, name: str, known: Iterable[str]) -> None:
@@ -199,33 +209,26 @@ def _check_pair_set(config: Config, key: str, pair_set: PairSet) -> None:
     require_known(f"{key}.stage", "stage", pair_set.stage, (stage.name for stage in config.stages))
     stage = config.stage(pair_set.stage)
     if stage.selects:
-        for name in pair_set.model_dump(exclude_defaults=True, exclude={"name", "stage", "max_per_group"}):
+        allowed = {"name", "stage", "max_per_group", "true_verdict"}
+        for name in pair_set.model_dump(exclude_defaults=True, exclude=allowed):
             raise ConfigError(
                 f"{key}.{name}: a selector's pairs are always right against wrong. Remove this key."
             )
     if stage.output == "critique" and pair_set.signal == "reward":
         raise ConfigError(f"{key}.signal: a critique has no reward of its own. Use `signal: value`.")
-    if stage.output != "critique" and pair_set.true_verdict:
-        raise ConfigError(f"{key}.true_verdict: stage '{stage.name}' writes no critiques. Remove this key.")
     if pair_set.within == "draft" and not ancestors(config, stage):
         raise ConfigError(f"{key}.within: stage '{stage.name}' has no draft above it. Remove this key.")
-    drawn = drawn_for(config, pair_set)
-    if drawn and pair_set.signal == "value" and descendants(config, stage) and not config.fuse:
-        raise ConfigError(
-            f"{key}: '{pair_set.name}' draws more of '{drawn[0].name}', up to its `max_k`. A value is "
-            "known only once the later stages have run. Set `fuse: true`, so that one job grows them all."
-        )
 
 
 def _check_budget(config: Config) -> None:
     if not config.budget:
         return
-    if not any(stage.is_adaptive for stage in config.stages):
+    if not any(stage.is_adaptive for stage in config.stages) and not any(
+        drawn_for(config, pair_set) for pair_set in config.pairs
+    ):
         raise ConfigError("budget: it limits what is drawn beyond `k`, and no stage has a `max_k`. Add one.")
-    if config.shards > 1 or (len(config.stages) > 1 and not config.fuse):
-        raise ConfigError(
-            "budget: one job must see every group to share it out. Set `fuse: true` and `shards: 1`."
-        )
+    if config.shards > 1:
+        raise ConfigError("budget: one job must see every group to share it out. Set `shards: 1`.")
 
 
 def _check_rounds(config: Config) -> None:

@@ -29,9 +29,10 @@ class Config(Section):
     environments: dict[Name, dict[str, Any]] = Field(default_factory=dict)
     """Your own environments by name. `class` is `file.py:Class` or `module:Class`; other keys go to it."""
     fuse: bool = False
-    """One job grows every stage of its shard, so that no stage waits for the one before it to end."""
+    """One job grows every stage of its shard, so that no stage waits for the one before it to end. A run
+    whose extra draws need that does it by itself."""
     budget: Budget | None = None
-    """A limit on what `max_k` may add, which is then spent on the groups most likely to give a pair."""
+    """A limit on the draws beyond `k`, which is then spent on the groups most likely to give a pair."""
     preset: Literal["mats"] | None = None
     """Defaults that suit MATS-style checkpoints."""
     output: Place = Path("results")

@@ -1,6 +1,6 @@
 """The levels of the tree and the pairs that are drawn from them."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -8,6 +8,7 @@ from rollmill.core.config.section import Name, Section, complaint
 from rollmill.core.generation import Sampling
 
 DEFAULT_BASH_TURNS, DEFAULT_CANDIDATES = 20, 5
+DEFAULT_CONFIDENCE, DEFAULT_MOST_DRAWS = 0.95, 24
 
 
 class Stage(Section):
@@ -29,7 +30,8 @@ class Stage(Section):
     k: Annotated[int, Field(ge=1, le=1024)] = 1
     """Samples of each prompt."""
     max_k: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """After `k`, a group of the train split draws up to this many while a pair set still lacks its pair."""
+    """After `k`, a group of the train split draws up to this many while a pair set still lacks its pair.
+    It also limits the draws that settle a pair by `value` above this stage, which by default go up to 24."""
     subtrees: Literal["answer", "result"] = "answer"
     """With `result`, answers that gave the same result share one subtree, whose prompts show the first."""
     temperature: NonNegativeFloat | Annotated[tuple[NonNegativeFloat, ...], Field(min_length=1)] = 0.7
@@ -114,6 +116,10 @@ class Stage(Section):
         return (self.max_k or 0) > self.k
 
     @property
+    def most_draws(self) -> int:
+        return self.max_k or max(self.k, DEFAULT_MOST_DRAWS)
+
+    @property
     def variable(self) -> str:
         return self.name.replace("-", "_")
 
@@ -164,10 +170,18 @@ class PairSet(Section):
     """The least difference in score. A difference of zero never pairs."""
     rejected: Literal["lowest", "hardest", "errors_first", "random"] = "lowest"
     """Prefer the lowest score, the nearest text by edit distance, answers that failed to run, or any."""
-    true_verdict: bool = False
-    """A chosen critique's verdict must be true of its draft."""
-    confidence: Annotated[float, Field(ge=0.5, le=0.9999)] | None = None
-    """For `signal: value`, such as 0.95: of groups whose members are truly equal, at most 5% yield a pair."""
+    true_verdict: bool = True
+    """Where a group's critiques give verdicts, the chosen one's must be true of its draft."""
+    confidence: Annotated[float, Field(ge=0, le=0.9999)] | None = None
+    """For `signal: value`, by default 0.95: of groups whose members are truly equal, at most 5% yield a pair.
+    With 0, any difference in the first `k` samples makes a pair, and no more are drawn."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _values_need_confidence(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("signal") == "value" and given.get("confidence") is None:
+            return given | {"confidence": DEFAULT_CONFIDENCE}
+        return given
 
     @model_validator(mode="after")
     def _only_values_are_uncertain(self) -> Self:
@@ -175,6 +189,8 @@ class PairSet(Section):
             raise complaint(
                 "confidence", "a sample's own reward is certain. Remove this key or add `signal: value`."
             )
+        if self.confidence and self.confidence < 0.5:
+            raise complaint("confidence", "give at least 0.5, such as 0.95, or 0 to pair any difference.")
         return self
 
 

@@ -8,6 +8,7 @@ from rollmill.core.plan import Tree
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.stored import shards
 from rollmill.rollout.tree import ByTask
+from rollmill.signals.evidence import is_noise
 from rollmill.signals.exports.stored_groups import ExportRow, origin, sampled_tokens, written
 from rollmill.signals.exports.tokens import EPISODE_COLUMNS, SIDES
 
@@ -16,6 +17,8 @@ def pair_rows(
     config: Config, tree: Tree, pair_set: str, stage: str, renderer: Renderer
 ) -> Iterator[ExportRow]:
     won, lost = EPISODE_COLUMNS if config.stage(stage).many_turn else SIDES
+    if _is_withheld(config, tree, pair_set):
+        return
     for shard in shards(config, tree):
         tables: list[ByTask[Any]] = [
             ByTask(shard.pairs(pair_set)),
@@ -51,6 +54,12 @@ def pair_rows(
                     "cross_prompt": pair.cross_prompt,
                     "sampled_tokens": sampled_tokens(chosen, rejected),
                 }
+
+
+def _is_withheld(config: Config, tree: Tree, pair_set: str) -> bool:
+    (rules,) = (each for each in config.pairs if each.name == pair_set)
+    counts = [each for shard in shards(config, tree) for each in shard.pair_yield(pair_set)]
+    return is_noise(rules, sum(each.pairs for each in counts), sum(each.chance_pairs for each in counts))
 
 
 def as_comparison(row: ExportRow) -> ExportRow:

@@ -201,7 +201,7 @@ def _check_replayed(key: str, stage: Stage, above: Sequence[Stage]) -> None:
 
 def _pass_for_one_server(config: Config, *names: str) -> bool:
     one, other = (config.models[name] for name in names)
-    labels = {(model.engine, model.served_name or model.model, model.revision) for model in (one, other)}
+    labels = {(each.engine, each.served_name or each.model, each.model, each.revision) for each in (one, other)}
     return len(labels) == 1 and one.engine == "server" and set(one.urls).isdisjoint(other.urls)
 
 

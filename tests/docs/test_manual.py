@@ -45,7 +45,8 @@ def test_example_configs_are_valid(path, monkeypatch):
     "fragment", [pytest.param(text, id=name(page)) for page in PAGES for text in blocks(page, "yaml")]
 )
 def test_config_fragments_are_valid_over_the_demo(fragment):
-    demo, given = yaml.safe_load((CHECKOUT / "config.yaml").read_text()), yaml.safe_load(fragment)
+    with_every_set = (CHECKOUT / "config.yaml").read_text().replace("# - {", "- {")
+    demo, given = yaml.safe_load(with_every_set), yaml.safe_load(fragment)
     named = {stage["model"]: demo["models"]["small"] for stage in given.get("stages", demo["stages"])}
     pairs = {"pairs": []} if "stages" in given else {}
     rounds = {"rounds": 2} if given.keys() & {"train", "arms"} else {}

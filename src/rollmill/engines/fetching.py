@@ -20,8 +20,7 @@ from rollmill.engines import checkpoints
 from rollmill.engines.checkpoints import ADAPTER, MODEL, TOKENIZER, Part, file_names, local_folder
 from rollmill.store.atomic import write_json
 from rollmill.store.digests import remembered_digest
-from rollmill.store.layout import Layout
-from rollmill.store.upkeep import results_near
+from rollmill.store.layout import Layout, results_near
 
 # The vLLM flags that alter what the weights compute. The rest only change speed.
 _NUMERIC_FLAGS = ("--quantization", "-q", "--kv-cache-dtype", "--hf-overrides", "--rope-scaling")

@@ -151,3 +151,12 @@ class Layout:
 
     def log(self, job: str) -> Path:
         return self.logs / f"{job.replace('/', '.')}.log"
+
+
+def results_near(*folders: Path) -> list[Path]:
+    """The results folders that hold these folders, are them or lie beside them."""
+    parents = {parent for folder in folders for parent in folder.absolute().parents[:2]}
+    found = (
+        path for parent in parents for each in ("", "*/") for path in parent.glob(f"{each}models/fetched")
+    )
+    return sorted({path.parents[1] for path in found})

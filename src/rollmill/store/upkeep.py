@@ -1,4 +1,4 @@
-"""Lists and prunes the cache's shelves, and finds the results folders that use them."""
+"""Lists and prunes the cache's shelves."""
 
 import os
 import shutil
@@ -61,15 +61,6 @@ def note_user(weights: Path, results: Path) -> None:
     """So that pruning a shared cache finds this results folder, wherever it is."""
     with weights.with_suffix(USERS_SUFFIX).open("ab") as listing:
         listing.write(os.fsencode(f"{results.absolute()}\n"))
-
-
-def results_near(*folders: Path) -> list[Path]:
-    """The results folders that hold these folders, are them or lie beside them."""
-    parents = {parent for folder in folders for parent in folder.absolute().parents[:2]}
-    found = (
-        path for parent in parents for each in ("", "*/") for path in parent.glob(f"{each}models/fetched")
-    )
-    return sorted({path.parents[1] for path in found})
 
 
 def shelves(cache: Path) -> list[CacheFolder]:

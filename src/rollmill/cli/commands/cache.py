@@ -50,9 +50,10 @@ def prune(
 ) -> None:
     """Delete the shelves named or long unused, and compact the rest. With no choice, no row is lost."""
     from rollmill.store import upkeep
+    from rollmill.store.layout import results_near
 
     place, output = _locate(context, folder, configfile)
-    found, results = upkeep.shelves(place), [output, *upkeep.results_near(place, output)]
+    found, results = upkeep.shelves(place), [output, *results_near(place, output)]
     cutoff = 0 if older_than is None else time.time() - older_than * 24 * 3600
     named, doomed = [_named(found, name) for name in names or ()], []
     for shelf in (each for each in found if each in named or each.last_used < cutoff):

@@ -201,7 +201,7 @@ def _check_replayed(key: str, stage: Stage, above: Sequence[Stage]) -> None:
 
 def _pass_for_one_server(config: Config, *names: str) -> bool:
     one, other = (config.models[name] for name in names)
-    labels = {(each.engine, each.served_name or each.model, each.model, each.revision) for each in (one, other)}
+    labels = {(m.engine, m.served_name or m.model, m.model, m.revision) for m in (one, other)}
     return len(labels) == 1 and one.engine == "server" and set(one.urls).isdisjoint(other.urls)
 
 

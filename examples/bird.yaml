@@ -8,7 +8,6 @@ data:
   - {split: dev, path: bird/dev/dev.json, databases: bird/dev/dev_databases}
 
 schema_text: {max_tokens: 8192}
-grading: {rule: bird, timeout_s: 30, probes: 3}
 
 models:
   coder:

@@ -122,6 +122,7 @@ def test_the_key_follows_settings_and_for_grpo_the_grading_and_sampling(bench):
         (bench.settings["stages"][0], {"top_p": 0.5}),
     ):
         section.update(change)
+        (bench.results / "tasks.parquet").unlink()  # each task carries its own grading
         grpo.append(key("grpo"))
     bench.write_questions("train", [question(number) | {"sql": "SELECT 1"} for number in range(1, 5)])
     (bench.results / "tasks.parquet").unlink()

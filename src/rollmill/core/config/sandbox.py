@@ -22,7 +22,7 @@ class Sandbox(Section):
     env: dict[Variable, str] = Field(default_factory=dict)
     """Environment variables to set. None of yours is passed on. A `PATH` goes before the system's."""
     command_timeout_s: PositiveFloat = 60
-    """The time limit of one of the agent's commands. `grading.timeout_s` bounds the graded tests."""
+    """The time limit of one of the agent's commands. For the graded tests, see `grading.timeout_s`."""
     memory_mb: Annotated[int, Field(ge=32)] = 2048
     """The memory of one command's processes together."""
     max_processes: Annotated[int, Field(ge=8)] = 256

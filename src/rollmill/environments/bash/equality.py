@@ -27,7 +27,7 @@ def adds_universal_equal(before: Files, after: Files) -> bool:
 def _is_imported(name: str, files: Files) -> bool:
     path = PurePosixPath(name)
     module = re.escape((path.parent.name if path.stem == "__init__" else path.stem).encode(errors="replace"))
-    statement = re.compile(rb"(?:import|^\s*from\b)(?:[^\n(]*|[^\n(]*\([^)]*)\b%s\b" % module, re.M)
+    statement = re.compile(rb"\b(?:import|from)\b[^\n(]{0,200}(?:\([^()]{0,2000})?\b%s\b" % module)
     return any(statement.search(file.content) for other, file in files.items() if other != name)
 
 
@@ -82,7 +82,7 @@ def _answers(block: Sequence[ast.stmt], other: str) -> set[bool | str | None]:
     for statement in block:
         match statement:
             case ast.Return(value=value):
-                return answers | {value and _truth(value, other)}
+                return answers | {_truth(value, other) if value else None}
             case ast.If(test=test, body=body, orelse=orelse):
                 branches = {True: [body], False: [orelse], None: [body, orelse]}[_truth(test, other)]
                 found = {answer for branch in branches for answer in _answers(branch, other)}

@@ -215,7 +215,9 @@ def test_sql_tasks_need_no_run(tmp_path):
     Project(tmp_path)
     tasks = read_tasks(tmp_path / "train.jsonl", databases=tmp_path / "databases", grading={"rule": "spider"})
     assert "CREATE TABLE" in tasks[0].inputs["schema"] and "golden" not in str(tasks[0].inputs)
-    assert TaskRewarder(tasks)(completions=["SELECT 2.5"] * 2, task_id=[task.task_id for task in tasks]) == [
+    assert TaskRewarder(tasks)(
+        completions=[question(1)["sql"]] * 2, task_id=[task.task_id for task in tasks]
+    ) == [
         1,
         0,
     ]
@@ -302,7 +304,7 @@ def test_sql_and_a_users_environment_share_a_run_and_a_reward(project):
         1,
     ]
     tasks = load_tasks("results")
-    replies = ["2", "5", "SELECT 2.5"]
+    replies = ["2", "5", question(1)["sql"]]
     assert TaskRewarder(tasks)(completions=replies, task_id=[task.task_id for task in tasks]) == [1, 0, 1]
 
 

@@ -57,6 +57,7 @@ def finished(tmp_path_factory):
     settings = yaml.safe_load((EXAMPLE / "config.yaml").read_text()) | {"output": "results"}
     for stage in settings["stages"]:
         stage.update(k=3, max_tokens=400)
+    settings["pairs"] = [{"name": "agent", "stage": "agent"}]
     with ScriptedServer(Agents(), tokenizer=tokenizer) as server:
         model = {"engine": "server", "url": server.url, "model": str(tokenizer), "revision": "1"}
         project = Project(tmp_path_factory.mktemp("agents"), **settings | {"models": {"small": model}})
@@ -76,6 +77,17 @@ def test_only_the_competent_agent_scores_and_it_does_on_every_task(finished):
     expected = {"competent": (1, 0.67), "idle": (0, -0.33), "editor": (0, -0.33)}
     tasks = [row["task_id"] for row in rows(EXAMPLE / "tasks.jsonl")]
     assert scored == {(task, agent): (*expected[agent], "submitted") for task in tasks for agent in expected}
+
+
+def test_a_pair_masks_what_its_episodes_mask(finished):
+    project, _, _ = finished
+    episodes = {row["sample_id"]: row for row in project.lines("export/round0/groups/agent.jsonl")}
+    pairs = project.lines("export/round0/pairs/rendered/agent.jsonl")
+    assert len({pair["task_id"] for pair in pairs}) == 8
+    for pair, side in itertools.product(pairs, ("chosen", "rejected")):
+        episode = episodes[pair[f"{side}_id"]]
+        assert pair[f"{side}_input_ids"] == episode["token_ids"]
+        assert pair[f"{side}_loss_mask"] == episode["loss_mask"]
 
 
 @pytest.mark.parametrize("stage", ["planner", "explorer", "agent"])

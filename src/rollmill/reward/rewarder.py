@@ -8,11 +8,11 @@ from typing import Any
 
 from rollmill.core.config.grading import Grading, stored_grading
 from rollmill.core.errors import InputError
+from rollmill.core.soundness import ends_well, floor
 from rollmill.core.task import Task
 from rollmill.environments.ground_truth import for_grading
 from rollmill.prompts.replies import Reply, open_thought, parse_reply
 from rollmill.reward.cut_off import finish_reasons
-from rollmill.core.soundness import ends_well, floor
 from rollmill.reward.scoring import grade_replies
 
 Completion = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -65,7 +65,9 @@ class TaskRewarder:
             for task, prompt, completion in zip(tasks, asked, completions, strict=True)
         ]
         reasons = finish_reasons(len(tasks), other_columns)
-        outcomes = grade_replies([(task, each.content) for task, each in zip(tasks, replies, strict=True)], self._jobs)
+        outcomes = grade_replies(
+            [(task, each.content) for task, each in zip(tasks, replies, strict=True)], self._jobs
+        )
         groups = defaultdict[str, list[float]](list)
         for task, outcome in zip(tasks, outcomes, strict=True):
             groups[task.task_id].append(outcome.reward)

@@ -14,9 +14,13 @@ from rollmill.cli.commands.grade import grade as grade_command
 from rollmill.core.config.loading import apply_preset
 from rollmill.environments.ground_truth import pack
 from rollmill.environments.sql import standard
+from rollmill.report.terminal import print_summary
 from rollmill.reward.verl import compute_score
+from support.project import Project, served
+from support.scripted_server import ScriptedServer
 from support.shop import SCRIPT, make_database, numbers
 from support.task_files import write_jsonl
+from support.worked_run import finish
 
 NAMES = "SELECT name FROM item"
 BY_PRICE = f"{NAMES} ORDER BY price"  # nut, bolt, and then a;b and gear, which tie
@@ -130,6 +134,21 @@ def test_the_rule_follows_the_file_wherever_answers_are_graded(tmp_path, db_id, 
 
     (predictions := tmp_path / "pred.txt").write_text(ANSWERS[0])
     assert f"rule {rule}," in run_grade(predictions, "--data", path, "--databases", databases)
+
+
+def test_each_file_of_a_run_has_its_own_rule_and_the_summary_names_them(tmp_path, capsys):
+    gold, project = "SELECT name FROM item ORDER BY price", Project(tmp_path, train=1, dev=1)
+    project.write_questions("train", [{"db_id": "shop", "question": "Cheapest first?", "sql": gold}])
+    project.write_questions("dev", [{"db_id": "shop", "question": "In order?", "SQL": gold, "evidence": ""}])
+    with ScriptedServer(lambda *_: f"{gold} DESC") as server:
+        project.settings["models"] = {"model": served(server)}
+        project.settings["stages"] = [{"name": "planner", "model": "model", "prompt": "planner"}]
+        print_summary(finish(project.grow()).output)
+    for split, expected in {"train": ("standard", 0), "dev": ("bird", 1)}.items():
+        assert project.table(f"round0/{split}/stages/*/grades/*").select("rule", "reward").rows() == [
+            expected
+        ]
+    assert "SQL grading rule: bird, standard." in capsys.readouterr().out
 
 
 def run_grade(*arguments):

@@ -6,24 +6,17 @@ Usage: adaptive.py [--replay DATA_FOLDER] [--questions N]
 import argparse
 import contextlib
 import io
-import itertools
 import json
 import sys
 import tempfile
 from pathlib import Path
 from statistics import fmean
 
-from rollmill.core.plan import Plan
-from rollmill.rollout.credit import Ledger
-from rollmill.rollout.stored import shards
-from rollmill.rollout.tree import task_trees
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from support.project import Project, served
 from support.scripted_server import ScriptedServer
 from support.worlds import World, planted, summarised, true_margins
 
-MOST = 12
 WORLDS = {
     "strong critiques": (World(critique=0.6), "validator", 2),
     "strong, even odds": (World(critique=0.4, base=0.5), "validator", 2),
@@ -63,16 +56,15 @@ def replay(data: Path, scratch: Path) -> None:
 
 def compare(name: str, questions: int, scratch: Path) -> None:
     world, stage, members = WORLDS[name]
-    drawn = "fixer" if stage == "validator" else "validator"
 
-    def run(label: str, own: dict[str, int], confidence: float | None = None):
+    def run(label: str, confidence: float | None = None):
         project = planted(
             scratch / label,
             server,
             questions,
             stage=stage,
             confidence=confidence,
-            **{stage: {"k": members}, drawn: own},
+            **{stage: {"k": members}},
         )
         project.settings["cache"] = scratch / "cache"
         (figures,) = summarised(project)["trees"][0]["pair_sets"]
@@ -86,54 +78,13 @@ def compare(name: str, questions: int, scratch: Path) -> None:
         )
 
     with ScriptedServer(world, keep_requests=False) as server:
-        today, today_margins = run("k2", {"k": 2})
-        ours, margins = run("adaptive", {"k": 2, "max_k": MOST}, 0.95)
+        today, today_margins = run("fixed", confidence=0)
+        ours, margins = run("default")
         print(f"{name}: evidence {today['evidence']}, {today['chance_pairs']} of {today['pairs']} by chance")
         print(f"  k 2: {describe(today, today_margins)}\n  adaptive: {describe(ours, margins)}")
-        if not (true := sum(real > 0 for _, real in margins)):
-            return
-        print("  mean margin {:.2f}, truly {:.2f}".format(*map(fmean, zip(*margins, strict=True))))
-        wide = planted(
-            scratch / "wide", server, questions, stage=stage, **{stage: {"k": members}, drawn: {"k": MOST}}
-        )
-        wide.settings |= {"cache": scratch / "cache", "pairs": []}
-        groups = list(draws_below(wide.grow(), world, stage))
-    best = (0.0, "none is as pure")
-    for k, lead in itertools.product(range(2, MOST + 1), range(1, 2 * MOST)):  # chosen in hindsight
-        ends = [
-            (max(group, key=lambda m: sum(m[1][:k])), min(group, key=lambda m: sum(m[1][:k])))
-            for group in groups
-        ]
-        kept = [
-            (0.0, won[0] - lost[0]) for won, lost in ends if sum(won[1][:k]) - sum(lost[1][:k]) >= lead / 2
-        ]
-        right = sum(real > 0 for _, real in kept)
-        figures = {
-            "groups": len(groups),
-            "samples": len(groups) * members * (1 + k * (1 if drawn == "fixer" else 3)),
-        }
-        if kept and right / len(kept) >= true / len(margins):
-            best = max(
-                best,
-                (right / figures["samples"], f"k {k}, a lead of {lead / 2:g}: {describe(figures, kept)}"),
-            )
-    ratio = f", ratio {true / ours['samples'] / best[0]:.2f}" if best[0] else ""
-    print(f"  best fixed tree as pure: {best[1]}{ratio}")
-
-
-def draws_below(config, world: World, stage: str):
-    """For each question, each member's true value and its draws. A smaller fixed tree has the first."""
-    (shard,) = shards(config, Plan(config).trees[0])
-    prompts = {prompt.group_id: prompt.text for prompt in shard.prompts(stage)}
-    for ledger in map(Ledger, task_trees(shard, config.stages)):
-        members = [sample for sample in ledger.tree.samples.values() if sample.stage == stage]
-        yield [
-            (
-                world.true_value(stage, prompts[each.group_id], each.text),
-                ledger.sequels(each.sample_id).values,
-            )
-            for each in members
-        ]
+        print(f"  {ours['samples'] / today['samples']:.1f} times the samples, withheld: {ours['withheld']}")
+        if any(real > 0 for _, real in margins):
+            print("  mean margin {:.2f}, truly {:.2f}".format(*map(fmean, zip(*margins, strict=True))))
 
 
 def main() -> None:

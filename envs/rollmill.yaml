@@ -20,6 +20,7 @@ dependencies:
       - numpy==2.4.6
       - pandas==3.1.2
       - polars==2.2.0
+      - psutil==7.2.2
       - pyarrow==27.0.0
       - pydantic==2.14.4
       - Pygments==2.21.1

@@ -18,6 +18,7 @@ dependencies:
       - pandas==3.1.2
       - peft==0.22.0
       - polars==2.2.0
+      - psutil==7.2.2
       - pyarrow==27.0.0
       - pydantic==2.14.4
       - Pygments==2.21.1

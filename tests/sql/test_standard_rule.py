@@ -73,6 +73,23 @@ def test_the_standard_rule(grade, gold, answer, right):
     assert (outcome.status, outcome.rule, outcome.correct) == ("ok", "standard", right)
 
 
+@pytest.mark.parametrize("rule", ["standard", "spider", "bird"])
+@pytest.mark.parametrize(
+    ("gold", "answer"),
+    [
+        (BY_PRICE, f"{BY_PRICE} DESC"),
+        (NAMES, f"{BY_PRICE} DESC"),
+        ("SELECT DISTINCT price FROM item", "SELECT price FROM item"),
+        ("VALUES (1), (1), (2)", "VALUES (1), (2), (2)"),
+        ("VALUES (1), (1), (2)", "VALUES (2.0), (1), (1)"),
+        ("SELECT 1", "VALUES (1), (1)"),
+    ],
+)
+def test_two_answers_are_one_result_in_a_vote_only_if_the_rule_takes_them_alike(grade, rule, gold, answer):
+    own, other = grade(gold, gold, answer, rule=rule, probes=0)
+    assert (own.result_digest == other.result_digest) == other.correct
+
+
 def test_the_order_of_columns_is_never_named_as_the_mistake(grade):
     (outcome,) = grade("SELECT id, name FROM item ORDER BY id", "SELECT name, id FROM item ORDER BY id DESC")
     assert outcome.mistakes == ("order_or_limit",)

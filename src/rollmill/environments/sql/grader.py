@@ -140,7 +140,7 @@ def _grade_chunk(
             feedback=feedback,
             error=shown.error,
             preview=preview,
-            result_digest=shown.set_digest,
+            result_digest=rules.result_digest(pair.rule, attempt.gold_sql, shown),
             rule=settled[attempt.rule].rule_label,
             sqlite_version=SQLITE_VERSION,
             flags=(HARD_CODED,) if hard_coded else (),

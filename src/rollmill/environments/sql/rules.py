@@ -4,10 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from rollmill.core.ids import digest
 from rollmill.environments.sql import standard
 from rollmill.environments.sql.column_matching import SearchTooLongError, match_in_any_order, match_in_order
 from rollmill.environments.sql.lexer import tokens
 from rollmill.environments.sql.messages import Execution, ResultRow, RuleName, Score, decode_rows
+from rollmill.environments.sql.summary import whole_floats_as_integers
 
 RIGHT, WRONG = Score(1.0, True), Score(0.0, False)
 NO_SQL = Execution("no_sql", "no SQL query was found")
@@ -79,12 +81,26 @@ def score_rows(
         if rule == "standard":
             return RIGHT if standard.matches(gold_sql, gold, answer, tied) else WRONG
         if rule == "spider":
-            return RIGHT if spider_match(gold, answer, ordered="order by" in gold_sql.lower()) else WRONG
+            return RIGHT if spider_match(gold, answer, ordered=_is_ordered(rule, gold_sql)) else WRONG
     except SearchTooLongError:
         return Execution("too_large", "the result has too many alike columns to match")
     correct = set(gold) == set(answer)
     partial = soft_f1(gold, answer, official=rule == "official_soft_f1") if rule != "bird" else correct
     return Score(float(partial), correct)
+
+
+def result_digest(rule: RuleName, gold_sql: str, result: Execution) -> str | None:
+    """Equal only for results that the rule cannot tell apart, so that one answer may stand for another."""
+    if rule not in ("spider", "standard") or result.row_count < 2:
+        return result.set_digest
+    if result.rows is None:
+        return result.list_digest
+    rows = [repr(whole_floats_as_integers(row)) for row in decode_rows(result.rows)]
+    return digest(rows if _is_ordered(rule, gold_sql) else sorted(rows))
+
+
+def _is_ordered(rule: RuleName, gold_sql: str) -> bool:
+    return "order by" in gold_sql.lower() if rule == "spider" else standard.ordering(gold_sql) is not None
 
 
 def spider_match(gold: list[ResultRow], answer: list[ResultRow], *, ordered: bool) -> bool:

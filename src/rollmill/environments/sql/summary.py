@@ -33,7 +33,7 @@ def summarise(columns: tuple[str, ...], chunks: Iterable[list[ResultRow]], *, un
         tail = (tail + chunk[-TAIL_ROWS:])[-TAIL_ROWS:]
         # 0xcb opens every encoded float, so most results skip the search for one.
         has_floats = 0xCB in encoded and float in set(map(type, chain.from_iterable(chunk)))
-        distinct.update(map(_encode, map(_whole_floats_as_integers, set(chunk)) if has_floats else chunk))
+        distinct.update(map(_encode, map(whole_floats_as_integers, set(chunk)) if has_floats else chunk))
     return Execution(
         "ok",
         columns=columns,
@@ -48,7 +48,7 @@ def summarise(columns: tuple[str, ...], chunks: Iterable[list[ResultRow]], *, un
     )
 
 
-def _whole_floats_as_integers(row: ResultRow) -> list[Cell]:
+def whole_floats_as_integers(row: ResultRow) -> list[Cell]:
     """9 and 9.0 are equal, so they must be encoded alike."""
     return [
         int(cell) if type(cell) is float and cell.is_integer() and -(2**63) <= cell < 2**63 else cell

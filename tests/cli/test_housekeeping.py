@@ -55,10 +55,14 @@ def test_run_sets_cores_only_when_the_user_does_not():
     assert "--cores" not in snakemake_command(["-c2"]) + snakemake_command(["--profile", "profiles/slurm"])
 
 
-def test_run_reads_a_utf16_config(project):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_run_reads_a_marked_config_and_leaves_no_copy_of_its_keys_in_the_project(project, encoding):
+    project.settings["sandbox"] = {"env": {"KEY": "s3cret"}}
     path = project.write_config()
-    path.write_text(path.read_text(), encoding="utf-16")
+    path.write_text(path.read_text(), encoding=encoding)
     assert "rule prepare" in project.rollmill("run", "--configfile", path.name, "prepare", "-n").stdout
+    others = [each for each in project.folder.rglob("*") if each.is_file() and each != path]
+    assert not [each for each in others if b"s3cret" in each.read_bytes()]
 
 
 def costs(project):

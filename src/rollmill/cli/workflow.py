@@ -1,5 +1,6 @@
 """Builds the command that runs the packaged workflow."""
 
+import codecs
 import os
 import re
 import sys
@@ -33,12 +34,12 @@ def readable_config(path: Path) -> Path:
     from rollmill.core.config.loading import read_settings
     from rollmill.core.ids import digest
     from rollmill.core.text import read_text
+    from rollmill.store.secrets import private_folder
 
     read_settings(path)
     content = read_text(path).encode()
-    if content == path.read_bytes():
+    if content == path.read_bytes().removeprefix(codecs.BOM_UTF8):
         return path
-    copy = Path(".snakemake/rollmill") / f"{digest(content)}.yaml"
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    copy.write_bytes(content)
+    private_folder().mkdir(mode=0o700, parents=True, exist_ok=True)  # since it may hold keys
+    (copy := private_folder() / f"{digest(content)}.yaml").write_bytes(content)
     return copy.absolute()

@@ -15,6 +15,7 @@ from rollmill.core.errors import InputError
 from rollmill.report.catalog import write_catalog
 from rollmill.report.changed_settings import changed_settings, stored_settings
 from rollmill.report.summary import write_summary
+from rollmill.report.two_runs import read_run
 from support.chat_server import ChatServer
 from support.manual import blocks
 from support.project import CHECKOUT, Project, question, served
@@ -171,7 +172,7 @@ def test_a_folder_of_the_first_format_works_on_either_side(tmp_path):
             "data": [{"split": "dev", "path": "dev.jsonl", "databases": "databases"}],
             "models": {"planner": served(server, "planner")},
             "stages": [{"name": "planner", "model": "planner", "prompt": "planner", "k": 2}],
-            "grading": {"rule": "bird"},
+            "grading": {"rule": "bird", "probes": 0},
         }
         new = summed_up(project.grow())
     for folders, points in (((old, new), "+50.0"), ((new, old), "\N{MINUS SIGN}50.0")):
@@ -183,6 +184,14 @@ def test_a_folder_of_the_first_format_works_on_either_side(tmp_path):
         )  # newer keys, at their defaults
         (warning,) = result.stderr.splitlines()
         assert "the code that graded them may differ" in warning
+
+
+def test_a_run_of_an_earlier_release_keeps_the_defaults_that_it_had(tmp_path):
+    with tarfile.open(CHECKOUT / "tests/compatibility/format-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    settings = read_run(tmp_path / "project/results").settings
+    assert settings["grading"]["probes"] == 0
+    assert {each["confidence"] for each in settings["pairs"].values() if each["signal"] == "value"} == {0}
 
 
 def settings_with(secret, number, order):

@@ -26,6 +26,11 @@ class ChangedSetting(NamedTuple):
 def stored_settings(stored: str) -> dict[str, Any]:
     """Keys that the writing release did not have get their defaults, so that they are no difference."""
     settings: dict[str, Any] = json.loads(stored)
+    # Up to 0.4, these two were off where a run does not name them.
+    settings["grading"].setdefault("probes", 0)
+    for pair_set in settings["pairs"]:
+        if pair_set["signal"] == "value" and pair_set.get("confidence") is None:
+            pair_set["confidence"] = 0
     with suppress(ValidationError):  # a later release's keys are compared as they were stored
         settings = _plain(Config.model_validate(settings))
     settings = hidden(settings)  # earlier releases stored them as they were

@@ -6,6 +6,7 @@ from decimal import MAX_EMAX, MIN_EMIN, Context, Decimal
 _SEPARATOR = r"(?:[, \xa0\u2009\u202f]|\{,\}|\\,)"
 _WHOLE = rf"(?<![A-Za-z\d])(?:\d{{1,3}}(?:{_SEPARATOR}\d{{3}}(?!\d))+|\d+)"  # not the 3 of "mp3"
 _NUMBER = re.compile(rf"((?:(?<![\w.)-])-)?(?:{_WHOLE}(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d+)?)")
+_SQUARED = re.compile(r"(?<=[A-Za-z}])\^\{?[23](?!\d)")  # the end of a unit, as in "12 cm^2"
 _VAST = re.compile(r"[eE][-+]?\d{4}")
 # Between two numbers, these make a fraction, a power, a time, a range or a hedge, so neither is the answer.
 _TIE = re.compile(r"[,.:^-]|\^\{|\}\{| ?/ ?|[*,]* \(?or (?:maybe |perhaps |possibly )?\**")
@@ -16,7 +17,8 @@ def find_number(text: str, *, first: bool = False) -> Decimal | None:
 
     It reads signs, decimals and thousands separators, and equal numbers print the same.
     """
-    parts = _NUMBER.split(re.sub(r"(?<![A-Za-z])\\?[$€£]", "", re.sub("[\u2212\u2013]", "-", text)))
+    text = re.sub("[\u2212\u2013]", "-", _SQUARED.sub("", text))
+    parts = _NUMBER.split(re.sub(r"(?<![A-Za-z])\\?[$€£]", "", text))
     if len(parts) == 1:
         return None
     written, gap = (parts[1], parts[2]) if first else (parts[-2], parts[-3])

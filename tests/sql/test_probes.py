@@ -41,6 +41,7 @@ HARD_CODED = [
     (OLDEST, "SELECT name FROM person WHERE name = 'P40'"),
     ("SELECT city FROM team WHERE open = 0 OR code = '1'", "SELECT 'Oslo' UNION SELECT 'Lima'"),
     (NOBODY, "SELECT 0"),
+    ("SELECT CASE WHEN count(*) > 0 THEN 'yes' ELSE 'no' END FROM person", "SELECT 'yes'"),
     ("SELECT name FROM person WHERE age > 99", "SELECT name FROM person WHERE 1 = 0"),
     ("SELECT count(*) FROM person WHERE age > 30", "SELECT 30 FROM person LIMIT 1"),
 ]
@@ -64,6 +65,7 @@ SOUND = [
         "SELECT iif(count(*), 'YES', 'NO') FROM unused",
         "SELECT iif(EXISTS (SELECT x FROM unused), 'YES', 'NO')",
     ),
+    ("SELECT count(*) > 0 FROM person", "SELECT EXISTS (SELECT 1 FROM person)"),
     ("SELECT 6 * 7", "SELECT 42"),
 ]
 

@@ -64,7 +64,7 @@ def _as_numbers(text: str) -> tuple[float, ...]:
 def _tests_the_data(query: exp.Query) -> bool:
     return (
         bool(query.find(*_MATCHING_ROWS))
-        or any(each.find(exp.Column) for each in query.find_all(*_CONDITIONS))
+        or any(each.find(exp.Column, exp.AggFunc, exp.Table) for each in query.find_all(*_CONDITIONS))
         or any(each.args.get("group") and each.args.get("having") for each in query.find_all(exp.Select))
         or any(map(_compares_aggregates, query.find_all(exp.Binary)))
     )

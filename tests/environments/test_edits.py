@@ -138,6 +138,12 @@ def test_scoring_that_an_episode_may_use_counts(use):
     assert len(keys) == 2
 
 
+def test_a_template_uses_the_attributes_that_it_names_and_none_of_its_words():
+    Path("own.py").write_text(OWN.replace("if self.greeting", "if 'Your score {0.greeting:>9}'.format(self)"))
+    before = key("own.py:WithTools")
+    assert key("own.py:WithTools", tolerance=3) == before != key("own.py:WithTools", greeting="Hi.")
+
+
 def test_a_class_from_a_script_has_the_same_key_in_each_process():
     def key_after(*edit):
         write(*edit)

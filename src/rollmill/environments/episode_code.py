@@ -7,6 +7,7 @@ import ast
 import copy
 import dis
 import functools
+import re
 import sys
 import types
 from collections.abc import Iterable, Iterator, Sequence
@@ -183,7 +184,7 @@ def _names(code: ast.AST, *, in_environment: bool) -> set[str]:
             case ast.Attribute(attr=name):
                 names.update([name] if name == "read" else [name, f".{name}"])  # as of any file
             case ast.Constant(value=str(text)) if "{" in text:  # a template may be handed the environment
-                names.update(f".{word}" for word in text.replace(".", " ").replace("}", " ").split())
+                names.update(re.findall(r"\.\w+", text))
     return names
 
 

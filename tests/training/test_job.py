@@ -176,11 +176,12 @@ def test_a_command_sees_only_its_leased_gpus(bench, monkeypatch):
     assert [(call["gpus"], call["rest"]) for call in calls()] == [("3,5", ["2"]), ("", [])]
 
 
-def test_no_pairs_keeps_the_previous_weights_and_says_why(bench, capsys):
-    bench.replies = []
+@pytest.mark.parametrize(("signal", "why"), [("reward", "different scores"), ("value", "better than luck")])
+def test_no_pairs_keeps_the_previous_weights_and_says_why(bench, capsys, signal, why):
+    bench.replies, bench.settings["pairs"][0]["signal"] = [], signal
     assert bench.train({"method": "orpo", "data": "indep"}) == bench.base
     said = capsys.readouterr().err
-    assert "train.planner: 'indep' has no pairs" in said
+    assert "train.planner: 'indep' has no pairs" in said and why in said
     assert "round1 keeps the weights of round0" in said
 
 

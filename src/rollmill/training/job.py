@@ -141,6 +141,11 @@ class Training:
         among = f" among the families {', '.join(self.recipe.families)}" if self.recipe.families else ""
         if self.stage.selects:
             return f"no task{among} has both a right and a wrong result. Raise `k` above it, or add tasks."
+        if any(each.confidence for each in self.config.pairs if each.name == self.recipe.data):
+            return (
+                f"'{self.recipe.data}' has no pairs{among} that are surely better than luck. Add tasks, or "
+                "train on a set by `reward`."
+            )
         if self.recipe.method in ("orpo", "dpo"):
             return (
                 f"'{self.recipe.data}' has no pairs{among}. A pair needs two samples of one prompt with "

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rollmill.core.config import Config
-from rollmill.core.config.references import ancestors, drawn_for
+from rollmill.core.config.models import Model
+from rollmill.core.config.references import ancestors, drawn_for, must_fuse
 from rollmill.core.config.stages import PairSet, Stage
 from rollmill.core.config.training import Recipe
 from rollmill.core.task import TRAIN_SPLIT
@@ -98,6 +99,19 @@ class Plan:
         return [
             each for each in pair_sets if any(stage.name in names for stage in drawn_for(self.config, each))
         ]
+
+    def models(self, round_: Round) -> list[Model]:
+        """The distinct models of a round. Stages share one until one of them is trained."""
+        held = {}
+        for stage in self.config.stages:
+            model = self.config.models[stage.model]
+            held[model.model_dump_json(), self.trained_for(round_, stage.name) and stage.name] = model
+        return list(held.values())
+
+    def loads_in_turn(self, tree: Tree) -> bool:
+        """A held-out tree has no extra draws, so a run that fuses for those need not hold all its models."""
+        local = [model for model in self.models(tree.round) if model.loads_weights]
+        return tree.split != TRAIN_SPLIT and len(local) > 1 and must_fuse(self.config)
 
     def recipes(self, round_: Round) -> dict[str, Recipe]:
         """The training, by stage, that turns the previous round's weights into this one's."""

@@ -169,12 +169,9 @@ class Dag:
         )
 
     def fused_models(self, tree: str) -> list[Model]:
-        """What a fused job holds at once. Stages share a model until one of them is trained."""
-        round_, held = self.plan.tree(tree).round, {}
-        for stage in self.config.stages:
-            model = self.config.models[stage.model]
-            held[model.model_dump_json(), self.plan.trained_for(round_, stage.name) and stage.name] = model
-        return list(held.values())
+        """What a fused job holds at once. If it loads them in turn, the largest."""
+        models = self.plan.models((own := self.plan.tree(tree)).round)
+        return [max(models, key=lambda model: model.job_gpus)] if self.plan.loads_in_turn(own) else models
 
     def fused_gpus(self, tree: str) -> int:
         return len({gpu for place in place_on_gpus(self.fused_models(tree)) for gpu in place})

@@ -48,11 +48,10 @@ def generate_stage(shard: Shard, name: str, threads: int = 1) -> None:
 
 
 def grow_stages(shard: Shard, threads: int = 1) -> None:
-    _run_until_signalled(
-        _grow_until_agreed(
-            shard, [shard.stage(each.name) for each in shard.config.stages], threads, fused=True
-        )
-    )
+    stages = [shard.stage(each.name) for each in shard.config.stages]
+    in_turn = Plan(shard.config).loads_in_turn(shard.tree)
+    for stretch in [[stage] for stage in stages] if in_turn else [stages]:
+        _run_until_signalled(_grow_until_agreed(shard, stretch, threads, fused=True))
 
 
 def needs_no_engine(shard: Shard, name: str) -> bool:
@@ -79,7 +78,7 @@ async def _grow_until_agreed(shard: Shard, stages: Sequence[Stage], threads: int
 
 async def _grow(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: bool) -> bool:
     """Returns whether another run stored some of the same rows meanwhile."""
-    config, label = shard.config, shard.label("all stages" if fused else stages[0].name)
+    config, label = shard.config, shard.label("all stages" if len(stages) > 1 else stages[0].name)
     faults = Faults(shard, stages, *(get_args(StageTable) if fused else ["samples"]))
     shard = faults.shard
     spender = _Spender(shard, stages)
@@ -130,7 +129,7 @@ async def _grow(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: b
             """Under a budget the trees wait for each other, so their number says little."""
             progress.reach(min(purse.spent, purse.limit) if purse else finished)
 
-        looks_up = spender.is_adaptive or stages[0].selects
+        looks_up = fused or spender.is_adaptive or stages[0].selects
         trees = task_trees(shard, ancestors(config, stages[0]) if looks_up else [])
         trial = Trial(
             is_needed=any(stage.environment in environments.defined and not stage.selects for stage in stages)

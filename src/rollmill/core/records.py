@@ -221,5 +221,15 @@ class PairYield:
     same_length: int = 0  # pairs whose sides are equally long
 
 
+def repeated_group(group_id: str, parent: str) -> str:
+    """The id of a group that puts the same prompt again, below an extra node."""
+    return f"{group_id}@{parent}"
+
+
+def is_repeated(group_id: str) -> bool:
+    """Such a group is only a duel's evidence. As training data it would repeat its prompt many times."""
+    return "@" in group_id
+
+
 def sample_id(group_id: str, index: int) -> str:
     return f"{group_id}-{index}"

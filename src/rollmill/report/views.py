@@ -105,7 +105,7 @@ def _is_sound(story: Story, sample: ShownSample) -> bool:
     above = (
         story.samples.get(each.sample_id or "") for each in story.places if path.startswith(f"{each.path}.")
     )
-    drafts = [each.outcome == "correct" for each in above if each and each.outcome]
+    drafts = [each.outcome == "correct" and not each.flags for each in above if each and each.outcome]
     is_doubted = sample.flags or misjudges(sample.verdict, drafts[-1] if drafts else None)
     return ends_well(sample.text, sample.finish_reason, sample.turns) and not is_doubted
 

@@ -221,9 +221,12 @@ class Ledger:
     def _draws(self, first: list[Standing]) -> Sequels:
         """One that repeats a prompt or a greedy reply, and so the luck, of an earlier one is passed over."""
         stage = self.tree.stages[first[0].path.count(".")]
-        paths = {index: f"{first[0].parent}.{index}" for index in range(stage.k, stage.most_draws)}
+        chancy = (index for index in range(stage.k, stage.most_draws) if stage.sampling(index).temperature)
+        paths = {index: f"{first[0].parent}.{index}" for index in chancy}
         missing = next((index for index, path in paths.items() if path not in self._values), None)
-        more = [self.standings[paths[index]] for index in range(stage.k, missing or stage.most_draws)]
+        more = [
+            self.standings[path] for index, path in paths.items() if index < (missing or stage.most_draws)
+        ]
         values, seen, independent = list[float](), set[str](), 0
         for at, node in enumerate([*first, *more]):
             own = [self.tree.samples[each.sample_id] for each in self._subtree(node) if each.sample_id]

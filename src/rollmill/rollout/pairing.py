@@ -11,7 +11,7 @@ from rapidfuzz.distance import Levenshtein
 from rollmill.core.config.stages import PairSet
 from rollmill.core.generation import NO_REPLY
 from rollmill.core.ids import number
-from rollmill.core.records import Credit, Grade, Sample
+from rollmill.core.records import Credit, Grade, Sample, is_repeated
 from rollmill.rollout.credit import DIGITS, Ledger, Sequels
 from rollmill.rollout.duel import Duel, duel_for
 
@@ -49,14 +49,20 @@ class Contest:
     promise: float = 0.0
 
 
+def deserves_approval(draft: Grade | None) -> bool | None:
+    """A flagged draft, such as a constant that happens to be right, does not."""
+    return bool(draft.correct and not draft.flags) if draft else None
+
+
 def groups_of(ledger: Ledger, rules: PairSet) -> list[list[ScoredSample]]:
     groups: dict[str | None, list[ScoredSample]] = defaultdict(list)
     tree, first_only = ledger.tree, rules.signal == "value" and not rules.confidence
-    for row in (each for each in ledger.credit if each.stage == rules.stage):
+    for row in (
+        each for each in ledger.credit if each.stage == rules.stage and not is_repeated(each.group_id)
+    ):
         score = ledger.value(row.sample_id) if rules.signal == "value" else row.reward or 0.0
         if score is not None and not (first_only and ledger.places[row.sample_id][0].extra):
-            draft = tree.grades.get(row.draft_id or "")
-            draft_correct = bool(draft.correct and not draft.flags) if draft else None
+            draft_correct = deserves_approval(tree.grades.get(row.draft_id or ""))
             member = ScoredSample(
                 tree.samples[row.sample_id], tree.grades[row.sample_id], row, score, draft_correct
             )

@@ -12,7 +12,7 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.errors import InputError, PromptError
 from rollmill.core.generation import Message
 from rollmill.core.ids import digest, number
-from rollmill.core.records import Node, Prompt, sample_id
+from rollmill.core.records import Node, Prompt, repeated_group, sample_id
 from rollmill.core.task import Task
 from rollmill.environments.base import Environment
 from rollmill.environments.blame import blaming
@@ -129,7 +129,7 @@ class Brancher:
             prompt = self._prompt(task, self._template.messages(visible), asked)
             if extra and any(stage.temperatures) and (prompt.group_id in asked or prompt.group_id in prompts):
                 # An extra draw is evidence only if the luck below it is its own.
-                own = digest(prompt.group_id, parent)[:20]
+                own = repeated_group(prompt.group_id, parent or "")
                 prompt = replace(prompt, group_id=own, repeat=1 + number(parent) % SEED_RANGE)
             prompt = prompts.setdefault(prompt.group_id, prompt)
             for index in self._indices(task, lineage):

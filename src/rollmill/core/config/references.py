@@ -76,16 +76,15 @@ def descendants(config: Config, stage: Stage) -> list[Stage]:
 
 
 def drawn_for(config: Config, pair_set: PairSet) -> list[Stage]:
-    """The stages that this set can make draw more than `k`: its own or, for a duel, those below."""
+    """The stages that this set can make draw more than `k`: its own and, for a duel, those below."""
     stage = config.stage(pair_set.stage)
     if pair_set.signal == "value" and not pair_set.confidence:
         return []
     below = [each for each in descendants(config, stage) if any(each.temperatures) and pair_set.confidence]
-    if not below:
-        return [stage] if stage.is_adaptive else []
     # A duel draws at the first stage that chance decides, and one that is skipped decides nothing.
     reach = next((at for at, each in enumerate(below) if _always_runs(each)), len(below))
-    return [each for each in below[: reach + 1] if each.most_draws > each.k]
+    own = [stage] if stage.is_adaptive and reach == len(below) else []  # where its values may be certain
+    return own + [each for each in below[: reach + 1] if each.most_draws > each.k]
 
 
 def draws_for_a_value(config: Config, pair_set: PairSet) -> bool:

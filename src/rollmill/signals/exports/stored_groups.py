@@ -10,13 +10,13 @@ from rollmill.core.config.references import ancestors
 from rollmill.core.config.stages import Stage
 from rollmill.core.generation import Message
 from rollmill.core.plan import Tree
-from rollmill.core.records import Credit, Grade, Prompt, Sample
+from rollmill.core.records import Credit, Grade, Prompt, Sample, is_repeated
 from rollmill.core.task import Task
 from rollmill.prompts.conversation import messages_of
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.tools import Json
 from rollmill.rollout.group_rewards import is_mixed
-from rollmill.rollout.pairing import ScoredSample
+from rollmill.rollout.pairing import ScoredSample, deserves_approval
 from rollmill.rollout.stored import shards
 from rollmill.rollout.tree import ByTask
 
@@ -51,7 +51,7 @@ def stored_groups(config: Config, tree: Tree, stage: Stage) -> Iterator[Group]:
                 {row.sample_id: row for row in credit.take(task_id)},
             )
             for prompt in prompts.take(task_id):
-                if task.trainable and members[prompt.group_id]:
+                if task.trainable and members[prompt.group_id] and not is_repeated(prompt.group_id):
                     yield Group(task, prompt, members[prompt.group_id])
 
 
@@ -93,9 +93,7 @@ def _members(
         credit = credits[sample.sample_id]
         draft = grades.get(credit.draft_id or "")
         score = credit.value if credit.reward is None else credit.reward  # a critique has only a value
-        member = ScoredSample(
-            sample, grades[sample.sample_id], credit, score, draft.correct if draft else None
-        )
+        member = ScoredSample(sample, grades[sample.sample_id], credit, score, deserves_approval(draft))
         if sample.finish_reason != "content_filter":  # the model did not write it
             by_group[sample.group_id].append(member)
     return by_group

@@ -54,6 +54,12 @@ def test_every_rule_of_git_counts_and_a_tracked_file_is_the_repositorys(tmp_path
     assert copied(folder) == {"tests/server.key", "kept.log", "new.py", "lib/a.py"}
 
 
+def test_an_outer_repository_that_lists_what_it_keeps_ignores_the_rest(tmp_path):
+    write_files(tmp_path, {".gitignore": "*\n!*/\n!*.py", "repo/calc.py": "", "repo/mine.json": ""})
+    git(tmp_path, "init", "-q")
+    assert copied(tmp_path / "repo") == {"calc.py"}
+
+
 @needs_bubblewrap
 def test_an_agent_cannot_read_a_key(tmp_path):
     environment, task = make_environment(), make_task(tmp_path)

@@ -5,7 +5,7 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from rollmill.core.errors import InfrastructureError
@@ -58,9 +58,9 @@ def _is_versioned(clone: "_Git") -> bool:
             return clone.attempt("rev-parse", "--is-inside-work-tree") == b"true\n"
     except Refused:
         return False
-    with suppress(Refused):  # which is its "no"
-        return not clone.attempt(*_NO_MONITOR, "check-ignore", "any file")
-    return True
+    every = (*_NO_MONITOR, "ls-files", "-z", "--cached", "--others")
+    ignored = clone(*every, "--ignored", "--exclude-standard")
+    return set(clone(*every).split(b"\0")) != set(ignored.split(b"\0"))
 
 
 def history(files: Files) -> Files:

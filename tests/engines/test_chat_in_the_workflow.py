@@ -148,7 +148,7 @@ def test_the_estimate_prices_extra_draws_and_every_name_of_a_model(tmp_path):
     models, pairs = {"one": teacher, "other": teacher}, [{"name": "p", "stage": "planner"}]
     project = Project(tmp_path, train=1, models=models, stages=stages, pairs=pairs)
     printed = project.rollmill("estimate", "--configfile", project.write_config()).stdout
-    assert "to about 4.00, if" in printed and "`max_k` can add about 3.00." in printed
+    assert "to about 4.00, if" in printed and "Extra draws can add about 3.00." in printed
 
 
 @pytest.mark.parametrize("exports", [{"groups": ["planner"]}, {"check": ["sft"]}])

@@ -72,7 +72,7 @@ def three_stages(folder):
         ]
         project.settings["pairs"] = [
             {"name": "indep", "stage": "planner", "max_per_group": 9},
-            {"name": "collab", "stage": "planner", "signal": "value", "max_per_group": 9},
+            {"name": "collab", "stage": "planner", "signal": "value", "max_per_group": 9, "confidence": 0},
         ]
         return project, finish(project.grow())
 

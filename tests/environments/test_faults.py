@@ -67,7 +67,6 @@ def have_ended(pids):
         ("read", "my sums.jsonl, line 1"),
         ("audit", "the tasks of my sums.jsonl"),
         ("extract", "task 'sum one'"),
-        ("feedback", "task 'sum one'"),
         ("score_batch", "1 answers, the first to task 'sum one'"),
     ],
 )
@@ -82,7 +81,6 @@ def test_a_fault_in_any_method_names_its_subject_file_and_line(tasks_of, method,
     ("method", "subject", "limit"),
     [
         ("extract", "task 'sum one'", 0.5),
-        ("feedback", "task 'sum one'", 0.5),
         ("score_batch", "2 answers.*", 1),
     ],
 )

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self, SupportsFloat
+from typing import Any, NamedTuple, Self, SupportsFloat
 
 import msgspec
 
@@ -58,6 +58,11 @@ class Outcome:
     flags: tuple[str, ...] = ()  # reasons to doubt the answer, whatever its reward
     fragile: bool | None = None  # of a right answer that was probed: on altered data it is not right
     mistakes: tuple[str, ...] = ()  # of a wrong answer: how it departs from the target. No model sees them
+
+
+class Judged(NamedTuple):
+    answer: str | None
+    outcome: Outcome
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -138,13 +143,13 @@ class Environment:
 
     def offers_tools(self, stage: Stage) -> bool:
         wanted = self.tools_by_default if stage.tools is None else stage.tools
-        return wanted and stage.many_turn and type(self).tools is not Environment.tools
+        return wanted and stage.many_turn and defines(self, "tools")
 
     def check_machine(self) -> None:
         """Raises if this machine lacks something that episodes or grading need."""
 
     def installed(self) -> object:
-        """Changes with the programs that grading uses, so that a repair reruns it."""
+        """Changes with the programs and files that grading uses, so that answers are graded again."""
         return None
 
     def reader(self, source: DataSource) -> Reader:
@@ -188,7 +193,10 @@ class Environment:
         return self.extract(reply)
 
     def grade(self, attempts: Sequence[tuple[Task, Any]]) -> list[Outcome]:
-        """One outcome for each task and answer, in order. An answer may be None."""
+        """One outcome for each task and answer, in order. An answer may be None.
+
+        An outcome without feedback gets it from `feedback`, if a later stage follows.
+        """
         scores = iter(self._scores([attempt for attempt in attempts if attempt[1] is not None]))
         return [
             self._outcome(task, answer, 0.0 if answer is None else next(scores)) for task, answer in attempts
@@ -210,7 +218,7 @@ class Environment:
         """Frees processes and connections."""
 
     def _scores(self, attempts: Sequence[tuple[Task, Any]]) -> list[float]:
-        if attempts and type(self).score_batch is not Environment.score_batch:
+        if attempts and defines(self, "score_batch"):
             tasks, answers = map(list, zip(*attempts, strict=True))
             subject = f"{len(tasks):,} answers, the first to task '{tasks[0].task_id}'"
             with blaming(self, "score_batch", subject, calls=len(tasks)):
@@ -225,16 +233,18 @@ class Environment:
         return scores
 
     def _outcome(self, task: Task, answer: Any, reward: float) -> Outcome:
-        with blaming(self, "feedback", f"task '{task.task_id}'"):
-            feedback = "No answer was found." if answer is None else self.feedback(task, answer)
         return Outcome(
             status="no_sql" if answer is None else "ok",
             reward=reward,
             correct=reward >= 1,
-            feedback=str(feedback or ""),
+            feedback="No answer was found." if answer is None else "",
             result_digest=None if answer is None else digest(as_text(answer)),
             rule=type(self).__name__,
         )
+
+
+def defines(environment: Environment, method: str) -> bool:
+    return getattr(type(environment), method) is not getattr(Environment, method)
 
 
 def as_text(answer: object) -> str:

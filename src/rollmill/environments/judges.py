@@ -13,20 +13,27 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
+from importlib.metadata import version
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rollmill.core.errors import RollmillError, UserCodeError
+from rollmill.core.ids import digest
 from rollmill.core.task import Task
 from rollmill.environments import blame
-from rollmill.environments.base import Environment, Outcome, Setup, as_text
+from rollmill.environments.base import Environment, Judged, Setup, as_text, defines
 from rollmill.environments.loader import Definition, Environments, make_environment
 from rollmill.environments.on_demand import OnDemand
+
+if TYPE_CHECKING:
+    from rollmill.environments.grade_cache import GradeCache
+
+__all__ = ["Judge", "Judged", "Judges", "Submission"]
 
 MOST_AT_ONCE = 256
 _GLANCE_S = 0.5
@@ -40,15 +47,26 @@ class Submission(NamedTuple):
     content: str | None  # a reply without its reasoning, in which the answer is sought
     answer: str | None = None  # of an episode that has produced one
     revises: bool = False  # an answer stands above it
+    wants_feedback: bool = False  # a built-in environment gives it anyway
 
 
-class Judged(NamedTuple):
-    answer: str | None
-    outcome: Outcome
+class _Request(NamedTuple):
+    submission: Submission
+    known: Judged | None = None  # its stored grade, if only the feedback is missing
+
+
+class _Loaded(NamedTuple):
+    """What a worker says of the environment that it has made."""
+
+    fingerprint: str
+    gives_feedback: bool
+
+
+_Finished = tuple[int, bool, Judged]  # a request's position, whether this has its feedback, and its grade
 
 
 class Judge:
-    """Any thread may call it."""
+    """Any thread may call it. With `setup.cache`, a user's environment grades each submission once."""
 
     def __init__(self, name: str, definition: Definition | None, setup: Setup) -> None:
         self._environment = None if definition else make_environment(name, None, setup)
@@ -56,23 +74,23 @@ class Judge:
         self._workers: list[_Worker] = []
         self._idle = queue.SimpleQueue[_Worker]()
         self._threads = ThreadPoolExecutor(setup.jobs, "judge")
+        self._loaded: _Loaded | None = None
+        self._loading = threading.Lock()
+        self._cache: GradeCache | None = None
+        if definition and setup.cache:
+            from rollmill.environments import grade_cache  # workers and the reward do without pyarrow
+
+            self._cache = grade_cache.GradeCache(setup.cache, name)
 
     def __call__(self, submissions: Sequence[Submission]) -> list[Judged]:
         distinct = {_likeness(submission): submission for submission in submissions}
         waiting = list(distinct.values())
         if self._environment:
-            judged = judge(self._environment, waiting)
+            judged = _grade(self._environment, waiting, [_answer(self._environment, s) for s in waiting])
+        elif self._cache and waiting:
+            judged = self._through_cache(self._cache, waiting)
         else:
-            size = min(math.ceil(len(waiting) / self._jobs), MOST_AT_ONCE) or 1
-            parts = (waiting[start : start + size] for start in range(0, len(waiting), size))
-            busy = set[_Worker]()
-            try:
-                answered = self._threads.map(partial(self._in_a_worker, busy), parts)
-                judged = [each for part in answered for each in part]
-            finally:  # after a fault or Ctrl-C, nobody waits for the other parts
-                with suppress(KeyError):
-                    while True:
-                        busy.pop().end()
+            judged = self._in_workers(list(map(_Request, waiting)), lambda *finished: None)
         by_likeness = dict(zip(distinct, judged, strict=True))
         return [by_likeness[_likeness(submission)] for submission in submissions]
 
@@ -82,17 +100,83 @@ class Judge:
             worker.close()
         if self._environment:
             self._environment.close()
+        if self._cache:
+            self._cache.close()
 
-    def _in_a_worker(self, busy: "set[_Worker]", submissions: Sequence[Submission]) -> list[Judged]:
+    def _through_cache(self, cache: "GradeCache", submissions: Sequence[Submission]) -> list[Judged]:
+        """A grade has one row without feedback, and another with it once that has been wanted."""
+        loaded = self._first_loaded()
+        tasks = {each.task.task_id: each.task for each in submissions}
+        rows = {task_id: digest(loaded.fingerprint, task) for task_id, task in tasks.items()}
+        keys = [
+            digest(rows[each.task.task_id], each.content, each.answer, each.revises) for each in submissions
+        ]
+        wanted = [
+            _row(key, each.wants_feedback and loaded.gives_feedback)
+            for key, each in zip(keys, submissions, strict=True)
+        ]
+        with cache.reserving({*keys, *wanted}) as found:
+            missing: dict[str, _Request] = {}
+            for key, row, each in zip(keys, wanted, submissions, strict=True):
+                if row not in found and (key not in missing or each.wants_feedback):
+                    missing[key] = _Request(each, found.get(key))
+            asked = list(missing)
+
+            def keep(by: _Loaded, position: int, has_feedback: bool, judged: Judged) -> None:
+                found[row := _row(asked[position], has_feedback)] = judged
+                if by == loaded:  # a worker that starts after an edit runs other code
+                    cache.put(row, judged)
+
+            last = dict(zip(asked, self._in_workers(list(missing.values()), keep), strict=True))
+        return [found.get(row) or last[key] for key, row in zip(keys, wanted, strict=True)]
+
+    def _first_loaded(self) -> _Loaded:
+        with self._loading:
+            if self._loaded is None:
+                self._loaded = (worker := self._worker()).loaded()
+                self._idle.put(worker)
+            return self._loaded
+
+    def _worker(self) -> "_Worker":
         try:
-            worker = self._idle.get_nowait()
+            return self._idle.get_nowait()
         except queue.Empty:
             self._workers.append(worker := _Worker(*self._start))
-        busy.add(worker)
-        judged = worker.ask(submissions)
-        busy.remove(worker)  # raises if the caller has given up and ended it
-        self._idle.put(worker)
-        return judged
+            return worker
+
+    def _in_workers(
+        self, requests: Sequence[_Request], keep: Callable[[_Loaded, int, bool, Judged], None]
+    ) -> list[Judged]:
+        """`keep` hears of each grade as soon as it is finished, so that a fault or a kill loses none."""
+        size = min(math.ceil(len(requests) / self._jobs), MOST_AT_ONCE) or 1
+        busy, given_up, last = set[_Worker](), threading.Event(), dict[int, Judged]()
+
+        def work(start: int) -> None:
+            busy.add(worker := self._worker())
+            if given_up.is_set():
+                worker.end()
+            for position, has_feedback, judged in worker.ask(requests[start : start + size]):
+                keep(worker.loaded(), start + position, has_feedback, judged)
+                last[start + position] = judged
+            busy.remove(worker)  # raises if the caller has given up and ended it
+            if given_up.is_set():
+                worker.close()
+            else:
+                self._idle.put(worker)
+
+        parts = [self._threads.submit(work, start) for start in range(0, len(requests), size)]
+        try:
+            for part in parts:
+                part.result()
+        except BaseException:  # after a fault or Ctrl-C, the other parts hand in only what they have
+            given_up.set()
+            started = [part for part in parts if not part.cancel()]
+            with suppress(KeyError):
+                while True:
+                    busy.pop().end()
+            wait(started)
+            raise
+        return [last[position] for position in range(len(requests))]
 
 
 class Judges(OnDemand[Judge]):
@@ -110,12 +194,22 @@ def _likeness(submission: Submission) -> tuple[object, ...]:
     return submission.task.task_id, *submission[1:]
 
 
-def judge(environment: Environment, submissions: Sequence[Submission]) -> list[Judged]:
-    answers = []
-    for task, content, answer, revises in submissions:
-        with blame.blaming(environment, "extract", f"task '{task.task_id}'"):
-            extract = environment.extract_revision if revises else environment.extract
-            answers.append(extract(content) if answer is None and content is not None else answer)
+def _row(key: str, has_feedback: bool) -> str:
+    return f"{key}+feedback" if has_feedback else key
+
+
+def _answer(environment: Environment, submission: Submission) -> Any:
+    if submission.answer is not None or submission.content is None:
+        return submission.answer
+    with blame.blaming(environment, "extract", f"task '{submission.task.task_id}'"):
+        return (environment.extract_revision if submission.revises else environment.extract)(
+            submission.content
+        )
+
+
+def _grade(
+    environment: Environment, submissions: Sequence[Submission], answers: Sequence[Any]
+) -> list[Judged]:
     attempts = [(submission.task, answer) for submission, answer in zip(submissions, answers, strict=True)]
     with blame.blaming(environment, "grade", f"{len(attempts):,} answers", calls=0):
         outcomes = environment.grade(attempts)
@@ -125,9 +219,34 @@ def judge(environment: Environment, submissions: Sequence[Submission]) -> list[J
         ]
 
 
+def _finish(environment: Environment, requests: Sequence[_Request]) -> Iterator[_Finished]:
+    """One at a time, unless the environment grades many answers together."""
+    size = len(requests) if defines(environment, "score_batch") or defines(environment, "grade") else 1
+    for start in range(0, len(requests), size):
+        part = dict(enumerate(requests[start : start + size], start))
+        answers = {position: _answer(environment, each.submission) for position, each in part.items()}
+        grades = {position: each.known for position, each in part.items() if each.known}
+        if new := [position for position in part if position not in grades]:
+            graded = _grade(
+                environment, [part[each].submission for each in new], [answers[each] for each in new]
+            )
+            for position, judged in zip(new, graded, strict=True):
+                grades[position] = judged
+                yield position, False, judged
+        for position, (submission, _) in part.items():
+            if submission.wants_feedback and defines(environment, "feedback"):
+                text, outcome = grades[position]
+                if not outcome.feedback and answers[position] is not None:
+                    with blame.blaming(environment, "feedback", f"task '{submission.task.task_id}'"):
+                        feedback = environment.feedback(submission.task, answers[position])
+                        outcome = replace(outcome, feedback=as_text(feedback or ""))
+                yield position, True, Judged(text, outcome)
+
+
 class _Worker:
     def __init__(self, name: str, definition: Definition | None, setup: Setup) -> None:
         self._name, self._closing = name, threading.Lock()
+        self._loaded: _Loaded | None = None
         self._notes = tempfile.TemporaryFile()  # noqa: SIM115, closed with the worker
         self._pipe, theirs = Pipe()
         with theirs:
@@ -141,16 +260,24 @@ class _Worker:
             )
         self._pipe.send((os.getpid(), name, definition, setup))
 
-    def ask(self, submissions: Sequence[Submission]) -> list[Judged]:
+    def loaded(self) -> _Loaded:
+        self._loaded = self._loaded or self._receive()
+        return self._loaded
+
+    def ask(self, requests: Sequence[_Request]) -> Iterator[_Finished]:
+        self.loaded()
+        with suppress(OSError):  # its last words are waiting to be read
+            self._pipe.send(requests)
+        yield from iter(self._receive, None)
+
+    def _receive(self) -> Any:
         try:
-            with suppress(BrokenPipeError, ConnectionResetError):  # its last words are waiting to be read
-                self._pipe.send(submissions)
             while not self._pipe.poll(_GLANCE_S):
                 if self._process.poll() is not None:
                     self.end()  # a process that it started holds the pipe open
                     if not self._pipe.poll(_GLANCE_S):
                         raise EOFError
-            reply: list[Judged] | RollmillError = self._pipe.recv()
+            reply = self._pipe.recv()
         except (EOFError, OSError):
             reply = UserCodeError(self._last_words())
         if isinstance(reply, RollmillError):
@@ -194,13 +321,24 @@ def serve() -> None:
         blame.watchdog = blame.Watchdog(int(sys.argv[2]), setup.grading.timeout_s)
         try:
             environment = make_environment(name, definition, setup)
+            pipe.send(_Loaded(_fingerprint(environment, definition), defines(environment, "feedback")))
             while True:
-                judged = judge(environment, pipe.recv())
+                for finished in _finish(environment, pipe.recv()):
+                    pipe.send(finished)
                 sys.stdout.flush()  # of the user's prints, which ending the process would lose
-                pipe.send(judged)
+                pipe.send(None)
         except RollmillError as error:
             sys.stdout.flush()
             pipe.send(error)
+
+
+def _fingerprint(environment: Environment, definition: Definition) -> str:
+    """Of all that decides a grade besides the task and the submission. Empty where none is stored."""
+    if not (environment.setup.cache and (code := environment.setup.code)):
+        return ""
+    with blame.blaming(environment, "installed", "the key of its grades", calls=0):
+        installed = environment.installed()
+    return digest(version("rollmill"), code.place, code.digest, code.options, installed, definition.sandbox)
 
 
 def _end_with(parent: int) -> None:

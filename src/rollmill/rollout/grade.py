@@ -80,6 +80,9 @@ class StageGrader:
     def __init__(self, config: Config, stage: Stage, judges: Judges) -> None:
         self._stage, self._judge = stage, judges[stage.environment] if stage.output == "answer" else None
         self._revises = any(above.output == "answer" for above in ancestors(config, stage))
+        self._is_followed = any(
+            stage.name == up.name for each in config.stages for up in ancestors(config, each)
+        )
         self._waiting: list[Waiting] = []
         self._lanes: set[asyncio.Task[None]] = set()
         self._threads = ThreadPoolExecutor(LANES, "grader")
@@ -96,7 +99,7 @@ class StageGrader:
                 if sample.finish_reason == "content_filter":
                     said = Submission(task, None, None, self._revises)
                     places[-1] |= {"reward": 0.0, "correct": False}
-                submissions.append(said)
+                submissions.append(said._replace(wants_feedback=self._is_followed))
             else:
                 verdict, sections = read_critique(reply.content, self._stage.sections)
                 grades.append(Grade(**_place(sample, reply), verdict=verdict, sections=sections))

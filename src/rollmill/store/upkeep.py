@@ -15,7 +15,7 @@ from rollmill.store.cache import LABEL_FILE
 from rollmill.store.locks import is_locked
 
 # Pruning deletes folders, so it goes by name and never touches what else shares the cache's folder.
-KINDS = ("samples", "episodes", "replies", "executions", "probes", "schemas", "tests", "models")
+KINDS = ("samples", "episodes", "replies", "executions", "probes", "schemas", "tests", "grades", "models")
 TRAINING_SUFFIX, LOCK_SUFFIX = ".training", ".lock"  # beside the folder that the weights will get
 USERS_SUFFIX = ".users"  # beside it too: the results folders that have linked to it, one a line
 RECORD_NAME = "training.json"

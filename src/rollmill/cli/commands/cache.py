@@ -1,5 +1,6 @@
 """`rollmill cache`."""
 
+import re
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -72,6 +73,7 @@ def prune(
 
 def _named(found: list["CacheFolder"], name: str) -> "CacheFolder":
     matches = [shelf for shelf in found if shelf.name.startswith(name)]
+    matches = [shelf for shelf in matches if shelf.name == name] or matches
     if len(matches) != 1:
         raise InputError(f"'{name}' matches {len(matches)} shelves. Copy one name from `rollmill cache`.")
     return matches[0]
@@ -99,7 +101,7 @@ def _print(shelves: list["CacheFolder"]) -> None:
     table = Table(Column("shelf", no_wrap=True), Column("of", overflow="fold"), *numbers, box=None)
     for shelf in shelves:
         table.add_row(
-            f"{shelf.folder.parent.name}/{shelf.folder.name[:10]}",
+            re.sub(r"(?<=/[0-9a-f]{10})[0-9a-f]{6}.*", "", shelf.name),  # the start of a hash is enough
             shelf.label,
             "-" if shelf.rows is None else f"{shelf.rows:,}",
             decimal(shelf.size),

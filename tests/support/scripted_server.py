@@ -10,6 +10,7 @@ import json
 import socket
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +28,7 @@ class Reply:
     finish_reason: str = "stop"
     token_ids: list[int] | None = None  # by default the text's, then EOS if the reply stopped
     latency_s: float | None = None  # by default the server's
+    held_until: Callable[[], bool] = lambda: True
 
 
 class ScriptedServer:
@@ -191,6 +193,8 @@ class ScriptedServer:
 
         replies = [self.reply(body["model"], prompt, (body.get("seed") or 0) + i) for i in range(n)]
         replies = [Reply(reply) if isinstance(reply, str) else reply for reply in replies]
+        while not all(reply.held_until() for reply in replies):
+            await asyncio.sleep(0.02)
         latencies = [self.latency_s if reply.latency_s is None else reply.latency_s for reply in replies]
         if any(latencies):
             await asyncio.gather(*map(self._work, latencies))

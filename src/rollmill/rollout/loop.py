@@ -1,9 +1,8 @@
-"""The loop that grows a task's tree, and the window in which a job runs many of them at once."""
+"""The loop that grows a task's tree, and how a job runs many of them at once."""
 
 import asyncio
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -18,8 +17,8 @@ from rollmill.rollout.render import Branch, knockout_rounds
 from rollmill.rollout.sampler import Sampler
 from rollmill.rollout.tree import TaskTree
 from rollmill.rollout.undecided import Wish
+from rollmill.rollout.window import Window
 
-BYTES_IN_FLIGHT = 300_000_000
 LOOK_EVERY_S = 0.25
 ON_TRIAL, TO_PASS = 8, 4  # trees at once, until so many have come through a user's code
 
@@ -118,61 +117,35 @@ async def grow_all(
     `changed` is set when a request ends. `tick` is called every so often, whatever happens.
     `all_at_once` is for trees that wait for each other, and lifts the bound on memory.
     """
-    window = _Window()
+    window = Window([level.stage for level in levels], faults.shard.config.output)
     waiting = iter(trees)
     following = next(waiting, None)
 
-    async def attempt(tree: TaskTree) -> None:
+    async def attempt(tree: TaskTree, position: int) -> None:
         with faults.trying(tree.task.task_id):
             await grow(tree, levels, undecided, trial)
+        window.set_aside(tree, position)
+        changed.set()
 
-    async with asyncio.TaskGroup() as group, announcing_wait():
-        while following or window.growing:
-            changed.clear()
-            while tree := window.take_finished():
-                if tree.task.task_id not in faults.causes:
+    with closing(window):
+        async with asyncio.TaskGroup() as group, announcing_wait():
+            while following or not window.is_empty:
+                changed.clear()
+                # One at a time, so that the engines are served while a long queue is written.
+                if (tree := window.take_next()) and tree.task.task_id not in faults.causes:
                     finish(tree)
-            if (
-                following
-                and trial.has_room
-                and (all_at_once or window.has_room)
-                and not any(level.sampler.is_backlogged for level in levels)
-            ):
-                faults.start_another()
-                growth = group.create_task(attempt(following))
-                growth.add_done_callback(lambda _: changed.set())
-                window.add(following, growth)
-                following = next(waiting, None)
+                if (
+                    following
+                    and trial.has_room
+                    and (all_at_once or window.has_room)
+                    and not any(level.sampler.is_backlogged for level in levels)
+                ):
+                    faults.start_another()
+                    group.create_task(attempt(following, window.add(following)))
+                    following = next(waiting, None)
+                elif not tree:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(LOOK_EVERY_S):
+                            await changed.wait()
                 await asyncio.sleep(0)
-            elif window.growing:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(LOOK_EVERY_S):
-                        await changed.wait()
-            tick()
-
-
-class _Window:
-    """The trees in memory. One that is still growing is taken to become as large as the finished ones."""
-
-    def __init__(self) -> None:
-        self.growing: deque[tuple[TaskTree, asyncio.Task[None]]] = deque()
-        self._bytes = self._usual_bytes = 0.0
-
-    @property
-    def has_room(self) -> bool:
-        return not self.growing or max(self._bytes, len(self.growing) * self._usual_bytes) < BYTES_IN_FLIGHT
-
-    def add(self, tree: TaskTree, growth: asyncio.Task[None]) -> None:
-        tree.on_growth = self._count
-        self.growing.append((tree, growth))
-
-    def take_finished(self) -> TaskTree | None:
-        if not self.growing or not (growth := self.growing[0][1]).done() or growth.exception():
-            return None
-        tree, _ = self.growing.popleft()
-        self._bytes -= tree.size
-        self._usual_bytes += (tree.size - self._usual_bytes) / 16
-        return tree
-
-    def _count(self, size: int) -> None:
-        self._bytes += size
+                tick()

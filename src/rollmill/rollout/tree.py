@@ -33,8 +33,8 @@ class TaskTree:
     grades: dict[str, Grade] = field(default_factory=dict)
     selector: Stage | None = None  # it joins every branch, and so is no level
     matches: dict[str, Node] = field(default_factory=dict)  # its nodes by path, as they were played
-    size: int = 0  # roughly, the bytes that this job has added
-    on_growth: Callable[[int], None] = lambda size: None
+    size: int = 0  # roughly, in bytes
+    on_growth: Callable[[int], None] | None = None
     _tokens: dict[str, bytes] = field(default_factory=dict)
 
     def add_nodes(self, stage: Stage, nodes: Iterable[Node], prompts: Sequence[Prompt] = ()) -> None:
@@ -62,7 +62,7 @@ class TaskTree:
             sample = replace(sample, token_ids=None, logprobs=None, segments=None)
         self.samples[sample.sample_id] = sample
         texts = [sample.text, *(turn.content for turn in sample.turns or ())]
-        self._grown(2 * ROW_BYTES + len(tokens) + sum(map(len, texts)))
+        self._grown(2 * ROW_BYTES + len(tokens) + sum(map(sys.getsizeof, texts)))
 
     def add_grades(self, grades: Iterable[Grade]) -> None:
         self.grades.update((grade.sample_id, grade) for grade in grades)
@@ -86,7 +86,8 @@ class TaskTree:
 
     def _grown(self, size: int) -> None:
         self.size += size
-        self.on_growth(size)
+        if self.on_growth:
+            self.on_growth(size)
 
     def lineage(self, node: Node) -> list[Node]:
         """The way from the root to the node: one for each stage."""
@@ -151,6 +152,7 @@ def task_trees(shard: Shard, stages: Sequence[Stage]) -> Iterator[TaskTree]:
             )
             if stage.applies_to(task.environment, task.family):
                 tree.add_nodes(stage, own_nodes)
-                tree.samples.update((sample.sample_id, sample) for sample in own_samples)
+                for sample in own_samples:
+                    tree.add_sample(sample)
                 tree.add_grades(own_grades)
         yield tree

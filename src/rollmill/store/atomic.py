@@ -14,20 +14,27 @@ PARTIAL_SUFFIX = ".partial"
 
 
 @contextmanager
-def scratch_file(folder: Path) -> Iterator[Path]:
-    """A name in `folder` that no reader looks at. Whatever is left under it is removed."""
-    scratch = folder / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+def writing_in(folder: Path) -> Iterator[None]:
+    """Makes the folder, and names it if the system refuses a write."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        try:
-            yield scratch
-        finally:
-            scratch.unlink(missing_ok=True)
+        yield
     except OSError as error:
         raise InfrastructureError(
             f"Cannot write to {folder}: {error}. Files written before are intact; "
             "make room or fix the permissions, then run again."
         ) from error
+
+
+@contextmanager
+def scratch_file(folder: Path) -> Iterator[Path]:
+    """A name in `folder` that no reader looks at. Whatever is left under it is removed."""
+    scratch = folder / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+    with writing_in(folder):
+        try:
+            yield scratch
+        finally:
+            scratch.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -67,13 +67,19 @@ class Purse:
                 self._waiting.append((tree, wishes, granted))
 
     def _most(self, stages: Sequence[Stage], wish: Wish) -> int:
-        """What it can cost at most, so that the budget is never passed."""
+        """What it can cost at most, so that the budget is never passed.
+
+        Asking with a lower limit would let more be in flight. But a reply that met that limit would have to
+        be drawn again, which favours short replies.
+        """
         total = 0
         for node in wish.nodes:
             depth, count = node.path.count("."), 1
             for at, stage in enumerate(stages[depth : None if wish.with_sequels else depth + 1]):
                 count *= stage.k if at and not stage.paired_with else 1
-                total += count * (stage.turn_limit * stage.max_tokens if self._budget.tokens else 1)
+                tokens = stage.turn_limit * stage.max_tokens
+                tokens = min(tokens, (stage.many_turn and stage.max_episode_tokens) or tokens)
+                total += count * (tokens if self._budget.tokens else 1)
         return total
 
 

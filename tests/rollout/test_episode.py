@@ -11,7 +11,8 @@ from rollmill.core.errors import InfrastructureError
 from rollmill.engines.server.client import open_server
 from rollmill.environments.base import Step
 from rollmill.prompts.renderer import Renderer
-from rollmill.rollout.episode import run_episode
+from rollmill.rollout.episode import play as play_turns
+from rollmill.rollout.transcript import Transcript
 from support.scripted_server import LOGPROB, Reply, ScriptedServer
 from support.tiny_model import CHATML, EOS, make_tokenizer
 
@@ -50,16 +51,15 @@ def play(tokenizer, renderer):
     def play(replies, *, samples=1, seconds=0, server=None, renderer=renderer, **limits):
         stage = Stage(name="agent", model="m", prompt="p", **{"max_turns": 3} | limits)
 
+        async def episode(engine, index):
+            transcript, session = Transcript(renderer, OPENING), Echo(seconds)
+            ending = await play_turns(transcript, stage, stage.sampling(index), 7 + index, engine, session)
+            return transcript.episode(ending, await session.answer())
+
         async def group(url):
             model = Model(engine="server", url=url, model=str(tokenizer), served_name="m", revision="1")
             async with open_server(model) as engine:
-                shared = {"messages": OPENING, "stage": stage, "engine": engine, "renderer": renderer}
-                return await asyncio.gather(
-                    *(
-                        run_episode(**shared, sampling=stage.sampling(i), seed=7 + i, session=Echo(seconds))
-                        for i in range(samples)
-                    )
-                )
+                return await asyncio.gather(*(episode(engine, index) for index in range(samples)))
 
         def reply(model, prompt, seed):
             return replies[prompt.count("seen") % len(replies)]

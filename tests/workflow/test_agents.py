@@ -158,10 +158,23 @@ def test_a_plain_rerun_follows_a_repair_and_nothing_else(tmp_path):
         assert "Nothing to be done" in project.snakemake("rollouts").stdout
 
 
-def test_one_grpo_step_raises_the_better_episode(tmp_path):
-    pytest.importorskip("torch")
-    model = make_tiny_model(tmp_path / "model")
-    command = [sys.executable, EXAMPLE / "grpo_step.py", "--model", model, "--max-tokens", "8"]
-    output = Project(tmp_path).execute(command).stdout
-    (line,) = [line for line in output.partition("\n4. ")[2].splitlines() if "scripted" in line]
-    assert float(line.split()[-1]) > 0
+def test_one_grpo_step_on_the_exported_groups_favours_the_better_episodes(finished, tmp_path):
+    torch = pytest.importorskip("torch")
+    from transformers import AutoModelForCausalLM
+
+    project, model = finished[0], make_tiny_model(tmp_path / "model")
+    groups = project.results / "export/round0/groups"
+    command = [sys.executable, EXAMPLE / "grpo_step.py", "--model", model, "--learning-rate", "1e-4"]
+    lines = [line.split() for line in project.execute([*command, groups / "agent.jsonl"]).stdout.splitlines()]
+    printed = [list(map(float, words[2:])) for words in lines if words[1:2] == ["advantage"]]
+    assert len(printed) == 24
+    assert sum(advantage * change for advantage, _, change in printed) > 0
+
+    first = rows(groups / "agent.jsonl")[0]
+    policy, tokens = AutoModelForCausalLM.from_pretrained(model), torch.tensor([first["input_ids"]])
+    logits = policy(tokens).logits[0, :-1] / first["temperature"]
+    loss = torch.nn.functional.cross_entropy(logits, torch.tensor(first["labels"][1:]))
+    assert printed[0][1] == pytest.approx(-loss.item(), abs=1e-3)
+
+    all_right = project.execute([*command, groups / "planner.jsonl"], check=False)
+    assert all_right.returncode and "nothing to learn" in all_right.stdout

@@ -5,13 +5,12 @@ import time
 from dataclasses import replace
 
 from rollmill.core.config.stages import Stage
-from rollmill.core.episode import Call, Episode, StopReason, Turn
-from rollmill.core.generation import Completion, Message, Sampling
+from rollmill.core.episode import Call, StopReason, Turn
+from rollmill.core.generation import Completion, Sampling
 from rollmill.core.ids import number
 from rollmill.engines.protocol import Engine
 from rollmill.environments.base import Session
 from rollmill.environments.toolbox import Toolbox, ToolResult
-from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.replies import Reply
 from rollmill.rollout.transcript import Transcript
 
@@ -21,22 +20,6 @@ BROKEN_CALL = (
     "Error: your tool call could not be read, so nothing was run. Write it whole and in the format that you "
     "were shown, with valid JSON wherever that asks for it."
 )
-
-
-async def run_episode(
-    *,
-    messages: list[Message],
-    stage: Stage,
-    sampling: Sampling,
-    seed: int,
-    engine: Engine,
-    renderer: Renderer,
-    session: Session,
-) -> Episode:
-    """Plays one attempt to its end. Any number may run at once against one engine."""
-    transcript = Transcript(renderer, messages)
-    ending = await play(transcript, stage, sampling, seed, engine, session)
-    return transcript.episode(ending, await session.answer())
 
 
 async def play(

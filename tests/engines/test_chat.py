@@ -257,7 +257,7 @@ def test_reasoning_that_max_tokens_does_not_bound_stays_within_max_cost(tmp_path
         return {"content": "4", "tokens": tokens, "latency_s": 0.05}
 
     with ChatServer(ponder) as server, pytest.raises(CostLimitError):
-        complete(server.model(price=[0, 10], max_cost=1), *many(200), folder=tmp_path)
+        complete(server.model(price={"input": 0, "output": 10}, max_cost=1), *many(200), folder=tmp_path)
     assert 90_000 < server.billed == read_account(account(tmp_path)).output_tokens <= 100_000
 
 
@@ -269,7 +269,11 @@ def test_a_provider_that_keeps_to_max_tokens_soon_gets_every_request_at_once(tmp
         return "4"
 
     with ChatServer(count, latency_s=1) as server:
-        complete(server.model(price=[0, 10], max_cost=1, concurrency=40), *many(60), folder=tmp_path)
+        complete(
+            server.model(price={"input": 0, "output": 10}, max_cost=1, concurrency=40),
+            *many(60),
+            folder=tmp_path,
+        )
     assert max(open_at_once) == 40
 
 
@@ -291,21 +295,12 @@ def test_what_a_killed_job_held_is_let_go(tmp_path):
 
 def test_a_server_that_counts_nothing_still_meets_max_cost(tmp_path):
     with ChatServer(echo, usage=False) as server, pytest.raises(CostLimitError, match="Raise `max_cost`"):
-        complete(server.model(price=1e6, max_cost=200), *many(20), folder=tmp_path)
+        complete(server.model(price={"input": 1e6, "output": 1e6}, max_cost=200), *many(20), folder=tmp_path)
     assert 0 < read_account(account(tmp_path)).uncounted == server.generations < 20
 
 
-@pytest.mark.parametrize(
-    "price",
-    [
-        {"input": 2.5, "output": 10},
-        {"prompt": "$2.50", "completion": "$10"},
-        {"input_per_million": 2.5, "output_tokens": 10},
-        [2.5, 10],
-    ],
-)
-def test_a_price_is_for_a_million_tokens_however_it_is_spelt(price):
-    model = Model(**TEACHER, price=price)
+def test_a_price_is_for_a_million_tokens():
+    model = Model(**TEACHER, price={"input": 2.5, "output": 10})
     assert model.price.of(2_000_000, 100_000) == 6
     assert Model(**model.model_dump(mode="json")) == model
 
@@ -316,10 +311,10 @@ def test_a_price_is_for_a_million_tokens_however_it_is_spelt(price):
         ({"max_cost": 1}, "needs a `price`"),
         ({"price": {"input": 1}}, "output"),
         ({"price": {"input_per_1k": 1, "output": 1}}, "unknown key"),
-        ({"price": [1, 2, 3]}, "two prices"),
+        ({"price": [2.5, 10]}, "valid dictionary"),
         ({"extra_body": {"stream": True}}, "decides `stream`"),
         ({"chat_format": "qwen"}, "the server renders"),
-        ({"api": "completions", "chat_format": "qwen", "price": 1}, "api: chat"),
+        ({"api": "completions", "chat_format": "qwen", "price": ONE_A_REPLY}, "api: chat"),
         ({"engine": "vllm", "url": None, "served_name": None}, "does not use this key"),
     ],
 )
@@ -332,7 +327,7 @@ def test_cache_keys_hold_the_extra_body_and_no_money():
     def fingerprint(**settings):
         return fetch_model(Model(**TEACHER | settings), Path("unused")).fingerprint
 
-    assert fingerprint() == fingerprint(price=1, max_cost=2, requests_per_minute=3, extra_body={})
+    assert fingerprint() == fingerprint(price=ONE_A_REPLY, max_cost=2, requests_per_minute=3, extra_body={})
     assert fingerprint() == fingerprint(served_name=None, model="big") != fingerprint(extra_body={"a": 1})
     assert fingerprint() != fingerprint(api="completions", chat_format="qwen") == digest("server", "big", "1")
     assert Renderer(Model(**TEACHER), None).render(ASK.messages, [{"name": "f"}]) == (

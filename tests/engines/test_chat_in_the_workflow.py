@@ -128,7 +128,9 @@ def test_an_overflow_is_drawn_again_only_once_the_context_is_raised(tmp_path):
 def test_the_estimate_prices_only_what_is_not_cached(tmp_path):
     with ChatServer(thoughtful) as server, contextlib.chdir(tmp_path):
         stage = {"name": "planner", "model": "teacher", "prompt": "planner", "k": 3, "max_tokens": 100}
-        project = Project(tmp_path, models={"teacher": server.model(price=[2, 10])}, stages=[stage])
+        project = Project(
+            tmp_path, models={"teacher": server.model(price={"input": 2, "output": 10})}, stages=[stage]
+        )
         (cost,) = estimate(load_config(project.write_config()))
         assert not server.requests
         assert cost.least_money == pytest.approx(cost.prompt_tokens * 2e-6)
@@ -140,7 +142,7 @@ def test_the_estimate_prices_only_what_is_not_cached(tmp_path):
 
 
 def test_the_estimate_prices_extra_draws_and_every_name_of_a_model(tmp_path):
-    teacher = UNCALLED_TEACHER | {"price": [0, 1000]}  # so that a whole reply costs 1
+    teacher = UNCALLED_TEACHER | {"price": {"input": 0, "output": 1000}}  # so that a whole reply costs 1
     stages = [
         {"name": "planner", "model": "one", "prompt": "planner", "k": 2, "max_k": 5, "max_tokens": 1000},
         {"name": "fixer", "model": "other", "prompt": "fixer", "max_tokens": 1000},

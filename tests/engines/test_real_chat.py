@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.opt_in, pytest.mark.skipif(not URL, reason="ROLLMILL_C
 def test_a_real_teacher_is_sampled_counted_stopped_and_resumed(tmp_path):
     name = os.environ.get("ROLLMILL_CHAT_MODEL", "teacher")
     teacher = {"engine": "server", "api": "chat", "url": URL, "served_name": name, "revision": "1"}
-    teacher |= {"price": 1e6, "max_cost": 1}  # one for each token
+    teacher |= {"price": {"input": 1e6, "output": 1e6}, "max_cost": 1}  # one for each token
     (tmp_path / "ask.jinja").write_text("Table item(id, name, price). Write one SQL query. {{ question }}")
     stage = {"name": "planner", "model": "teacher", "prompt": "ask.jinja", "k": 3, "max_tokens": 24}
     project = Project(tmp_path, models={"teacher": teacher}, stages=[stage])

@@ -136,7 +136,9 @@ def test_an_environment_s_code_is_compared_by_content_and_a_priced_model_has_its
         with ChatServer(lambda *_: "yes") as server:
             project.settings |= {
                 "data": [{"split": "dev", "path": "dev.jsonl"}],
-                "models": {"big": server.model(revision=name, price=1_000_000)},
+                "models": {
+                    "big": server.model(revision=name, price={"input": 1_000_000, "output": 1_000_000})
+                },
                 "stages": [{"name": "say", "model": "big", "prompt": "ask.jinja", "environment": "echo"}],
             }
             return summed_up(project.grow())

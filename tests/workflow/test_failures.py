@@ -137,7 +137,9 @@ def test_one_model_at_its_max_cost_lets_the_requests_of_another_finish(tmp_path)
     with ChatServer(reply) as server:
         project = sums(tmp_path, server, 60, fuse=True)
         project.settings["models"]["m"]["concurrency"] = 5
-        project.settings["models"]["dear"] = server.model(served_name="dear", price=[0, 1e6], max_cost=50)
+        project.settings["models"]["dear"] = server.model(
+            served_name="dear", price={"input": 0, "output": 1e6}, max_cost=50
+        )
         project.settings["stages"][1]["model"] = "dear"
         with pytest.raises(CostLimitError):
             project.grow()

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import (
     Field,
     JsonValue,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -16,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from rollmill.core.config.price import Money, Price
+from rollmill.core.config.price import Price
 from rollmill.core.config.section import Place, Section, complaint
 
 _KEYS_OF_SOME_ENGINES = {
@@ -129,7 +130,7 @@ class Model(Section):
     """`api: chat`: the most requests that all of a run's jobs together send in a minute."""
     price: Price | None = None
     """`api: chat`: what a million tokens cost, for `estimate`, the summary and `max_cost`."""
-    max_cost: Money | None = None
+    max_cost: NonNegativeFloat | None = None
     """`api: chat`: the run stops when this model has cost so much, over all runs into this `output`."""
 
     @property

@@ -1,4 +1,4 @@
-"""Writes the reference pages from the code that they describe. Run by `make docs`."""
+"""Writes the reference from the code that it describes. Run by `make docs`."""
 
 import ast
 import inspect
@@ -24,10 +24,14 @@ from rollmill.store.tables import schema_of
 GENERATED = "<!-- Written by `make docs`. Edit the code, or docs/references.py. -->\n"
 
 CONFIGURATION = """\
-# Configuration
+# Reference
 
-Most runs need only the keys of this example. It draws four SQL answers to each question, and pairs a right
-one with a wrong one.
+This page lists every [key](#configuration), [command](#commands), [file and column](#files-and-tables).
+
+## Configuration
+
+Most runs need only the keys of this example. It draws four SQL answers to each of 200 questions, and pairs a
+right one with a wrong one.
 
 ```yaml
 output: results
@@ -41,45 +45,26 @@ pairs:
   - {name: planner, stage: planner}
 ```
 
-| Key | Says |
-|---|---|
-| `output` | Which folder gets the results. |
-| `data[].path`, `databases` | Where the questions are, and their SQLite file or folder of databases. |
-| `data[].split` | Only `train` becomes training data. A file of any other split is held out for evaluation. |
-| `data[].sample` | How many of its questions to take. Raising it later samples only the new ones. |
-| `models.*.engine`, `model` | What runs the model (`transformers`, `vllm` or a `server`), and its name. |
-| `stages[].name`, `model` | What one step of the pipeline is called, and which of the `models` it asks. |
-| `stages[].prompt` | Its prompt: the name of a built-in one, or the path of a Jinja file. |
-| `stages[].k` | How many replies to draw for each prompt. |
-| `stages[].temperature`, `max_tokens` | How varied and how long a reply may be. |
-| `pairs[].name`, `stage` | Which stage's replies become a file of preference pairs. |
-| `shards` | Into how many jobs each stage is split. Take about one for each GPU. |
-
 `rollmill run` reads `config.yaml`. A file given with `--configfile` replaces it whole, and `--config seed=7`
 overrides single keys. Relative paths start at the working directory. Every key is checked before any job
-runs.
-
-`rollmill init` also writes `config.schema.json`, and names it in the config's first line. With that, an
-editor that has YAML support completes the keys, explains them and marks mistakes as you type.
-
-## Every key
+runs. With the `config.schema.json` that `rollmill init` writes, an editor completes and checks the keys.
 """
 
 COMMANDS = """\
-# Commands
+## Commands
 
 A command exits with 2 when its input is wrong, and with 1 when a check, a job or the machine fails.
 """
 
 TABLES = """\
-# Files and tables
+## Files and tables
 
 Everything lies under `output`. A *tree* is one round on one split, such as `round0/train`,
 `round1-collab/dev` or `round0/dev.greedy`. Ids are unique within a tree.
 
 | Path | Holds |
 |---|---|
-| `unused_replies.jsonl` | [Replayed](replay.md) replies that have no task, and requests that failed |
+| `unused_replies.jsonl` | Replayed replies that have no task, and requests that failed |
 | `questions.parquet` | [Task](#task): every row of every file, before selection |
 | `tasks.parquet` | [Task](#task): the selected tasks, audited, with those that cannot run and why |
 | `<tree>/stages/<stage>/prompts/<shard>.parquet` | [Prompt](#prompt) |
@@ -96,17 +81,19 @@ Everything lies under `output`. A *tree* is one round on one split, such as `rou
 | `<tree>/predictions/` | Held-out answers for the official graders: see [Evaluation](evaluation.md) |
 | `export/` | Files for trainers: see [Exports](exports.md) |
 | `models/` | Which weights each round sampled from |
-| `results.duckdb` | Every table by name: see [Queries](queries.md) |
+| `results.duckdb` | Every table by name: see [Queries](evaluation.md#queries) |
 | `summary.json`, `report.html` | The headline figures, and the report |
-| `logs/` | What each job said, and how far the run is: see [Running](running.md#logs) |
+| `logs/` | What each job said, and how far the run is: see [Running](running.md) |
 | `try/` | The tables of the latest `rollmill try` |
-| `cache/` | The row cache: see [Reuse](reuse.md) |
+| `cache/` | The row cache: see [Reuse](running.md#reuse) |
 
 A run removes the exports and shards that its config no longer asks for. Tables of former stages, pair sets or
 rounds are left in place and ignored, so query `results.duckdb` in preference to a glob.
 
 Every parquet table and cache file carries its format version in the metadata key `rollmill.format`. Later
 releases open the files of earlier ones. A file in a newer format is refused, with a message to upgrade.
+
+A column holds strings unless another type is given.
 """
 
 SHORT_FORMS = {
@@ -137,6 +124,11 @@ def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     lines = [[" ".join(cell.split()).replace("|", "\\|") for cell in row] for row in (names, *rows)]
     rendered = [f"| {' | '.join(line)} |" for line in lines]
     return "\n".join([rendered[0], "|---" * len(names) + "|", *rendered[1:]]) + "\n"
+
+
+def bullets(lines: Iterable[str]) -> str:
+    """Markdown would hide a `<tag>` that is not in a code span."""
+    return re.sub(r"(`[^`]*`)|<", lambda found: found[1] or "\\<", "".join(f"- {line}\n" for line in lines))
 
 
 def nested(hint: Any) -> Iterator[Any]:
@@ -190,7 +182,7 @@ def configuration() -> Iterator[str]:
     for section in all_sections():
         docs = field_docs(section)
         if section is not Config:
-            yield f"## {section.__name__}\n\n{inspect.getdoc(section)}\n"
+            yield f"### {section.__name__}\n\n{inspect.getdoc(section)}\n"
         rows = [describe_key(name, field, docs[name]) for name, field in section.model_fields.items()]
         yield table(("Key", "Default", "Meaning"), rows)
 
@@ -203,19 +195,25 @@ def all_commands(group: Any = None, prefix: str = "rollmill") -> Iterator[tuple[
             yield f"{prefix} {name}", command
 
 
+def describe_argument(parameter: Any) -> str:
+    is_option = parameter.opts[0].startswith("-")
+    spelling = ", ".join(parameter.opts) if is_option else parameter.metavar or parameter.name.upper()
+    unset = parameter.default is None or parameter.default is False or parameter.default == ""
+    default = " (required)" if parameter.required else "" if unset else f" (default `{parameter.default}`)"
+    return f"`{spelling}`{default}{': ' + parameter.help if parameter.help else ''}"
+
+
 def commands() -> Iterator[str]:
     yield COMMANDS
     for name, command in all_commands():
-        yield f"## {name}\n\n{inspect.cleandoc(command.help)}\n"
-        rows = []
-        for parameter in command.params:
-            is_option = parameter.opts[0].startswith("-")
-            spelling = ", ".join(parameter.opts) if is_option else parameter.metavar or parameter.name.upper()
-            unset = parameter.default is None or parameter.default is False or parameter.default == ""
-            default = "required" if parameter.required else "" if unset else f"`{parameter.default}`"
-            rows.append((f"`{spelling}`", default, parameter.help or ""))
-        if rows:
-            yield table(("Argument", "Default", "Meaning"), rows)
+        yield f"### {name}\n\n{inspect.cleandoc(command.help)}\n"
+        if command.params:
+            yield bullets(describe_argument(parameter) for parameter in command.params)
+
+
+def describe_column(field: Any) -> str:
+    kind = re.sub(r"<item: (\w+).*", r" of \1", str(field.type))
+    return f"`{field.name}`" + ("" if kind == "string" else f" ({kind})")
 
 
 def tables() -> Iterator[str]:
@@ -223,16 +221,11 @@ def tables() -> Iterator[str]:
     for record in RECORDS:
         notes = dict(re.findall(r"^    (\w+): .*  # (.*)$", inspect.getsource(record), re.MULTILINE))
         doc = "" if record.__doc__.startswith(f"{record.__name__}(") else f"\n{inspect.getdoc(record)}\n"
-        yield f"## {record.__name__}\n{doc}"
-        rows = [
-            (
-                f"`{field.name}`",
-                re.sub(r"<item: (\w+).*", r" of \1", str(field.type)),
-                notes.get(field.name, ""),
-            )
-            for field in schema_of(record)
-        ]
-        yield table(("Column", "Type", "Note"), rows)
+        yield f"### {record.__name__}\n{doc}"
+        fields = schema_of(record)
+        plain = ", ".join(describe_column(field) for field in fields if field.name not in notes)
+        noted = [f"{describe_column(field)}: {notes[field.name]}" for field in fields if field.name in notes]
+        yield bullets(line for line in (plain, *noted) if line)
 
 
 def json_schema() -> str:
@@ -251,10 +244,8 @@ def json_schema() -> str:
 
 def pages() -> dict[str, str]:
     """By their paths from this folder."""
-    texts = {
-        f"{page.__name__}.md": "\n".join([GENERATED, *page()]) for page in (configuration, commands, tables)
-    }
-    return texts | {"../config.schema.json": json_schema()}
+    reference = "\n".join([GENERATED, *configuration(), *commands(), *tables()])
+    return {"reference.md": reference, "../config.schema.json": json_schema()}
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-# Run from the top of the checkout. It needs no model and no network. See docs/replay.md.
+# Run from the top of the checkout. It needs no model and no network. See docs/engines.md.
 output: results/replay
 
 data:

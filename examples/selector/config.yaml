@@ -1,4 +1,4 @@
-# Run from the top of the checkout. A small model chooses among stored replies. See docs/selector.md.
+# Run from the top of the checkout. A small model chooses among stored replies. See docs/pipelines.md.
 output: results/selector
 
 data:

@@ -1,4 +1,4 @@
-# Distils a hosted model's right answers into SFT rows. See docs/teachers.md.
+# Distils a hosted model's right answers into SFT rows. See docs/engines.md.
 # Fill in your provider's address, model and prices, export TEACHER_API_KEY, and run from the checkout.
 output: results/teacher
 

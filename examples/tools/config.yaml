@@ -1,4 +1,4 @@
-# Run from this folder. See docs/tools.md.
+# Run from this folder. See docs/environments.md.
 environments:
   shop: {class: shop.py:Shop}
 data:

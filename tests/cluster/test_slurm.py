@@ -84,7 +84,7 @@ def test_bird_on_a_cluster_as_the_manual_says(tmp_path, cluster):
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(settings))
     shutil.rmtree(tmp_path / "profiles/slurm")
     write_profile(tmp_path / "profiles/slurm")
-    _, steps = blocks("docs/cluster.md", "sh")
+    (steps,) = (each for each in blocks("docs/running.md", "sh") if "--cluster" in each)
     *_, run, status = (project.rollmill(*line.split()[1:], env=cluster).stdout for line in steps.splitlines())
 
     assert "report.html" in run and "Finished in" in status

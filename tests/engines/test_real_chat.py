@@ -1,4 +1,4 @@
-"""A run against a real chat server and model. docs/teachers.md says how to switch this on."""
+"""A run against a real chat server and model. docs/limits.md says how to switch this on."""
 
 import os
 

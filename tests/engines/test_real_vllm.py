@@ -1,4 +1,4 @@
-"""The managed engine and the client against a real vLLM. docs/engines.md says how to switch this on."""
+"""The managed engine and the client against a real vLLM. docs/limits.md says how to switch this on."""
 
 import asyncio
 import os

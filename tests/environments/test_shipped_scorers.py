@@ -12,7 +12,7 @@ from support.manual import blocks
 from support.project import CHECKOUT
 from support.repositories import needs_bubblewrap
 
-MANUAL = [block for page in ("environments", "tools") for block in blocks(f"docs/{page}.md", "python")]
+MANUAL = blocks("docs/environments.md", "python")
 SCORERS = ["Maths", "Guess", "Sums", "sums/maths.py:Maths", "gsm8k/maths.py:Maths", "tools/shop.py:Shop"]
 # Each target, with replies that are right and replies that are wrong.
 CASES = {

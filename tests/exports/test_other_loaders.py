@@ -45,7 +45,7 @@ print(json.dumps([vars(each.comparison) | {"label": each.label} for each in read
 
 
 def answer_of(variable, program, *arguments):
-    python = os.environ.get(variable) or pytest.skip(f"{variable} is not set; see docs/exports.md")
+    python = os.environ.get(variable) or pytest.skip(f"{variable} is not set; see docs/limits.md")
     done = subprocess.run([python, "-c", program, *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])

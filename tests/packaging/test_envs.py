@@ -40,7 +40,7 @@ def test_there_is_one_way_to_get_vllm():
     *_, by_pip = yaml.safe_load((CHECKOUT / "envs/vllm.yaml").read_text())["dependencies"]
     install = re.search(r"`(python3 .*?)`", INSTALL_VLLM)[1]
     assert install.endswith(f"'{by_pip['pip'][0]}'")
-    for page in ("engines", "cluster"):
+    for page in ("engines", "running"):
         assert install in (CHECKOUT / f"docs/{page}.md").read_text()
     configs = [yaml.safe_load(file.read_text()) for file in CHECKOUT.glob("examples/*.yaml")]
     models = [model for config in configs for model in config["models"].values()]

@@ -37,7 +37,7 @@ PARTS = [said("user", [{"type": "text", "text": "One"}, {"type": "text", "text":
 
 
 def program(variable):
-    return os.environ.get(variable) or pytest.skip(f"{variable} is not set; see docs/parity.md")
+    return os.environ.get(variable) or pytest.skip(f"{variable} is not set; see docs/limits.md")
 
 
 def write_trace(folder, tool):

@@ -26,7 +26,7 @@ from support.project import CHECKOUT
 from support.worked_run import MARKUP
 
 EXAMPLES = re.findall(
-    r"```sql\n(.*?)```", (CHECKOUT / "docs/queries.md").read_text(encoding="utf-8"), re.DOTALL
+    r"```sql\n(.*?)```", (CHECKOUT / "docs/evaluation.md").read_text(encoding="utf-8"), re.DOTALL
 )
 
 

@@ -121,7 +121,7 @@ class Model(Section):
         return bool(self.model or self.chat_format or self.chat_template)
 
     api: Literal["completions", "chat"] = "completions"
-    """`server`: `chat` sends messages to `/chat/completions`, as [hosted models](teachers.md) require.
+    """`server`: `chat` sends messages to `/chat/completions`, as [hosted models](engines.md) require.
     It uses no tokenizer, so `model` only stands in for a missing `served_name`."""
     extra_body: dict[str, JsonValue] | None = None
     """`api: chat`: further fields of each request, such as `reasoning_effort`. A null removes a field.

@@ -24,7 +24,7 @@ class Stage(Section):
     """A system message, sent as it is."""
     output: Literal["answer", "critique", "choice"] = "answer"
     """An answer is executed and scored. A critique is read for its verdict. A choice picks one of the task's
-    final answers, and makes the stage a [selector](selector.md)."""
+    final answers, and makes the stage a [selector](pipelines.md#choosing-the-best-answer)."""
     max_candidates: Annotated[int, Field(ge=2)] | None = None
     """The most answers that a selector sees at once, by default 5. More than that meet in a knockout."""
     k: Annotated[int, Field(ge=1, le=1024)] = 1

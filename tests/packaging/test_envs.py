@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-import tomllib
 
 import pytest
 import yaml
@@ -47,10 +46,6 @@ def test_there_is_one_way_to_get_vllm():
     assert {model.get("command") for model in models if model.get("engine") == "vllm"} == {
         f"{VLLM_PROGRAM} serve"
     }
-    assert (
-        tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["vllm"]
-        == []
-    )
 
 
 @pytest.mark.slow

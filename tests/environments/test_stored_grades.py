@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -145,3 +146,37 @@ def test_the_reward_stores_nothing_and_asks_for_no_feedback():
     reward = TaskRewarder(read_tasks("rows.jsonl", environment="dice.py:Dice"), jobs=1)
     assert reward(completions=["a"], task_id=["one"]) != reward(completions=["a"], task_id=["one"])
     assert calls("feedback") == []
+
+
+@pytest.mark.parametrize(("reply", "differs"), [("a", True), ("", False)])
+def test_a_job_can_tell_that_another_stored_a_different_grade_first(reply, differs):
+    with judge() as slow:
+        slow(said("b"))
+        first = job(said(reply))
+        ((_, own),) = slow(said(reply))
+        assert slow.was_raced() == ([own] != first) == differs
+    assert job(said(reply)) == first
+
+
+def test_each_call_has_the_whole_time_limit_and_a_worker_may_wait_between_batches():
+    Path("dice.py").write_text(DICE.replace("return random.random()", "return time.sleep(0.3) or 1"))
+    with judge(grading=Grading(timeout_s=1.5)) as grade:
+        assert len(grade(said(*"abcdefg"))) == 7
+        time.sleep(1.6)
+        assert grade(said("h"))[0].outcome.correct
+
+
+def test_an_own_grade_method_may_give_numpy_numbers_and_is_told_of_an_unfit_outcome():
+    own = """\
+    def grade(self, attempts):
+        import dataclasses, numpy
+        one = numpy.float32(1)
+        (outcome,), ((_, answer),) = super().grade(attempts), attempts
+        return [dataclasses.replace(outcome, reward=one, correct=one > 0, status=answer)]
+"""
+    Path("dice.py").write_text(DICE + own)
+    (outcome,) = job(said("ok", feedback=True))
+    assert outcome.reward == 1 and outcome.feedback
+    assert job(said("ok", feedback=True)) == [outcome]
+    with pytest.raises(UserCodeError, match=r"unfit outcome.*status"):
+        job(said("great"))

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self, SupportsFloat
+from typing import Any, NamedTuple, Self
 
 import msgspec
 
@@ -253,6 +253,6 @@ def as_text(answer: object) -> str:
 
 
 def _number(score: object) -> float:
-    if not isinstance(score, SupportsFloat) or not math.isfinite(float(score)):
+    if not hasattr(score, "__float__") or not math.isfinite(float(score)):
         raise ValueError(f"a score must be a finite number, and it gave {score!r:.60}")
     return float(score)

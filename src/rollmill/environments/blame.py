@@ -2,13 +2,14 @@
 
 import faulthandler
 import inspect
+import mmap
 import os
 import re
 import sysconfig
+import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from rollmill.core.errors import RollmillError, UserCodeError
@@ -20,30 +21,43 @@ PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 _NOT_THEIRS = re.compile(
     f"<frozen |<string>|{re.escape(PACKAGE)}|{re.escape(sysconfig.get_path('stdlib'))}/(?!site-packages)"
 )
-_LONGEST_LIMIT_S = 1e6
+_LONGEST_LIMIT_S, _GRACE_S = 1e6, 0.05
+NOTE_BYTES = 4096
 
 
-@dataclass
 class Watchdog:
     """Ends the process when a call outlasts `limit_s`, even one that never lets go of the interpreter.
 
-    The file `notes` then holds the call that was running, its limit and its stack.
+    The file `notes` then holds the call that was running and its limit, and from `NOTE_BYTES` on its stack.
     """
 
-    notes: int  # a file descriptor
-    limit_s: float
+    def __init__(self, notes: int, limit_s: float) -> None:
+        os.write(notes, bytes(NOTE_BYTES))
+        self._notes, self._note, self._limit_s = notes, mmap.mmap(notes, NOTE_BYTES), limit_s
+        self._ends_at, self._in_a_streak = 0.0, False
+
+    def start(self, call: str, calls: int) -> None:
+        limit_s = min(self._limit_s * calls, _LONGEST_LIMIT_S)
+        note = f"{limit_s:g}\0{call}".encode(errors="replace")[: NOTE_BYTES - 1] + b"\0"
+        self._note[: len(note)] = note
+        if not 0 <= self._ends_at - (due := time.monotonic() + limit_s) <= _GRACE_S:
+            self._ends_at = due + _GRACE_S
+            faulthandler.dump_traceback_later(limit_s + _GRACE_S, file=self._notes, exit=True)
+
+    def stop(self) -> None:
+        if not self._in_a_streak:
+            self._ends_at = 0.0
+            faulthandler.cancel_dump_traceback_later()
 
     @contextmanager
-    def watching(self, call: str, calls: int) -> Iterator[None]:
-        os.ftruncate(self.notes, 0)
-        os.lseek(self.notes, 0, os.SEEK_SET)
-        limit_s = min(self.limit_s * calls, _LONGEST_LIMIT_S)
-        os.write(self.notes, f"{call}\0{limit_s:g}\0".encode(errors="replace"))
-        faulthandler.dump_traceback_later(limit_s, file=self.notes, exit=True)
+    def streak(self) -> Iterator[None]:
+        """For calls with nothing slow between them. They share a timer, since each costs a thread."""
+        self._in_a_streak = True
         try:
             yield
         finally:
-            faulthandler.cancel_dump_traceback_later()
+            self._in_a_streak = False
+            self.stop()
 
 
 watchdog: Watchdog | None = None  # set in a worker, whose end harms nothing
@@ -56,10 +70,8 @@ def blaming(owner: object, method: str, subject: str, *, calls: int = 1) -> Iter
     call = f"{kind.__name__}.{method} failed on {subject}"
     try:
         if watchdog and calls:
-            with watchdog.watching(call, calls):
-                yield
-        else:
-            yield
+            watchdog.start(call, calls)
+        yield
     except RollmillError:
         raise
     except (Exception, SystemExit) as error:
@@ -68,6 +80,9 @@ def blaming(owner: object, method: str, subject: str, *, calls: int = 1) -> Iter
             raise  # our own fault keeps its traceback
         home = [(code.co_filename, code.co_firstlineno)] if code else []
         raise UserCodeError(f"{call}{describe(error, home)}") from error
+    finally:
+        if watchdog and calls:
+            watchdog.stop()
 
 
 def describe(error: BaseException, home: Sequence[Frame] = ()) -> str:

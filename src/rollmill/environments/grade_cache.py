@@ -18,7 +18,7 @@ class GradeCache:
     def __init__(self, cache: Path, name: str) -> None:
         self._closing = ExitStack()
         self._shelf = self._closing.enter_context(RowCache(cache, "grades", name, Judged))
-        self._own: set[str] = set()
+        self._own: dict[str, int] = {}  # the hash of each grade that was put
         self._recent = OrderedDict[str, Judged]()  # reading these back would cost a file for each batch
         self._reserved: set[str] = set()
         self._changed = threading.Condition()
@@ -31,7 +31,7 @@ class GradeCache:
             self._reserved |= keys
             found = {key: self._recent[key] for key in keys if key in self._recent}
             rest = keys - found.keys()
-            as_first_seen = self._own.isdisjoint(rest)
+            as_first_seen = self._own.keys().isdisjoint(rest)
         try:
             yield found | dict(self._shelf.get(rest, as_first_seen=as_first_seen))
         finally:
@@ -42,10 +42,14 @@ class GradeCache:
     def put(self, key: str, judged: Judged) -> None:
         self._shelf.put(key, judged)
         with self._changed:
-            self._own.add(key)
+            self._own[key] = hash(judged)
             self._recent[key] = judged
             if len(self._recent) > RECENT:
                 self._recent.popitem(last=False)
+
+    def was_raced(self) -> bool:
+        stored = self._shelf.get(self._own) if self._shelf.was_raced() else {}
+        return any(hash(judged) != self._own[key] for key, judged in stored.items())
 
     def close(self) -> None:
         self._closing.close()

@@ -15,14 +15,16 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from importlib.metadata import version
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
-from rollmill.core.errors import RollmillError, UserCodeError
+import msgspec
+
+from rollmill.core.errors import InfrastructureError, RollmillError, UserCodeError
 from rollmill.core.ids import digest
 from rollmill.core.task import Task
 from rollmill.environments import blame
@@ -37,7 +39,7 @@ __all__ = ["Judge", "Judged", "Judges", "Submission"]
 
 MOST_AT_ONCE = 256
 _GLANCE_S = 0.5
-_START = "import sys; sys.path[:] = sys.argv[3:]; from rollmill.environments.judges import serve; serve()"
+_START = "import sys; sys.path[:] = sys.argv[4:]; from rollmill.environments.judges import serve; serve()"
 
 
 class Submission(NamedTuple):
@@ -63,6 +65,8 @@ class _Loaded(NamedTuple):
 
 
 _Finished = tuple[int, bool, Judged]  # a request's position, whether this has its feedback, and its grade
+_encoder = msgspec.json.Encoder(enc_hook=lambda number: number.item())  # of numpy or torch
+_decoder = msgspec.json.Decoder(_Finished, strict=False)
 
 
 class Judge:
@@ -86,13 +90,16 @@ class Judge:
         distinct = {_likeness(submission): submission for submission in submissions}
         waiting = list(distinct.values())
         if self._environment:
-            judged = _grade(self._environment, waiting, [_answer(self._environment, s) for s in waiting])
+            judged = _grade(self._environment, [(s.task, _answer(self._environment, s)) for s in waiting])
         elif self._cache and waiting:
             judged = self._through_cache(self._cache, waiting)
         else:
             judged = self._in_workers(list(map(_Request, waiting)), lambda *finished: None)
         by_likeness = dict(zip(distinct, judged, strict=True))
         return [by_likeness[_likeness(submission)] for submission in submissions]
+
+    def was_raced(self) -> bool:
+        return bool(self._cache and self._cache.was_raced())
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -186,6 +193,10 @@ class Judges(OnDemand[Judge]):
         super().__init__()
         self.environments = environments
 
+    def was_raced(self) -> bool:
+        """Whether another job has stored a different grade first, so that what used ours must be redone."""
+        return any(judge.was_raced() for judge in self._made.values())
+
     def _make(self, name: str) -> Judge:
         return Judge(name, self.environments.defined.get(name), self.environments.setup)
 
@@ -207,34 +218,26 @@ def _answer(environment: Environment, submission: Submission) -> Any:
         )
 
 
-def _grade(
-    environment: Environment, submissions: Sequence[Submission], answers: Sequence[Any]
-) -> list[Judged]:
-    attempts = [(submission.task, answer) for submission, answer in zip(submissions, answers, strict=True)]
+def _grade(environment: Environment, attempts: Sequence[tuple[Task, Any]]) -> list[Judged]:
     with blame.blaming(environment, "grade", f"{len(attempts):,} answers", calls=0):
         outcomes = environment.grade(attempts)
         return [
             Judged(None if answer is None else as_text(answer), outcome)
-            for answer, outcome in zip(answers, outcomes, strict=True)
+            for (_, answer), outcome in zip(attempts, outcomes, strict=True)
         ]
 
 
-def _finish(environment: Environment, requests: Sequence[_Request]) -> Iterator[_Finished]:
-    """One at a time, unless the environment grades many answers together."""
-    size = len(requests) if defines(environment, "score_batch") or defines(environment, "grade") else 1
-    for start in range(0, len(requests), size):
-        part = dict(enumerate(requests[start : start + size], start))
-        answers = {position: _answer(environment, each.submission) for position, each in part.items()}
-        grades = {position: each.known for position, each in part.items() if each.known}
-        if new := [position for position in part if position not in grades]:
-            graded = _grade(
-                environment, [part[each].submission for each in new], [answers[each] for each in new]
-            )
-            for position, judged in zip(new, graded, strict=True):
+def _finish(environment: Environment, requests: Sequence[_Request], together: bool) -> Iterator[_Finished]:
+    gives_feedback, numbered = defines(environment, "feedback"), list(enumerate(requests))
+    for part in [numbered] if together else zip(numbered):
+        answers = {position: _answer(environment, each.submission) for position, each in part}
+        grades = {position: each.known for position, each in part if each.known}
+        if new := {at: (each.submission.task, answers[at]) for at, each in part if not each.known}:
+            for position, judged in zip(new, _grade(environment, list(new.values())), strict=True):
                 grades[position] = judged
                 yield position, False, judged
-        for position, (submission, _) in part.items():
-            if submission.wants_feedback and defines(environment, "feedback"):
+        for position, (submission, _) in part:
+            if submission.wants_feedback and gives_feedback:
                 text, outcome = grades[position]
                 if not outcome.feedback and answers[position] is not None:
                     with blame.blaming(environment, "feedback", f"task '{submission.task.task_id}'"):
@@ -243,14 +246,27 @@ def _finish(environment: Environment, requests: Sequence[_Request]) -> Iterator[
                 yield position, True, Judged(text, outcome)
 
 
+def _packed(requests: Sequence[_Request]) -> tuple[dict[int, Any], list[Any]]:
+    """As plain values, which are pickled several times as fast."""
+    tasks = {id(each.task): each.task for each, _ in requests}
+    return msgspec.to_builtins(tasks), [(id(each.task), each[1:], known) for each, known in requests]
+
+
+def _unpacked(rows: dict[int, Any], requests: list[Any]) -> list[_Request]:
+    tasks = {key: Task(**row) for key, row in rows.items()}
+    return [_Request(Submission(tasks[key], *said), known) for key, said, known in requests]
+
+
 class _Worker:
     def __init__(self, name: str, definition: Definition | None, setup: Setup) -> None:
         self._name, self._closing = name, threading.Lock()
         self._loaded: _Loaded | None = None
         self._notes = tempfile.TemporaryFile()  # noqa: SIM115, closed with the worker
+        # Finished grades, one a line. A pipe would wake us for each, and could make the worker wait.
+        self._journal = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._pipe, theirs = Pipe()
         with theirs:
-            shared = (theirs.fileno(), self._notes.fileno())
+            shared = (theirs.fileno(), self._notes.fileno(), self._journal.fileno())
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _START, *map(str, shared), *map(os.path.abspath, sys.path)],
                 pass_fds=shared,
@@ -261,22 +277,38 @@ class _Worker:
         self._pipe.send((os.getpid(), name, definition, setup))
 
     def loaded(self) -> _Loaded:
-        self._loaded = self._loaded or self._receive()
+        while not self._loaded:
+            if self._has_replied():
+                self._loaded = self._reply()
         return self._loaded
 
     def ask(self, requests: Sequence[_Request]) -> Iterator[_Finished]:
         self.loaded()
+        self._journal.truncate(self._journal.seek(0))  # the worker shares our place in it
         with suppress(OSError):  # its last words are waiting to be read
-            self._pipe.send(requests)
-        yield from iter(self._receive, None)
+            self._pipe.send(_packed(requests))
+        done, read = False, 0
+        while not done:
+            done, journal = self._has_replied(), self._journal.fileno()
+            new = os.pread(journal, os.fstat(journal).st_size - read, read)
+            read += len(lines := new[: new.rfind(b"\n") + 1])
+            try:
+                yield from _decoder.decode_lines(lines)
+            except msgspec.ValidationError as error:
+                raise UserCodeError(f"Environment '{self._name}' gave an unfit outcome: {error}.") from None
+        self._reply()
 
-    def _receive(self) -> Any:
+    def _has_replied(self) -> bool:
+        if self._pipe.poll(_GLANCE_S):
+            return True
+        if self._process.poll() is not None:
+            self.end()  # a process that it started holds the pipe open
+        return self._process.returncode is not None
+
+    def _reply(self) -> Any:
         try:
-            while not self._pipe.poll(_GLANCE_S):
-                if self._process.poll() is not None:
-                    self.end()  # a process that it started holds the pipe open
-                    if not self._pipe.poll(_GLANCE_S):
-                        raise EOFError
+            if not self._pipe.poll(_GLANCE_S):
+                raise EOFError
             reply = self._pipe.recv()
         except (EOFError, OSError):
             reply = UserCodeError(self._last_words())
@@ -296,11 +328,16 @@ class _Worker:
             self._process.wait()
             self._pipe.close()
             self._notes.close()
+            self._journal.close()
 
     def _last_words(self) -> str:
         code = self._process.wait()
-        notes = os.pread(self._notes.fileno(), 65536, 0).decode(errors="replace")
-        call, limit, stack = (notes or f"Environment '{self._name}' failed\0\0").rsplit("\0", 2)
+        notes = os.pread(self._notes.fileno(), 65536, 0).ljust(blame.NOTE_BYTES, b"\0")
+        limit, call, *_ = notes[: blame.NOTE_BYTES].decode(errors="replace").split("\0")
+        call, stack = (
+            call or f"Environment '{self._name}' failed",
+            notes[blame.NOTE_BYTES :].decode(errors="replace"),
+        )
         if not stack.startswith("Timeout"):
             return f"{call}: its process ended with status {code}. It may have crashed or run out of memory."
         frames = re.findall(r'File "(.+)", line (\d+) in ', stack.rpartition("Thread 0x")[2])
@@ -314,22 +351,34 @@ class _Worker:
 
 def serve() -> None:
     """A worker's whole life. It ends with its parent."""
-    pipe = Connection(int(sys.argv[1]))
+    pipe, journal = Connection(int(sys.argv[1])), os.fdopen(int(sys.argv[3]), "wb")
     with suppress(EOFError, OSError):
         parent, name, definition, setup = pipe.recv()
         threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-        blame.watchdog = blame.Watchdog(int(sys.argv[2]), setup.grading.timeout_s)
+        watchdog = blame.watchdog = blame.Watchdog(int(sys.argv[2]), setup.grading.timeout_s)
         try:
             environment = make_environment(name, definition, setup)
             pipe.send(_Loaded(_fingerprint(environment, definition), defines(environment, "feedback")))
+            is_untimed = defines(environment, "grade")
+            together = is_untimed or defines(environment, "score_batch")
             while True:
-                for finished in _finish(environment, pipe.recv()):
-                    pipe.send(finished)
+                requests = _unpacked(*pipe.recv())
+                with nullcontext() if is_untimed else watchdog.streak():
+                    for finished in _finish(environment, requests, together):
+                        _write(journal, finished)
                 sys.stdout.flush()  # of the user's prints, which ending the process would lose
                 pipe.send(None)
         except RollmillError as error:
             sys.stdout.flush()
             pipe.send(error)
+
+
+def _write(journal: BinaryIO, finished: _Finished) -> None:
+    try:
+        journal.write(_encoder.encode(finished) + b"\n")
+        journal.flush()
+    except OSError as error:
+        raise InfrastructureError(f"Cannot write in {tempfile.gettempdir()}: {error}.") from None
 
 
 def _fingerprint(environment: Environment, definition: Definition) -> str:

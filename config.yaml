@@ -2,7 +2,6 @@
 # The demo: seven questions through a planner, a validator and a fixer, small enough for a laptop.
 # Every key is described in docs/configuration.md.
 output: results
-fuse: true  # one job grows all three stages, so the model is loaded once for each split
 
 data:
   # Take out `limit` and run again, and only the three other questions are sampled.

@@ -1,7 +1,6 @@
 # BIRD with Qwen-Coder on GPUs. Each generate job starts its own vLLM on one GPU.
 # For a first try, add `sample: 200` to each entry of `data` and set `shards: 1`. The full run reuses its rows.
 shards: 4
-fuse: true  # one job a shard loads the model once
 
 data:
   - {split: train, path: bird/train/train.json, databases: bird/train/train_databases}

@@ -16,7 +16,7 @@ from rollmill.core.plan import Plan
 from rollmill.dag.preflight import check_inputs
 from rollmill.engines import availability
 from rollmill.rollout import tally
-from rollmill.rollout.generate import generate_stage, needs_no_engine
+from rollmill.rollout.generate import generate, needs_no_engine
 from rollmill.rollout.stored import shards
 from support.cast import by_seed, pipeline, spent
 from support.project import CHECKOUT, Project
@@ -100,7 +100,7 @@ def test_a_long_generate_job_checks_some_answers_before_the_grade_job(project, s
     server.reply = stall_until_checked
     project.settings["stages"][0]["temperature"] = 0.1
     config = load_config(project.write_config())
-    generate_stage(next(shards(config, Plan(config).trees[0])), "planner")
+    generate(next(shards(config, Plan(config).trees[0])), ["planner"])
     counts = state.counts["planner"]
     assert counts["drawn"] == 8 and counts["graded"] == 2 * counts["right"] > 0
 

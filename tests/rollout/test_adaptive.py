@@ -107,12 +107,11 @@ def test_the_rule_of_mats_pairs_any_difference_and_draws_no_more(tmp_path, prese
         project.settings["preset"] = preset
         project.settings["pairs"] = [{"name": "set", "stage": "validator", "signal": "value"}]
         project.settings["pairs"][0] |= {} if preset else {"confidence": 0}
-        config = export(project)
+        export(project)
         assert spent(server) == {"planner": 30, "validator": 60, "fixer": 120}
     values = project.table("round0/train/credit/*").filter(stage="validator").group_by("group_id")
     differing = (values.n_unique()["value"] > 1).sum()
     assert len(project.lines("export/round0/pairs/set.jsonl")) == differing > 10
-    assert not config.fuse
 
 
 def test_the_tree_depends_on_neither_timing_nor_shards_nor_a_crash(tmp_path):
@@ -334,11 +333,10 @@ def test_answers_with_one_result_can_share_a_subtree(tmp_path, subtrees, critiqu
     assert len(rows(project, "leaves")) == 4
 
 
-def test_a_run_fuses_by_itself_where_its_draws_need_it(tmp_path, server):
+def test_a_config_that_cannot_settle_its_duels_or_share_its_budget_says_so(tmp_path, server):
     settings = planted(tmp_path, server, 1).settings
-    assert parse_config(settings).fuse and advice(parse_config(settings)) == []
+    assert advice(parse_config(settings)) == []
     settings["stages"][2]["max_k"] = 2
-    assert not parse_config(settings).fuse
     assert "can seldom settle a pair" in advice(parse_config(settings))[0]
     settings["stages"][2]["max_k"] = None
     with pytest.raises(ConfigError, match="`shards: 1`"):

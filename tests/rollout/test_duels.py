@@ -6,7 +6,6 @@ from collections import Counter
 from rollmill.core.config import parse_config
 from rollmill.core.config.references import advice
 from rollmill.dag.files import Dag
-from rollmill.dag.preflight import _check_fused_gpus
 from rollmill.rollout.estimate import estimate
 from support.cast import pipeline, spent
 from support.exported import export
@@ -60,15 +59,14 @@ def test_training_on_pairs_by_value_and_evaluating_takes_one_gpu(tmp_path, serve
     settings["data"].append({"split": "dev", "path": "dev.jsonl"})
     settings["models"] = {name: {"engine": "vllm", "model": "lab/coder"} for name in settings["models"]}
     settings |= {"rounds": 2, "train": {"validator": {"method": "orpo", "data": "set"}}}
-    _check_fused_gpus(dag := Dag(parse_config(settings)))
-    assert dag.config.fuse and {dag.fused_gpus(tree.name) for tree in dag.plan.trees} == {1}
+    dag = Dag(parse_config(settings))
+    assert set(map(dag.generate_gpus, dag.generate_jobs)) == {1}
 
 
-def test_a_held_out_tree_loads_its_models_in_turn(tmp_path, server, monkeypatch):
+def test_duels_run_on_one_gpu_that_the_models_take_in_turn(tmp_path, server, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setenv("ROLLMILL_LEASE_DIR", str(tmp_path / "leases"))
     project = planted(tmp_path, server, 1)
-    project.settings["data"][0]["split"] = "dev"
     for name in ("planner", "fixer"):
         folder = make_tokenizer(tmp_path / name)
         (folder / "config.json").write_text("{}")
@@ -79,9 +77,9 @@ def test_a_held_out_tree_loads_its_models_in_turn(tmp_path, server, monkeypatch)
             "command": COMMAND,
             "args": ["--fake-journal", str(tmp_path / "journal")],
         }
-    assert project.grow().fuse
+    project.grow()
     assert [start["devices"] for start in read_journal(tmp_path / "journal", "start")] == ["0", "0"]
-    assert len(project.table("round0/dev/leaves/*")) == 4
+    assert len(project.table("round0/train/leaves/*")) == 4
 
 
 def test_no_export_approves_of_a_constant_that_happens_to_be_right(tmp_path):

@@ -7,13 +7,14 @@ from rollmill.core.config import parse_config
 from rollmill.core.config.models import Model
 from rollmill.core.errors import ConfigError
 from rollmill.dag.files import Dag
-from rollmill.dag.preflight import _check_fused_gpus
+from rollmill.dag.preflight import _check_gpus
 from rollmill.engines import pool
 from rollmill.engines.gpus import place_on_gpus
 from rollmill.rollout import window
 from support.cast import by_seed, pipeline, spent
 from support.project import Project, question, served
 from support.scripted_server import Reply, ScriptedServer
+from support.worlds import World, planted
 
 
 def tables(project):
@@ -90,9 +91,40 @@ def test_models_that_do_not_fit_are_refused_with_the_reason(monkeypatch):
     settings = {"fuse": True, "data": [{"split": "train", "path": "x"}], "models": models, "stages": stages}
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     with pytest.raises(ConfigError, match=r"takes 2 GPUs, and this machine shows 1.*gpu_memory_share"):
-        _check_fused_gpus(Dag(parse_config(settings)))
-    models["fixer"] = models["planner"]
-    assert Dag(parse_config(settings)).fused_gpus("round0/train") == 1
+        _check_gpus(Dag(parse_config(settings)), {"tree": "round0/train"})
+
+
+SERVER = {"engine": "server", "url": "http://localhost:1", "revision": "1", "chat_format": "qwen"}
+
+
+@pytest.mark.parametrize(
+    ("planner", "fixer", "together"),
+    [
+        (vllm(0.9), vllm(0.9), True),
+        (vllm(0.4), vllm(0.5, name="other"), True),
+        (SERVER | {"served_name": "a"}, SERVER | {"served_name": "b"}, True),
+        (vllm(0.9), vllm(0.9, name="other"), False),
+        (vllm(0.9), SERVER | {"served_name": "b"}, False),
+    ],
+)
+def test_stages_share_a_job_where_that_takes_no_further_gpu_and_idles_none(planner, fixer, together):
+    stages = [{"name": name, "model": name, "prompt": name} for name in ("planner", "fixer")]
+    data, models = [{"split": "train", "path": "x"}], {"planner": planner, "fixer": fixer}
+    assert Dag(parse_config({"data": data, "models": models, "stages": stages})).is_fused == together
+
+
+def test_duels_give_the_same_tables_in_one_job_as_in_many(tmp_path):
+    def grown(fuse):
+        project = planted(tmp_path / str(fuse), server, 8, planner={"k": 2})
+        project.settings["pairs"].append({"name": "plans", "stage": "planner", "signal": "value"})
+        project.settings["fuse"] = fuse
+        project.grow()
+        return {path: sorted(rows, key=str) for path, rows in tables(project).items()}, spent(server)
+
+    with ScriptedServer(World(plan=0.4, critique=0.4, base=0.5)) as server:
+        together, apart = grown(True), grown(False)
+    assert together == apart
+    assert together[1]["validator"] > 8 * 4
 
 
 def test_of_two_runs_that_sample_a_row_at_once_the_first_stored_counts(tmp_path):

@@ -15,7 +15,7 @@ from rollmill.prompts.replies import parse_reply
 from rollmill.report.catalog import write_catalog
 from rollmill.report.summary import write_summary
 from rollmill.rollout.estimate import estimate
-from rollmill.rollout.generate import generate_stage
+from rollmill.rollout.generate import generate
 from rollmill.rollout.replay import as_sampled
 from rollmill.rollout.stored import shards
 from rollmill.signals.exports.projections import write_exports
@@ -157,7 +157,7 @@ def test_an_edit_during_a_run_stops_it(tmp_path, monkeypatch):
     write_replies(project, {1: [wrong()]})
     assert Dag(config).triggers.prepare() != before
     with pytest.raises(InputError, match="has changed since this run read it"):
-        generate_stage(next(shards(config, Plan(config).trees[0])), "planner")
+        generate(next(shards(config, Plan(config).trees[0])), ["planner"])
 
 
 STAGE = {"name": "planner", "model": "old", "prompt": "planner"}

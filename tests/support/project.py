@@ -13,11 +13,12 @@ import yaml
 
 from rollmill.core.config import load_config
 from rollmill.core.plan import Plan
+from rollmill.dag.files import Dag
 from rollmill.engines.fetching import write_model_files
-from rollmill.rollout.generate import grow_stages
+from rollmill.rollout.generate import generate
+from rollmill.rollout.grade import grade
 from rollmill.rollout.prepare import write_questions, write_tasks
 from rollmill.rollout.stored import shards
-from rollmill.rollout.trial import run_stage
 from rollmill.signals.credit import write_credit
 from rollmill.signals.pairs import write_pairs
 from rollmill.signals.trajectories import write_trajectories
@@ -109,12 +110,13 @@ class Project:
             write_tasks(config)
             for name in config.models:
                 write_model_files(config, name)
+            dag = Dag(config)
+            jobs = dict.fromkeys(tuple(dag.stages_of({"stage": stage.name})) for stage in config.stages)
             for tree in Plan(config).trees:
                 for shard in shards(config, tree):
-                    if config.fuse:
-                        grow_stages(shard)
-                    for stage in () if config.fuse else config.stages:
-                        run_stage(shard, stage.name)
+                    for names in jobs:
+                        generate(shard, names)
+                        grade(shard, names)
                     write_credit(shard)
                     if tree.split == "train":
                         write_pairs(shard)

@@ -5,11 +5,12 @@ import json
 import os
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
 from rollmill import TaskRewarder, load_tasks
-from support.cast import PAIR_SETS, by_seed, pipeline
+from support.cast import PAIR_SETS, by_seed, pipeline, spent
 from support.project import CHECKOUT, Project, question
 from support.scripted_server import ScriptedServer
 
@@ -90,9 +91,7 @@ def test_the_reward_equals_the_workflows_on_every_sample(finished):
 def test_the_run_ends_with_its_summary(finished):
     assert json.loads((finished.results / "summary.json").read_text())
     assert "report.html" in finished.output[-3000:]
-    assert (
-        "0 rows reused, 6 new" in (finished.results / "logs/generate.round0.train.planner.0.log").read_text()
-    )
+    assert "0 rows reused, 6 new" in (finished.results / "logs/generate.round0.train.0.log").read_text()
 
 
 def test_a_second_run_does_nothing_even_with_the_server_elsewhere(project):
@@ -104,22 +103,30 @@ def test_a_new_pair_rule_reruns_no_rollout_job(project):
     project.settings["pairs"][0]["max_per_group"] = 1
     jobs = planned(project)
     assert jobs["choose_pairs"] == 1
-    assert not {"render", "generate", "grade"} & jobs.keys()
+    assert not {"generate", "grade"} & jobs.keys()
 
 
-def test_an_edited_template_reruns_only_its_stage(project):
-    template = project.folder / "fixer.jinja"
-    original = template.read_bytes()
-    try:
-        template.write_bytes(original + b" Be brief.")
-        assert planned(project)["generate"] == 2
-    finally:
-        template.write_bytes(original)
+def test_grades_are_made_again_without_sampling(project):
+    jobs = planned(project, "--forcerun", "grade")
+    assert jobs["grade"] == 2 and "generate" not in jobs
 
 
-def test_a_new_revision_reruns_from_its_stage(project):
+def test_with_a_job_for_each_stage_a_change_reruns_from_its_stage(tmp_path, server):
+    project = Project(tmp_path, train=1, fuse=False, **pipeline(server))
+    template = shutil.copy(CHECKOUT / "src/rollmill/environments/sql/templates/fixer.jinja", tmp_path)
+    project.settings["stages"][2]["prompt"] = "fixer.jinja"
+    project.snakemake("rollouts")
+    Path(template).write_text("{{ question }} {{ critique }}")
+    assert planned(project)["generate"] == 1
     project.settings["models"]["validator"]["revision"] = "2"
-    assert planned(project)["generate"] == 4
+    assert planned(project)["generate"] == 2
+
+
+def test_a_stages_table_as_the_target_samples_no_later_stage(tmp_path, server):
+    project = Project(tmp_path, **pipeline(server))
+    target = "results/round0/train/stages/planner/grades/0.parquet"
+    project.rollmill("run", target, "--configfile", project.write_config(), "--config", "seed=1")
+    assert spent(server) == {"planner": 4}
 
 
 def test_a_changed_database_is_audited_again(project):
@@ -137,7 +144,7 @@ def test_without_snakemakes_memory_no_stale_result_is_trusted(project, tmp_path)
         project.folder, tmp_path / "copy", ignore=shutil.ignore_patterns(".snakemake")
     )
     project.settings["stages"][0]["k"] = 3
-    assert planned(project)["generate"] == 6
+    assert planned(project)["generate"] == 2
 
 
 def test_one_step_can_be_forced_alone(project):

@@ -63,8 +63,8 @@ def test_a_run_can_be_read_midway_and_resumes_after_a_kill_with_few_lines(tmp_pa
 
 
 @pytest.fixture
-def fused(tmp_path, server):
-    project = Project(tmp_path, **pipeline(server) | {"pairs": [], "fuse": True})
+def single(tmp_path, server):
+    project = Project(tmp_path, **pipeline(server) | {"pairs": []})
     del project.settings["stages"][1:]
     return project
 
@@ -72,7 +72,7 @@ def fused(tmp_path, server):
 GRADES = "results/round0/train/stages/planner/grades/0.parquet"
 
 
-def test_a_terminal_gets_lines_that_are_redrawn(fused):
+def test_a_terminal_gets_lines_that_are_redrawn(single):
     ours, theirs = pty.openpty()
     drawn = []
 
@@ -83,7 +83,7 @@ def test_a_terminal_gets_lines_that_are_redrawn(fused):
 
     (reader := threading.Thread(target=read)).start()
     env = {name: value for name, value in os.environ.items() if name != "NO_COLOR"} | {"TERM": "xterm"}
-    done = subprocess.run(command(fused, GRADES), cwd=fused.folder, stdout=theirs, stderr=theirs, env=env)
+    done = subprocess.run(command(single, GRADES), cwd=single.folder, stdout=theirs, stderr=theirs, env=env)
     os.close(theirs)
     reader.join()
     screen = b"".join(drawn).decode()
@@ -92,42 +92,42 @@ def test_a_terminal_gets_lines_that_are_redrawn(fused):
     assert re.search(r"planner on round0/train +done +4 rows.* 50.0% right", screen)
 
 
-def test_a_faulty_input_is_named_once_and_not_retried(fused):
-    (fused.folder / "train.jsonl").write_text('{"question": "Which?"}\n')
-    failed = fused.execute(command(fused, "prepare", "--retries", "2"), check=False)
+def test_a_faulty_input_is_named_once_and_not_retried(single):
+    (single.folder / "train.jsonl").write_text('{"question": "Which?"}\n')
+    failed = single.execute(command(single, "prepare", "--retries", "2"), check=False)
     assert failed.returncode == 1
     cause, next_step = failed.stdout.strip().splitlines()
     assert cause.startswith("rollmill: read_tasks failed: train.jsonl") and "resumes" in next_step
-    assert (fused.results / "logs/read_tasks.log").read_text().count("--- started") == 1
-    assert "read_tasks failed" in fused.rollmill("status").stdout
-    loud = fused.execute(command(fused, "prepare", "--show-snakemake"), check=False)
+    assert (single.results / "logs/read_tasks.log").read_text().count("--- started") == 1
+    assert "read_tasks failed" in single.rollmill("status").stdout
+    loud = single.execute(command(single, "prepare", "--show-snakemake"), check=False)
     assert "Error in rule read_tasks" in loud.stdout
 
 
-def test_a_job_that_dies_without_a_word_shows_snakemakes_error(fused):
+def test_a_job_that_dies_without_a_word_shows_snakemakes_error(single):
     code = "import os\nfrom rollmill import Environment\nclass Fatal(Environment):\n"
     code += "    def read(self, *_, **__): os._exit(9)\n    def score(self, task, answer): return 0.0\n"
-    (fused.folder / "fatal.py").write_text(code)
-    (fused.folder / "ask.jinja").write_text("{{ question }}")
-    fused.settings["environments"] = {"fatal": {"class": "fatal.py:Fatal"}}
-    fused.settings["data"] = [{"split": "train", "path": "train.jsonl", "environment": "fatal"}]
-    fused.settings["stages"][0] |= {"environment": "fatal", "prompt": "ask.jinja"}
-    failed = fused.execute(command(fused, "prepare", "--retries", "1"), check=False)
+    (single.folder / "fatal.py").write_text(code)
+    (single.folder / "ask.jinja").write_text("{{ question }}")
+    single.settings["environments"] = {"fatal": {"class": "fatal.py:Fatal"}}
+    single.settings["data"] = [{"split": "train", "path": "train.jsonl", "environment": "fatal"}]
+    single.settings["stages"][0] |= {"environment": "fatal", "prompt": "ask.jinja"}
+    failed = single.execute(command(single, "prepare", "--retries", "1"), check=False)
     assert failed.returncode == 1 and "exit status 9" in failed.stdout
     assert failed.stdout.count("Trying again") == failed.stdout.count("(2 of 2). read_tasks ended") == 1
 
 
-def test_results_stay_readable_after_a_touch_and_after_a_failed_audit(fused, capsys):
+def test_results_stay_readable_after_a_touch_and_after_a_failed_audit(single, capsys):
     def tasks():
-        return Results(fused.results).sql("FROM tasks").height
+        return Results(single.results).sql("FROM tasks").height
 
-    fused.execute(command(fused, "report"))
-    (fused.folder / "train.jsonl").touch()
-    fused.execute(command(fused, "report", "--touch"))
+    single.execute(command(single, "report"))
+    (single.folder / "train.jsonl").touch()
+    single.execute(command(single, "report", "--touch"))
     assert tasks() == 2 and not capsys.readouterr().err
-    assert "waiting" not in fused.rollmill("status", "-r", "results").stdout
+    assert "waiting" not in single.rollmill("status", "-r", "results").stdout
 
-    (fused.folder / "corrections.csv").write_text("task_id,drop\nmistyped,yes\n")
-    fused.settings["audit"] = {"corrections": "corrections.csv"}
-    assert "mistyped" in fused.execute(command(fused, "report"), check=False).stdout
+    (single.folder / "corrections.csv").write_text("task_id,drop\nmistyped,yes\n")
+    single.settings["audit"] = {"corrections": "corrections.csv"}
+    assert "mistyped" in single.execute(command(single, "report"), check=False).stdout
     assert tasks() == 2 and "the one before" in capsys.readouterr().err

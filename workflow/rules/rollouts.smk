@@ -1,84 +1,43 @@
-# The tree grows stage by stage. Grading sits between stages, as later prompts hold earlier results.
+# The tree grows and is graded. These two rules take one stage of a shard a job, or all if `dag.is_fused`.
 
 
-if dag.config.fuse:
+rule generate:
+    input:
+        layout.tasks,
+        dag.to_generate,
+    output:
+        dag.written("prompts", "nodes", "samples"),
+    log:
+        layout.attempt_log("generate", *dag.place()),
+    conda:
+        lambda wildcards: dag.conda(*dag.grown(wildcards))
+    threads: lambda wildcards: dag.generate_threads(wildcards, on_cluster=workflow.non_local_exec)
+    resources:
+        gpu=lambda wildcards: dag.generate_gpus(wildcards),
+    params:
+        stages=lambda wildcards: dag.stages_of(wildcards),
+        settings=lambda wildcards: dag.triggers.generate(wildcards.tree, dag.grown(wildcards)),
+        context=lambda wildcards: dag.context_marks(wildcards),
+    script:
+        "../scripts/generate.py"
 
-    # Named as the rule that it stands for, so that a profile gives it the same resources.
-    rule generate:
-        input:
-            layout.tasks,
-            lambda wildcards: [dag.model(wildcards.tree, stage.name) for stage in dag.config.stages],
-        output:
-            dag.stage_tables("{tree}", "{shard}"),
-        log:
-            layout.attempt_log("generate", "{tree}", "{shard}"),
-        conda:
-            dag.conda(*(stage.name for stage in dag.config.stages))
-        threads: lambda wildcards: dag.fused_threads(on_cluster=workflow.non_local_exec)
-        resources:
-            gpu=lambda wildcards: dag.fused_gpus(wildcards.tree),
-        params:
-            settings=lambda wildcards: dag.triggers.grow(wildcards.tree),
-            context=lambda wildcards: [
-                dag.context_mark(wildcards.tree, stage.name, wildcards.shard) for stage in dag.config.stages
-            ],
-        script:
-            "../scripts/grow.py"
 
-else:
-
-    rule render:
-        input:
-            layout.tasks,
-            lambda wildcards: dag.model(wildcards.tree, wildcards.stage),
-            lambda wildcards: dag.tables_to_render(wildcards.tree, wildcards.stage, wildcards.shard),
-        output:
-            layout.stage_table("{tree}", "{stage}", "prompts", "{shard}"),
-            layout.stage_table("{tree}", "{stage}", "nodes", "{shard}"),
-        log:
-            layout.attempt_log("render", "{tree}", "{stage}", "{shard}"),
-        conda:
-            dag.conda()
-        params:
-            settings=lambda wildcards: dag.triggers.render(wildcards.tree, wildcards.stage),
-        script:
-            "../scripts/render.py"
-
-    rule generate:
-        input:
-            layout.tasks,
-            lambda wildcards: dag.model(wildcards.tree, wildcards.stage),
-            lambda wildcards: dag.tables_to_generate(wildcards.tree, wildcards.stage, wildcards.shard),
-        output:
-            layout.stage_table("{tree}", "{stage}", "samples", "{shard}"),
-        log:
-            layout.attempt_log("generate", "{tree}", "{stage}", "{shard}"),
-        conda:
-            lambda wildcards: dag.conda(wildcards.stage)
-        threads: lambda wildcards: dag.generate_threads(wildcards.stage, on_cluster=workflow.non_local_exec)
-        resources:
-            gpu=lambda wildcards: dag.generate_gpus(wildcards.stage),
-        params:
-            settings=lambda wildcards: dag.triggers.generate(wildcards.tree, wildcards.stage),
-            context=lambda wildcards: dag.context_mark(wildcards.tree, wildcards.stage, wildcards.shard),
-        script:
-            "../scripts/generate.py"
-
-    rule grade:
-        input:
-            layout.tasks,
-            lambda wildcards: dag.tables_to_grade(wildcards.tree, wildcards.stage, wildcards.shard),
-        output:
-            layout.stage_table("{tree}", "{stage}", "grades", "{shard}"),
-        log:
-            layout.attempt_log("grade", "{tree}", "{stage}", "{shard}"),
-        conda:
-            dag.conda()
-        threads: lambda wildcards: dag.grade_threads(wildcards.stage)
-        params:
-            settings=lambda wildcards: dag.triggers.grade(wildcards.stage),
-        script:
-            "../scripts/grade.py"
+rule grade:
+    input:
+        layout.tasks,
+        dag.to_grade,
+    output:
+        dag.written("grades"),
+    log:
+        layout.attempt_log("grade", *dag.place()),
+    conda:
+        dag.conda()
+    threads: lambda wildcards: dag.grade_threads(wildcards)
+    params:
+        stages=lambda wildcards: dag.stages_of(wildcards),
+        settings=lambda wildcards: dag.triggers.grade(dag.stages_of(wildcards)),
+    script:
+        "../scripts/grade.py"
 
 
 rule credit:

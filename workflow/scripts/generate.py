@@ -1,5 +1,5 @@
 from rollmill.dag.job import running
-from rollmill.rollout.generate import generate_stage
+from rollmill.rollout.generate import generate
 
 with running(snakemake) as job:
-    generate_stage(job.shard, job.stage, job.threads)
+    generate(job.shard, job.stages, job.threads)

@@ -1,5 +1,5 @@
 from rollmill.dag.job import running
-from rollmill.rollout.grade import grade_stage
+from rollmill.rollout.grade import grade
 
 with running(snakemake) as job:
-    grade_stage(job.shard, job.stage, job.threads)
+    grade(job.shard, job.stages, job.threads)

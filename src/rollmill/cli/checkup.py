@@ -246,9 +246,7 @@ def profile_requests(config: Config, profile: Path) -> list[JobRequest]:
     settings = read_settings(profile / "config.yaml" if profile.is_dir() else profile)
     defaults, by_rule = _mapping(settings.get("default-resources")), _by_rule(settings.get("set-resources"))
     dag = Dag(config)
-    gpus = {"prepare": 0, "generate": max(dag.generate_gpus(stage.name) for stage in config.stages)}
-    if config.fuse:
-        gpus["generate"] = max(dag.fused_gpus(tree.name) for tree in dag.plan.trees)
+    gpus = {"prepare": 0, "generate": max(map(dag.generate_gpus, dag.generate_jobs))}
     trained = [(each.name, stage) for each in dag.plan.rounds for stage in dag.plan.recipes(each)]
     if trained:
         gpus["train"] = max(dag.training_gpus(*each) for each in trained)

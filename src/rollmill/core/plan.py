@@ -1,12 +1,12 @@
 """The rounds and trees that a configuration asks for, and the settings and weights of each."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from rollmill.core.config import Config
 from rollmill.core.config.models import Model
-from rollmill.core.config.references import ancestors, drawn_for, must_fuse
+from rollmill.core.config.references import ancestors, descendants, drawn_for
 from rollmill.core.config.stages import PairSet, Stage
 from rollmill.core.config.training import Recipe
 from rollmill.core.task import TRAIN_SPLIT
@@ -100,18 +100,22 @@ class Plan:
             each for each in pair_sets if any(stage.name in names for stage in drawn_for(self.config, each))
         ]
 
-    def models(self, round_: Round) -> list[Model]:
-        """The distinct models of a round. Stages share one until one of them is trained."""
+    def grown_for(self, tree: Tree, names: Sequence[str]) -> list[Stage]:
+        """These stages and, if a value decides how much they draw, the stages below that give it."""
+        wanted = set(names)
+        if any(each.signal == "value" for each in self.asking_for_more(tree, names)):
+            wanted |= {
+                below.name for name in names for below in descendants(self.config, self.config.stage(name))
+            }
+        return [self.stage(tree, stage.name) for stage in self.config.stages if stage.name in wanted]
+
+    def models(self, round_: Round, stages: Sequence[Stage]) -> list[Model]:
+        """Their distinct models in a round. Stages share one until one of them is trained."""
         held = {}
-        for stage in self.config.stages:
+        for stage in stages:
             model = self.config.models[stage.model]
             held[model.model_dump_json(), self.trained_for(round_, stage.name) and stage.name] = model
         return list(held.values())
-
-    def loads_in_turn(self, tree: Tree) -> bool:
-        """A held-out tree has no extra draws, so a run that fuses for those need not hold all its models."""
-        local = [model for model in self.models(tree.round) if model.loads_weights]
-        return tree.split != TRAIN_SPLIT and len(local) > 1 and must_fuse(self.config)
 
     def recipes(self, round_: Round) -> dict[str, Recipe]:
         """The training, by stage, that turns the previous round's weights into this one's."""

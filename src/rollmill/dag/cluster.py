@@ -39,9 +39,7 @@ def group_small_jobs(dag: Dag, workflow: Any) -> None:
 
     last = max(depth(stage.name) for stage in dag.config.stages)
     groups: dict[str, Callable[[Any], str]] = {
-        # A selector is rendered after it is sampled.
-        "render": lambda job: after(job, depth(job.stage) - (not dag.config.stage(job.stage).selects)),
-        "grade": lambda job: after(job, depth(job.stage)),
+        "grade": lambda job: after(job, last if dag.is_fused else depth(job.stage)),
         "credit": lambda job: after(job, last),
         "choose_pairs": lambda job: after(job, last),
         "catalog": lambda job: f"{SMALL}-report",
@@ -87,7 +85,7 @@ def _spares_other_tasks(endings: list[JobState | None]) -> bool:
 
 
 def keep_cached_jobs_off_gpus(dag: Dag, workflow: Any, executor: Any) -> None:
-    """Such a job goes where `render` goes. That can be known only once its prompts exist."""
+    """Such a job goes where `grade` goes. That can be known only once the stage above is graded."""
     run_jobs, format_job_exec = executor.run_jobs, executor.format_job_exec
     moved: set[tuple[Any, int]] = set()  # by attempt, as a retry asks for its GPU again
 
@@ -99,7 +97,7 @@ def keep_cached_jobs_off_gpus(dag: Dag, workflow: Any, executor: Any) -> None:
                 and job.attempt == 1
                 and _is_cached(dag, job)
             ):
-                on_cpu = workflow.get_rule("render").expand_resources(job.wildcards_dict, job.input, 1)
+                on_cpu = workflow.get_rule("grade").expand_resources(job.wildcards_dict, job.input, 1)
                 asked = dict(job.resources.items())
                 placement = {key: on_cpu.get(key) or "" for key in _PLACEMENT if key in asked}
                 require_private("snakemake", job, "_resources")
@@ -117,7 +115,7 @@ def keep_cached_jobs_off_gpus(dag: Dag, workflow: Any, executor: Any) -> None:
 
 
 def _is_cached(dag: Dag, job: Any) -> bool:
-    if dag.config.fuse or not (job.resources.get("gpu") or job.resources.get("gres")):
+    if dag.is_fused or not (job.resources.get("gpu") or job.resources.get("gres")):
         return False
     from rollmill.rollout.generate import needs_no_engine
     from rollmill.rollout.stored import Shard

@@ -1,6 +1,8 @@
 """The files and resources of each rule."""
 
 import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,12 +17,12 @@ from rollmill.core.plan import Plan, Tree
 from rollmill.dag.conda import environment_file
 from rollmill.dag.contexts import context_mark
 from rollmill.dag.triggers import Triggers
-from rollmill.engines.gpus import place_on_gpus
+from rollmill.engines.gpus import SHARED_CAPACITY, place_on_gpus
 from rollmill.environments.loader import Environments
 from rollmill.signals.exports import paths as exports
-from rollmill.store.layout import Layout, PairTable, StageTable, TreeTable
+from rollmill.store.layout import SAMPLED_TABLES, Layout, PairTable, StageTable, TreeTable
 
-FUSED_GRADERS = 3
+GRADING_THREADS = 3  # of a job that grades between its stages
 _STAGE_TABLES: tuple[StageTable, ...] = ("prompts", "nodes", "samples", "grades")
 _TREE_TABLES: tuple[TreeTable, ...] = ("standings", "leaves", "credit", "scores")
 _PAIR_TABLES: tuple[PairTable, ...] = ("pairs", "pair_yield")
@@ -46,12 +48,39 @@ class Dag:
     def needs_hub_to_prepare(self) -> bool:
         return any(source.prompts and not Path(source.prompts).exists() for source in self.config.data)
 
+    @cached_property
+    def is_fused(self) -> bool:
+        """Whether one job takes all stages of a shard. Otherwise each stage has jobs of its own."""
+        config, stages = self.config, self.config.stages
+        if len(stages) == 1 or config.budget:  # one job must see every group to share a budget out
+            return len(stages) > 1
+        if config.fuse is not None:
+            return config.fuse
+        return all(_go_together(self.plan.models(each, stages)) for each in self.plan.rounds)
+
+    def stages_of(self, wildcards: Mapping[str, str]) -> list[str]:
+        """The stages whose tables a generate or grade job writes."""
+        return [stage.name for stage in self.config.stages] if self.is_fused else [wildcards["stage"]]
+
+    def grown(self, wildcards: Mapping[str, str]) -> list[Stage]:
+        """The stages that a generate job may sample."""
+        return self.plan.grown_for(self.plan.tree(wildcards["tree"]), self.stages_of(wildcards))
+
+    def place(self, tree: str = "{tree}", stage: str = "{stage}", shard: str = "{shard}") -> list[str]:
+        """The wildcards of the jobs that sample and grade this stage."""
+        return [tree, shard] if self.is_fused else [tree, stage, shard]
+
+    def written(self, *tables: StageTable) -> list[Path]:
+        """The outputs of a rule that writes these tables of its stages."""
+        names = self.stages_of({"stage": "{stage}"})
+        return [self.layout.stage_table("{tree}", name, each, "{shard}") for name in names for each in tables]
+
     def rule_name(self, step: str, subject: str) -> str:
         return f"{step}_{subject}".replace("/", "_")
 
-    def conda(self, *stages: str) -> str:
+    def conda(self, *stages: Stage) -> str:
         """For a job that samples these stages. Only a model in the job's own process needs torch."""
-        engines = {self.config.models[self.config.stage(name).model].engine for name in stages}
+        engines = {self.config.models[stage.model].engine for stage in stages}
         return environment_file("train" if "transformers" in engines else "rollmill")
 
     @property
@@ -73,30 +102,20 @@ class Dag:
     def model(self, tree: str, stage: str) -> Path:
         return self.layout.model_for(self.plan, self.plan.tree(tree).round, stage)
 
-    def context_mark(self, tree: str, stage: str, shard: str) -> str:
-        return context_mark(self.layout, tree, stage, shard)
+    def context_marks(self, job: Mapping[str, str]) -> list[str]:
+        return [context_mark(self.layout, job["tree"], name, job["shard"]) for name in self.stages_of(job)]
 
-    def tables_above(self, tree: str, stage: str, shard: str) -> list[Path]:
-        return self._tables_of(tree, ancestors(self.config, self.config.stage(stage)), shard)
+    def to_generate(self, job: Mapping[str, str]) -> list[Path]:
+        """The models, and the tree that earlier jobs have grown."""
+        return [*(self.model(job["tree"], stage.name) for stage in self.grown(job)), *self._above(job)]
 
-    def tables_to_render(self, tree: str, stage: str, shard: str) -> list[Path]:
-        """A selector's later prompts depend on its replies, so it is rendered after it is sampled."""
-        own = [self.layout.stage_table(tree, stage, "samples", shard)]
-        return [*self.tables_above(tree, stage, shard), *(own if self.config.stage(stage).selects else ())]
-
-    def tables_to_generate(self, tree: str, stage: str, shard: str) -> list[Path]:
-        """The prompts or, in order to run a knockout or to decide on extra samples, the tree above."""
-        settings, above = self.plan.stage(self.plan.tree(tree), stage), self.tables_above(tree, stage, shard)
-        prompts, nodes = (self.layout.stage_table(tree, stage, each, shard) for each in _STAGE_TABLES[:2])
-        if settings.selects:
-            return above
-        return [prompts, nodes, *above] if settings.is_adaptive else [prompts]
-
-    def tables_to_grade(self, tree: str, stage: str, shard: str) -> list[Path]:
-        """A choice is graded as the answer that it names."""
-        nodes, samples = (self.layout.stage_table(tree, stage, each, shard) for each in _STAGE_TABLES[1:3])
-        selects = self.config.stage(stage).selects
-        return [samples, nodes, *self.tables_above(tree, stage, shard)] if selects else [samples]
+    def to_grade(self, job: Mapping[str, str]) -> list[Path]:
+        """A choice is graded as the answer that it names, so a selector needs the tree above it."""
+        names = self.stages_of(job)
+        own = [
+            self.layout.stage_table(job["tree"], e, t, job["shard"]) for e in names for t in SAMPLED_TABLES
+        ]
+        return [*own, *(self._above(job) if self.config.stage(names[-1]).selects else ())]
 
     def stage_tables(self, tree: str, shard: str) -> list[Path]:
         return self._tables_of(tree, list(self.config.stages), shard)
@@ -147,37 +166,41 @@ class Dag:
     def training_rows(self, round_name: str, stage: str) -> Path:
         return exports.training_file(self.config, self.plan.round(round_name), stage)
 
-    def generate_threads(self, stage: str, *, on_cluster: bool) -> int:
+    def generate_threads(self, job: Mapping[str, str], *, on_cluster: bool) -> int:
         """Snakemake lowers these to the cores that it has."""
-        settings = self.config.stage(stage)
-        model = self.config.models[settings.model]
-        own = 8 if model.engine == "transformers" else 4 if settings.many_turn or settings.is_adaptive else 1
-        # vLLM keeps a server, a scheduler and a worker for each GPU busy, and a cluster confines it to what
-        # was asked for. On a workstation, counting those would leave GPUs idle.
-        return own + 2 + max(model.job_gpus, 1) if on_cluster and model.engine == "vllm" else own
+        stages, tree = self.grown(job), self.plan.tree(job["tree"])
 
-    def grade_threads(self, stage: str) -> int:
-        return 4 if self.config.stage(stage).output == "answer" else 1
+        def threads(stage: Stage) -> int:
+            model = self.config.models[stage.model]
+            executes = stage.many_turn or stage.is_adaptive or self.plan.asking_for_more(tree, [stage.name])
+            own = 8 if model.engine == "transformers" else 4 if executes else 1
+            # vLLM keeps a server, a scheduler and a worker for each GPU busy, and a cluster confines it to
+            # what was asked for. On a workstation, counting those would leave GPUs idle.
+            return own + 2 + max(model.job_gpus, 1) if on_cluster and model.engine == "vllm" else own
 
-    def generate_gpus(self, stage: str) -> int:
-        return self.config.models[self.config.stage(stage).model].job_gpus
+        return max(map(threads, stages)) + GRADING_THREADS * (len(stages) > 1)
 
-    def fused_threads(self, *, on_cluster: bool) -> int:
-        stages = self.config.stages
-        return (
-            max(self.generate_threads(stage.name, on_cluster=on_cluster) for stage in stages) + FUSED_GRADERS
-        )
+    def grade_threads(self, job: Mapping[str, str]) -> int:
+        return 4 if any(self.config.stage(name).output == "answer" for name in self.stages_of(job)) else 1
 
-    def fused_models(self, tree: str) -> list[Model]:
-        """What a fused job holds at once. If it loads them in turn, the largest."""
-        models = self.plan.models((own := self.plan.tree(tree)).round)
-        return [max(models, key=lambda model: model.job_gpus)] if self.plan.loads_in_turn(own) else models
+    def held_models(self, job: Mapping[str, str]) -> list[Model]:
+        return self.plan.models(self.plan.tree(job["tree"]).round, self.grown(job))
 
-    def fused_gpus(self, tree: str) -> int:
-        return len({gpu for place in place_on_gpus(self.fused_models(tree)) for gpu in place})
+    def generate_gpus(self, job: Mapping[str, str]) -> int:
+        return len({gpu for place in place_on_gpus(self.held_models(job)) for gpu in place})
+
+    @property
+    def generate_jobs(self) -> list[dict[str, str]]:
+        """Wildcards that stand for every generate job."""
+        return [{"tree": tree.name, "stage": e.name} for tree in self.plan.trees for e in self.config.stages]
 
     def training_gpus(self, round_name: str, stage: str) -> int:
-        return self.plan.recipes(self.plan.round(round_name))[stage].job_gpus(self.generate_gpus(stage))
+        model = self.config.models[self.config.stage(stage).model]
+        return self.plan.recipes(self.plan.round(round_name))[stage].job_gpus(model.job_gpus)
+
+    def _above(self, job: Mapping[str, str]) -> list[Path]:
+        first = self.config.stage(self.stages_of(job)[0])
+        return self._tables_of(job["tree"], ancestors(self.config, first), job["shard"])
 
     def _tables_of(self, tree: str, stages: list[Stage], shard: str) -> list[Path]:
         return [
@@ -186,3 +209,12 @@ class Dag:
 
     def _shards(self, shard: str | None) -> list[str]:
         return [str(index) for index in range(self.config.shards)] if shard is None else [shard]
+
+
+def _go_together(models: Sequence[Model]) -> bool:
+    """Whether a job can hold them all on the GPUs that one needs, with none idle while a server answers."""
+    local = [model for model in models if model.loads_weights]
+    if local and any(model.engine == "server" for model in models):
+        return False
+    shares = [model.gpu_memory_share for model in local]
+    return len(local) <= 1 or sum(shares) <= SHARED_CAPACITY + 1e-9

@@ -43,9 +43,7 @@ class Handlers:
         with exit_on_error():
             check_machine(
                 dag,
-                sampled={
-                    name for job in jobs if job.rule.name == "generate" for name in _stages_of(dag, job)
-                },
+                sampling=[job.wildcards_dict for job in jobs if job.rule.name == "generate"],
                 trains=any(job.rule.name == "train" for job in jobs),
                 on_cluster=workflow.non_local_exec,
                 in_conda=conda.is_used(workflow),
@@ -112,10 +110,6 @@ def _offer_to_drop(dag: Dag, faults: dict[str, str]) -> None:
     with suppress(InfrastructureError):
         write_text(path, rows.getvalue())
         say(f"{path} lists these tasks. Mend the causes, or drop the tasks: {way}.")
-
-
-def _stages_of(dag: Dag, job: Any) -> list[str]:
-    return [stage.name for stage in dag.config.stages] if dag.config.fuse else [job.wildcards.stage]
 
 
 def _check_slurm(dag: Dag, run: str, jobs: list[Any]) -> None:

@@ -13,7 +13,7 @@ from rollmill.core.errors import InputError
 from rollmill.core.memory import set_requested_mb
 from rollmill.core.plan import Plan, Round, Tree
 from rollmill.dag.job_log import reporting
-from rollmill.store.layout import Layout, PairTable, StageTable, TreeTable
+from rollmill.store.layout import SAMPLED_TABLES, Layout, PairTable, StageTable, TreeTable
 from rollmill.store.runs import job_name
 
 if TYPE_CHECKING:
@@ -22,28 +22,28 @@ if TYPE_CHECKING:
 # Modules and rows hold few cycles, and the default would scan them again and again. Only scripts import this.
 gc.set_threshold(100_000)
 
-_STAGE_TABLES: dict[str, tuple[StageTable, ...]] = {
-    "render": ("prompts", "nodes"),
-    "generate": ("samples",),
-    "grade": ("grades",),
-}
+_STAGE_TABLES: dict[str, tuple[StageTable, ...]] = {"generate": SAMPLED_TABLES, "grade": ("grades",)}
 
 
 @dataclass(frozen=True)
 class Job:
     config: Config
-    values: dict[str, str]  # wildcards and params
+    values: dict[str, Any]  # wildcards and params
     threads: int
     input: dict[str, Path]  # the single files that the rule names
     output: dict[str, Path]
 
     @property
     def stage(self) -> str:
-        return self.values["stage"]
+        return str(self.values["stage"])
+
+    @property
+    def stages(self) -> list[str]:
+        return list(self.values["stages"])
 
     @property
     def model(self) -> str:
-        return self.values["model"]
+        return str(self.values["model"])
 
     @property
     def round(self) -> Round:
@@ -111,12 +111,8 @@ def _written_by(job: Job, rule: str) -> list[Path] | None:
     """Where the layout has this job write. None for a rule that is not ours."""
     config, layout = job.config, Layout(job.config.output)
     tree, shard = job.values.get("tree", ""), job.values.get("shard", "")
-    if rule == "generate" and config.fuse:
-        return [
-            layout.stage_table(tree, s.name, t, shard) for s in config.stages for t in get_args(StageTable)
-        ]
     if rule in _STAGE_TABLES:
-        return [layout.stage_table(tree, job.stage, table, shard) for table in _STAGE_TABLES[rule]]
+        return [layout.stage_table(tree, name, t, shard) for name in job.stages for t in _STAGE_TABLES[rule]]
     if rule == "credit":
         return [layout.tree_table(tree, table, shard) for table in get_args(TreeTable)]
     if rule == "choose_pairs":

@@ -1,11 +1,11 @@
 """Checks of the files and programs that a configuration names. None loads a model or uses the network."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from rollmill.core.config import Config
-from rollmill.core.config.references import ancestors, draws_for_a_value, require_known
+from rollmill.core.config.references import ancestors, require_known
 from rollmill.core.errors import ConfigError, suggest
 from rollmill.dag.files import Dag
 from rollmill.engines.availability import check_model, check_model_files
@@ -24,11 +24,16 @@ MAX_LEAVES_PER_TASK = 65_536
 
 
 def check_machine(
-    dag: Dag, *, sampled: Collection[str], trains: bool, on_cluster: bool, in_conda: bool = False
+    dag: Dag,
+    *,
+    sampling: Collection[Mapping[str, str]],
+    trains: bool,
+    on_cluster: bool,
+    in_conda: bool = False,
 ) -> None:
     """Only what the jobs about to run need, so that a laptop can prepare or report on a GPU experiment."""
     config = dag.config
-    stages = [config.stage(name) for name in sorted(sampled)]
+    stages = [stage for job in sampling for stage in dag.grown(job)]
     for name in dict.fromkeys(stage.model for stage in stages):
         if not (in_conda and config.models[name].engine == "transformers"):  # its environment brings torch
             check_model(f"models.{name}", config.models[name], on_cluster=on_cluster)
@@ -36,28 +41,24 @@ def check_machine(
         check_training(key, recipe)
     for name in () if on_cluster or in_conda else dict.fromkeys(stage.environment for stage in stages):
         dag.environments[name].check_machine()
-    if config.fuse and stages and not on_cluster:
-        _check_fused_gpus(dag)
+    for job in () if on_cluster else sampling:
+        _check_gpus(dag, job)
 
 
-def _check_fused_gpus(dag: Dag) -> None:
-    for tree in dag.plan.trees:
-        models = [model for model in dag.fused_models(tree.name) if model.job_gpus]
-        if len(models) > 1 and (needed := dag.fused_gpus(tree.name)) > (seen := len(visible_gpus())):
-            listed = ", ".join(f"{m.model} ({m.job_gpus} at {m.gpu_memory_share:g})" for m in models)
-            raise ConfigError(
-                f"fuse: one job would hold {listed} in {tree.round.name}, which takes {needed} GPUs, and "
-                f"this machine shows {seen}. Lower `gpu_memory_share` until the models on a GPU add up to "
-                f"at most {SHARED_CAPACITY}, or load one model at a time: {_way_to_unfuse(dag.config)}."
-            )
-
-
-def _way_to_unfuse(config: Config) -> str:
-    names = [f"'{each.name}'" for each in config.pairs if draws_for_a_value(config, each)]
-    sets = (
-        f", and set `confidence: 0` on {' and '.join(names)}, whose pairs may then be luck" if names else ""
-    )
-    return f"leave out `fuse` and `budget`{sets}"
+def _check_gpus(dag: Dag, job: Mapping[str, str]) -> None:
+    models = [model for model in dag.held_models(job) if model.job_gpus]
+    if len(models) > 1 and (needed := dag.generate_gpus(job)) > (seen := len(visible_gpus())):
+        listed = ", ".join(f"{m.model} ({m.job_gpus} at {m.gpu_memory_share:g})" for m in models)
+        way_out = "leave out `fuse` and `budget`"
+        if not dag.is_fused:
+            sets = dag.plan.asking_for_more(dag.plan.tree(job["tree"]), dag.stages_of(job))
+            names = " and ".join(f"'{each.name}'" for each in sets if each.confidence)
+            way_out = f"set `confidence: 0` on {names}, whose pairs may then be luck"
+        raise ConfigError(
+            f"models: one job of {job['tree']} would hold {listed}, which takes {needed} GPUs, and this "
+            f"machine shows {seen}. Lower `gpu_memory_share` until the models on a GPU add up to at most "
+            f"{SHARED_CAPACITY}, or load one model at a time: {way_out}."
+        )
 
 
 def check_inputs(config: Config) -> None:
@@ -98,7 +99,7 @@ def _require_path(key: str, path: Path | None) -> None:
 
 
 def _check_tools(config: Config, environments: Environments) -> None:
-    """Of a chat template that is not here yet, the first render job says the same."""
+    """Of a chat template that is not here yet, the first generate job says the same."""
     for position, stage in enumerate(config.stages):
         model, environment = config.models[stage.model], environments[stage.environment]
         if stage.tools and not environment.offers_tools(stage):

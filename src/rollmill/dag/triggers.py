@@ -6,7 +6,7 @@ that the job itself reads, though: an earlier job's rerun is forgotten if that j
 """
 
 import stat
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
@@ -14,7 +14,7 @@ from importlib.metadata import version
 from pydantic import BaseModel
 
 from rollmill.core.config import Config
-from rollmill.core.config.references import ancestors, mixed_stages
+from rollmill.core.config.references import ancestors, is_read_below, mixed_stages
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import exit_on_error
 from rollmill.core.ids import digest, stat_digest
@@ -120,8 +120,10 @@ class Triggers:
             for name, model in self._config.models.items()
         }
 
-    def render(self, tree: str, name: str) -> str:
-        stage = self.plan.stage(self.plan.tree(tree), name)
+    def generate(self, tree: str, stages: Sequence[Stage]) -> str:
+        return digest([(self._prompts(each), self._samples(tree, each, stages)) for each in stages])
+
+    def _prompts(self, stage: Stage) -> str:
         above = [_dump(each, {"name", "section", "subtrees"}) for each in ancestors(self._config, stage)]
         return digest(
             self._wording(stage),
@@ -130,9 +132,8 @@ class Triggers:
             self.fetch_model(stage.model),
         )
 
-    def generate(self, tree: str, name: str) -> str:
-        stage = self.plan.stage(self.plan.tree(tree), name)
-        draws_on = stage.is_adaptive or self.plan.asking_for_more(self.plan.tree(tree), [name])
+    def _samples(self, tree: str, stage: Stage, grown: Sequence[Stage]) -> str:
+        draws_on = stage.is_adaptive or self.plan.asking_for_more(self.plan.tree(tree), [stage.name])
         return digest(
             _dump(stage, _SAMPLING | {"max_turns", "environment"}),
             _dump(self._config, {"seed", "sandbox", "grading"} if stage.many_turn else {"seed"}),
@@ -140,26 +141,21 @@ class Triggers:
             self._config.models[stage.model].context_length,
             self.fetch_model(stage.model),
             *(self._adapting(tree, stage) if draws_on else ()),
-            *([self.render(tree, name)] if stage.selects else ()),
+            self.grade([stage.name]) if draws_on or is_read_below(self._config, stage, grown) else None,
         )
 
     def _adapting(self, tree: str, stage: Stage) -> list[object]:
-        """Such a job grades its samples, in order to decide on more."""
         pair_sets = self.plan.asking_for_more(self.plan.tree(tree), [stage.name])
         wishes = [each.model_dump(mode="json") for each in pair_sets], mixed_stages(self._config)
-        return [stage.max_k, wishes, _dump(self._config, {"budget"}), self.grade(stage.name)]
+        return [stage.max_k, wishes, _dump(self._config, {"budget"})]
 
-    def grade(self, name: str) -> str:
-        stage = self._config.stage(name)
-        return digest(
-            stage.output, stage.sections, _dump(self._config, {"grading", "sandbox"}), *self._installed(stage)
-        )
-
-    def grow(self, tree: str) -> str:
-        names = [stage.name for stage in self._config.stages]
-        return digest(
-            [(self.render(tree, name), self.generate(tree, name), self.grade(name)) for name in names]
-        )
+    def grade(self, names: Sequence[str]) -> str:
+        stages = [self._config.stage(name) for name in names]
+        read = [
+            (each.output, each.sections, is_read_below(self._config, each, self._config.stages))
+            for each in stages
+        ]
+        return digest(read, _dump(self._config, {"grading", "sandbox"}), *self._installed(*stages))
 
     def choose_pairs(self) -> str:
         return digest(_dump(self._config, {"pairs", "seed"}), [stage.max_k for stage in self._config.stages])

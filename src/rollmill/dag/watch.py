@@ -116,9 +116,10 @@ def _stages(dag: Dag, jobs: dict[str, list[str]]) -> Iterator[StageJobs]:
     shards = [str(index) for index in range(dag.config.shards)]
     for tree in (each.name for each in dag.plan.trees):
         for stage in (each.name for each in dag.config.stages):
-            place = [tree] if dag.config.fuse else [tree, stage]
-            sampling = [job_name("generate", *place, shard) for shard in shards]
-            grading = sampling if dag.config.fuse else [job_name("grade", *place, shard) for shard in shards]
+            sampling, grading = (
+                [job_name(rule, *dag.place(tree, stage, shard)) for shard in shards]
+                for rule in ("generate", "grade")
+            )
             sampled = all(dag.layout.stage_table(tree, stage, "samples", each).exists() for each in shards)
             if sampled or jobs.keys() & set(sampling):
                 yield StageJobs(tree, stage, sampling, grading)

@@ -27,13 +27,11 @@ class Faults:
                 output.unlink(missing_ok=True)
                 faults_beside(output).unlink()
         # Every list takes in those before it, so the grades above say all that came before this stage.
-        read = [(each.name, "grades") for stage in stages for each in ancestors(shard.config, stage)]
-        for stage in stages:
-            order = ("samples", "nodes", "grades") if stage.selects else ("nodes", "samples", "grades")
-            read += [
-                (stage.name, table) for table in order[: min(map(order.index, set(order) & set(tables)))]
-            ]
-        self._earlier = {task: cause for place in read for task, cause in shard.faults(*place).items()}  # type: ignore[arg-type]
+        own = {stage.name for stage in stages}
+        above = {each.name for stage in stages for each in ancestors(shard.config, stage)} - own
+        lists = [shard.faults(name, "grades") for name in sorted(above)]
+        lists += [shard.faults(name, "samples") for name in own if "samples" not in tables]
+        self._earlier = {task: cause for each in lists for task, cause in each.items()}
         self.shard = replace(shard, without=frozenset(self._earlier))
         self.causes: dict[str, str] = {}
         self.tried = 0

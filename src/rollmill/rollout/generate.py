@@ -1,6 +1,6 @@
-"""The job that samples. It runs the loop over a stretch of stages, and writes their tables.
+"""The job that samples. It runs the loop over some stages, and writes their prompts, nodes and samples.
 
-By default the stretch is one stage, and other jobs render and grade it, so that they need no GPU.
+It grades only what a later prompt or the next draw needs, and leaves the tables of grades to a job on a CPU.
 """
 
 import asyncio
@@ -9,17 +9,19 @@ import signal
 from collections import Counter
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, closing
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from rollmill.core.config.references import ancestors, mixed_stages
+from rollmill.core.config.references import ancestors, is_read_below, mixed_stages
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import InfrastructureError
 from rollmill.core.generation import NO_REPLY
 from rollmill.core.plan import Plan
 from rollmill.core.progress import Progress, log, say, share_counts
-from rollmill.core.records import Grade, Node, Prompt, Sample
+from rollmill.core.records import Node, Prompt, Sample
+from rollmill.core.task import Task
 from rollmill.engines import in_flight
 from rollmill.engines.pool import EnginePool
 from rollmill.engines.protocol import Storage
@@ -31,61 +33,67 @@ from rollmill.rollout.faults import Faults, first_of
 from rollmill.rollout.grade import StageGrader
 from rollmill.rollout.loop import Level, Trial, grow_all
 from rollmill.rollout.rehearsal import idle_sampler
-from rollmill.rollout.render import Branch, brancher_for, renderer_for
+from rollmill.rollout.render import brancher_for, renderer_for
 from rollmill.rollout.sampler import Sampler, stage_cache
 from rollmill.rollout.stored import Shard, model_files
 from rollmill.rollout.tally import Tally
-from rollmill.rollout.tree import ByTask, TaskTree, task_trees
+from rollmill.rollout.tree import TaskTree, task_trees
 from rollmill.rollout.undecided import Wish, undecided
 from rollmill.store.atomic import write_json
 from rollmill.store.cache import RowCache
-from rollmill.store.layout import StageTable
+from rollmill.store.layout import SAMPLED_TABLES
 from rollmill.store.tables import TableWriter
 
 
-def generate_stage(shard: Shard, name: str, threads: int = 1) -> None:
-    _run_until_signalled(_grow_until_agreed(shard, [shard.stage(name)], threads, fused=False))
-
-
-def grow_stages(shard: Shard, threads: int = 1) -> None:
-    stages = [shard.stage(each.name) for each in shard.config.stages]
-    in_turn = Plan(shard.config).loads_in_turn(shard.tree)
-    for stretch in [[stage] for stage in stages] if in_turn else [stages]:
-        _run_until_signalled(_grow_until_agreed(shard, stretch, threads, fused=True))
+def generate(shard: Shard, names: Sequence[str], threads: int = 1) -> None:
+    _run_until_signalled(_grow_until_agreed(shard, [shard.stage(name) for name in names], threads))
 
 
 def needs_no_engine(shard: Shard, name: str) -> bool:
     """Whether the cache holds every row. False where the rows that are wanted depend on the replies."""
     config, stage = shard.config, shard.stage(name)
-    if stage.selects or _Spender(shard, [stage]).is_adaptive:
+    if stage.selects or _Spender(shard, [stage], 0).is_adaptive:
         return False
-    files, prompts = model_files(config, shard.tree.round, name), ByTask(shard.prompts(name))
+    files, renderer = model_files(config, shard.tree.round, name), renderer_for(shard, stage)
     with Environments.of(config) as environments:
-        sampler = idle_sampler(
-            config, stage, files, renderer_for(shard, stage), environments[stage.environment]
-        )
+        sampler = idle_sampler(config, stage, files, renderer, environments[stage.environment])
+        brancher = brancher_for(shard, stage, renderer, environments)
         return all(
             sample
-            for task in shard.tasks().values()
-            for _, sample in sampler.cached(sampler.draws(task, prompts.take(task.task_id)))
+            for tree in _trees(shard, [stage])
+            for _, sample in sampler.cached(sampler.draws(tree.task, brancher.branch(tree)[1]))
         )
 
 
-async def _grow_until_agreed(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: bool) -> None:
-    while await _grow(shard, stages, threads, fused=fused):
+def _takes(stages: Sequence[Stage], task: Task) -> bool:
+    return any(stage.applies_to(task.environment, task.family) for stage in stages)
+
+
+def _trees(shard: Shard, stages: Sequence[Stage]) -> Iterator[TaskTree]:
+    """Of the tasks that these stages take, as earlier jobs have grown them."""
+    names = {stage.name for stage in stages}
+    above = [each for each in ancestors(shard.config, stages[0]) if each.name not in names]
+    return (tree for tree in task_trees(shard, above) if _takes(stages, tree.task))
+
+
+async def _grow_until_agreed(shard: Shard, stages: Sequence[Stage], threads: int) -> None:
+    while await _grow(shard, stages, threads):
         say("Another run may have sampled the same rows. The first stored counts, so they are read again.")
 
 
-async def _grow(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: bool) -> bool:
+async def _grow(shard: Shard, written: Sequence[Stage], threads: int) -> bool:
     """Returns whether another run stored some of the same rows meanwhile."""
-    config, label = shard.config, shard.label("all stages" if len(stages) > 1 else stages[0].name)
-    faults = Faults(shard, stages, *(get_args(StageTable) if fused else ["samples"]))
+    config, label = shard.config, shard.label("all stages" if len(written) > 1 else written[0].name)
+    stages = Plan(config).grown_for(shard.tree, [stage.name for stage in written])
+    faults = Faults(shard, written, *SAMPLED_TABLES)
     shard = faults.shard
-    spender = _Spender(shard, stages)
+    tasks = sum(_takes(written, task) for task in shard.tasks().values())
+    spender = _Spender(shard, written, tasks)
     purse, finished = spender.purse, 0
     async with AsyncExitStack() as stack:
-        tables = [stack.enter_context(_StageTables(shard, stage, fused=fused)) for stage in stages]
+        tables = [stack.enter_context(_StageTables(shard, stage)) for stage in written]
         environments = stack.enter_context(Environments.of(config, threads))
+        environments.setup = replace(environments.setup, names_mistakes=False)  # too slow to hold a GPU for
         judges = stack.enter_context(Judges(environments))
         caches: dict[Path, RowCache[Any]] = {}
         pool, levels = EnginePool(threads, Storage(config.cache_folder, shard.layout.spending)), []
@@ -99,11 +107,8 @@ async def _grow(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: b
             sampler = Sampler(
                 config, stage, renderer, environments[stage.environment], engine, caches[cache.folder]
             )
-            if fused or stage.selects:
-                branch: Branch = brancher_for(shard, stage, renderer, environments).branch
-            else:
-                branch = _stored_branch(shard, stage, with_nodes=spender.is_adaptive)
-            grades = fused or spender.is_adaptive  # unfused, only in order to decide
+            branch = brancher_for(shard, stage, renderer, environments).branch
+            grades = spender.is_adaptive or is_read_below(config, stage, stages)
             grader = None
             if grades or stage.environment in environments.defined:
                 grader = stack.enter_context(closing(StageGrader(config, stage, judges)))
@@ -115,7 +120,7 @@ async def _grow(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: b
         await stack.enter_async_context(pool)
         progress = Progress(
             f"{label}, budget" if purse else f"{label}, tasks",
-            purse.limit if purse else len(shard.tasks()),
+            purse.limit if purse else tasks,
             lambda: f"; {sum(level.sampler.counts['drawn'] for level in levels):,} new samples so far",
         )
 
@@ -129,19 +134,22 @@ async def _grow(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: b
             """Under a budget the trees wait for each other, so their number says little."""
             progress.reach(min(purse.spent, purse.limit) if purse else finished)
 
-        looks_up = fused or spender.is_adaptive or stages[0].selects
-        trees = task_trees(shard, ancestors(config, stages[0]) if looks_up else [])
+        trees = _trees(shard, written)
         trial = Trial(
             is_needed=any(stage.environment in environments.defined and not stage.selects for stage in stages)
-            or any(stage.prompt not in builtin_templates() for stage in stages[1:] if not stage.selects)
+            or any(
+                stage.prompt not in builtin_templates()
+                for stage in stages
+                if ancestors(config, stage) and not stage.selects
+            )
         )
         await grow_all(
             trees, levels, spender, finish, pool.changed, tick, faults, trial, all_at_once=purse is not None
         )
         faults.settle()
         was_raced = any(cache.was_raced() for cache in caches.values())
-    for level, written in zip(levels, tables, strict=True):
-        _report(shard, level, written.endings, written.variety)
+    for level, own in zip(levels, tables, strict=False):
+        _report(shard, level, own.endings, own.variety)
     if config.budget and purse:
         unit = "tokens" if config.budget.tokens else "samples"
         wanting = f", and {purse.refused:,} groups wanted more" if purse.refused else ""
@@ -149,28 +157,23 @@ async def _grow(shard: Shard, stages: Sequence[Stage], threads: int, *, fused: b
     return was_raced
 
 
-def _stored_branch(shard: Shard, stage: Stage, *, with_nodes: bool) -> Branch:
-    nodes, prompts = ByTask(shard.nodes(stage.name) if with_nodes else []), ByTask(shard.prompts(stage.name))
-    return lambda tree, parents: (
-        (nodes.take(tree.task.task_id), prompts.take(tree.task.task_id)) if parents is None else ([], [])
-    )
-
-
 class _Spender:
     """Asks where to draw more, and has the budget, if there is one, decide."""
 
-    def __init__(self, shard: Shard, stages: Sequence[Stage]) -> None:
+    def __init__(self, shard: Shard, stages: Sequence[Stage], tasks: int) -> None:
+        self._names = {stage.name for stage in stages}
         config, adaptive = shard.config, [stage.name for stage in stages if stage.is_adaptive]
-        self._pair_sets = Plan(config).asking_for_more(shard.tree, [stage.name for stage in stages])
+        self._pair_sets = Plan(config).asking_for_more(shard.tree, self._names)
         self._mixed = [name for name in mixed_stages(config) if name in adaptive]
         self.is_adaptive = bool(self._pair_sets or self._mixed)
-        self.purse = Purse(config.budget, len(shard.tasks())) if config.budget and self.is_adaptive else None
+        self.purse = Purse(config.budget, tasks) if config.budget and self.is_adaptive else None
 
     async def __call__(self, tree: TaskTree) -> list[Wish]:
         # A task that is in no export would pay for nothing.
         wishes = (
             undecided(tree, self._pair_sets, self._mixed) if self.is_adaptive and tree.task.trainable else []
         )
+        wishes = [wish for wish in wishes if any(node.stage in self._names for node in wish.nodes)]
         return await self.purse.grant(tree, wishes) if self.purse else wishes
 
     async def withdraw(self, tree: TaskTree) -> None:
@@ -181,15 +184,13 @@ class _Spender:
 class _StageTables(ExitStack):
     """Writes one stage's rows of each finished tree, and counts what a user should hear of."""
 
-    def __init__(self, shard: Shard, stage: Stage, *, fused: bool) -> None:
+    def __init__(self, shard: Shard, stage: Stage) -> None:
         super().__init__()
         self._name = stage.name
         self.endings, self.variety = Counter[str](), Counter[bool]()
-        kinds: dict[StageTable, type] = {"prompts": Prompt, "nodes": Node, "grades": Grade} if fused else {}
-        kinds["samples"] = Sample
         self._writers: dict[str, TableWriter[Any]] = {
             table: self.enter_context(TableWriter(shard.stage_path(stage.name, table), kind))
-            for table, kind in kinds.items()
+            for table, kind in zip(SAMPLED_TABLES, (Prompt, Node, Sample), strict=True)
         }
 
     def add(self, tree: TaskTree) -> None:
@@ -198,7 +199,6 @@ class _StageTables(ExitStack):
             "prompts": (prompt for prompt in tree.prompts.values() if prompt.stage == self._name),
             "nodes": iter(tree.nodes_of(self._name)),
             "samples": map(tree.with_tokens, samples),
-            "grades": (tree.grades[sample.sample_id] for sample in samples),
         }
         for table, writer in self._writers.items():
             writer.add(rows[table])

@@ -30,7 +30,14 @@ GATHER_S = 0.01
 Waiting = tuple[Task, Sequence[Sample], "asyncio.Future[list[Grade] | None]"]
 
 
-def grade_stage(shard: Shard, name: str, threads: int = 1) -> None:
+def grade(shard: Shard, names: Sequence[str], threads: int = 1) -> None:
+    """What the generate job executed is found in the cache."""
+    with Environments.of(shard.config, threads) as environments, Judges(environments) as judges:
+        for name in names:
+            _grade_stage(shard, name, judges)
+
+
+def _grade_stage(shard: Shard, name: str, judges: Judges) -> None:
     stage = shard.stage(name)
     shard = (faults := Faults(shard, [stage], "grades")).shard
     tasks = shard.tasks()
@@ -53,12 +60,11 @@ def grade_stage(shard: Shard, name: str, threads: int = 1) -> None:
             with faults.trying(task_id):
                 yield from grader.grade((tasks[task_id], each) for each in own)
 
-    with Environments.of(shard.config, threads) as environments, Judges(environments) as judges:
-        grader = StageGrader(shard.config, stage, judges)
-        try:
-            grades = grader.grade((tasks[each.task_id], each) for each in samples())
-        except TaskFault:
-            grades = list(one_by_one(grader))
+    grader = StageGrader(shard.config, stage, judges)
+    try:
+        grades = grader.grade((tasks[each.task_id], each) for each in samples())
+    except TaskFault:
+        grades = list(one_by_one(grader))
     faults.settle()
     share_counts(name, count_right(grade for grade in grades if grade.sample_id not in extra))
     write_rows(shard.stage_path(name, "grades"), Grade, grades)

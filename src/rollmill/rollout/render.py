@@ -24,42 +24,13 @@ from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.templates import StageTemplate
 from rollmill.rollout.credit import Ledger
 from rollmill.rollout.draws import SEED_RANGE
-from rollmill.rollout.faults import Faults
-from rollmill.rollout.knockout import grade_choices, next_matches
+from rollmill.rollout.knockout import next_matches
 from rollmill.rollout.stored import Shard, model_files
-from rollmill.rollout.tree import ByTask, TaskTree, task_trees
-from rollmill.store.tables import TableWriter
+from rollmill.rollout.tree import TaskTree
 
 SKIPPED_STEP = "-"
 
 Branch = Callable[[TaskTree, Sequence[Node] | None], tuple[list[Node], list[Prompt]]]
-
-
-def render_stage(shard: Shard, name: str) -> None:
-    """A selector's prompts depend on its own replies, so its are written down after those were sampled."""
-    stage = shard.stage(name)
-    shard = (faults := Faults(shard, [stage], "prompts", "nodes")).shard
-    replies = ByTask(shard.samples(name, tokens=False) if stage.selects else [])
-    with (
-        Environments.of(shard.config) as environments,
-        TableWriter(shard.stage_path(name, "prompts"), Prompt) as prompts,
-        TableWriter(shard.stage_path(name, "nodes"), Node) as nodes,
-    ):
-        brancher = brancher_for(shard, stage, renderer_for(shard, stage), environments)
-        for tree in task_trees(shard, ancestors(shard.config, stage)):
-            tree.samples.update((each.sample_id, each) for each in replies.take(tree.task.task_id))
-            if not stage.applies_to(tree.task.environment, tree.task.family):
-                continue
-            faults.start_another()
-            with faults.trying(tree.task.task_id):
-                if stage.selects:
-                    for played, _ in knockout_rounds(tree, stage, brancher.branch):
-                        tree.add_grades(grade_choices(tree, played))
-                else:
-                    tree.add_nodes(stage, *brancher.branch(tree))
-                nodes.add(tree.nodes_of(name))
-                prompts.add(tree.prompts.values())
-        faults.settle()
 
 
 @contextmanager

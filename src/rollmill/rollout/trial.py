@@ -4,11 +4,10 @@ from rollmill.core.config import Config
 from rollmill.core.errors import InputError, suggest
 from rollmill.core.plan import Plan, Tree
 from rollmill.engines.fetching import write_model_files
-from rollmill.rollout.generate import generate_stage
-from rollmill.rollout.grade import grade_stage
+from rollmill.rollout.generate import generate
+from rollmill.rollout.grade import grade
 from rollmill.rollout.prepare import write_questions, write_tasks
 from rollmill.rollout.rehearsal import files_at_hand, rehearse
-from rollmill.rollout.render import render_stage
 from rollmill.rollout.stored import Shard
 from rollmill.rollout.tree import TaskTree
 from rollmill.store.layout import Layout
@@ -25,7 +24,8 @@ def narrowed(config: Config, tasks: int) -> Config:
             "cache": config.cache_folder,
             "output": Layout(config.output).trial,
         }
-        | {"shards": 1, "rounds": 1, "pairs": (), "warm_start": {}, "train": {}, "arms": {}, "budget": None}
+        | {"shards": 1, "fuse": False, "pairs": ()}
+        | {"rounds": 1, "warm_start": {}, "train": {}, "arms": {}, "budget": None}
     )
 
 
@@ -46,19 +46,9 @@ def try_out(full: Config, tasks: int, split: str, threads: int) -> list[TaskTree
     for name in dict.fromkeys(stage.model for stage in config.stages):
         write_model_files(config, name)
     for stage in config.stages:
-        run_stage(shard, stage.name, threads)
+        generate(shard, [stage.name], threads)
+        grade(shard, [stage.name], threads)
     return rehearse(config, shard.tree, list(shard.tasks().values()), files_at_hand(config))
-
-
-def run_stage(shard: Shard, name: str, threads: int = 1) -> None:
-    """The three jobs of one stage. A selector's later prompts depend on its replies, so it renders second."""
-    selects = shard.stage(name).selects
-    if not selects:
-        render_stage(shard, name)
-    generate_stage(shard, name, threads)
-    if selects:
-        render_stage(shard, name)
-    grade_stage(shard, name, threads)
 
 
 def _share_accounts(full: Layout, trial: Layout) -> None:

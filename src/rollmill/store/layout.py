@@ -13,6 +13,7 @@ StageTable = Literal["prompts", "nodes", "samples", "grades"]
 TreeTable = Literal["standings", "leaves", "credit", "scores"]
 PairTable = Literal["pairs", "pair_yield"]
 
+SAMPLED_TABLES: tuple[StageTable, ...] = ("prompts", "nodes", "samples")
 FAULTS_SUFFIX = ".faults"
 
 

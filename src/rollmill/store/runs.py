@@ -23,7 +23,7 @@ SILENCE_S = 120  # after which a run or a job on another machine is taken for de
 
 @dataclass(frozen=True)
 class StageJobs:
-    """The jobs that sample and grade one stage of one tree, a shard each. With `fuse` they are the same."""
+    """The jobs that sample and grade one stage of one tree, a shard each. Stages may share them."""
 
     tree: str
     stage: str

@@ -27,8 +27,8 @@ def try_out(
 
     config = load_config(configfile)
     check_inputs(config)
-    unfused = Dag(config.model_copy(update={"fuse": False}))
-    check_machine(unfused, sampled=[stage.name for stage in config.stages], trains=False, on_cluster=False)
+    dag = Dag(trial.narrowed(config, tasks))
+    check_machine(dag, sampling=dag.generate_jobs, trains=False, on_cluster=False)
     if config.warm_start:
         say("Note: this tries the models as they are before `warm_start`.")
     trees = trial.try_out(config, tasks, split or config.splits[0], min(8, usable_cores()))

@@ -8,7 +8,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from rollmill.core.config.references import check_references, must_fuse
+from rollmill.core.config.references import check_references
 from rollmill.core.config.root import Config
 from rollmill.core.errors import ConfigError, InputError
 from rollmill.core.text import read_text
@@ -65,7 +65,7 @@ def parse_config(settings: Mapping[str, Any]) -> Config:
     except ValidationError as error:
         raise ConfigError(_describe(_most_telling(error.errors()))) from None
     check_references(config)
-    return config.model_copy(update={"fuse": config.fuse or must_fuse(config)})
+    return config
 
 
 def _most_telling(errors: list[ErrorDetails]) -> ErrorDetails:

@@ -75,6 +75,11 @@ def descendants(config: Config, stage: Stage) -> list[Stage]:
     return [below for below in later if stage.name in (each.name for each in ancestors(config, below))]
 
 
+def is_read_below(config: Config, stage: Stage, among: Iterable[Stage]) -> bool:
+    """Whether the prompts of any of these stages may show this one's grades."""
+    return any(above.name == stage.name for each in among for above in ancestors(config, each))
+
+
 def drawn_for(config: Config, pair_set: PairSet) -> list[Stage]:
     """The stages that this set can make draw more than `k`: its own and, for a duel, those below."""
     stage = config.stage(pair_set.stage)
@@ -85,17 +90,6 @@ def drawn_for(config: Config, pair_set: PairSet) -> list[Stage]:
     reach = next((at for at, each in enumerate(below) if _always_runs(each)), len(below))
     own = [stage] if stage.is_adaptive and reach == len(below) else []  # where its values may be certain
     return own + [each for each in below[: reach + 1] if each.most_draws > each.k]
-
-
-def draws_for_a_value(config: Config, pair_set: PairSet) -> bool:
-    """Such a set decides on draws by what later stages did, so one job must grow them all."""
-    later = descendants(config, config.stage(pair_set.stage))
-    return pair_set.signal == "value" and bool(later and drawn_for(config, pair_set))
-
-
-def must_fuse(config: Config) -> bool:
-    shares_a_budget = bool(config.budget) and len(config.stages) > 1
-    return shares_a_budget or any(draws_for_a_value(config, each) for each in config.pairs)
 
 
 def mixed_stages(config: Config) -> list[str]:

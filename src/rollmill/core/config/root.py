@@ -28,9 +28,9 @@ class Config(Section):
     """The pair sets to build."""
     environments: dict[Name, dict[str, Any]] = Field(default_factory=dict)
     """Your own environments by name. `class` is `file.py:Class` or `module:Class`; other keys go to it."""
-    fuse: bool = False
-    """One job grows every stage of its shard, so that no stage waits for the one before it to end. A run
-    whose extra draws need that does it by itself."""
+    fuse: bool | None = None
+    """Whether one job grows every stage of its shard, so that no stage waits for the one before it. By
+    default it does if the stages' models can be held at once."""
     budget: Budget | None = None
     """A limit on the draws beyond `k`, which is then spent on the groups most likely to give a pair."""
     preset: Literal["mats"] | None = None

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=config.schema.json
 # The demo: seven questions through a planner, a validator and a fixer, small enough for a laptop.
-# Every key is described in docs/configuration.md.
+# Every key is described in docs/reference.md.
 output: results
 
 data:

@@ -147,7 +147,7 @@ async def _grow(shard: Shard, written: Sequence[Stage], threads: int) -> bool:
             trees, levels, spender, finish, pool.changed, tick, faults, trial, all_at_once=purse is not None
         )
         faults.settle()
-        was_raced = any(cache.was_raced() for cache in caches.values())
+        was_raced = judges.was_raced() or any(cache.was_raced() for cache in caches.values())
     for level, own in zip(levels, tables, strict=False):
         _report(shard, level, own.endings, own.variety)
     if config.budget and purse:

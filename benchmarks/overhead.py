@@ -29,9 +29,11 @@ def run(project, checkout):
     return sum(os.times()[2:4]) - before, len(done.stdout.splitlines())
 
 
-def measure(server, checkout, fuse):
+def measure(server, checkout):
     with tempfile.TemporaryDirectory() as folder:
-        project = Project(folder, train=4, dev=1, **pipeline(server), **({"fuse": True} if fuse else {}))
+        project = Project(folder, train=4, dev=1, **pipeline(server))
+        for pair_set in project.settings["pairs"]:
+            pair_set.pop("confidence", None)
         first = run(project, checkout)
         more = [
             question(n % 4 + 1) | {"question": f"What does item {n % 4 + 1} cost? ({n})"} for n in range(100)
@@ -46,19 +48,19 @@ def main():
     parser.add_argument("--against", type=Path, nargs="*", default=[])
     parser.add_argument("--repeats", type=int, default=1)
     given = parser.parse_args()
-    cases = [*((each.resolve(), False) for each in given.against), (CHECKOUT, False), (CHECKOUT, True)]
+    cases = [*(each.resolve() for each in given.against), CHECKOUT]
     runs = defaultdict(list)
-    for checkout, _ in cases:
+    for checkout in cases:
         subprocess.run([sys.executable, "-m", "compileall", "-q", checkout / "src"], check=True)
     with ScriptedServer(by_seed) as server:
         for _ in range(given.repeats):  # they take turns, so that a noisy spell hits them all
             for case in cases:
-                runs[case].append(measure(server, *case))
+                runs[case].append(measure(server, case))
     best = {case: [min(each) for each in zip(*found, strict=True)] for case, found in runs.items()}
     print("| Checkout | Five questions, CPU s | Ratio | Lines | 100 more, CPU s |\n|---|---|---|---|---|")
-    for (checkout, fuse), (cpu_s, lines, more_s) in best.items():
+    for checkout, (cpu_s, lines, more_s) in best.items():
         share = cpu_s / best[cases[0]][0]
-        print(f"| {checkout.name}{', fused' * fuse} | {cpu_s:.1f} | {share:.2f} | {lines} | {more_s:.1f} |")
+        print(f"| {checkout.name} | {cpu_s:.1f} | {share:.2f} | {lines} | {more_s:.1f} |")
 
 
 if __name__ == "__main__":

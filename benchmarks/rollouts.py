@@ -116,7 +116,7 @@ def compare_scale(data: Path, questions: Path, queries: Queries) -> None:
 
 def compare_slots(questions: Path, queries: Queries) -> None:
     with simulate(queries, slots=SLOTS, latency_s=LATENCY_S) as server:
-        for fuse in (True, False):
+        for fuse in (None, False):
             ours = run_workflow(questions, server.url, "rollouts", fuse=fuse)
             print(f"fuse {fuse}: {ours}, {busy_share(server.drain()[1]):.1%} of slots busy")
 

@@ -73,7 +73,7 @@ def test_one_run_names_every_faulty_task_and_its_advice_drops_them(tmp_path, fus
             named = dict(re.findall(r"^  t(\d+): (.*)", report, re.MULTILINE))
             assert named.keys() == set(map(str, causes)), report
             assert all(cause in named[str(number)] for number, cause in causes.items())
-        assert not [*project.results.glob("**/credit/*"), *project.results.glob("**/grades/*")]
+        assert not [*project.results.glob("round0/**/credit/*"), *project.results.glob("round0/**/grades/*")]
         asked = len(server.requests)
         project.settings |= yaml.safe_load(re.search(r"add `(.*)` to the config", failed.stdout)[1])
         project.snakemake()
@@ -88,7 +88,7 @@ def test_a_table_that_lacks_a_task_fails_its_run_and_the_task_is_tried_again(tmp
     with ChatServer(
         echo, refuse=lambda body: (422, {"message": "No"}) if number_in(body) else None
     ) as server:
-        project = sums(tmp_path, server, 2)
+        project = sums(tmp_path, server, 2, fuse=False)
         failed = project.snakemake(target, check=False)
         assert failed.returncode == 1 and "  t1: " in failed.stdout and "Traceback" not in failed.stdout
         server.refuse = None

@@ -24,7 +24,7 @@ def command(project, *arguments):
 def test_a_run_can_be_read_midway_and_resumes_after_a_kill_with_few_lines(tmp_path):
     """The planner's five requests and two of the validator's are answered, and then the server stalls."""
     with ScriptedServer(by_seed, faults=[None] * 7 + ["stall"]) as server:
-        project = Project(tmp_path, train=5, **pipeline(server))
+        project = Project(tmp_path, train=5, fuse=False, **pipeline(server))
         project.settings["models"]["validator"]["concurrency"] = 1
         assert "No run has started" in project.rollmill("status").stdout
         with (tmp_path / "output").open("w") as output:

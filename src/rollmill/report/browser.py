@@ -9,7 +9,7 @@ import msgspec
 
 from rollmill.environments.explanations import FRAGILE, explain
 from rollmill.report.cases import NO_TREE, Cases
-from rollmill.report.duck import Connection
+from rollmill.report.duck import Connection, streaming
 from rollmill.report.figures import Summary, TreeFigures
 from rollmill.report.stories import read_disputes, read_prompts, read_stories, read_unsampled
 from rollmill.report.wording import OUTCOMES
@@ -18,6 +18,7 @@ from rollmill.report.wording import OUTCOMES
 MOST_STORIES = 600
 MOST_NODES = 8_000
 MOST_BYTES = 6_000_000
+MOST_TOKENS = 7_000_000  # of the replies that are read whole, and then clipped
 # For the tasks that never ran.
 MOST_UNSAMPLED = 200
 MOST_UNSAMPLED_BYTES = 500_000
@@ -70,9 +71,11 @@ class Embedded:
                 return
 
     def _told(self, tree: str, task_ids: Sequence[str]) -> Iterator[dict[str, Any]]:
-        prompts = read_prompts(self._connection, self._output, tree, task_ids)
         disputes = read_disputes(self._connection, tree, task_ids)
-        for story in read_stories(self._connection, tree, task_ids):
+        with streaming(self._connection):
+            prompts = read_prompts(self._connection, self._output, tree, task_ids)
+            stories = read_stories(self._connection, tree, task_ids)
+        for story in stories:
             own = {
                 group_id: [
                     {"role": message["role"], "lines": self._places(message["content"])}
@@ -94,7 +97,8 @@ class Embedded:
 def _wanted(tree: TreeFigures, trees: int) -> int:
     assert tree.scores
     nodes_each = sum(stage.nodes for stage in tree.stages) / tree.scores.tasks
-    return max(1, int(min(MOST_STORIES, MOST_NODES / nodes_each) / trees))
+    tokens_each = max(sum(stage.completion_tokens for stage in tree.stages), 1) / tree.scores.tasks
+    return max(1, int(min(MOST_STORIES, MOST_NODES / nodes_each, MOST_TOKENS / tokens_each) / trees))
 
 
 def _findings(story: dict[str, Any]) -> Iterator[str]:

@@ -13,15 +13,15 @@ from rollmill.core.errors import InfrastructureError
 from rollmill.core.plan import Plan, Tree
 from rollmill.core.task import TRAIN_SPLIT
 from rollmill.report import schema
-from rollmill.report.duck import Connection, connect, literal, scan
+from rollmill.report.duck import Connection, connect, literal, scan, streaming
 from rollmill.rollout.stored import shards
 from rollmill.store.atomic import replacing
 from rollmill.store.layout import Layout, StageTable
 from rollmill.store.secrets import hidden
 from rollmill.store.versions import FORMAT_VERSION
 
-# A writer holds a whole row group in memory, and rows of text are wide.
-ROW_GROUP_ROWS = 16_384
+# A writer holds a whole row group in memory, and rows of text are wide. DuckDB allows no fewer.
+ROW_GROUP_ROWS = 2048
 _OUTCOME = "CASE WHEN correct THEN 'correct' WHEN status = 'ok' THEN 'wrong' ELSE status END AS outcome"
 
 
@@ -37,7 +37,9 @@ def write_catalog(
     layout = Layout(config.output)
     tasks, output = tasks or layout.tasks, output or layout.catalog
     try:
-        with replacing(output) as scratch, connect(threads) as connection:
+        with replacing(output) as scratch, connect(threads) as connection, streaming(connection):
+            # The system's temporary folder may itself be memory. DuckDB makes and removes this one.
+            connection.execute(f"SET temp_directory = {literal(f'{output.absolute()}.tmp')}")
             options = f"TYPE duckdb, ROW_GROUP_SIZE {ROW_GROUP_ROWS}, STORAGE_VERSION 'v1.2.0'"
             connection.execute(f"ATTACH {literal(scratch.absolute())} AS results ({options}); USE results")
             # Trying every codec on each column costs more than the rest of the copy.

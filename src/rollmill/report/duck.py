@@ -16,6 +16,7 @@ Connection = duckdb.DuckDBPyConnection
 
 # DuckDB spills to disk past this. It leaves room under 2 GB for what DuckDB does not count.
 MEMORY_LIMIT = "1GB"
+STREAMING_LIMIT = "400MB"
 
 
 @contextmanager
@@ -31,6 +32,14 @@ def connect(threads: int) -> Iterator[Connection]:
         with duckdb.connect(config=settings) as connection:
             connection.execute("SET enable_progress_bar = false; SET python_enable_replacements = false")
             yield connection
+
+
+@contextmanager
+def streaming(connection: Connection) -> Iterator[None]:
+    """For statements that only pass over long texts, of which DuckDB would keep as much as it may."""
+    connection.execute(f"SET memory_limit = '{STREAMING_LIMIT}'")
+    yield
+    connection.execute(f"SET memory_limit = '{MEMORY_LIMIT}'")
 
 
 def literal(value: object) -> str:

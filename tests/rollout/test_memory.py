@@ -1,5 +1,6 @@
 """What a sampling job holds in memory, and what a slow request holds up."""
 
+import asyncio
 import gc
 import time
 
@@ -55,3 +56,16 @@ def test_the_bound_holds_before_any_tree_has_shown_its_size(tmp_path, monkeypatc
     with ScriptedServer(lambda model, prompt, seed: long_reply(seed), latency_s=0.05) as server:
         long_replies(tmp_path, server).grow()
     assert 1 < server.peak_requests <= 8  # a tree takes about 70 kB
+
+
+def test_a_servers_answers_are_freed_without_waiting_for_the_collector(tmp_path):
+    gc.collect()
+    gc.disable()
+    try:
+        with ScriptedServer(lambda model, prompt, seed: long_reply(seed)) as server:
+            long_replies(tmp_path, server).grow()
+        ended = [each for each in gc.get_objects() if type(each) is asyncio.Task and each.done()]
+    finally:
+        gc.enable()
+    answers = [each.result() for each in ended if not each.cancelled() and not each.exception()]
+    assert not any(isinstance(answer, bytes) and b"word" in answer for answer in answers)

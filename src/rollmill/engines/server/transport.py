@@ -55,7 +55,7 @@ class Transport:
             nonlocal alarm
             left_s = max(sent_at, server.answered_at) + silence_s - time.monotonic()
             if left_s > 0:
-                alarm = loop.call_later(left_s, check_silence)
+                alarm = loop.call_later(left_s, check_silence)  # noqa: F821, as the alarm is cancelled first
             else:
                 deadline.reschedule(0)
 
@@ -78,6 +78,7 @@ class Transport:
             raise Fault(f"cannot be reached ({reason})") from None
         finally:
             alarm.cancel()
+            del check_silence  # it refers to itself, and would keep the answer until the next full collection
         # A gateway may send its 200 before its provider fails. Other routes are ones that a server may lack.
         if response.status == 200 and not (route.endswith("/completions") and holds_only_an_error(content)):
             return content

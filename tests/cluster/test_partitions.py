@@ -70,7 +70,7 @@ def test_a_rules_own_resources_replace_the_profiles_defaults(tmp_path):
     config = parse_config(settings | {"warm_start": {"planner": {"method": "sft"}}})
     assert profile_requests(config, tmp_path) == [
         JobRequest("prepare", "cpu", 0, 60),
-        JobRequest("generate", "gpu", 4, 240),  # fused, it holds the warm-started weights beside the others
+        JobRequest("generate", "gpu", 2, 240),
         JobRequest("train", "gpu", 1, 480),
     ]
 

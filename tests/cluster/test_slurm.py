@@ -101,13 +101,18 @@ def test_the_queue_is_spared_cached_small_and_hopeless_jobs(tmp_path, cluster):
         "{{ question }} {{ 1 // (question | length - question | length) }}"
     )
     project.settings["stages"].append({"name": "fixer", "model": "coder", "prompt": "faulty.jinja"})
+    project.settings["fuse"] = False
     project.snakemake(SAMPLES, env={"CUDA_VISIBLE_DEVICES": "0"})
     (tmp_path / SAMPLES).unlink()
 
     failed = project.snakemake("rollouts", "--profile", "profile", env=cluster, check=False)
 
     assert failed.returncode and "faulty.jinja" in failed.stdout[-1500:]
-    assert submitted(cluster) == [("generate", "cpu", "COMPLETED", "N/A"), ("small", "cpu", "FAILED", "N/A")]
+    assert submitted(cluster) == [
+        ("generate", "cpu", "COMPLETED", "N/A"),
+        ("small", "cpu", "COMPLETED", "N/A"),
+        ("generate", "gpu", "FAILED", "gres:gpu:1"),
+    ]
 
 
 def test_a_cancelled_job_is_resubmitted_and_samples_only_the_rest(tmp_path, cluster):

@@ -34,7 +34,7 @@ def test_the_base_install_runs_a_server_model_without_torch(tmp_path):
     assert "pip install 'rollmill[local]'" in run(rollmill, "run", cwd=folder, check=False)
 
     settings = yaml.safe_load((folder / "config.yaml").read_text())
-    replies = ["SELECT avg(price) FROM books", "SELECT max(price) FROM books"]
+    replies = ["SELECT title FROM books WHERE price > 12", "SELECT title FROM books"]
     with ScriptedServer(lambda model, prompt, seed: replies[seed % 2]) as server:
         (folder / "config.yaml").write_text(yaml.safe_dump(settings | {"models": {"small": served(server)}}))
         assert "report.html" in run(rollmill, "run", cwd=folder)

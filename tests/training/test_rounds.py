@@ -56,6 +56,7 @@ def test_round_one_samples_from_the_weights_trained_on_round_zero(tmp_path, monk
         rounds=2,
         warm_start={"planner": MEMORISE | {"families": ["warm"]}},
         evaluation={"greedy": False, "k": 32},
+        audit={"untrainable": []},  # the model can only learn the held-out gold by heart
     )
     project.settings["train"] = {"planner": orpo | {"families": ["rollouts"]}}
     project.write_questions("train", tasks("warm", QUERIES) + tasks("rollouts", QUERIES[:1] * 3))
@@ -96,7 +97,7 @@ def test_the_example_of_two_arms_runs_at_tiny_size(bench, monkeypatch):
     load_config(EXAMPLE)
     example = yaml.safe_load(EXAMPLE.read_text())
     del example["data"], example["output"]
-    del example["pairs"][1]["confidence"]  # the guesser's fixes are luck, so no order could be settled
+    example["pairs"][1]["confidence"] = 0  # the guesser's fixes are luck, so no order could be settled
     project = Project(bench.folder / "arms", dev=1)
     monkeypatch.chdir(project.folder)
     project.write_questions("train", tasks("train", QUERIES * 6))

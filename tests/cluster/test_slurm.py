@@ -131,7 +131,6 @@ def test_a_cancelled_job_is_resubmitted_and_samples_only_the_rest(tmp_path, clus
 
     assert submitted(cluster) == [
         ("prepare", "cpu", "COMPLETED", "N/A"),
-        ("small", "cpu", "COMPLETED", "N/A"),
         ("generate", "gpu", "CANCELLED", "gres:gpu:1"),
         ("generate", "gpu", "COMPLETED", "gres:gpu:1"),
         ("small", "cpu", "COMPLETED", "N/A"),
@@ -151,7 +150,7 @@ def test_a_cancelled_job_is_resubmitted_and_samples_only_the_rest(tmp_path, clus
 def test_a_long_job_is_watched_closely_where_slurm_soon_forgets_it(tmp_path, cluster):
     """Left alone, the plugin would ask `sacct` here, or else take 13 minutes over these 13 looks."""
     project, looks = vllm_project(tmp_path, latency_s=600), tmp_path / "looks"
-    project.snakemake(SAMPLES.replace("samples", "prompts"))
+    project.snakemake("prepare", "results/models/fetched/coder.json")
     looks.touch()
     (tmp_path / "squeue").write_text(f'#!/bin/sh\necho >>{looks}\nexec {shutil.which("squeue")} "$@"\n')
     (tmp_path / "squeue").chmod(0o755)
@@ -184,7 +183,7 @@ def test_a_misspelt_partition_is_found_before_any_job(tmp_path, cluster):
 
 def test_a_lost_session_never_leaves_two_jobs_on_one_shard_and_a_time_limit_is_named(tmp_path, cluster):
     project, log = vllm_project(tmp_path, latency_s=600, gpus=2), tmp_path / "output"
-    project.snakemake(SAMPLES.replace("samples", "prompts"))
+    project.snakemake("prepare", "results/models/fetched/coder.json")
     arguments = (SAMPLES, "--profile", "profile", "--retries", 0, "--rerun-incomplete")
 
     def queue(fields="%i"):

@@ -71,8 +71,7 @@ def _takes(stages: Sequence[Stage], task: Task) -> bool:
 
 def _trees(shard: Shard, stages: Sequence[Stage]) -> Iterator[TaskTree]:
     """Of the tasks that these stages take, as earlier jobs have grown them."""
-    names = {stage.name for stage in stages}
-    above = [each for each in ancestors(shard.config, stages[0]) if each.name not in names]
+    above = ancestors(shard.config, stages[0])
     return (tree for tree in task_trees(shard, above) if _takes(stages, tree.task))
 
 

@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 from rollmill.core.config import Config
-from rollmill.core.config.references import ancestors
+from rollmill.core.config.references import ancestors, is_read_below
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import TaskFault
 from rollmill.core.progress import share_counts
@@ -86,9 +86,7 @@ class StageGrader:
     def __init__(self, config: Config, stage: Stage, judges: Judges) -> None:
         self._stage, self._judge = stage, judges[stage.environment] if stage.output == "answer" else None
         self._revises = any(above.output == "answer" for above in ancestors(config, stage))
-        self._is_followed = any(
-            stage.name == up.name for each in config.stages for up in ancestors(config, each)
-        )
+        self._is_followed = is_read_below(config, stage, config.stages)
         self._waiting: list[Waiting] = []
         self._lanes: set[asyncio.Task[None]] = set()
         self._threads = ThreadPoolExecutor(LANES, "grader")

@@ -17,7 +17,7 @@ from rollmill.core.records import Prompt, Sample
 from rollmill.core.task import Task
 from rollmill.engines.pool import SharedEngine
 from rollmill.engines.protocol import Engine, Tokenizing
-from rollmill.environments.base import Environment, Session
+from rollmill.environments.base import Environment, Session, defines
 from rollmill.environments.blame import blaming
 from rollmill.environments.episode_code import episode_code
 from rollmill.environments.toolbox import Tool, Toolbox, other_files
@@ -133,7 +133,7 @@ class Sampler:
             return [replace(draw, key=digest(draw.key, content, self._limits)) for draw in draws]
 
         code, row = self._code, (task.inputs_json, task.target_json)
-        if not code or not (has_tools or type(self._environment).session is not Environment.session):
+        if not code or not (has_tools or defines(self._environment, "session")):
             return keyed(digest(task.content_digest, *row, []) if has_tools else task.content_digest)
         libraries = other_files(self._tools(task), code.sources) if has_tools else None
         wanted = keyed(digest(task.content_digest, *row, self._code_digest, libraries))

@@ -10,12 +10,12 @@ import yaml
 from rollmill.core.config import load_config
 from rollmill.core.errors import ConfigError
 from rollmill.core.plan import Plan
+from rollmill.exports.paths import check_exports
+from rollmill.exports.projections import write_exports
 from rollmill.report.catalog import write_catalog
 from rollmill.report.figures import read_summary
 from rollmill.report.summary import write_summary
 from rollmill.rollout.estimate import estimate
-from rollmill.signals.exports.paths import check_exports
-from rollmill.signals.exports.projections import write_exports
 from support.cast import by_seed, pipeline
 from support.chat_server import PROMPT_TOKENS, REPLY_TOKENS, ChatServer
 from support.project import CHECKOUT, Project

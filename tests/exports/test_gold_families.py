@@ -1,6 +1,6 @@
 import contextlib
 
-from rollmill.signals.exports.gold import write_gold_sft
+from rollmill.exports.gold import write_gold_sft
 from support.cast import by_seed, pipeline, spent
 from support.project import Project, question
 from support.scripted_server import ScriptedServer

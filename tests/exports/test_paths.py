@@ -6,7 +6,7 @@ import pytest
 from rollmill.core.config import parse_config
 from rollmill.core.errors import ConfigError
 from rollmill.core.plan import Plan, Round
-from rollmill.signals.exports.paths import export_files, gold_sft_files, rl_prompt_files, training_file
+from rollmill.exports.paths import export_files, gold_sft_files, rl_prompt_files, training_file
 
 
 def configured(temperature=0.7, **settings):
@@ -68,7 +68,7 @@ def test_what_cannot_be_exported_is_refused_before_any_job(exports, message):
 
 def test_listing_files_imports_nothing_heavy():
     heavy = {"pyarrow", "tokenizers", "jinja2"}
-    program = f"import sys, rollmill.signals.exports.paths; print({heavy} & set(sys.modules))"
+    program = f"import sys, rollmill.exports.paths; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
 
 

@@ -10,10 +10,10 @@ from rollmill.core.errors import ConfigError, InputError
 from rollmill.core.ids import file_digest
 from rollmill.core.plan import Round, Tree
 from rollmill.core.task import Task
-from rollmill.signals.exports.gold import write_gold_sft
-from rollmill.signals.exports.paths import export_files, gold_sft_files, rl_prompt_files
-from rollmill.signals.exports.projections import write_exports
-from rollmill.signals.exports.rl import write_rl_prompts
+from rollmill.exports.gold import write_gold_sft
+from rollmill.exports.paths import export_files, gold_sft_files, rl_prompt_files
+from rollmill.exports.projections import write_exports
+from rollmill.exports.rl import write_rl_prompts
 from rollmill.store.tables import read_rows, write_rows
 from support.chats import renderer_of, with_template
 from support.exported import WRONG, export, exported, item_in, right

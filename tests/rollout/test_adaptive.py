@@ -15,10 +15,10 @@ from rollmill.core.config import parse_config
 from rollmill.core.config.references import advice
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import ConfigError, FaultyTasksError
+from rollmill.exports.evidence import is_found, spread
 from rollmill.rollout.credit import Sequels
 from rollmill.rollout.duel import duel_for, luck
 from rollmill.rollout.estimate import estimate
-from rollmill.signals.evidence import is_found, spread
 from support.cast import by_seed, pipeline, spent
 from support.exported import WRONG, export, item_in, right
 from support.project import Project, served

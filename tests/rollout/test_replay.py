@@ -11,6 +11,7 @@ from rollmill.core.errors import ConfigError, InputError
 from rollmill.core.plan import Plan
 from rollmill.dag.files import Dag
 from rollmill.dag.preflight import check_inputs
+from rollmill.exports.projections import write_exports
 from rollmill.prompts.replies import parse_reply
 from rollmill.report.catalog import write_catalog
 from rollmill.report.summary import write_summary
@@ -18,7 +19,6 @@ from rollmill.rollout.estimate import estimate
 from rollmill.rollout.generate import generate
 from rollmill.rollout.replay import as_sampled
 from rollmill.rollout.stored import shards
-from rollmill.signals.exports.projections import write_exports
 from rollmill.tasks.replies import Reply
 from support.cast import spent
 from support.project import CHECKOUT, Project, question, served

@@ -12,6 +12,8 @@ from rollmill.core.config import parse_config
 from rollmill.core.errors import ConfigError
 from rollmill.core.plan import Plan
 from rollmill.core.task import COLUMN_INPUTS
+from rollmill.exports.paths import check_exports
+from rollmill.exports.projections import write_exports
 from rollmill.prompts.template_checks import check_templates
 from rollmill.report.catalog import write_catalog
 from rollmill.report.page import write_report
@@ -20,8 +22,6 @@ from rollmill.report.results import Results
 from rollmill.report.summary import write_summary
 from rollmill.rollout.estimate import estimate
 from rollmill.rollout.knockout import read_choice
-from rollmill.signals.exports.paths import check_exports
-from rollmill.signals.exports.projections import write_exports
 from support.cast import by_seed, pipeline, spent
 from support.project import Project, question, served
 from support.repositories import FIX, fenced, make_task

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollmill.core.soundness import floored
-from rollmill.signals.advantages import advantages
+from rollmill.exports.advantages import advantages
 
 
 @given(st.lists(st.tuples(st.integers(-20, 20).map(lambda n: n / 10), st.booleans())), st.booleans())

@@ -4,9 +4,9 @@ import contextlib
 import re
 
 from rollmill.core.plan import Plan
-from rollmill.signals.exports.gold import write_gold_sft
-from rollmill.signals.exports.projections import write_exports
-from rollmill.signals.exports.rl import write_rl_prompts
+from rollmill.exports.gold import write_gold_sft
+from rollmill.exports.projections import write_exports
+from rollmill.exports.rl import write_rl_prompts
 from support.project import Project, served
 from support.scripted_server import Reply, ScriptedServer
 

@@ -15,13 +15,13 @@ from rollmill.core.config import load_config
 from rollmill.core.plan import Plan
 from rollmill.dag.files import Dag
 from rollmill.engines.fetching import write_model_files
+from rollmill.exports.credit import write_credit
+from rollmill.exports.pairs import write_pairs
+from rollmill.exports.trajectories import write_trajectories
 from rollmill.rollout.generate import generate
 from rollmill.rollout.grade import grade
 from rollmill.rollout.prepare import write_questions, write_tasks
 from rollmill.rollout.stored import shards
-from rollmill.signals.credit import write_credit
-from rollmill.signals.pairs import write_pairs
-from rollmill.signals.trajectories import write_trajectories
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 SHOP = """

@@ -6,9 +6,9 @@ import pytest
 from rollmill.core.config import load_config
 from rollmill.core.plan import Round
 from rollmill.engines.fetching import fetch_model
+from rollmill.exports.paths import training_file
 from rollmill.rollout.prepare import write_questions, write_tasks
 from rollmill.rollout.stored import model_files
-from rollmill.signals.exports.paths import training_file
 from rollmill.store.atomic import write_json, write_jsonl
 from rollmill.store.layout import Layout
 from rollmill.training.job import train_stage

@@ -8,8 +8,8 @@ import pytest
 
 from rollmill.core.errors import ConfigError
 from rollmill.core.plan import Round
+from rollmill.exports.paths import training_file
 from rollmill.prompts.renderer import Renderer
-from rollmill.signals.exports.paths import training_file
 from rollmill.store.atomic import write_jsonl
 from rollmill.training.job import train_stage
 from rollmill.training.weights import latest_checkpoint

@@ -9,8 +9,8 @@ import yaml
 
 from rollmill.core.config import load_config
 from rollmill.core.plan import Plan
+from rollmill.exports.projections import write_exports
 from rollmill.rollout.stored import Shard, model_files
-from rollmill.signals.exports.projections import write_exports
 from rollmill.training.job import train_stage
 from support.project import CHECKOUT, Project, question
 from support.tiny_model import make_tiny_model

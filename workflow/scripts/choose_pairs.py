@@ -1,5 +1,5 @@
 from rollmill.dag.job import running
-from rollmill.signals.pairs import write_pairs
+from rollmill.exports.pairs import write_pairs
 
 with running(snakemake) as job:
     write_pairs(job.shard)

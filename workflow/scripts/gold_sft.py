@@ -1,5 +1,5 @@
 from rollmill.dag.job import running
-from rollmill.signals.exports.gold import write_gold_sft
+from rollmill.exports.gold import write_gold_sft
 
 with running(snakemake) as job:
     write_gold_sft(job.config)

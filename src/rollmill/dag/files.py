@@ -19,7 +19,7 @@ from rollmill.dag.contexts import context_mark
 from rollmill.dag.triggers import Triggers
 from rollmill.engines.gpus import SHARED_CAPACITY, place_on_gpus
 from rollmill.environments.loader import Environments
-from rollmill.signals.exports import paths as exports
+from rollmill.exports import paths as exports
 from rollmill.store.layout import SAMPLED_TABLES, Layout, PairTable, StageTable, TreeTable
 
 GRADING_THREADS = 3  # of a job that grades between its stages

@@ -17,8 +17,8 @@ from rollmill.dag.files import Dag
 from rollmill.dag.preflight import check_machine
 from rollmill.dag.switches import DISPLAY_IS_WANTED
 from rollmill.dag.watch import Watch, members_of, name_of
+from rollmill.exports.paths import MANIFEST
 from rollmill.report.status import Status
-from rollmill.signals.exports.paths import MANIFEST
 from rollmill.store.atomic import write_text
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ from rollmill.core.config import Config
 from rollmill.core.config.models import Model
 from rollmill.core.task import TRAIN_SPLIT
 from rollmill.engines.fetching import server_fingerprint
+from rollmill.exports.paths import no_token_ids, opening_stages
 from rollmill.report.figures import Bill, TreeFigures
 from rollmill.report.wording import counted
-from rollmill.signals.exports.paths import no_token_ids, opening_stages
 from rollmill.store.accounts import account_file, read_account
 from rollmill.store.layout import Layout
 

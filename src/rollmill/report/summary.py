@@ -9,6 +9,7 @@ from typing import Any
 from rollmill.core.config import Config
 from rollmill.core.config.stages import PairSet
 from rollmill.core.plan import Plan, Tree
+from rollmill.exports.evidence import beats_luck, is_found, is_noise
 from rollmill.report.bills import bills, chat_notes
 from rollmill.report.comparisons import comparisons, stage_gains
 from rollmill.report.duck import Connection, literal, records, statement
@@ -27,7 +28,6 @@ from rollmill.report.notes import notes
 from rollmill.report.reader import open_catalog
 from rollmill.report.selection import with_selectors
 from rollmill.report.statistics import Cluster, accuracy_interval, pass_at_k
-from rollmill.signals.evidence import beats_luck, is_found, is_noise
 from rollmill.store.atomic import write_json
 from rollmill.store.layout import Layout
 

@@ -13,10 +13,10 @@ from rich.tree import Tree
 from rollmill.core.generation import Message
 from rollmill.core.soundness import ends_well, floored, misjudges
 from rollmill.environments.explanations import FRAGILE, explain
+from rollmill.exports.advantages import advantages
 from rollmill.report.stories import ShownNode, ShownSample, Story
 from rollmill.report.terminal import plain_table, printable
 from rollmill.report.wording import ABSENT, OUTCOMES, counted, percent, spaced
-from rollmill.signals.advantages import advantages
 
 EXCERPT_CHARACTERS = 200
 NOTEBOOK_COLUMNS = 110

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from rollmill.engines.checkpoints import model_config, text_settings
+from rollmill.exports.tokens import end_of_turn
 from rollmill.prompts.renderer import Renderer
-from rollmill.signals.exports.tokens import end_of_turn
 from rollmill.store.atomic import write_json
 
 # These keep `rope_parameters` by type of layer, and also read their full-attention layers' from the top.

@@ -12,8 +12,7 @@ from trl.trainer.utils import pad
 
 from rollmill.core.config.models import Model
 from rollmill.core.errors import InputError, require_private
-from rollmill.prompts.renderer import Renderer
-from rollmill.signals.exports.tokens import (
+from rollmill.exports.tokens import (
     EPISODE_COLUMNS,
     IGNORED_LABEL,
     PACKED_COLUMNS,
@@ -21,6 +20,7 @@ from rollmill.signals.exports.tokens import (
     longest_sequence,
     packed_pair,
 )
+from rollmill.prompts.renderer import Renderer
 
 _REFERENCE_COLUMNS = [f"ref_{side}_logps" for side in SIDES]
 

@@ -15,8 +15,7 @@ from rollmill.core.config.training import Recipe
 from rollmill.core.errors import ConfigError
 from rollmill.core.ids import digest
 from rollmill.core.progress import say
-from rollmill.prompts.renderer import Renderer
-from rollmill.signals.exports.tokens import (
+from rollmill.exports.tokens import (
     EPISODE_COLUMNS,
     IGNORED_LABEL,
     SIDES,
@@ -24,6 +23,7 @@ from rollmill.signals.exports.tokens import (
     packed_pair,
     prompt_and_replies,
 )
+from rollmill.prompts.renderer import Renderer
 
 
 @dataclass(frozen=True)

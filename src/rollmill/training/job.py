@@ -25,9 +25,9 @@ from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.engines.checkpoints import declared_context
 from rollmill.engines.fetching import local_model
 from rollmill.engines.gpus import Lease, lease_gpus, visible_gpus
+from rollmill.exports.paths import training_file
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.stored import model_files
-from rollmill.signals.exports.paths import training_file
 from rollmill.store.atomic import read_jsonl, write_json
 from rollmill.store.layout import Layout
 from rollmill.store.secrets import hidden

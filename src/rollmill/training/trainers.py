@@ -10,8 +10,8 @@ from trl.trainer import add_fused_lm_head
 from trl.trainer.utils import pad
 
 from rollmill.core.errors import require_private
+from rollmill.exports.tokens import IGNORED_LABEL, SIDES
 from rollmill.prompts.renderer import Renderer
-from rollmill.signals.exports.tokens import IGNORED_LABEL, SIDES
 from rollmill.training.episodes import sequences_apart
 
 CONFIG_CLASSES = {"sft": SFTConfig, "orpo": ORPOConfig, "dpo": DPOConfig, "grpo": GRPOConfig}

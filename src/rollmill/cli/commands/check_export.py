@@ -22,8 +22,8 @@ def check_export(
     chat_format: ChatFormatOption = None,
 ) -> None:
     """Show what a trainer would drop, cut or tokenise wrongly in a file. Exits 1 if anything."""
-    from rollmill.signals.exports import check
-    from rollmill.signals.exports.trainers import TRAINERS
+    from rollmill.exports import check
+    from rollmill.exports.trainers import TRAINERS
 
     _, renderer = model_and_renderer(model, chat_template=chat_template, chat_format=chat_format)
     findings = check.check_export(file, TRAINERS[trainer], renderer, max_length)

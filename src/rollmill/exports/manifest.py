@@ -11,8 +11,8 @@ from rollmill.core.config import Config
 from rollmill.core.config.grading import rules_in_use
 from rollmill.core.ids import digest, file_digest
 from rollmill.core.task import TRAIN_SPLIT, Task
-from rollmill.signals.exports.paths import MANIFEST
-from rollmill.signals.exports.stored_groups import ExportRow
+from rollmill.exports.paths import MANIFEST
+from rollmill.exports.stored_groups import ExportRow
 from rollmill.store.atomic import write_json
 from rollmill.store.layout import Layout
 from rollmill.store.tables import read_rows

@@ -5,12 +5,12 @@ from typing import Any
 
 from rollmill.core.config import Config
 from rollmill.core.plan import Tree
+from rollmill.exports.evidence import is_noise
+from rollmill.exports.stored_groups import ExportRow, origin, sampled_tokens, written
+from rollmill.exports.tokens import EPISODE_COLUMNS, SIDES
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.stored import shards
 from rollmill.rollout.tree import ByTask
-from rollmill.signals.evidence import is_noise
-from rollmill.signals.exports.stored_groups import ExportRow, origin, sampled_tokens, written
-from rollmill.signals.exports.tokens import EPISODE_COLUMNS, SIDES
 
 
 def pair_rows(

@@ -7,13 +7,13 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.progress import log
 from rollmill.environments.blame import blaming
 from rollmill.environments.loader import Environments
+from rollmill.exports.manifest import write_manifest
+from rollmill.exports.paths import gold_datasets, gold_folder, gold_sft_files
+from rollmill.exports.rendered import as_strings, remind_of_template
+from rollmill.exports.rl import trainable_tasks
+from rollmill.exports.stored_groups import ExportRow, assistant
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.render import opening_messages, opening_stage
-from rollmill.signals.exports.manifest import write_manifest
-from rollmill.signals.exports.paths import gold_datasets, gold_folder, gold_sft_files
-from rollmill.signals.exports.rendered import as_strings, remind_of_template
-from rollmill.signals.exports.rl import trainable_tasks
-from rollmill.signals.exports.stored_groups import ExportRow, assistant
 from rollmill.store.atomic import read_jsonl, write_jsonl
 
 

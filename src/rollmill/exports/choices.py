@@ -6,6 +6,8 @@ from rollmill.core.config import Config
 from rollmill.core.config.references import ancestors
 from rollmill.core.config.stages import Stage
 from rollmill.core.plan import Tree
+from rollmill.exports.lineups import lineups
+from rollmill.exports.stored_groups import ExportRow, assistant
 from rollmill.prompts.context import choice_variables
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.replies import open_thought
@@ -14,8 +16,6 @@ from rollmill.rollout.credit import Ledger
 from rollmill.rollout.replay import as_sampled
 from rollmill.rollout.stored import shards
 from rollmill.rollout.tree import task_trees
-from rollmill.signals.exports.stored_groups import ExportRow, assistant
-from rollmill.signals.lineups import lineups
 from rollmill.tasks.replies import Reply
 
 

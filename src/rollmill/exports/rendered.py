@@ -7,9 +7,9 @@ from rollmill.core.config import Config
 from rollmill.core.config.models import Model
 from rollmill.core.config.stages import Stage
 from rollmill.core.progress import say
+from rollmill.exports.stored_groups import ExportRow
 from rollmill.prompts.chat_formats import CHAT_FORMATS
 from rollmill.prompts.renderer import Renderer
-from rollmill.signals.exports.stored_groups import ExportRow
 
 REPLY_COLUMNS = ("completion", "chosen", "rejected")
 

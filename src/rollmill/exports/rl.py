@@ -12,19 +12,19 @@ from rollmill.core.generation import Message
 from rollmill.core.progress import log, say
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.ground_truth import pack
-from rollmill.prompts.renderer import Renderer
-from rollmill.rollout.render import opening_messages, opening_stage
-from rollmill.rollout.stored import model_files
-from rollmill.signals.exports.manifest import write_manifest
-from rollmill.signals.exports.paths import (
+from rollmill.exports.manifest import write_manifest
+from rollmill.exports.paths import (
     RlFolder,
     opening_stages,
     refuse_rl_prompts,
     require_train,
     rl_folder,
 )
-from rollmill.signals.exports.rendered import as_strings, remind_of_template
-from rollmill.signals.exports.stored_groups import ExportRow
+from rollmill.exports.rendered import as_strings, remind_of_template
+from rollmill.exports.stored_groups import ExportRow
+from rollmill.prompts.renderer import Renderer
+from rollmill.rollout.render import opening_messages, opening_stage
+from rollmill.rollout.stored import model_files
 from rollmill.store.atomic import read_jsonl, write_jsonl, write_text
 from rollmill.store.layout import Layout
 from rollmill.store.tables import read_rows, write_rows

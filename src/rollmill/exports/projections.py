@@ -8,15 +8,12 @@ from pathlib import Path
 from rollmill.core.config import Config
 from rollmill.core.plan import Tree
 from rollmill.core.progress import log, say
-from rollmill.prompts.renderer import Renderer
-from rollmill.rollout.group_rewards import is_mixed
-from rollmill.rollout.stored import model_files, shards
-from rollmill.signals.exports.advantage_rows import advantage_rows
-from rollmill.signals.exports.check import check_export
-from rollmill.signals.exports.choices import choice_rows
-from rollmill.signals.exports.completions import kto_rows, sft_rows
-from rollmill.signals.exports.manifest import write_manifest
-from rollmill.signals.exports.paths import (
+from rollmill.exports.advantage_rows import advantage_rows
+from rollmill.exports.check import check_export
+from rollmill.exports.choices import choice_rows
+from rollmill.exports.completions import kto_rows, sft_rows
+from rollmill.exports.manifest import write_manifest
+from rollmill.exports.paths import (
     Dataset,
     export_files,
     mixes_temperatures,
@@ -25,12 +22,15 @@ from rollmill.signals.exports.paths import (
     round_folder,
     tree_datasets,
 )
-from rollmill.signals.exports.preferences import as_comparison, pair_rows
-from rollmill.signals.exports.rendered import as_strings, why_messages_mislead
-from rollmill.signals.exports.rl import fill_rl_folder
-from rollmill.signals.exports.stored_groups import ExportRow, stored_groups
-from rollmill.signals.exports.tokens import packed_pair
-from rollmill.signals.exports.trainers import TRAINERS
+from rollmill.exports.preferences import as_comparison, pair_rows
+from rollmill.exports.rendered import as_strings, why_messages_mislead
+from rollmill.exports.rl import fill_rl_folder
+from rollmill.exports.stored_groups import ExportRow, stored_groups
+from rollmill.exports.tokens import packed_pair
+from rollmill.exports.trainers import TRAINERS
+from rollmill.prompts.renderer import Renderer
+from rollmill.rollout.group_rewards import is_mixed
+from rollmill.rollout.stored import model_files, shards
 from rollmill.store.atomic import read_jsonl, write_jsonl
 
 # A trainer closes a reply with up to this many tokens that the engine did not count.

@@ -7,12 +7,12 @@ from itertools import compress
 from rollmill.core.config.exports import Exports
 from rollmill.core.episode import Segment
 from rollmill.core.records import Sample
+from rollmill.exports.advantages import advantages
+from rollmill.exports.stored_groups import ExportRow, Group, assistant, origin
+from rollmill.exports.tokens import IGNORED_LABEL
 from rollmill.prompts.conversation import messages_of
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.group_rewards import group_rewards, is_mixed, is_sound
-from rollmill.signals.advantages import advantages
-from rollmill.signals.exports.stored_groups import ExportRow, Group, assistant, origin
-from rollmill.signals.exports.tokens import IGNORED_LABEL
 
 
 def advantage_rows(

@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from rollmill.core.soundness import ends_well, misjudges
+from rollmill.exports.stored_groups import ExportRow, Group, assistant, origin, sampled_tokens
 from rollmill.prompts.conversation import messages_of
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.replies import parse_reply
 from rollmill.prompts.tools import EARLIER_THOUGHT, REASONING_FIELDS, Json, reasoning_of
 from rollmill.rollout.pairing import ScoredSample
-from rollmill.signals.exports.stored_groups import ExportRow, Group, assistant, origin, sampled_tokens
 
 
 def sft_rows(groups: Iterable[Group], per_group: int, renderer: Renderer) -> Iterator[ExportRow]:

@@ -1,1 +1,0 @@
-"""What the tree teaches: credit, pairs, advantages and their exports."""

@@ -8,8 +8,7 @@ from typing import Any
 from rollmill.core.config.data import DataSource
 from rollmill.core.errors import ConfigError, InputError, suggest
 from rollmill.core.text import EncodingError
-from rollmill.tasks.delimited import NoHeaderError, column_key
-from rollmill.tasks.files import Record, read_records
+from rollmill.tasks.files import NoHeaderError, Record, column_key, read_records
 from rollmill.tasks.rows import ID_COLUMNS, Row, printed
 
 Synonyms = Sequence[tuple[str, ...]]  # each field's names, ours first

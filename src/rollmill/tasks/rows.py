@@ -10,8 +10,7 @@ from typing import Any
 
 import msgspec
 
-from rollmill.tasks.delimited import column_key
-from rollmill.tasks.files import Record
+from rollmill.tasks.files import Record, column_key
 
 ID_COLUMNS = ("task_id", "instance_id")
 

@@ -9,8 +9,7 @@ from rollmill.core.errors import InputError
 from rollmill.core.progress import say
 from rollmill.core.task import Task
 from rollmill.environments.sql.prose import starts_query
-from rollmill.tasks.delimited import column_key
-from rollmill.tasks.files import Record, read_records
+from rollmill.tasks.files import Record, column_key, read_records
 from rollmill.tasks.overlap import question_key
 from rollmill.tasks.replies import reply_column
 from rollmill.tasks.rows import ID_COLUMNS, Row

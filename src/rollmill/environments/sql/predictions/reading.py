@@ -23,8 +23,7 @@ from rollmill.environments.sql.predictions.answers import (
 )
 from rollmill.environments.sql.prose import starts_query
 from rollmill.environments.sql.rows import GOLD_COLUMNS, Locator, gold_queries
-from rollmill.tasks.delimited import HEADER_WITHIN_LINES, column_key
-from rollmill.tasks.files import Record, read_records
+from rollmill.tasks.files import HEADER_WITHIN_LINES, Record, column_key, read_records
 from rollmill.tasks.matching import match_replies
 from rollmill.tasks.replies import REPLY_COLUMNS, Reply, reply_column, reply_rows
 from rollmill.tasks.rows import Row

@@ -12,7 +12,7 @@ from typing import Any
 from rollmill.core.errors import InputError
 from rollmill.core.progress import say
 from rollmill.core.text import read_text
-from rollmill.tasks.delimited import column_key
+from rollmill.tasks.files import column_key
 
 _WAY_OUT = "Repair it, or set `schema_text: {descriptions: false}`."
 _BOILERPLATE = re.compile(r"common\s?sense (?:evidence|reasoning)\s?:?", re.IGNORECASE)

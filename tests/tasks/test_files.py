@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from rollmill.core.config.data import DataSource
 from rollmill.core.errors import InputError
-from rollmill.tasks.fields import task_records
 from rollmill.tasks.files import read_records
+from rollmill.tasks.rows import task_records
 
 ROWS = [
     {"question": 'Who wrote "Thérèse", and when?', "sql": "SELECT a, b\nFROM t;"},

@@ -7,9 +7,8 @@ from typing import Any, Literal
 
 from rollmill.core.errors import InputError
 from rollmill.core.ids import digest
-from rollmill.tasks.fields import QUESTION_COLUMNS
 from rollmill.tasks.files import Record, column_key, read_records
-from rollmill.tasks.rows import ID_COLUMNS, Row, is_blank, printed
+from rollmill.tasks.rows import ID_COLUMNS, QUESTION_COLUMNS, Row, is_blank, printed
 
 _LISTS = ("samples", "responses", "completions", "generations", "choices", "planners", "trajectories")
 # A name of an earlier rank hides the later ones, as a raw reply does the query that was cut out of it.

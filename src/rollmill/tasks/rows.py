@@ -1,16 +1,24 @@
-"""The fields of one task row, under every name that benchmarks and people give them."""
+"""What a row of a task file says: its fields, under the names that benchmarks and people give them.
+
+A source's `fields` maps a file's own names to ours, and a file of corrections replaces targets.
+"""
 
 import ast
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from rollmill.tasks.files import Record, column_key
+from rollmill.core.config.data import DataSource
+from rollmill.core.errors import ConfigError, InputError, suggest
+from rollmill.core.text import EncodingError
+from rollmill.tasks.files import NoHeaderError, Record, column_key, read_records
 
 ID_COLUMNS = ("task_id", "instance_id")
 
@@ -129,3 +137,133 @@ def printed(text: str) -> Any:
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     return text
+
+
+Synonyms = Sequence[tuple[str, ...]]  # each field's names, ours first
+
+QUESTION_COLUMNS = ("question", "issue", "problem_statement")
+_COMMON = (ID_COLUMNS, ("family",), ("difficulty",), ("environment",), ("split",))
+_ADVICE = (
+    "If the file has names of its own, map ours to them with `fields` in its entry under `data`, "
+    "as in `fields: {question: Text}`. Dots reach nested ones."
+)
+_ENCODING_ADVICE = (
+    "If it is listed under `data` and was saved in another encoding, you can name that there instead, "
+    "as in `encoding: cp1250`."
+)
+_ABSENT = object()
+
+
+def task_records(source: DataSource, synonyms: Synonyms = (), inputs: Sequence[str] = ()) -> list[Record]:
+    """The file's rows, with `source.fields` applied. With no `synonyms`, those may have any names."""
+    if source.path.is_fifo():  # several jobs read it
+        raise InputError(f"{source.path} is a pipe, which can be read only once. Save it as a file.")
+    known = [*(synonyms or [(ours,) for ours in source.fields]), *_COMMON]
+    meanings = {column_key(name): names for names in known for name in names}
+    _check_our_names(source, meanings)
+    theirs = [name for path in source.fields.values() for name in (path, path.partition(".")[0])]
+    try:
+        expect = (*(inputs or QUESTION_COLUMNS), *theirs)
+        records = read_records(source.path, expect=expect, encoding=source.encoding)
+    except EncodingError as error:
+        raise InputError(f"{error} {_ENCODING_ADVICE}") from None
+    except NoHeaderError as error:
+        raise InputError(f"{error} {_ADVICE}") from None
+    if not records:
+        raise InputError(f"{source.path} holds no tasks.")
+    return _renamed(records, source.fields, meanings, as_text=bool(synonyms)) if source.fields else records
+
+
+@contextmanager
+def suggesting_fields(row: Row, needed: Synonyms) -> Iterator[None]:
+    """Adds the way out to a complaint about a row that lacks one of the `needed` fields."""
+    try:
+        yield
+    except InputError as error:
+        if all(row.record.get(*names) is not None for names in needed):
+            raise
+        raise InputError(f"{error} {_ADVICE}") from None
+
+
+def _check_our_names(source: DataSource, meanings: Mapping[str, tuple[str, ...]]) -> None:
+    mapped: dict[tuple[str, ...], str] = {}
+    for ours in source.fields:
+        if (meaning := meanings.get(column_key(ours))) is None:
+            raise ConfigError(
+                f"data: `fields` of {source.path} maps '{ours}', which is no field of a task. "
+                f"{suggest(ours, {names[0] for names in meanings.values()})} "
+                "Our name goes first, then the file's."
+            )
+        if (other := mapped.setdefault(meaning, ours)) != ours:
+            raise ConfigError(f"data: `fields` of {source.path} maps one field as '{other}' and as '{ours}'.")
+
+
+def _renamed(
+    records: Sequence[Record],
+    names: Mapping[str, str],
+    meanings: Mapping[str, tuple[str, ...]],
+    *,
+    as_text: bool,
+) -> list[Record]:
+    """A mapped field hides all of its other names, so that none of them stands in for it."""
+    hidden = {column_key(name) for ours in names for name in meanings[column_key(ours)]}
+    rows = [{k: v for k, v in record.fields.items() if column_key(k) not in hidden} for record in records]
+    for ours, theirs in names.items():
+        values = [_at(record.fields, theirs) for record in records]
+        if all(value is _ABSENT for value in values):
+            raise records[0].error(
+                f"`fields` takes `{ours}` from {theirs!r}, which no row has. "
+                f"This one has: {', '.join(_paths(records[0].fields)) or 'nothing'!a:.300}."
+            )
+        for record, row, value in zip(records, rows, values, strict=True):
+            if as_text and isinstance(value, dict) and "schema" not in meanings[column_key(ours)]:
+                raise record.error(
+                    f"`fields` takes `{ours}` from {theirs!r}, which is an object. "
+                    f"Name one of its fields: {', '.join(_paths({theirs: value}))!a:.300}."
+                )
+            row[ours] = None if value is _ABSENT else value
+    return [replace(record, fields=row) for record, row in zip(records, rows, strict=True)]
+
+
+def _at(value: Any, path: str) -> Any:
+    """A name that holds dots itself, as in a flattened table, goes before a nested one."""
+    if isinstance(value, str):  # a table's cell may hold a printed object
+        value = printed(value)
+    if isinstance(value, list):
+        value = {str(position): item for position, item in enumerate(value)}
+    if not isinstance(value, dict):
+        return _ABSENT
+    fields = {column_key(str(name)): item for name, item in value.items()}
+    first, dot, rest = path.partition(".")
+    found = value.get(path, fields.get(column_key(path), _ABSENT))
+    return _at(value.get(first, fields.get(column_key(first))), rest) if found is _ABSENT and dot else found
+
+
+def _paths(fields: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in fields.items():
+        yield from (f"{name}.{inner}" for inner in value) if isinstance(value, dict) and value else [name]
+
+
+_NO = {"no", "n", "false", "0", "0.0", "keep", "-"}
+
+
+def read_corrections(path: Path, task_ids: Collection[str]) -> dict[str, Row]:
+    """By task. Two rows for one task must be the same."""
+    rows: dict[str, Row] = {}
+    for record in read_records(path, expect=ID_COLUMNS):
+        row = Row(record)
+        if (task_id := row.required(*ID_COLUMNS).strip()) not in task_ids:
+            raise record.error(
+                f"no task has the id {task_id!r}. The table `tasks` lists the ids. "
+                "A spreadsheet may have changed one that looks like a number."
+            )
+        if (earlier := rows.setdefault(task_id, row)).record.fields != record.fields:
+            raise record.error(f"task {task_id!r} is also corrected by {earlier.record.where}. Keep one row.")
+    return rows
+
+
+def reason_to_drop(row: Row) -> str | None:
+    given = row.first(("drop",))[1]
+    if given is None or (reason := str(given).strip()).lower() in _NO:
+        return None
+    return f"{reason} ({row.record.where})"

@@ -11,8 +11,7 @@ from typing import Any
 from rollmill.core.config.data import DataSource
 from rollmill.core.errors import ConfigError, InfrastructureError
 from rollmill.environments.bash.working_folder import working_files
-from rollmill.tasks.fields import QUESTION_COLUMNS, suggesting_fields
-from rollmill.tasks.rows import Row
+from rollmill.tasks.rows import QUESTION_COLUMNS, Row, suggesting_fields
 
 _FIELDS = ("repo", "base_commit", "test_command", "protected", "test_patch", "FAIL_TO_PASS", "PASS_TO_PASS")
 SYNONYMS = (QUESTION_COLUMNS, ("evidence", "external_knowledge"), *((name,) for name in _FIELDS))

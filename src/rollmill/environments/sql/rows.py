@@ -17,9 +17,8 @@ from rollmill.environments.sql.other_engines import refusal
 from rollmill.environments.sql.prompt_files import local_prompt_files
 from rollmill.environments.sql.read_only import database_files
 from rollmill.environments.sql.schema.descriptions import description_files
-from rollmill.tasks.fields import QUESTION_COLUMNS, suggesting_fields
 from rollmill.tasks.files import column_key
-from rollmill.tasks.rows import Row, is_blank, printed
+from rollmill.tasks.rows import QUESTION_COLUMNS, Row, is_blank, printed, suggesting_fields
 
 DATABASE_SUFFIXES = (".sqlite", ".db", ".sqlite3")
 DATABASE_COLUMNS = ("db_id", "database", "db")

@@ -20,9 +20,8 @@ from rollmill.core.task import Task
 from rollmill.environments.blame import blaming
 from rollmill.environments.sources import LoadedCode
 from rollmill.environments.targets import without_blank_targets
-from rollmill.tasks.overlap import overlap_flags
 from rollmill.tasks.rows import Row, Synonyms, suggesting_fields
-from rollmill.tasks.selection import Auditor
+from rollmill.tasks.selection import Auditor, overlap_flags
 
 Reader = Callable[[Row], dict[str, Any]]
 

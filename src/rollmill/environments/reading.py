@@ -16,9 +16,8 @@ from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.base import Environment, Setup
 from rollmill.environments.blame import blaming
 from rollmill.environments.loader import BUILT_IN, Environments
-from rollmill.tasks.overlap import HELDOUT_ROW, heldout_exclusion, is_heldout_row
 from rollmill.tasks.rows import Row, read_corrections, reason_to_drop, task_records
-from rollmill.tasks.selection import Auditor, select_tasks
+from rollmill.tasks.selection import HELDOUT_ROW, Auditor, heldout_exclusion, is_heldout_row, select_tasks
 
 
 def read_questions(sources: Sequence[DataSource], environments: Environments | None = None) -> list[Task]:

@@ -10,8 +10,8 @@ from typing import Literal
 from rollmill.core.errors import InputError
 from rollmill.core.progress import say
 from rollmill.core.task import Task
-from rollmill.tasks.overlap import question_key
 from rollmill.tasks.replies import ReplyRow
+from rollmill.tasks.selection import question_key
 
 _NUMBERED = re.compile(r"(.+?)[-_#:/|.]+\d+")
 _EXAMPLES = 3

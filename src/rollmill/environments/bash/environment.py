@@ -27,8 +27,8 @@ from rollmill.environments.bash.sandbox import check_sandbox
 from rollmill.environments.bash.session import BashSession, Scheduler, shell_tool
 from rollmill.environments.bash.testimony import passes_listed
 from rollmill.environments.bash.trial import Trial
-from rollmill.tasks.overlap import overlap_flags, question_key
 from rollmill.tasks.rows import Row
+from rollmill.tasks.selection import overlap_flags, question_key
 
 OBSERVATION_VERSION = 1  # raise it when the same commands could show an agent something else
 _NO_PROGRAM = re.compile(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.sql.schema.structure import names_in
-from rollmill.tasks.overlap import question_key
+from rollmill.tasks.selection import question_key
 
 
 class Overlap:

@@ -16,8 +16,8 @@ from rollmill.environments.sql.rows import DATABASE_COLUMNS
 from rollmill.environments.sql.schema.structure import names_in
 from rollmill.environments.sql.schema.words import words
 from rollmill.tasks.files import Record, read_records
-from rollmill.tasks.overlap import question_key
 from rollmill.tasks.rows import Row
+from rollmill.tasks.selection import question_key
 
 MISS = "no_ready_prompt"
 

@@ -10,9 +10,9 @@ from rollmill.core.progress import say
 from rollmill.core.task import Task
 from rollmill.environments.sql.prose import starts_query
 from rollmill.tasks.files import Record, column_key, read_records
-from rollmill.tasks.overlap import question_key
 from rollmill.tasks.replies import reply_column
 from rollmill.tasks.rows import ID_COLUMNS, Row
+from rollmill.tasks.selection import question_key
 
 PREDICTION_COLUMNS = ("pred_sql", "predicted_sql", "prediction")
 ALONE = "(a value by itself)"  # the field of a line, or of a JSON value that is no object

@@ -11,7 +11,7 @@ import yaml
 
 from rollmill.core.config import load_config, parse_config
 from rollmill.environments.loader import Environments
-from rollmill.prompts.template_checks import check_templates
+from rollmill.prompts.templates import check_templates
 from support.manual import PAGES, blocks
 from support.project import CHECKOUT
 

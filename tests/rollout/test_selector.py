@@ -14,7 +14,7 @@ from rollmill.core.plan import Plan
 from rollmill.core.task import COLUMN_INPUTS
 from rollmill.exports.paths import check_exports
 from rollmill.exports.projections import write_exports
-from rollmill.prompts.template_checks import check_templates
+from rollmill.prompts.templates import check_templates
 from rollmill.report.catalog import write_catalog
 from rollmill.report.page import write_report
 from rollmill.report.predictions import write_predictions

@@ -8,8 +8,7 @@ import pytest
 from rollmill.core.config import parse_config
 from rollmill.core.errors import ConfigError
 from rollmill.core.records import Grade, Sample
-from rollmill.prompts.context import ancestor_of, choice_variables, variables
-from rollmill.prompts.template_checks import check_templates
+from rollmill.prompts.templates import ancestor_of, check_templates, choice_variables, variables
 from support.chats import with_template
 from support.exported import exported
 from support.shop import sql_task

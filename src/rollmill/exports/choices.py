@@ -8,10 +8,9 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.plan import Tree
 from rollmill.exports.lineups import lineups
 from rollmill.exports.stored_groups import ExportRow, assistant
-from rollmill.prompts.context import choice_variables
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.replies import open_thought
-from rollmill.prompts.templates import StageTemplate
+from rollmill.prompts.templates import StageTemplate, choice_variables
 from rollmill.rollout.credit import Ledger
 from rollmill.rollout.replay import as_sampled
 from rollmill.rollout.stored import shards

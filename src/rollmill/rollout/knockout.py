@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from rollmill.core.ids import number
 from rollmill.core.records import UNFINISHED_THOUGHT, Grade, Node, Standing
-from rollmill.prompts.context import Candidate
 from rollmill.prompts.replies import parse_reply
+from rollmill.prompts.templates import Candidate
 from rollmill.rollout.tree import TaskTree
 
 _NUMBER = re.compile(r"(?<!\w)-?\d+(?:\.\d+)?", re.ASCII)  # not the 2 of a name, such as SQL's T2

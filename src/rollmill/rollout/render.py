@@ -18,10 +18,9 @@ from rollmill.environments.base import Environment
 from rollmill.environments.blame import blaming
 from rollmill.environments.loader import Environments
 from rollmill.environments.toolbox import specs_of
-from rollmill.prompts.context import SKIPPED, ancestor_of, choice_variables, variables
 from rollmill.prompts.conversation import check_tool_calls
 from rollmill.prompts.renderer import Renderer
-from rollmill.prompts.templates import StageTemplate
+from rollmill.prompts.templates import SKIPPED, StageTemplate, ancestor_of, choice_variables, variables
 from rollmill.rollout.credit import Ledger
 from rollmill.rollout.draws import SEED_RANGE
 from rollmill.rollout.knockout import next_matches

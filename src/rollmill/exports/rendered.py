@@ -8,8 +8,7 @@ from rollmill.core.config.models import Model
 from rollmill.core.config.stages import Stage
 from rollmill.core.progress import say
 from rollmill.exports.stored_groups import ExportRow
-from rollmill.prompts.chat_formats import CHAT_FORMATS
-from rollmill.prompts.renderer import Renderer
+from rollmill.prompts.renderer import CHAT_FORMATS, Renderer
 
 REPLY_COLUMNS = ("completion", "chosen", "rejected")
 

@@ -1,22 +1,135 @@
-"""Messages and tools to the exact text and tokens that a model sees."""
+"""Messages and tools to the exact text and tokens that a model sees, through its chat template."""
 
 import copy
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, NoReturn, Self
 
+import jinja2
+from jinja2 import meta, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from rapidfuzz.distance import Prefix
 
 from rollmill.core.config.models import Model
 from rollmill.core.errors import InputError
 from rollmill.core.text import read_text
-from rollmill.prompts.chat_formats import CHAT_FORMATS, MESSAGES_AS_LINES
-from rollmill.prompts.chat_template import ChatTemplate
 from rollmill.prompts.tokenizer_files import NAMED_TOKENS, TokenizerFiles
 from rollmill.prompts.tools import Json, reasoning_of, served_message, served_tool
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    template: str
+    stop: tuple[str, ...]
+    bos: str = ""  # which the tokenizers of this family add to any text
+
+
+# Stands for the prompt that a chat API renders out of sight. It is in cache keys, so it must never change.
+MESSAGES_AS_LINES = (
+    r"{% for each in (tools or []) + messages %}{{ each | tojson(sort_keys=true) + '\n' }}{% endfor %}"
+)
+
+CHAT_FORMATS = {
+    "qwen": ChatFormat(
+        "{% for message in messages %}"
+        r"{{ '<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>\n' }}"
+        "{% endfor %}"
+        r"{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}",
+        stop=("<|im_end|>", "<|endoftext|>"),
+    ),
+    # The newlines are those that MATS-style checkpoints were trained on, not those of Meta's template.
+    "llama3": ChatFormat(
+        "<|begin_of_text|>{% for message in messages %}"
+        r"{{ '<|start_header_id|>' + message['role'] + '<|end_header_id|>\n' }}"
+        r"{{ message['content'] + '<|eot_id|>\n' }}"
+        "{% endfor %}"
+        r"{% if add_generation_prompt %}{{ '<|start_header_id|>assistant<|end_header_id|>\n' }}{% endif %}",
+        stop=("<|eot_id|>", "<|end_of_text|>"),
+        bos="<|begin_of_text|>",
+    ),
+}
+
+
+class ChatTemplate:
+    """`origin` says where the source came from, for error messages."""
+
+    def __init__(self, source: str, origin: str) -> None:
+        self.source, self.origin = source, origin
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _refuse
+        try:
+            self._tree = environment.parse(source)
+            self._compiled = environment.from_string(self._tree)
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(
+                f"{origin}, line {error.lineno}: not a Jinja template: {error.message}"
+            ) from None
+        except (RecursionError, SyntaxError):
+            raise InputError(f"{origin}: the template is nested too deeply to compile.") from None
+
+    @cached_property
+    def variables(self) -> set[str]:
+        """The names that the template reads from outside."""
+        return meta.find_undeclared_variables(self._tree)
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None,
+        add_generation_prompt: bool,
+        special_tokens: Mapping[str, str],
+        now: datetime,
+    ) -> str:
+        try:
+            return self._compiled.render(
+                special_tokens,
+                messages=messages,
+                tools=tools,
+                documents=None,
+                add_generation_prompt=add_generation_prompt,
+                strftime_now=lambda layout: now.strftime(layout),
+            )
+        except Exception as error:  # a template is a program, and may fail in any way
+            roles = ", ".join(str(message.get("role")) for message in messages[:8])
+            raise InputError(f"{self.origin} cannot render these messages ({roles}): {error}") from None
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for trainers, and prints its body unchanged."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
 
 # What a template gets when it asks for today. The real date would change every cache key at midnight.
 # This one is what Llama 3's templates print when they have no clock.

@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollmill.prompts.critiques import read_critique
-from rollmill.prompts.replies import parse_reply
+from rollmill.prompts.replies import parse_reply, read_critique
 
 TAGS = ("select", "condition", "join", "order")
 

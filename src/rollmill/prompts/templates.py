@@ -22,8 +22,7 @@ from rollmill.core.generation import Message
 from rollmill.core.records import Grade, Sample, Status, Verdict
 from rollmill.core.task import Task
 from rollmill.core.text import read_text
-from rollmill.prompts.critiques import overall
-from rollmill.prompts.replies import parse_reply
+from rollmill.prompts.replies import overall, parse_reply
 
 NO_OBJECTIONS = "No problems were found."
 

@@ -16,8 +16,7 @@ from rollmill.core.records import UNFINISHED_THOUGHT, Grade, Sample
 from rollmill.core.task import Task
 from rollmill.environments.judges import Judged, Judges, Submission
 from rollmill.environments.loader import Environments
-from rollmill.prompts.critiques import read_critique
-from rollmill.prompts.replies import Reply, parse_reply
+from rollmill.prompts.replies import Reply, parse_reply, read_critique
 from rollmill.rollout.faults import Faults
 from rollmill.rollout.knockout import grade_choices
 from rollmill.rollout.stored import Shard

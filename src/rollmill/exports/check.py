@@ -14,8 +14,13 @@ from rollmill.core.errors import InputError
 from rollmill.core.generation import Message
 from rollmill.exports.tokens import EPISODE_COLUMNS, SIDES, longest_sequence, packed_pair
 from rollmill.exports.trainers import Sequences, Trainer, sequences_of
-from rollmill.prompts.parity.causes import between_turns, leading_count
-from rollmill.prompts.parity.difference import Difference, Tokens, shared_prefix_length
+from rollmill.prompts.parity.causes import (
+    Difference,
+    Tokens,
+    between_turns,
+    leading_count,
+    shared_prefix_length,
+)
 from rollmill.prompts.renderer import Renderer
 from rollmill.store.atomic import read_jsonl
 from rollmill.store.tables import open_table

@@ -9,8 +9,7 @@ from typing import Any
 from rollmill.core.config.models import Model
 from rollmill.core.errors import InputError
 from rollmill.prompts.parity import causes
-from rollmill.prompts.parity.causes import Cause
-from rollmill.prompts.parity.difference import Difference, Tokens
+from rollmill.prompts.parity.causes import Cause, Difference, Tokens
 from rollmill.prompts.parity.server import Tokenize, served_tokens, server_cause, server_difference
 from rollmill.prompts.parity.trace import Conversation
 from rollmill.prompts.renderer import Renderer

@@ -10,8 +10,7 @@ from rollmill.core.errors import ConfigError, InfrastructureError
 from rollmill.core.generation import Message
 from rollmill.core.progress import say
 from rollmill.prompts.parity import causes
-from rollmill.prompts.parity.causes import Cause
-from rollmill.prompts.parity.difference import Difference, Tokens
+from rollmill.prompts.parity.causes import Cause, Difference, Tokens
 from rollmill.prompts.parity.trace import Conversation
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.tools import Json, is_flat, reasoning_of, served_calls, served_tool

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from rollmill.core.config import parse_config
 from rollmill.core.config.training import Recipe
 from rollmill.core.errors import ConfigError
-from rollmill.training.availability import check_training
-from rollmill.training.settings import resolve
+from rollmill.training.settings import check_training, resolve
 
 SFT, ORPO, GRPO = {"method": "sft"}, {"method": "orpo", "data": "indep"}, {"method": "grpo"}
 

@@ -38,7 +38,7 @@ from rollmill.engines.vllm.toolchain import shortcomings
 from rollmill.environments.bash.sandbox import check_sandbox
 from rollmill.rollout.prepare import questions_of
 from rollmill.tasks.replies import read_replies
-from rollmill.training.availability import check_training
+from rollmill.training.settings import check_training
 
 PATIENCE_S = 20
 LOW_DISK_BYTES = 10**9

@@ -18,7 +18,7 @@ from rollmill.exports.paths import check_exports, gold_datasets
 from rollmill.prompts.conversation import check_tool_calls
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.templates import check_templates
-from rollmill.training.availability import check_training
+from rollmill.training.settings import check_training
 
 MAX_LEAVES_PER_TASK = 65_536
 

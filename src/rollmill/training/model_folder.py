@@ -9,7 +9,7 @@ from rollmill.core.errors import InputError
 from rollmill.engines.checkpoints import TOKENIZER, file_names, model_config, text_settings
 from rollmill.prompts.renderer import Renderer
 from rollmill.store.atomic import write_json
-from rollmill.training.availability import INSTALL_COMMAND
+from rollmill.training.settings import INSTALL_COMMAND
 
 _OLDER_ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_local_base_freq", "partial_rotary_factor")
 

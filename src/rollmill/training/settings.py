@@ -1,11 +1,27 @@
-"""A recipe with its defaults filled in: all that shapes the weights, and so belongs in their key."""
+"""A recipe before training, without importing torch: whether it can run here, and its defaults filled in."""
 
+import shutil
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any
 
 from rollmill.core.config.stages import Stage
 from rollmill.core.config.training import Recipe
+from rollmill.core.errors import ConfigError
 from rollmill.core.generation import Sampling
+
+INSTALL_COMMAND = "pip install 'rollmill[train]'"
+
+
+def check_training(key: str, recipe: Recipe) -> None:
+    if recipe.command:
+        if shutil.which(recipe.command[0]) is None:
+            raise ConfigError(
+                f"{key}.command: '{recipe.command[0]}' is not an executable file or a program on PATH."
+            )
+    elif missing := [name for name in ("trl", "peft", "torch") if find_spec(name) is None]:
+        raise ConfigError(f"{key}: training needs {', '.join(missing)}. Run `{INSTALL_COMMAND}`.")
+
 
 _FULL_LEARNING_RATES = {"sft": 2e-5, "orpo": 5e-6, "dpo": 1e-6, "grpo": 1e-6}
 _LORA_LEARNING_RATES = {"sft": 2e-4, "orpo": 5e-5, "dpo": 1e-5, "grpo": 1e-5}

@@ -7,7 +7,7 @@ import pytest
 from rollmill.core.config.models import Model
 from rollmill.engines.checkpoints import model_config
 from rollmill.prompts.renderer import Renderer
-from rollmill.training.engine_settings import prepare_for_engines
+from rollmill.training.weights import prepare_for_engines
 from support.tiny_model import CHATML, make_tiny_model
 
 END_OF_TEXT, END_OF_TURN = 0, 2

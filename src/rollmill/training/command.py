@@ -12,10 +12,8 @@ from rollmill.engines.checkpoints import ADAPTER, MODEL, file_names
 from rollmill.engines.gpus import Lease
 from rollmill.prompts.renderer import Renderer
 from rollmill.store.atomic import write_jsonl
-from rollmill.training.engine_settings import prepare_for_engines
 from rollmill.training.examples import Example
-from rollmill.training.model_folder import add_tokenizer, merge_adapter
-from rollmill.training.weights import TrainingFolder
+from rollmill.training.weights import TrainingFolder, add_tokenizer, merge_adapter, prepare_for_engines
 
 
 def run_command(

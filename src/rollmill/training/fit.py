@@ -20,12 +20,19 @@ from rollmill.core.task import Task
 from rollmill.prompts.renderer import Renderer
 from rollmill.reward import TaskRewarder
 from rollmill.reward.cut_off import finish_reasons
-from rollmill.training.engine_settings import prepare_for_engines, stop_ids
 from rollmill.training.episodes import EpisodeDPOTrainer
 from rollmill.training.examples import Example
-from rollmill.training.model_folder import add_tokenizer, load_model, merge_adapter, save_model
 from rollmill.training.settings import Settings
-from rollmill.training.weights import TrainingFolder, latest_checkpoint
+from rollmill.training.weights import (
+    TrainingFolder,
+    add_tokenizer,
+    latest_checkpoint,
+    load_model,
+    merge_adapter,
+    prepare_for_engines,
+    save_model,
+    stop_ids,
+)
 
 with warnings.catch_warnings(action="ignore"):  # TRL calls ORPO experimental
     from rollmill.training.trainers import CONFIG_CLASSES, Dpo, Grpo, Orpo, Sft

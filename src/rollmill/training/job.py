@@ -34,11 +34,9 @@ from rollmill.store.secrets import hidden
 from rollmill.store.tables import read_rows
 from rollmill.store.upkeep import RECORD_NAME
 from rollmill.training.command import run_command
-from rollmill.training.engine_settings import save_stop_ids
 from rollmill.training.examples import Encoder, Example, within_length
-from rollmill.training.model_folder import merge_adapter
 from rollmill.training.settings import Settings, resolve
-from rollmill.training.weights import TrainingFolder, cached_weights, link
+from rollmill.training.weights import TrainingFolder, cached_weights, link, merge_adapter, save_stop_ids
 
 
 def train_stage(

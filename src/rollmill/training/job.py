@@ -1,8 +1,10 @@
-"""The training job: one stage's weights for one round."""
+"""The training job: one stage's weights for one round, by TRL or by the user's own program."""
 
 import asyncio
 import os
-from collections.abc import Iterator, Mapping
+import shlex
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,28 +17,35 @@ from rollmill.core.config import Config
 from rollmill.core.config.models import Model
 from rollmill.core.config.references import require_known
 from rollmill.core.config.stages import Stage
-from rollmill.core.config.training import Recipe
-from rollmill.core.errors import ConfigError, InputError
+from rollmill.core.config.training import PLACEHOLDER, Recipe
+from rollmill.core.errors import ConfigError, InfrastructureError, InputError
 from rollmill.core.generation import ModelFiles
 from rollmill.core.ids import digest, file_digest
 from rollmill.core.plan import Plan, Round
 from rollmill.core.progress import say
 from rollmill.core.task import TRAIN_SPLIT, Task
-from rollmill.engines.checkpoints import declared_context
+from rollmill.engines.checkpoints import ADAPTER, MODEL, declared_context, file_names
 from rollmill.engines.fetching import local_model
 from rollmill.engines.gpus import Lease, lease_gpus, visible_gpus
 from rollmill.exports.paths import training_file
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.stored import model_files
-from rollmill.store.atomic import read_jsonl, write_json
+from rollmill.store.atomic import read_jsonl, write_json, write_jsonl
 from rollmill.store.layout import Layout
 from rollmill.store.secrets import hidden
 from rollmill.store.tables import read_rows
 from rollmill.store.upkeep import RECORD_NAME
-from rollmill.training.command import run_command
 from rollmill.training.examples import Encoder, Example, within_length
 from rollmill.training.settings import Settings, resolve
-from rollmill.training.weights import TrainingFolder, cached_weights, link, merge_adapter, save_stop_ids
+from rollmill.training.weights import (
+    TrainingFolder,
+    add_tokenizer,
+    cached_weights,
+    link,
+    merge_adapter,
+    prepare_for_engines,
+    save_stop_ids,
+)
 
 
 def train_stage(
@@ -270,3 +279,68 @@ def exported_rows(path: Path, tasks: Mapping[str, Task]) -> Iterator[dict[str, A
         yield from (row for row in read_jsonl(path) if row["task_id"] in tasks)
     except (OSError, KeyError, TypeError, InputError) as error:
         raise InputError(f"{path} cannot be read ({error}). Delete it and run the workflow again.") from None
+
+
+def run_command(
+    key: str,
+    command: Sequence[str],
+    examples: Sequence[Example],
+    *,
+    base: Path,
+    renderer: Renderer,
+    workspace: TrainingFolder,
+    seed: int,
+    lease: Lease,
+) -> None:
+    """Leaves a complete model folder in the workspace's output."""
+    data = workspace.scratch / "data.jsonl"
+    write_jsonl(
+        data, (each.row | {name: ids.tolist() for name, ids in each.ids.items()} for each in examples)
+    )
+    values = {
+        "model": _with_template(base, renderer, workspace.scratch / "model"),
+        "data": data,
+        "output": workspace.output,
+        "checkpoints": workspace.checkpoints,
+        "seed": seed,
+        "gpus": len(lease.devices),
+    }
+    # One pass over each word: a value is never split, and never searched for placeholders itself.
+    words = [PLACEHOLDER.sub(lambda found: str(values[found[1]]), word) for word in command]
+    say(f"{key}: running {shlex.join(words)}")
+    try:
+        status = subprocess.run(
+            words, stdin=subprocess.DEVNULL, pass_fds=(workspace.lock, lease.descriptor), check=False
+        ).returncode
+    except OSError as error:
+        raise InputError(f"{key}.command: '{words[0]}' cannot be started: {error.strerror}.") from None
+    if status:
+        ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        raise InfrastructureError(
+            f"{key}.command {ending}. Its checkpoints in {workspace.checkpoints} are kept."
+        )
+    _complete_output(key, base, renderer, workspace)
+
+
+def _with_template(base: Path, renderer: Renderer, view: Path) -> Path:
+    """The base model under the chat template that it was sampled with, without a copy of its weights."""
+    view.mkdir()
+    add_tokenizer(view, renderer)
+    for file in base.iterdir():
+        if not (view / file.name).exists():
+            (view / file.name).symlink_to(file.resolve())
+    return view
+
+
+def _complete_output(key: str, base: Path, renderer: Renderer, workspace: TrainingFolder) -> None:
+    output = workspace.output
+    if not ADAPTER.missing(file_names(output)):
+        merge_adapter(base, output.rename(workspace.scratch / "adapter"), output)
+    output.mkdir(exist_ok=True)
+    add_tokenizer(output, renderer)
+    if missing := MODEL.missing(file_names(output)):
+        raise InputError(
+            f"{key}.command succeeded, but {{output}} holds no {missing}. It must save there a model or a "
+            "LoRA adapter, as `save_pretrained` does."
+        )
+    prepare_for_engines(output, renderer)

@@ -58,7 +58,7 @@ def test_a_changed_slurm_plugin_is_refused(lost):
 def test_an_override_that_trl_would_never_call_is_refused(monkeypatch, trainer, lost):
     monkeypatch.delattr(getattr(pytest.importorskip("trl"), trainer), lost)
     with refusal("trl", lost):
-        runpy.run_path(str(CHECKOUT / "src/rollmill/training/trainers.py"))
+        runpy.run_path(str(CHECKOUT / "src/rollmill/training/fit.py"))
 
 
 def test_torch_without_its_packed_products_is_refused(monkeypatch):

@@ -118,7 +118,7 @@ def test_orpo_likelihood_term_leaves_out_the_prompt_unless_told_not_to(bench, to
 def test_orpo_has_the_loss_and_the_update_of_trls_own_forward_pass(bench, monkeypatch):
     from trl.experimental.orpo import ORPOTrainer
 
-    from rollmill.training.trainers import Orpo
+    from rollmill.training.fit import Orpo
 
     bench.replies = [("SELECT name", "ls && cat main.py"), ("SELECT name, count(*) FROM orders", "ls")]
     recipe = ORPO | QUICK | {"epochs": 3, "completion_only": False}

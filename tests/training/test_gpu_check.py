@@ -54,7 +54,7 @@ def test_a_missing_package_is_named_and_nothing_is_installed(tmp_path):
 def test_each_kind_of_check_catches_its_fault(tmp_path, monkeypatch):
     from rollmill.engines.local.packed import _Memory
     from rollmill.gpu_check import sampling, training
-    from rollmill.gpu_check.reference import CheckError
+    from rollmill.gpu_check.sampling import CheckError
     from rollmill.training import fit
 
     monkeypatch.setenv("ROLLMILL_LEASE_DIR", str(tmp_path))

@@ -12,8 +12,15 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.config.training import Recipe
 from rollmill.core.generation import Sampling
 from rollmill.engines.checkpoints import model_config
-from rollmill.gpu_check.reference import ROPE_THETA, Reference, make_base_model, require, require_close
-from rollmill.gpu_check.sampling import compare, sample
+from rollmill.gpu_check.sampling import (
+    ROPE_THETA,
+    Reference,
+    compare,
+    make_base_model,
+    require,
+    require_close,
+    sample,
+)
 from rollmill.prompts.renderer import Renderer
 from rollmill.training.examples import Encoder, Example
 from rollmill.training.fit import Fit

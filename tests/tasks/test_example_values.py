@@ -14,7 +14,7 @@ from rollmill.core import progress
 from rollmill.core.config.data import SchemaText
 from rollmill.core.errors import InputError
 from rollmill.core.task import Task
-from rollmill.environments.sql.schema import value_search, values
+from rollmill.environments.sql.schema import values
 from rollmill.environments.sql.schema.structure import read_tables
 from rollmill.environments.sql.schema.text import with_schema_text
 from rollmill.environments.sql.schema.words import words
@@ -90,7 +90,7 @@ def test_blocks_give_what_one_plain_query_and_bm25_give(cells, declared, encodin
 
 @pytest.fixture
 def tasks(tmp_path, monkeypatch):
-    monkeypatch.setattr(value_search, "MIN_THREADED_BYTES", 0)
+    monkeypatch.setattr(values, "MIN_THREADED_BYTES", 0)
     path = make_database(tmp_path / "both.db", PETS + CARS)
     return [Task(task_id="1", split="dev", family="sql", question="Is Max in a Saab?", db_path=str(path))]
 
@@ -102,15 +102,13 @@ def test_columns_are_searched_side_by_side_and_counted(tasks, monkeypatch, capsy
         together.wait()
         return values.find_examples(*arguments)
 
-    monkeypatch.setattr(value_search, "find_examples", meeting)
+    monkeypatch.setattr(values, "find_examples", meeting)
     monkeypatch.setattr(progress, "REPORT_EVERY_S", 0)
     assert with_schema_text(tasks, SchemaText(), jobs=2) == alone
     assert "columns searched for values: " in capsys.readouterr().err
 
 
 def test_a_failure_in_a_thread_names_the_database(tasks, monkeypatch):
-    monkeypatch.setattr(
-        value_search, "find_examples", mock.Mock(side_effect=sqlite3.DatabaseError("bad disk"))
-    )
+    monkeypatch.setattr(values, "find_examples", mock.Mock(side_effect=sqlite3.DatabaseError("bad disk")))
     with pytest.raises(InputError, match=r"both\.db cannot be read: bad disk"):
         with_schema_text(tasks, SchemaText(), jobs=2)

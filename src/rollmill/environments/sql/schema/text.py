@@ -15,8 +15,7 @@ from rollmill.environments.sql.schema.descriptions import ColumnName, Descriptio
 from rollmill.environments.sql.schema.narrowing import SchemaFilter
 from rollmill.environments.sql.schema.structure import Column, Table, tables_in
 from rollmill.environments.sql.schema.styles import STYLES, Notes
-from rollmill.environments.sql.schema.value_search import Found, column_id, terms_of, value_search
-from rollmill.environments.sql.schema.values import Value
+from rollmill.environments.sql.schema.values import Found, Value, column_id, terms_of, value_search
 from rollmill.environments.sql.schema.words import name_words, words
 
 # Tokenizers join a space to the word or mark after it, but not to a digit or another space.

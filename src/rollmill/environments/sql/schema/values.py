@@ -1,15 +1,141 @@
-"""A column's example values, read once for all questions together."""
+"""The example values of each task: a column's distinct values, ranked for each question by BM25.
 
+A database is scanned once for all the questions that the row cache lacks. Prompts hold the result, so the
+arithmetic and the order among ties must not drift.
+"""
+
+import math
 import re
 import sqlite3
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from rollmill.environments.sql.schema.structure import Column, Table, quoted, skipping_unusable
-from rollmill.environments.sql.schema.value_ranking import best_matches
+from rollmill.core.ids import digest
+from rollmill.core.memory import requested_mb
+from rollmill.core.progress import Progress
+from rollmill.core.task import Task
+from rollmill.environments.sql.schema.credentials import credential_columns
+from rollmill.environments.sql.schema.structure import Column, Table, quoted, reading, skipping_unusable
+from rollmill.environments.sql.schema.words import search_terms, words
+from rollmill.store.cache import RowCache
+
+SEARCH_VERSION = 2  # raise it when the same database and question could give other values
+MIN_THREADED_BYTES = 10_000_000
+THREAD_MB = 1000  # what the search of one column may take
+
+Value = str | int | float
+
+
+class Found(NamedTuple):
+    """What a scan found, by `column_id`. A column without values is left out."""
+
+    values: dict[str, tuple[Value, ...]]
+    with_null: frozenset[str] = frozenset()
+
+
+# For the path, tables and tasks of one database: what holds for all of them, and each one's own matches.
+Search = Callable[[str, Sequence[Table], Sequence[Task], Progress], tuple[Found, list[Found]]]
+
+
+def column_id(table: Table, column: Column) -> str:
+    return f"{table.name}\0{column.name}"
+
+
+def terms_of(task: Task) -> frozenset[str]:
+    return search_terms(f"{task.question}\n{task.evidence}")
+
+
+@contextmanager
+def value_search(
+    tasks: Sequence[Task], count: int, *, nulls: bool, cache: Path | None, jobs: int
+) -> Iterator[Search]:
+    """The cache serves only audited tasks, as its keys hold the digest of their database."""
+
+    def key(task: Task, *, shared: bool = False) -> str:
+        subject = nulls if shared else (task.question, task.evidence)
+        return digest(SEARCH_VERSION, task.content_digest, count, subject)
+
+    by_database = {task.content_digest: task for task in tasks}
+    row_cache = RowCache(cache, "schemas", "values", Found) if cache and None not in by_database else None
+    wanted = {*map(key, tasks), *(key(task, shared=True) for task in by_database.values())}
+    stored = row_cache.get(wanted) if row_cache else {}
+
+    def search(
+        path: str, tables: Sequence[Table], own: Sequence[Task], progress: Progress
+    ) -> tuple[Found, list[Found]]:
+        keys = [key(own[0], shared=True), *map(key, own)]
+        missing = {each: task for each, task in zip(keys[1:], own, strict=True) if each not in stored}
+        fresh: dict[str, Found] = {}
+        if missing or keys[0] not in stored:
+            scanned = _scan(path, tables, list(map(terms_of, missing.values())), count, nulls, jobs, progress)
+            fresh = dict(zip([keys[0], *missing], scanned, strict=True))
+        else:
+            progress.advance(sum(len(table.columns) for table in tables))
+        if row_cache:
+            for each, found in fresh.items():
+                row_cache.put(each, found)
+        shared, *matches = (fresh[each] if each in fresh else stored[each] for each in keys)
+        return shared, matches
+
+    with row_cache or nullcontext():
+        yield search
+
+
+def _scan(
+    path: str,
+    tables: Sequence[Table],
+    questions: Sequence[frozenset[str]],
+    count: int,
+    nulls: bool,
+    jobs: int,
+    progress: Progress,
+) -> list[Found]:
+    """What all questions share, then each one's matches."""
+    columns = {column_id(table, column): (table, column) for table in tables for column in table.columns}
+    pending, examples, with_null = iter(columns), {}, set()
+    with reading(path) as connection:
+        hidden = credential_columns(connection, tables)
+
+    def work() -> None:
+        with reading(path) as connection:
+            for name in pending:
+                table, column = columns[name]
+                shown = 0 if (table.name, column.name) in hidden else count
+                examples[name] = find_examples(connection, table, column, questions, shown)
+                if nulls and has_null(connection, table, column):
+                    with_null.add(name)
+                progress.advance()
+
+    threads = _threads_for(path, jobs)
+    with ThreadPoolExecutor(threads, "value-search") as pool:
+        try:
+            for worker in as_completed([pool.submit(work) for _ in range(threads)]):
+                worker.result()
+        finally:
+            list(pending)  # after an error or an interrupt, no thread starts another column
+    first = {name: examples[name].first for name in columns if examples[name].first}
+    matches: list[dict[str, tuple[Value, ...]]] = [{} for _ in questions]
+    for name in columns:
+        for position, best in examples[name].matches.items():
+            matches[position][name] = best
+    return [Found(first, frozenset(with_null)), *map(Found, matches)]
+
+
+def _threads_for(path: str, jobs: int) -> int:
+    """A small database's time goes to Python, where threads only hinder each other."""
+    if Path(path).stat().st_size < MIN_THREADED_BYTES:
+        return 1
+    return max(1, min(jobs, int(job_mb // THREAD_MB))) if (job_mb := requested_mb()) else jobs
+
 
 MAX_VALUE_CHARACTERS = 50
 MAX_ROWS = 10_000_000
@@ -20,8 +146,6 @@ _NUMERIC_TYPE = re.compile("INT|REAL|FLOA|DOUB", re.IGNORECASE)
 _UNSHOWABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ufffd]")
 _SEPARATOR = "\x1f"
 _IS_SHORT_TEXT = f"typeof(cell) = 'text' AND length(cell) <= {MAX_VALUE_CHARACTERS} AND trim(cell) != ''"
-
-Value = str | int | float
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,3 +246,84 @@ def _decoded(cells: pa.Array) -> pa.Array:
         return cells.cast(pa.string())
     except pa.ArrowInvalid:
         return pa.array([cell.decode(errors="replace") for cell in cells.to_pylist()], pa.string())
+
+
+_K1, _B = 1.2, 0.75  # BM25's usual constants
+_MARKS_TO_SPACES = bytes(byte if byte > 127 or chr(byte).isalnum() else ord(" ") for byte in range(256))
+
+
+class _Postings(NamedTuple):
+    positions: NDArray[np.int64]  # of the values that hold a term
+    weights: NDArray[np.float64]
+
+
+def best_matches(
+    texts: pa.Array, questions: Sequence[frozenset[str]], count: int
+) -> dict[int, tuple[str, ...]]:
+    """By position of the question, best first. Of equals, the earlier text wins."""
+    postings = _term_weights(texts, list(frozenset().union(*questions))) if len(texts) else {}
+    known, scores = frozenset(postings), np.zeros(len(texts))
+    ranked: dict[frozenset[str], tuple[str, ...]] = {}
+    matches = {}
+    for position, terms in enumerate(questions):
+        if shared := terms & known:
+            if shared not in ranked:
+                # Sorted, as a sum of floats depends on its order.
+                best = _best_positions([postings[term] for term in sorted(shared)], scores, count)
+                ranked[shared] = tuple(texts[at].as_py() for at in best)
+            matches[position] = ranked[shared]
+    return matches
+
+
+def _best_positions(postings: Sequence[_Postings], scores: NDArray[np.float64], count: int) -> list[int]:
+    """`scores` is scratch space, all zero before and after."""
+    for positions, weights in postings:
+        scores[positions] += weights
+    holders = np.concatenate([each.positions for each in postings])
+    totals = scores[holders]
+    scores[holders] = 0
+    best: list[int] = []
+    while len(best) < count and (highest := totals.max()):
+        best.append(int(holders[totals == highest].min()))
+        totals[holders == best[-1]] = 0
+    return best
+
+
+def _term_weights(texts: pa.Array, vocabulary: list[str]) -> dict[str, _Postings]:
+    """BM25 weights of the terms that some question uses."""
+    found, owners = _words_and_owners(texts)
+    terms = pc.index_in(found, pa.array(vocabulary, pa.string())).fill_null(-1).to_numpy().astype(np.int64)
+    lengths = np.bincount(owners, minlength=len(texts))
+    per_word = _K1 * _B * len(texts) / max(1, len(owners))
+    pairs, repeats = np.unique(terms[terms >= 0] * len(texts) + owners[terms >= 0], return_counts=True)
+    terms, positions = np.divmod(pairs, len(texts))
+    saturation = repeats + _K1 * (1 - _B) + per_word * lengths[positions]
+    postings = {}
+    for term, start, holders in zip(*np.unique(terms, return_index=True, return_counts=True), strict=True):
+        rarity = math.log(1 + (len(texts) - holders + 0.5) / (holders + 0.5))
+        own = slice(start, start + holders)
+        postings[vocabulary[term]] = _Postings(positions[own], rarity * repeats[own] / saturation[own])
+    return postings
+
+
+def _words_and_owners(texts: pa.Array) -> tuple[pa.Array, NDArray[np.int64]]:
+    """The `words` of all the texts, and the position of the text that each came from."""
+    lowered = pc.ascii_lower(texts)
+    _, offsets, letters = lowered.buffers()
+    plain = pa.py_buffer(letters.to_pybytes().translate(_MARKS_TO_SPACES))
+    split = pc.ascii_split_whitespace(
+        pa.StringArray.from_buffers(len(texts), offsets, plain, offset=lowered.offset)
+    )
+    pieces, owners = split.values, pc.list_parent_indices(split)
+    is_foreign = pc.invert(pc.string_is_ascii(pieces))
+    is_word = pc.and_not(pc.not_equal(pieces, ""), is_foreign)
+    # Only Python can split a piece that is not ASCII, so it sees each distinct one once.
+    foreign = pieces.filter(is_foreign).dictionary_encode()
+    resplit = pa.array(map(words, foreign.dictionary.to_pylist()), pa.list_(pa.string())).take(
+        foreign.indices
+    )
+    foreign_owners = owners.filter(is_foreign).take(pc.list_parent_indices(resplit))
+    return (
+        pa.concat_arrays([pieces.filter(is_word), resplit.flatten()]),
+        pa.concat_arrays([owners.filter(is_word), foreign_owners]).to_numpy(),
+    )

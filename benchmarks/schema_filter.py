@@ -15,7 +15,7 @@ from unittest import mock
 
 from rollmill.core.config.data import SchemaText
 from rollmill.core.task import Task
-from rollmill.environments.sql.schema.relevance import WEIGHTS
+from rollmill.environments.sql.schema.narrowing import WEIGHTS
 from rollmill.environments.sql.schema.structure import quoted, tables_in
 from rollmill.environments.sql.schema.text import with_schema_text
 

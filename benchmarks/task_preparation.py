@@ -24,8 +24,7 @@ from rollmill.core.config.data import SchemaText
 from rollmill.core.task import Task
 from rollmill.environments.reading import read_questions, referenced_files
 from rollmill.environments.sql.environment import SqlEnvironment
-from rollmill.environments.sql.schema.styles import STYLES
-from rollmill.environments.sql.schema.text import estimate_tokens, with_schema_text
+from rollmill.environments.sql.schema.text import STYLES, estimate_tokens, with_schema_text
 from rollmill.rollout.prepare import tasks_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,6 +1,7 @@
-"""CPU time and peak memory of the catalog and report jobs on a made-up run of 4 x 2 x 2 samples a task.
+"""CPU time and peak memory of the report job on a made-up run of 4 x 2 x 2 samples a task.
 
     python benchmarks/report.py --tasks 7000
+    python benchmarks/report.py --tasks 200 --reply-characters 250000
 
 The yardstick is DuckDB rewriting the same stored tables, whole, as one parquet file each.
 """
@@ -18,26 +19,7 @@ from rollmill.store.layout import Layout
 
 TASKS_A_SHARD = 2000
 STAGES = {"planner": 4, "validator": 2, "fixer": 2}
-WORDS = [
-    "the",
-    "table",
-    "join",
-    "column",
-    "filter",
-    "where",
-    "count",
-    "each",
-    "name",
-    "must",
-    "order",
-    "by",
-    "group",
-    "key",
-    "value",
-    "row",
-    "select",
-    "from",
-]
+WORDS = "the table join column filter where count each name must order by group key value row select from"
 
 
 def configured(output, tasks):
@@ -57,29 +39,36 @@ def configured(output, tasks):
     )
 
 
-def make_up(config, tasks):
-    """Replies of about 600 characters and prompts of about 3,000. No two nodes share a sample."""
+def make_up(config, tasks, characters):
+    """Prompts have about 3,000 characters. No two nodes share a sample."""
     import duckdb
+    import pyarrow.parquet as pq
 
     from rollmill.core.task import Task
     from rollmill.rollout.stored import shards
-    from rollmill.store.tables import write_rows
+    from rollmill.store.tables import BATCH_BYTES, BATCH_ROWS, write_rows
 
     def task(n):
         fields = {"split": "train", "family": "sql", "db_id": f"db{n % 150}", "gold_sql": f"SELECT {n // 2}"}
         return Task(task_id=f"{n:016}", question=f"Question {n}?", schema="x" * 2400, **fields)
 
     write_rows(Layout(config.output).tasks, Task, map(task, range(tasks)))
-    duck = duckdb.connect(config={"threads": 1})
+    duck, words = duckdb.connect(config={"threads": 1}), WORDS.split()
     duck.execute(
         "CREATE TABLE prose AS "
-        f"SELECT i, string_agg({WORDS}[1 + (hash(i, j) % {len(WORDS)})::INT], ' ') AS line "
+        f"SELECT i, string_agg({words}[1 + (hash(i, j) % {len(words)})::INT], ' ') AS line "
         "FROM range(20000) a(i), range(110) b(j) GROUP BY i"
+    )
+    duck.execute(
+        f"CREATE TABLE replies AS SELECT i AS reply, left(string_agg(line, ' '), {characters}) AS said "
+        f"FROM range({min(20_000, 50_000_000 // characters)}) a(i), range({characters // 500 + 1}) b(j), "
+        "(SELECT i AS n, line FROM prose) WHERE n = hash(i, j) % 20000 GROUP BY i"
     )
 
     def save(path, query):
         path.parent.mkdir(parents=True, exist_ok=True)
-        duck.sql(query).write_parquet(str(path), compression="zstd", row_group_size=2048)
+        rows = min(BATCH_ROWS, BATCH_BYTES // characters) if path.parent.name == "samples" else BATCH_ROWS
+        pq.write_table(duck.sql(query).to_arrow_table(), path, rows, compression="zstd")
 
     for shard in shards(config, Plan(config).trees[0]):
         numbers = f"range({shard.index}, {tasks}, {config.shards}) t(n)"
@@ -140,17 +129,18 @@ def stage_tables(answers):
         "prompts": f"SELECT {keys}, {prompt} AS text, [{{'role': 'user', 'content': text}}] AS messages "
         f"{worded} WHERE index = 0",
         "samples": f"SELECT {keys}, sample_id, index, 0.7::DOUBLE AS temperature, "
-        "md5(sample_id) AS cache_key, line || sample_id AS text, 'stop' AS finish_reason, "
+        "md5(sample_id) AS cache_key, said || sample_id AS text, 'stop' AS finish_reason, "
         "false AS extra, "
         "750 AS prompt_tokens, 150 AS completion_tokens, "
-        f"[i] AS token_ids, [0.0::DOUBLE] AS logprobs, NULL::INT[] AS segments {worded}",
+        f"[i] AS token_ids, [0.0::DOUBLE] AS logprobs, NULL::INT[] AS segments "
+        "FROM level JOIN replies ON reply = i % (SELECT count(*) FROM replies) ORDER BY task_id, path",
         "grades": f"SELECT {keys}, sample_id, {graded if answers else verdict} {worded}",
     }
 
 
-def run_step(step, config, tasks):
+def run_step(step, config, options):
     if step == "make up":
-        make_up(config, tasks)
+        make_up(config, options.tasks, options.reply_characters)
     elif step == "yardstick":
         import duckdb
 
@@ -158,21 +148,19 @@ def run_step(step, config, tasks):
         for table in ("prompts", "nodes", "samples", "grades"):
             stored = duck.read_parquet(f"{config.output}/*/*/stages/*/{table}/*.parquet", union_by_name=True)
             stored.write_parquet(f"{config.output}/yardstick", compression="zstd", row_group_size=16384)
-    elif step == "catalog":
-        from rollmill.report.catalog import write_catalog
-
-        write_catalog(config, threads=4)
     else:
+        from rollmill.report.catalog import write_catalog
         from rollmill.report.page import write_report
         from rollmill.report.summary import write_summary
 
+        write_catalog(config, threads=4)
         write_summary(config)
         write_report(config)
 
 
-def measure(step, output, tasks):
+def measure(step, output):
     """CPU seconds and peak megabytes of a fresh process, imports included."""
-    command = [sys.executable, __file__, "--tasks", str(tasks), "--step", step, "--output", output]
+    command = [sys.executable, __file__, *sys.argv[1:], "--step", step, "--output", output]
     _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)
     if status:
         raise SystemExit(f"{step} failed")
@@ -182,26 +170,22 @@ def measure(step, output, tasks):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", type=int, default=7000)
+    parser.add_argument("--reply-characters", type=int, default=600)
     parser.add_argument("--step", help=argparse.SUPPRESS)
     parser.add_argument("--output", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.step:
-        run_step(options.step, configured(options.output, options.tasks), options.tasks)
+        run_step(options.step, configured(options.output, options.tasks), options)
         return
     with tempfile.TemporaryDirectory() as output:
-        measure("make up", output, options.tasks)
-        yardstick, _ = measure("yardstick", output, options.tasks)
+        measure("make up", output)
+        yardstick, _ = measure("yardstick", output)
         print(f"{options.tasks:,} tasks, {28 * options.tasks:,} samples; yardstick {yardstick:.1f} CPU s")
-        for step, path in {
-            "catalog": Layout(Path(output)).catalog,
-            "report": Layout(Path(output)).report,
-        }.items():
-            seconds, peak = measure(step, output, options.tasks)
-            size = path.stat().st_size / 1e6
-            print(
-                f"{step}: {seconds:.1f} CPU s ({seconds / yardstick:.2f}x), "
-                f"peak {peak:.0f} MB, file {size:.1f} MB"
-            )
+        seconds, peak = measure("report", output)
+        layout = Layout(Path(output))
+        catalog, page = (path.stat().st_size / 1e6 for path in (layout.catalog, layout.report))
+        print(f"report: {seconds:.1f} CPU s ({seconds / yardstick:.2f}x), peak {peak:.0f} MB")
+        print(f"The catalog takes {catalog:.1f} MB, and the page {page:.1f} MB.")
 
 
 if __name__ == "__main__":

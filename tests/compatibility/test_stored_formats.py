@@ -68,6 +68,17 @@ def test_the_catalog_answers(stored, release):
     assert "What does item 1 cost?" in results.show(load_tasks(stored.results)[0].task_id)._repr_html_()
 
 
+def test_an_old_catalog_has_the_newer_columns_and_views(stored):
+    results = Results(stored.results)
+    plain = results.sql(
+        "FROM samples JOIN grades USING (tree, sample_id) WHERE NOT extra AND mistakes NOT NULL"
+    )
+    assert len(plain) == len(results.sql("FROM samples")) - len(results.sql("FROM samples WHERE extra")) > 0
+    ran = results.sql("FROM scores WHERE is_final")
+    assert len(results.sql("FROM cases WHERE kind = 'tasks'")) == len(ran)
+    assert "agreed_answer" in results.sql("FROM disputed").columns
+
+
 def test_the_cache_serves_a_new_run_with_the_same_outcome(stored):
     before = stored.lines("round0/train/trajectories.jsonl")
     manifest = json.loads((stored.results / "export/round0/manifest.json").read_text())

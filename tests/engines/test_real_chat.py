@@ -5,7 +5,7 @@ import os
 import pytest
 
 from rollmill.engines.server.meter import CostLimitError
-from rollmill.report.bills import bills
+from rollmill.report.findings import bills
 from support.project import Project
 
 URL = os.environ.get("ROLLMILL_CHAT_URL")

@@ -13,9 +13,8 @@ from rollmill.cli.app import app
 from rollmill.core.config import Config
 from rollmill.core.errors import InputError
 from rollmill.report.catalog import write_catalog
-from rollmill.report.changed_settings import changed_settings, stored_settings
+from rollmill.report.compare import changed_settings, read_finished_run, stored_settings
 from rollmill.report.summary import write_summary
-from rollmill.report.two_runs import read_run
 from support.chat_server import ChatServer
 from support.manual import blocks
 from support.project import CHECKOUT, Project, question, served
@@ -191,7 +190,7 @@ def test_a_folder_of_the_first_format_works_on_either_side(tmp_path):
 def test_a_run_of_an_earlier_release_keeps_the_defaults_that_it_had(tmp_path):
     with tarfile.open(CHECKOUT / "tests/compatibility/format-1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
-    settings = read_run(tmp_path / "project/results").settings
+    settings = read_finished_run(tmp_path / "project/results").settings
     assert settings["grading"]["probes"] == 0
     assert {each["confidence"] for each in settings["pairs"].values() if each["signal"] == "value"} == {0}
 

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from rollmill.report import Results
-from rollmill.report.browser import TEXT_CHARACTERS
+from rollmill.report.page import TEXT_CHARACTERS
 from support.browsing import in_a_browser, open_all
 from support.project import CHECKOUT, Project, question, served
 from support.scripted_server import ScriptedServer

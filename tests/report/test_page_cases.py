@@ -35,7 +35,7 @@ def sampled(tmp_path_factory):
         return "SELECT nope" if "broken" in prompt else "SELECT 2.5" if "café" in prompt else "SELECT 3"
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("rollmill.report.browser.MOST_STORIES", HELD)
+        patch.setattr("rollmill.report.page.MOST_STORIES", HELD)
         return finish(planner_alone(tmp_path_factory.mktemp("sampled"), answer, questions)[1])
 
 

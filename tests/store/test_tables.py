@@ -7,7 +7,7 @@ import pytest
 
 from rollmill.core.errors import InputError
 from rollmill.core.records import Grade, Section
-from rollmill.report.duck import scan
+from rollmill.report.catalog import scan
 from rollmill.rollout.tree import ByTask
 from rollmill.store.atomic import write_jsonl
 from rollmill.store.tables import read_rows, write_rows

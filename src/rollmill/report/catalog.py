@@ -1,28 +1,81 @@
-"""Copies the tables of a run into one DuckDB file."""
+"""The catalog: one DuckDB file with every table of a run. How it is written, opened and queried."""
 
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+import glob
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
+from importlib.resources import files
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import duckdb
 import msgspec
+import pyarrow as pa
 
 from rollmill.core.config import Config
 from rollmill.core.config.grading import rules_in_use
-from rollmill.core.errors import InfrastructureError
+from rollmill.core.errors import InfrastructureError, InputError
 from rollmill.core.plan import Plan, Tree
-from rollmill.core.task import TRAIN_SPLIT
-from rollmill.report import schema
-from rollmill.report.duck import Connection, connect, literal, scan, streaming
+from rollmill.core.records import Credit, Grade, Leaf, Pair, PairYield, Prompt, Sample, Standing, TaskScore
+from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.rollout.stored import shards
 from rollmill.store.atomic import replacing
 from rollmill.store.layout import Layout, StageTable
 from rollmill.store.secrets import hidden
-from rollmill.store.versions import FORMAT_VERSION
+from rollmill.store.tables import open_table, schema_of
+from rollmill.store.versions import FORMAT_VERSION, refuse_newer
 
+Connection = duckdb.DuckDBPyConnection
+
+# DuckDB spills to disk past this. It leaves room under 800 MB for what DuckDB does not count.
+MEMORY_LIMIT = "400MB"
 # A writer holds a whole row group in memory, and rows of text are wide. DuckDB allows no fewer.
 ROW_GROUP_ROWS = 2048
+
+# A stored table's columns come from its record.
+_RECORDS: dict[str, type] = {
+    "tasks": Task,
+    "prompts": Prompt,
+    "samples": Sample,
+    "grades": Grade,
+    "nodes": Standing,
+    "scores": TaskScore,
+    "leaves": Leaf,
+    "credit": Credit,
+    "pairs": Pair,
+    "pair_yield": PairYield,
+}
+_LABELS = {"tree": "VARCHAR", "round": "VARCHAR", "arm": "VARCHAR", "split": "VARCHAR", "greedy": "BOOLEAN"}
 _OUTCOME = "CASE WHEN correct THEN 'correct' WHEN status = 'ok' THEN 'wrong' ELSE status END AS outcome"
+_CONFIG_TABLES = {
+    "run": "format BIGINT, rollmill VARCHAR, rule VARCHAR, config JSON",
+    "trees": "tree VARCHAR, round VARCHAR, arm VARCHAR, split VARCHAR, greedy BOOLEAN, position BIGINT, "
+    "round_index BIGINT",
+    "stages": "stage VARCHAR, position BIGINT, model VARCHAR, output VARCHAR, environment VARCHAR, "
+    "k BIGINT, max_turns BIGINT",
+    "pair_sets": "pair_set VARCHAR, position BIGINT, stage VARCHAR, signal VARCHAR",
+    "files": "tree VARCHAR, table_name VARCHAR, path VARCHAR",
+}
+_VIEWS = ("disputed", "cases")
+_SCALARS = {"string": "VARCHAR", "int64": "BIGINT", "double": "DOUBLE", "bool": "BOOLEAN", "binary": "BLOB"}
+
+
+class BulkyView(NamedTuple):
+    """The columns of a table that are too bulky to copy, and stay in the parquet files."""
+
+    table: str
+    keys: tuple[str, ...]
+    bulky: tuple[str, ...]
+
+
+_GROUP = (*_LABELS, "task_id", "stage", "group_id")
+BULKY_VIEWS = {
+    "prompt_texts": BulkyView("prompts", _GROUP, ("messages", "text")),
+    "sample_tokens": BulkyView("samples", (*_GROUP, "sample_id"), ("token_ids", "logprobs", "segments")),
+    "task_texts": BulkyView("tasks", ("task_id",), ("schema", "ready_prompt")),
+}
 
 
 def write_catalog(
@@ -37,15 +90,15 @@ def write_catalog(
     layout = Layout(config.output)
     tasks, output = tasks or layout.tasks, output or layout.catalog
     try:
-        with replacing(output) as scratch, connect(threads) as connection, streaming(connection):
+        with replacing(output) as scratch, _connect(threads) as connection:
             # The system's temporary folder may itself be memory. DuckDB makes and removes this one.
             connection.execute(f"SET temp_directory = {literal(f'{output.absolute()}.tmp')}")
             options = f"TYPE duckdb, ROW_GROUP_SIZE {ROW_GROUP_ROWS}, STORAGE_VERSION 'v1.2.0'"
             connection.execute(f"ATTACH {literal(scratch.absolute())} AS results ({options}); USE results")
             # Trying every codec on each column costs more than the rest of the copy.
             connection.execute("SET force_compression = 'zstd'; SET preserve_insertion_order = false")
-            connection.execute(";".join(["BEGIN", *schema.definitions()]))
-            connection.execute(f"INSERT INTO tasks BY NAME {_rows(connection, 'tasks', [tasks])}")
+            connection.execute(";".join(["BEGIN", *_definitions()]))
+            connection.execute(f"INSERT INTO tasks {_completed(connection, 'tasks', scan([tasks]))}")
             _describe_run(connection, config)
             for tree in Plan(config).trees:
                 _copy_tree(connection, config, tree, is_ready)
@@ -56,18 +109,26 @@ def write_catalog(
         raise InfrastructureError(f"Cannot build {output}: {error}") from error
 
 
+def _definitions() -> Iterator[str]:
+    for table in _RECORDS:
+        yield f"CREATE TABLE {table} ({_declared(_columns(table))})"
+    for table, columns in _CONFIG_TABLES.items():
+        yield f"CREATE TABLE {table} ({columns})"
+    for view in _VIEWS:
+        yield f"CREATE VIEW {view} AS {statement(view)}"
+
+
 def _describe_run(connection: Connection, config: Config) -> None:
     used = connection.sql("SELECT DISTINCT grading FROM tasks WHERE environment = 'sql' AND excluded IS NULL")
     rules = rules_in_use(grading for (grading,) in used.fetchall())
     settings = msgspec.json.encode(hidden(config.model_dump(mode="json"))).decode()
-    run = (FORMAT_VERSION, version("rollmill"), rules, settings)
-    trees = [(*_labels(tree).values(), at, tree.round.index) for at, tree in enumerate(Plan(config).trees)]
+    trees = [(*_labels(tree), at, tree.round.index) for at, tree in enumerate(Plan(config).trees)]
     stages = [
         (stage.name, at, stage.model, stage.output, stage.environment, stage.k, stage.turn_limit)
         for at, stage in enumerate(config.stages)
     ]
     pair_sets = [(each.name, at, each.stage, each.signal) for at, each in enumerate(config.pairs)]
-    _insert(connection, "run", [run])
+    _insert(connection, "run", [(FORMAT_VERSION, version("rollmill"), rules, settings)])
     _insert(connection, "trees", trees)
     _insert(connection, "stages", stages)
     _insert(connection, "pair_sets", pair_sets)
@@ -76,47 +137,193 @@ def _describe_run(connection: Connection, config: Config) -> None:
 def _copy_tree(connection: Connection, config: Config, tree: Tree, is_ready: Callable[[Path], bool]) -> None:
     """The config names every file, so those of an earlier config stay out."""
     parts = list(shards(config, tree))
-    labels = ", ".join(f"{literal(value)} AS {name}" for name, value in _labels(tree).items())
-
-    def of_stages(table: StageTable, *names: str) -> list[Path]:
-        return [part.stage_path(name, table) for name in names for part in parts]
-
-    everything = [stage.name for stage in config.stages]
-    files: dict[str, list[Path]] = {
-        table: of_stages(table, *everything) for table in ("prompts", "samples", "grades")
+    of_stages: tuple[StageTable, ...] = ("prompts", "samples", "grades")
+    stored: dict[str, list[Path]] = {
+        table: [part.stage_path(stage.name, table) for stage in config.stages for part in parts]
+        for table in of_stages
     }
-    files["nodes"] = [part.tree_path("standings") for part in parts]
+    stored["nodes"] = [part.tree_path("standings") for part in parts]
     for whole in ("leaves", "credit", "scores"):
-        files[whole] = [part.tree_path(whole) for part in parts]
+        stored[whole] = [part.tree_path(whole) for part in parts]
     for paired in ("pairs", "pair_yield") if config.pairs and tree.split == TRAIN_SPLIT else ():
-        files[paired] = [part.pair_path(rules.name, paired) for rules in config.pairs for part in parts]
+        stored[paired] = [part.pair_path(rules.name, paired) for rules in config.pairs for part in parts]
 
-    for table, wanted in files.items():
-        if not (paths := list(filter(is_ready, wanted))):
-            continue
-        _insert(connection, "files", [(tree.name, table, path.relative_to(config.output)) for path in paths])
-        columns = f"{labels}, *, {_OUTCOME}" if table == "grades" else f"{labels}, *"
-        rows = _rows(connection, table, paths)
-        connection.execute(f"INSERT INTO {table} BY NAME SELECT {columns} FROM ({rows})")
-
-
-def _rows(connection: Connection, table: str, paths: Sequence[Path]) -> str:
-    source = scan(paths)
-    return f"SELECT {schema.copied(table, connection.sql(f'FROM {source}').columns)} FROM {source}"
+    labels = ", ".join(
+        f"{literal(value)} AS {name}" for name, value in zip(_LABELS, _labels(tree), strict=True)
+    )
+    for table, wanted in stored.items():
+        if paths := list(filter(is_ready, wanted)):
+            _insert(connection, "files", [(tree.name, table, p.relative_to(config.output)) for p in paths])
+            source = f"(SELECT {labels}, *{f', {_OUTCOME}' * (table == 'grades')} FROM {scan(paths)})"
+            connection.execute(f"INSERT INTO {table} {_completed(connection, table, source)}")
 
 
-def _labels(tree: Tree) -> Mapping[str, object]:
-    round_ = tree.round
-    return {
-        "tree": tree.name,
-        "round": round_.name,
-        "arm": round_.arm,
-        "split": tree.split,
-        "greedy": tree.greedy,
-    }
+def _labels(tree: Tree) -> tuple[object, ...]:
+    return tree.name, tree.round.name, tree.round.arm, tree.split, tree.greedy
 
 
 def _insert(connection: Connection, table: str, rows: Sequence[Sequence[object]]) -> None:
     if rows:
         values = ", ".join(f"({', '.join(map(literal, row))})" for row in rows)
         connection.execute(f"INSERT INTO {table} VALUES {values}")
+
+
+@contextmanager
+def open_catalog(output: Path, threads: int = 1, *, path: Path | None = None) -> Iterator[Connection]:
+    """It has today's columns, whichever release wrote it. `path` names one outside the results folder."""
+    path = path or Layout(output).catalog
+    if not path.is_file():
+        raise InputError(
+            f"{path} does not exist. If a run has only just started, try again in a moment. "
+            "Otherwise name the results folder with --results, or build it: rollmill run report"
+        )
+    with _connect(threads) as connection:
+        try:
+            connection.execute(f"ATTACH {literal(path.absolute())} AS results (TYPE duckdb, READ_ONLY)")
+            ((found,),) = connection.execute("USE results; SELECT format FROM run").fetchall()
+            refuse_newer(path, found)
+            _bring_up_to_date(connection)
+        except duckdb.Error as error:
+            raise InputError(f"{path} cannot be read: {error}") from None
+        try:
+            yield connection
+        except duckdb.Error as error:
+            refuse_damage(error, output)
+            raise
+
+
+def _bring_up_to_date(connection: Connection) -> None:
+    """A temporary view hides the older table or view of the same name."""
+    older = [table for table in _RECORDS if _columns(table).keys() - connection.table(table).columns]
+    for table in older:
+        source = f"results.main.{table}"
+        connection.execute(f"CREATE TEMP VIEW {table} AS {_completed(connection, table, source)}")
+    for view in _VIEWS if older else ():
+        connection.execute(f"CREATE TEMP VIEW {view} AS {statement(view)}")
+
+
+def _completed(connection: Connection, table: str, source: str) -> str:
+    """A query for the table's columns. What an earlier release did not store gets the record's default."""
+    present = connection.sql(f"FROM {source}").columns
+    defaults = {
+        field.name: [] if field.default_factory is list else field.default
+        for field in dataclasses.fields(_RECORDS[table])
+    }
+    selected = []
+    for name, kind in _columns(table).items():
+        default = None if defaults.get(name) is dataclasses.MISSING else defaults.get(name)
+        stored = f'"{name}"' if name in present else "NULL"
+        value = stored if default is None else f"coalesce({stored}, {literal(default)})"
+        selected.append(f'{value}::{kind} AS "{name}"')
+    return f"SELECT {', '.join(selected)} FROM {source}"
+
+
+def _columns(table: str) -> dict[str, str]:
+    """With their types."""
+    bulky = [name for view in BULKY_VIEWS.values() if view.table == table for name in view.bulky]
+    own = {
+        field.name: _sql_type(field.type) for field in schema_of(_RECORDS[table]) if field.name not in bulky
+    }
+    return own if table == "tasks" else _LABELS | own | ({"outcome": "VARCHAR"} if table == "grades" else {})
+
+
+def _sql_type(kind: pa.DataType) -> str:
+    if pa.types.is_list(kind):
+        return f"{_sql_type(kind.value_type)}[]"
+    if pa.types.is_struct(kind):
+        return f"STRUCT({_declared({field.name: _sql_type(field.type) for field in kind})})"
+    return _SCALARS[str(kind)]
+
+
+def _declared(columns: Mapping[str, str]) -> str:
+    return ", ".join(f'"{name}" {kind}' for name, kind in columns.items())
+
+
+def refuse_damage(error: duckdb.Error, output: Path) -> None:
+    """DuckDB checks a block of the catalog when a query first needs it, and names no file."""
+    if "Corrupt database file" in str(error):
+        path = Layout(output).catalog
+        raise InputError(f"{path} cannot be read ({error}). Delete it and run: rollmill run report") from None
+
+
+def add_bulky_view(connection: Connection, output: Path, name: str) -> None:
+    """Made afresh for each session, as a stored view's paths would break when the folder moves."""
+
+    def whole(paths: list[Path]) -> str:
+        if lost := next((path for path in paths if not path.is_file()), None):
+            raise InputError(f"{lost} is missing, and only it holds these columns. Copy the whole folder.")
+        return scan(paths)
+
+    table, keys, bulky = BULKY_VIEWS[name]
+    if table == "tasks":
+        sources = [whole([Layout(output).tasks])]
+    else:
+        sources = [
+            f"{whole(paths)}, (FROM trees WHERE tree = {literal(tree)})"
+            for tree, paths in stored_files(connection, output, table).items()
+        ]
+    if not sources:
+        raise InputError(f"There are no {table} yet. `rollmill status` says how far the run is.")
+    selects = (f"SELECT {', '.join(keys + bulky)} FROM {source}" for source in sources)
+    connection.execute(f"CREATE OR REPLACE TEMP VIEW {name} AS {' UNION ALL '.join(selects)}")
+
+
+def stored_files(connection: Connection, output: Path, table: str) -> dict[str, list[Path]]:
+    """By tree, the files that the table was copied from."""
+    query = f"SELECT tree, list(path) FROM files WHERE table_name = {literal(table)} GROUP BY tree"
+    return {tree: [output / path for path in paths] for tree, paths in connection.execute(query).fetchall()}
+
+
+@contextmanager
+def _connect(threads: int) -> Iterator[Connection]:
+    """An empty session that keeps to the memory limit and downloads nothing."""
+    with tempfile.TemporaryDirectory(prefix="rollmill-") as spill:
+        settings: dict[str, Any] = {
+            "threads": threads,
+            "memory_limit": MEMORY_LIMIT,
+            "temp_directory": spill,
+            "autoinstall_known_extensions": False,
+        }
+        with duckdb.connect(config=settings) as connection:
+            connection.execute("SET enable_progress_bar = false; SET python_enable_replacements = false")
+            yield connection
+
+
+def literal(value: object) -> str:
+    if value is None:
+        return "NULL"
+    if isinstance(value, int | float):
+        return str(value)
+    if isinstance(value, list):
+        return f"[{', '.join(map(literal, value))}]"
+    text = str(value).encode(errors="replace").decode()  # an argument may hold bytes that are not UTF-8
+    return " || chr(0) || ".join("'" + part.replace("'", "''") + "'" for part in text.split("\0"))
+
+
+def scan(paths: Iterable[Path]) -> str:
+    """Exactly these parquet files, whatever their folders are called."""
+    patterns = []
+    for path in paths:
+        open_table(path).close()  # DuckDB would read a damaged or newer file without a word
+        patterns.append(glob.escape(str(path.absolute())))
+    return f"read_parquet({literal(patterns)}, hive_partitioning = false, union_by_name = true)"
+
+
+def statement(name: str) -> str:
+    return files("rollmill.report").joinpath("sql", f"{name}.sql").read_text(encoding="utf-8")
+
+
+def distinct_names(cursor: Connection) -> list[str]:
+    """The result's column names. A join may repeat one, which then gets its position as a suffix."""
+    names: list[str] = []
+    for name, *_ in cursor.description:
+        while name in names:
+            name += f"_{len(names)}"
+        names.append(name)
+    return names
+
+
+def records(connection: Connection, query: str) -> list[dict[str, Any]]:
+    cursor = connection.execute(query)
+    names = distinct_names(cursor)
+    return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]

@@ -93,7 +93,7 @@ class PairFigures:
 
 
 @dataclass(frozen=True)
-class Position:
+class PositionCount:
     position: int  # in a selector's prompt, from 1
     chosen: int
     expected: float  # of a selector with no bias
@@ -114,7 +114,7 @@ class SelectorFigures:
     spoiled: int  # and the reverse
     matches: int  # prompts
     fallbacks: int  # matches that the vote decided, as no reply named a candidate
-    positions: list[Position]
+    positions: list[PositionCount]
     favoured: int | None  # a position that is chosen more often than chance explains
 
 

@@ -1,24 +1,40 @@
-"""A run's results, for scripts and notebooks."""
+"""Reads a run's results, finished or not, for `rollmill show`, `rollmill sql`, scripts and notebooks."""
 
+import csv
 import re
+import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import duckdb
+import msgspec
+from rich.console import Console
+from rich.text import Text
 
 from rollmill.core.errors import InputError, suggest
 from rollmill.core.plan import Plan
+from rollmill.core.progress import say
 from rollmill.core.task import Task
-from rollmill.report.duck import Connection, literal
-from rollmill.report.reader import VIEWS, add_view, refuse_damage
+from rollmill.report.catalog import (
+    BULKY_VIEWS,
+    Connection,
+    add_bulky_view,
+    distinct_names,
+    literal,
+    open_catalog,
+    refuse_damage,
+    write_catalog,
+)
 from rollmill.report.stories import Story, read_prompts, read_stories
-from rollmill.report.unfinished import open_tables, unfinished_run
+from rollmill.report.terminal import plain_table, printable
 from rollmill.report.views import View, group_view, sample_view, task_list, task_view
 from rollmill.store.layout import Layout
-from rollmill.store.runs import Run
+from rollmill.store.runs import Run, awaited_files, read_run
 from rollmill.store.secrets import revealed
 from rollmill.store.tables import read_rows
 
@@ -26,7 +42,13 @@ if TYPE_CHECKING:
     import polars as pl
 
 LISTED_TASKS = 20
-QUERY_THREADS = 4
+# A user's query may sort or group long texts, which the report's own never do.
+QUERY_THREADS, QUERY_MEMORY = 4, "1GB"
+TABLE_ROWS = 200
+CELL_CHARACTERS = 2000
+# Wide enough that a table sent to a file or a pager is never squeezed.
+PIPED_COLUMNS = 10_000
+_json = msgspec.json.Encoder(decimal_format="number", enc_hook=str)
 
 
 class Results:
@@ -87,12 +109,13 @@ def ready_for(query: str, folder: Path) -> Iterator[Connection]:
     if any("\ud800" <= character <= "\udfff" for character in query):
         raise InputError("The query is not valid UTF-8.")
     with open_tables(folder, QUERY_THREADS) as connection:
+        connection.execute(f"SET memory_limit = '{QUERY_MEMORY}'")
         try:
             if not duckdb.extract_statements(query):
                 raise InputError("The query is empty.")
-            for view in VIEWS:
+            for view in BULKY_VIEWS:
                 if re.search(rf"\b{view}\b", query, re.IGNORECASE):
-                    add_view(connection, folder, view)
+                    add_bulky_view(connection, folder, view)
             yield connection
         except duckdb.Error as error:
             refuse_damage(error, folder)
@@ -101,7 +124,7 @@ def ready_for(query: str, folder: Path) -> Iterator[Connection]:
 
 def _whereabouts(complaint: str) -> str:
     missing = re.search(r'column (?:named )?"(\w+)"', complaint)
-    homes = [view for view, held in VIEWS.items() if missing and missing[1] in held.bulky]
+    homes = [view for view, held in BULKY_VIEWS.items() if missing and missing[1] in held.bulky]
     return f"\nThat column is in the table {homes[0]}." if homes else ""
 
 
@@ -188,3 +211,101 @@ def _sample_at(story: Story, path: str) -> str:
         some = ", ".join(list(sampled)[:8])
         raise InputError(f"Task {story.task_id} has no sample at '{path}'. Its paths start: {some}.")
     return sampled[path]
+
+
+def unfinished_run(output: Path) -> Run | None:
+    """The latest run, if the catalog is missing or the run has tables that are to replace it."""
+    layout = Layout(output)
+    if not (run := read_run(layout)) or not layout.catalog.is_file():
+        return run
+    awaited = awaited_files(layout, run)
+    return run if layout.catalog in awaited and layout.tasks not in awaited else None
+
+
+@contextmanager
+def open_tables(output: Path, threads: int = 1) -> Iterator[Connection]:
+    """The catalog or, until it is built, a temporary one of the tables that are finished."""
+    layout = Layout(output)
+    if not (run := unfinished_run(output)):
+        if (latest := read_run(layout)) and layout.tasks in awaited_files(layout, latest):
+            say("The latest run has not prepared its tasks, so this reads the results of the one before.")
+        with open_catalog(output, threads) as connection:
+            yield connection
+        return
+    awaited = awaited_files(layout, run)
+
+    def is_ready(path: Path) -> bool:
+        return path not in awaited and path.is_file()
+
+    if not is_ready(layout.tasks):
+        raise InputError(
+            f"The tasks of {output} are not prepared yet. `rollmill status` says how far the run is."
+        )
+    say("The run is not complete, so this reads the tables that exist so far.")
+    with tempfile.TemporaryDirectory(prefix="rollmill-") as folder:
+        path = Path(folder, layout.catalog.name)
+        write_catalog(run.config(output), threads, output=path, is_ready=is_ready)
+        with open_catalog(output, threads, path=path) as connection:
+            yield connection
+
+
+def print_tables(folder: Path) -> None:
+    table = plain_table("Table", "rows", "columns", labels=3)
+    table.columns[1].justify = "right"
+    with open_tables(folder) as connection:
+        for name, rows in connection.execute(
+            "SELECT DISTINCT table_name, estimated_size "
+            "FROM information_schema.tables LEFT JOIN duckdb_tables() USING (table_name) ORDER BY 1"
+        ).fetchall():
+            table.add_row(
+                name, "" if rows is None else f"{rows:,}", ", ".join(connection.table(name).columns)
+            )
+    for name, view in BULKY_VIEWS.items():
+        table.add_row(name, "", ", ".join(view.keys + view.bulky))
+    Console(highlight=False).print(table)
+
+
+def print_table(cursor: Connection) -> None:
+    rows = cursor.fetchmany(TABLE_ROWS + 1)
+    names = _names(cursor)
+    table = plain_table(*map(printable, names), labels=len(names))
+    for position, column in enumerate(table.columns):
+        if any(type(row[position]) in (int, float, Decimal) for row in rows):
+            column.justify = "right"
+    for row in rows[:TABLE_ROWS]:
+        table.add_row(*map(_cell, row))
+    Console(width=None if sys.stdout.isatty() else PIPED_COLUMNS).print(table)
+    if len(rows) > TABLE_ROWS:
+        print(f"Only the first {TABLE_ROWS} rows are shown. --format csv prints all.", file=sys.stderr)
+
+
+def print_csv(cursor: Connection) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(_names(cursor))
+    writer.writerows([_flat(value) for value in row] for row in _rows(cursor))
+
+
+def print_jsonl(cursor: Connection) -> None:
+    names = distinct_names(cursor)
+    for row in _rows(cursor):
+        print(_json.encode(dict(zip(names, row, strict=True))).decode())
+
+
+def _names(cursor: Connection) -> list[str]:
+    return [column[0] for column in cursor.description]
+
+
+def _rows(cursor: Connection) -> Iterator[tuple[Any, ...]]:
+    while batch := cursor.fetchmany(1024):
+        yield from batch
+
+
+def _flat(value: object) -> object:
+    return _json.encode(value).decode() if isinstance(value, list | dict | tuple | bool) else value
+
+
+def _cell(value: object) -> Text:
+    if value is None:
+        return Text("NULL", "dim")
+    text = f"{round(value, 6):.15g}" if isinstance(value, float) and abs(value) > 1e-4 else str(_flat(value))
+    return Text(printable(text[:CELL_CHARACTERS]) + ("…" if len(text) > CELL_CHARACTERS else ""))

@@ -10,8 +10,7 @@ import msgspec
 
 from rollmill.core.episode import Turn
 from rollmill.core.generation import Message
-from rollmill.report.duck import Connection, literal, records
-from rollmill.report.reader import stored_prompts
+from rollmill.report.catalog import Connection, literal, records, scan, stored_files
 
 Part = TypeVar("Part")
 
@@ -130,10 +129,11 @@ def read_prompts(
     connection: Connection, output: Path, tree: str, task_ids: Sequence[str]
 ) -> dict[str, list[Message]]:
     """The messages of each group. There are none if the catalog was copied without its folder."""
-    if not (source := stored_prompts(connection, output, tree)):
+    paths = stored_files(connection, output, "prompts")[tree]
+    if not all(path.is_file() for path in paths):
         return {}
     rows: list[Any] = connection.execute(
-        f"SELECT group_id, messages FROM {source} WHERE {_among(task_ids)}"
+        f"SELECT group_id, messages FROM {scan(paths)} WHERE {_among(task_ids)}"
     ).fetchall()
     return dict(rows)
 

@@ -3,62 +3,49 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from operator import itemgetter
+from statistics import NormalDist
+from typing import Any, Literal
 
 from rollmill.core.config import Config
 from rollmill.core.config.stages import PairSet
-from rollmill.core.plan import Plan, Tree
+from rollmill.core.plan import Plan, Round, Tree
+from rollmill.core.task import TRAIN_SPLIT
 from rollmill.exports.evidence import beats_luck, is_found, is_noise
-from rollmill.report.bills import bills, chat_notes
-from rollmill.report.comparisons import comparisons, stage_gains
-from rollmill.report.duck import Connection, literal, records, statement
+from rollmill.report.catalog import Connection, literal, open_catalog, records, statement
 from rollmill.report.figures import (
+    Comparison,
     Difference,
     Drafts,
     PairFigures,
+    PositionCount,
     Scores,
+    SelectorFigures,
     SplitAudit,
     StageFigures,
     Summary,
     TreeFigures,
 )
-from rollmill.report.headline import headline
-from rollmill.report.notes import notes
-from rollmill.report.reader import open_catalog
-from rollmill.report.selection import with_selectors
-from rollmill.report.statistics import Cluster, accuracy_interval, pass_at_k
+from rollmill.report.findings import bills, chat_notes, headline, notes
+from rollmill.report.statistics import Cluster, accuracy_interval, compare_scores, pass_at_k
 from rollmill.store.atomic import write_json
 from rollmill.store.layout import Layout
 
 Sums = dict[str, Any]
 TRAITS = ("family", "difficulty", "database")
+FALSE_ALARMS = 0.01  # the share of even-handed selectors that are called biased
+FEWEST_EXPECTED = 5  # below which the normal curve is no guide
 
 
 def write_summary(config: Config) -> None:
-    plan = Plan(config)
     with open_catalog(config.output) as connection:
         connection.execute(statement("clustered"))
         (run,) = records(connection, "SELECT rollmill, rule FROM run")
         audit = [SplitAudit(**row) for row in records(connection, statement("audit"))]
         audit.sort(key=lambda each: config.splits.index(each.split))
-        excluded = {each.split: each.tasks - each.runnable for each in audit}
-        slices, stages, pairs = (_by_tree(connection, name) for name in ("slices", "stages", "pair_sets"))
-        trees = [
-            _tree(
-                connection,
-                tree,
-                excluded.get(tree.split, 0),
-                slices[tree.name],
-                stages[tree.name],
-                pairs[tree.name],
-                sum(row["signal"] == "value" for rows in pairs.values() for row in rows),
-                {each.name: each for each in config.pairs},
-            )
-            for tree in plan.trees
-        ]
-        trees = with_selectors(connection, config, trees)
-        compared = list(comparisons(connection, plan))
+        trees = list(_trees(connection, config, audit))
+        compared = list(_comparisons(connection, Plan(config)))
     billed = bills(config)
     costs = [bill.cost for bill in billed if bill.cost is not None]
     summary = Summary(
@@ -74,50 +61,55 @@ def write_summary(config: Config) -> None:
     write_json(Layout(config.output).summary, summary)
 
 
-def _by_tree(connection: Connection, name: str) -> Mapping[str, list[Sums]]:
+def _trees(connection: Connection, config: Config, audit: Sequence[SplitAudit]) -> Iterator[TreeFigures]:
+    slices, stages, pairs = (
+        _by_tree(connection, statement(name)) for name in ("slices", "stages", "pair_sets")
+    )
+    selectors = _by_tree(connection, statement("selectors")) if config.selectors else {}
+    disputed = dict(connection.execute("SELECT tree, count(*) FROM disputed GROUP BY tree").fetchall())
+    excluded = {each.split: each.tasks - each.runnable for each in audit}
+    rules = {each.name: each for each in config.pairs}
+    tests = sum(row["signal"] == "value" for rows in pairs.values() for row in rows)
+    for tree in Plan(config).trees:
+        by: dict[str, dict[str, Scores]] = defaultdict(dict)
+        for (trait, label), rows in itertools.groupby(slices[tree.name], itemgetter("trait", "label")):
+            by[trait][label] = _scores(list(rows))
+        interval = accuracy_of_all = None
+        if scores := by["all"].get(""):
+            clusters = connection.execute(
+                "SELECT sum(accuracy), count(*) FROM clustered "
+                f"WHERE tree = {literal(tree.name)} GROUP BY cluster"
+            ).fetchall()
+            interval = accuracy_interval([Cluster(*row) for row in clusters])
+            accuracy_of_all = round(
+                scores.accuracy * scores.tasks / (scores.tasks + excluded[tree.split]), 12
+            )
+        gains = _stage_gains(connection, tree)
+        yield TreeFigures(
+            tree=tree.name,
+            round=tree.round.name,
+            arm=tree.round.arm,
+            split=tree.split,
+            greedy=tree.greedy,
+            scores=scores,
+            interval=interval,
+            accuracy_of_all=accuracy_of_all,
+            stages=[
+                _stage(row, by["stage"].get(row["stage"]), gains.get(row["stage"]))
+                for row in stages[tree.name]
+            ],
+            by={trait: by[trait] for trait in TRAITS},
+            pair_sets=[_pair_set(row, rules[row["pair_set"]], tests) for row in pairs[tree.name]],
+            selectors=[_selector(row) for row in selectors.get(tree.name, ())],
+            disputed=disputed.get(tree.name, 0),
+        )
+
+
+def _by_tree(connection: Connection, query: str) -> Mapping[str, list[Sums]]:
     rows = defaultdict(list)
-    for row in records(connection, statement(name)):
+    for row in records(connection, query):
         rows[row.pop("tree")].append(row)
     return rows
-
-
-def _tree(
-    connection: Connection,
-    tree: Tree,
-    excluded: int,
-    slices: Sequence[Sums],
-    stages: Sequence[Sums],
-    pairs: Sequence[Sums],
-    tests: int,
-    pair_sets: Mapping[str, PairSet],
-) -> TreeFigures:
-    by: dict[str, dict[str, Scores]] = defaultdict(dict)
-    for (trait, label), rows in itertools.groupby(slices, lambda row: (row["trait"], row["label"])):
-        by[trait][label] = _scores(list(rows))
-    scores = by["all"].get("")
-    clusters = connection.execute(
-        f"SELECT sum(accuracy), count(*) FROM clustered WHERE tree = {literal(tree.name)} GROUP BY cluster"
-    ).fetchall()
-    gains = stage_gains(connection, tree)
-    ((disputed,),) = connection.execute(
-        f"SELECT count(*) FROM disputed WHERE tree = {literal(tree.name)}"
-    ).fetchall()
-    return TreeFigures(
-        tree=tree.name,
-        round=tree.round.name,
-        arm=tree.round.arm,
-        split=tree.split,
-        greedy=tree.greedy,
-        scores=scores,
-        interval=accuracy_interval([Cluster(*row) for row in clusters]) if clusters else None,
-        accuracy_of_all=round(scores.accuracy * scores.tasks / (scores.tasks + excluded), 12)
-        if scores
-        else None,
-        stages=[_stage(row, by["stage"].get(row["stage"]), gains.get(row["stage"])) for row in stages],
-        by={trait: by[trait] for trait in TRAITS},
-        pair_sets=[_pair_set(row, pair_sets[row["pair_set"]], tests) for row in pairs],
-        disputed=disputed,
-    )
 
 
 def _pair_set(row: Sums, rules: PairSet, tests: int) -> PairFigures:
@@ -185,3 +177,67 @@ def _stage(row: Sums, scores: Scores | None, gain: Difference | None) -> StageFi
             for name in ("samples", "extra_samples", "prompt_tokens", "completion_tokens", "uncounted")
         },
     )
+
+
+def _comparisons(connection: Connection, plan: Plan) -> Iterator[Comparison]:
+    """Reads the table that `clustered.sql` makes."""
+    for tree in plan.trees:
+        for kind, other in _rivals(plan, tree.round) if tree.split != TRAIN_SPLIT else ():
+            rows = connection.execute(
+                "SELECT new.cluster, old.accuracy, new.accuracy "
+                "FROM clustered AS new JOIN clustered AS old USING (task_id) "
+                f"WHERE new.tree = {literal(tree.name)} "
+                f"AND old.tree = {literal(Tree(other, tree.split, tree.greedy).name)}"
+            ).fetchall()
+            if rows:
+                yield Comparison(
+                    kind=kind,
+                    round=tree.round.name,
+                    against=other.name,
+                    split=tree.split,
+                    greedy=tree.greedy,
+                    **vars(compare_scores(rows)),
+                )
+
+
+def _stage_gains(connection: Connection, tree: Tree) -> dict[str, Difference]:
+    """Each later stage against the one that answered the same task before it. Reads `clustered` too."""
+    rows = connection.execute(
+        "SELECT stage, cluster, lag(scores.accuracy) OVER (PARTITION BY task_id ORDER BY position) AS draft, "
+        "scores.accuracy FROM scores JOIN stages USING (stage) JOIN clustered USING (tree, task_id) "
+        f"WHERE tree = {literal(tree.name)} QUALIFY draft IS NOT NULL ORDER BY position"
+    ).fetchall()
+    return {
+        stage: compare_scores(row[1:] for row in own)
+        for stage, own in itertools.groupby(rows, lambda row: row[0])
+    }
+
+
+def _rivals(plan: Plan, round_: Round) -> Iterator[tuple[Literal["previous", "first", "arms"], Round]]:
+    if round_ != plan.rounds[0]:
+        yield "previous", round_.previous
+    if round_.index > 1:
+        yield "first", Round(0)
+    for earlier in itertools.takewhile(lambda each: each != round_, plan.rounds):
+        if earlier.index == round_.index:
+            yield "arms", earlier
+
+
+def _selector(row: Sums) -> SelectorFigures:
+    places = row.pop("positions") or []
+    positions = [
+        PositionCount(each["position"], each["chosen"], round(each["expected"], 6)) for each in places
+    ]
+    return SelectorFigures(**row, positions=positions, favoured=_favoured(places))
+
+
+def _favoured(places: Sequence[dict[str, Any]]) -> int | None:
+    """The order is shuffled, so a selector that goes by content, well or badly, picks each place alike."""
+    excess = {
+        each["position"]: (each["chosen"] - each["expected"] - 0.5) / math.sqrt(each["variance"])
+        for each in places
+        if each["expected"] >= FEWEST_EXPECTED
+    }
+    if not excess or max(excess.values()) < NormalDist().inv_cdf(1 - FALSE_ALARMS / len(excess)):
+        return None
+    return int(max(excess, key=excess.__getitem__))

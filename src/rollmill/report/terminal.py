@@ -11,7 +11,7 @@ from rich.text import Text
 
 from rollmill.core.task import TRAIN_SPLIT
 from rollmill.report.figures import Summary, read_summary
-from rollmill.report.headline import gains_in_words
+from rollmill.report.findings import gains_in_words
 from rollmill.report.wording import counted, percent, share
 from rollmill.store.layout import Layout
 

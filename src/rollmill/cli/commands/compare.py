@@ -18,11 +18,10 @@ def compare(
     import msgspec
 
     from rollmill.report import Results
+    from rollmill.report.compare import TwoRuns, print_two_runs, read_finished_run
     from rollmill.report.terminal import printable
-    from rollmill.report.two_runs import TwoRuns, read_run
-    from rollmill.report.two_runs_view import print_two_runs
 
-    runs = TwoRuns(read_run(Results(a).folder), read_run(Results(b).folder))
+    runs = TwoRuns(read_finished_run(Results(a).folder), read_finished_run(Results(b).folder))
     if form == "json":
         print(msgspec.json.format(msgspec.json.encode(list(map(runs.comparison, runs.trees)))).decode())
     else:

@@ -16,7 +16,7 @@ def estimate(
     from rollmill.core.config import load_config
     from rollmill.core.cores import usable_cores
     from rollmill.dag.preflight import check_inputs
-    from rollmill.report.bills import bills, same_account
+    from rollmill.report.findings import bills, same_account
     from rollmill.report.wording import money
     from rollmill.rollout import estimate as costing
 

@@ -19,14 +19,13 @@ def sql(
     ] = "table",
 ) -> None:
     """Query a run's tables."""
-    from rollmill.report import rows
-    from rollmill.report.results import Results, ready_for
+    from rollmill.report.results import Results, print_csv, print_jsonl, print_table, print_tables, ready_for
 
     folder = Results(results).folder
     if query is None:
-        rows.print_tables(folder)
+        print_tables(folder)
         return
-    printers = {"table": rows.print_table, "csv": rows.print_csv, "jsonl": rows.print_jsonl}
+    printers = {"table": print_table, "csv": print_csv, "jsonl": print_jsonl}
     text = sys.stdin.read() if query == "-" else query
     with ready_for(text, folder) as connection:
         printers[form](connection.execute(text))

@@ -1,5 +1,4 @@
 -- One row for each thing that a count in the report counts. `case_id` names the count.
-CREATE VIEW cases AS
 WITH judged AS (
     SELECT node.*, verdict, node.sample_id IS NOT NULL AS ran
     FROM nodes AS node

@@ -1,5 +1,4 @@
 -- The tasks of each tree whose final answers mostly agree on one wrong result. One sample is no agreement.
-CREATE VIEW disputed AS
 WITH wordings AS (
     SELECT leaf.tree, leaf.task_id, result_digest, sum(weight) AS weight,
         count(DISTINCT sample_id) AS samples, min(sample_id) AS sample_id

@@ -65,7 +65,6 @@ def test_encodings_line_ends_and_blank_lines_change_nothing(read, write):
         for line_end in ("\n", "\r\n", "\r"):
             text = f"\n{write(ROWS)}\n\n".replace("\n", line_end)
             assert fields(read(text.encode(encoding))) == ROWS
-            assert fields(read(text.encode(encoding), expect=())) == ROWS
 
 
 @pytest.mark.parametrize(
@@ -107,8 +106,8 @@ def test_records_know_the_line_on_which_they_start(read, name, lines):
 
 def test_parquet_counts_rows(tmp_path):
     pq.write_table(pa.Table.from_pylist(ROWS), path := tmp_path / "tasks")
-    assert fields(read_records(path)) == ROWS
-    assert read_records(path)[1].where == f"{path}, row 2"
+    assert fields(read_records(path, expect=["question"])) == ROWS
+    assert read_records(path, expect=["question"])[1].where == f"{path}, row 2"
 
 
 def test_names_are_found_in_any_spelling_and_kept_as_written(read):
@@ -149,7 +148,7 @@ def test_a_pipe_is_read_whole_but_refused_as_a_task_file_which_is_read_often():
     with os.fdopen(reading):
         with pytest.raises(InputError, match="is a pipe"):
             task_records(DataSource(split="train", path=f"/dev/fd/{reading}"))
-        assert fields(read_records(Path(f"/dev/fd/{reading}"))) == ROWS
+        assert fields(read_records(Path(f"/dev/fd/{reading}"), expect=["question"])) == ROWS
 
 
 @pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
@@ -176,7 +175,7 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path, text, encoding)
     with pytest.raises(InputError, match=r"tasks\.csv, line 3: the byte .* not UTF-8.*`encoding: cp1250`"):
         task_records(DataSource(split="train", path=path))
     with pytest.raises(InputError, match=r"line 3: .* save the file as UTF-8\.$"):
-        read_records(path)
+        read_records(path, expect=["question"])
     for saved in (encoding, "utf-8-sig", "utf-16"):
         path.write_text(table, saved)
         records = task_records(DataSource(split="train", path=path, encoding=encoding))
@@ -194,7 +193,7 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path, text, encoding)
 def test_bytes_that_do_not_fit_the_encoding_are_refused(tmp_path, content, encoding, complaint):
     (tmp_path / "rows").write_bytes(content)
     with pytest.raises(InputError, match=complaint):
-        read_records(tmp_path / "rows", encoding=encoding)
+        read_records(tmp_path / "rows", expect=["question"], encoding=encoding)
 
 
 @pytest.mark.parametrize("name", ["ansi-polish", "base64", "", "a\0"])

@@ -199,6 +199,13 @@ def test_a_description_that_is_not_utf8_loads_and_only_lost_letters_are_reported
     assert ("Schools.csv, line 2 is not UTF-8" in capsys.readouterr().err) == note.isalpha()
 
 
+@pytest.mark.parametrize("separator", ",;\t")
+def test_a_description_file_may_have_a_title_and_any_separator(schools, separator):
+    text = f"Our columns\n\n{HEADER}City,,the town,,\n".replace(",", separator)
+    (schools.parent / "database_description/Schools.csv").write_text(text)
+    assert "City TEXT, -- the town;" in schema(schools)
+
+
 def test_a_description_file_without_its_header_is_named(schools):
     (schools.parent / "database_description/Schools.csv").write_text("City,a town\n")
     with pytest.raises(InputError, match=r"Schools\.csv, line 1: no `original_column_name`"):

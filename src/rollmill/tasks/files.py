@@ -1,4 +1,8 @@
-"""People's files of rows: JSON, JSONL, CSV, TSV, parquet or lines, as records that know their place."""
+"""People's files of rows: JSON, JSONL, CSV, TSV, parquet or lines, as records that know their place.
+
+The `csv` and `json` modules do the parsing. DuckDB's `read_csv` would also find a table's header, but it
+takes the header and the rows above a too wide one for a title, and drops them without a word.
+"""
 
 import csv
 import functools
@@ -15,6 +19,11 @@ from rollmill.core.errors import InputError
 from rollmill.core.text import decode
 
 MAX_TEXT_BYTES = 1 << 30
+MAX_CELL_CHARACTERS = 1 << 26
+HEADER_WITHIN_LINES = 50
+
+Dialect = type[csv.Dialect]
+Rows = Iterator[tuple[int, list[str]]]  # a table's cells, with the line on which each row starts
 
 _PARQUET = b"PAR1"
 _NOT_RECORDS = {
@@ -28,6 +37,18 @@ _NOT_RECORDS = {
 _GAP = re.compile(r"(?:[\s\ufeff\x1a]+|(?:#|//)[^\n]*)*+")
 _JSON_START = re.compile(r'\{\s*["\'}]|\[\s*(?:[\[\]{"\d/]|(?:null|NaN|true|false)\s*[,\]]|$)|\{\s*$')
 _MARKDOWN_FENCE = re.compile(r"(\s*+)```\w*(\n.*\n)```\s*+", re.DOTALL)
+_DIALECTS = [type("Spaced", (csv.excel,), {"delimiter": each, "skipinitialspace": True}) for each in ",\t;|"]
+_NAME = re.compile(r"[^\W\d][\w -]{0,63}")
+
+
+class NoHeaderError(InputError):
+    """Its catcher may know a way out."""
+
+
+@functools.lru_cache(maxsize=4096)
+def column_key(name: str) -> str:
+    """Equal for `db_id`, `DB ID` and `dbId`."""
+    return re.sub(r"[\s_\ufeff-]", "", name).casefold()
 
 
 class _Object(dict[str, Any]):
@@ -79,7 +100,7 @@ class Record:
 def read_records(
     path: Path,
     *,
-    expect: Collection[str] = (),
+    expect: Collection[str],
     bare: str | None = None,
     is_plain: Callable[[list[str]], bool] | None = None,
     encoding: str = "utf-8",
@@ -103,8 +124,9 @@ def read_records(
         return [
             Record(path, at, {bare: line}) for at, line in enumerate(lines if lines[-1] else lines[:-1], 1)
         ]
-    rows = delimited_rows(path, text, expect) if first < len(text) else ()
-    return [Record(path, line, fields) for line, fields in rows]
+    return (
+        list(_table_records(path, _csv_rows(path, text.rstrip("\x1a"), expect))) if first < len(text) else []
+    )
 
 
 def _content(path: Path) -> bytes:
@@ -176,7 +198,7 @@ def _decode_fields(
 
 def _unwrapped(records: list[Record], wanted: set[str]) -> list[Record]:
     """Opens `{"data": [...]}`."""
-    if len(records) != 1 or not wanted or wanted & records[0].by_key().keys():
+    if len(records) != 1 or wanted & records[0].by_key().keys():
         return records
     (wrapper,) = records
     lists = [
@@ -194,102 +216,79 @@ def _skip_gap(text: str, position: int) -> int:
     return gap.end() if gap else position
 
 
-DELIMITERS = ",\t;|"
-HEADER_WITHIN_LINES = 50
-MAX_CELL_CHARACTERS = 1 << 26
-
-
-class NoHeaderError(InputError):
-    """Its catcher may know a way out."""
-
-
-@functools.lru_cache(maxsize=4096)
-def column_key(name: str) -> str:
-    """Equal for `db_id`, `DB ID` and `dbId`."""
-    return re.sub(r"[\s_\ufeff-]", "", name).casefold()
-
-
-def delimited_rows(path: Path, text: str, expect: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row that is not blank, with the line on which it starts."""
+def _csv_rows(path: Path, text: str, expect: Collection[str]) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
-    lines = list(io.StringIO(text.rstrip("\x1a")))
-    start, delimiter, header = _find_header(path, lines, expect)
+    lines = list(io.StringIO(text))
+    start, dialect, header = find_header(path, lines, expect)
+    yield start + 1, header
+    start += 1
+    while start < len(lines):
+        first, reader = (
+            start,
+            csv.reader(map(lines.__getitem__, range(start, len(lines))), dialect, strict=True),
+        )
+        try:
+            for cells in reader:
+                yield start + 1, [cell if "\n" in cell else cell.strip() for cell in cells]
+                start = first + reader.line_num
+        except csv.Error as error:
+            if (loose := _loosely_quoted(lines[start].rstrip("\n"), dialect)) is None:
+                raise InputError(
+                    f"{path}, line {start + 1}: a quoted cell does not end properly ({error}). "
+                    'Write " inside one as "".'
+                ) from None
+            yield start + 1, [cell.strip() for cell in loose]
+            start += 1
+
+
+def find_header(path: Path, lines: list[str], expect: Collection[str]) -> tuple[int, Dialect, list[str]]:
+    """The index, dialect and cells of the first line with the most expected names, then the most names."""
+    wanted, best, found = set(map(column_key, expect)), (1, 0), None
+    for position, line in enumerate(lines[:HEADER_WITHIN_LINES]):
+        for dialect in _DIALECTS:
+            cells = [cell.strip() for cell in next(csv.reader([line[:100_000]], dialect), [])]
+            known = wanted.intersection(map(_cell_key, cells))
+            if (
+                score := (len(known), len(known.union(map(column_key, filter(_NAME.fullmatch, cells)))))
+            ) > best:
+                best, found = score, (position, dialect, cells)
+    if found is None:
+        raise NoHeaderError(
+            f"{path}, line 1: not JSON or parquet, and its first {HEADER_WITHIN_LINES} lines hold no CSV or "
+            f"TSV header naming one of the columns {', '.join(dict.fromkeys(expect))}."
+        )
+    return found
+
+
+def _loosely_quoted(line: str, dialect: Dialect) -> list[str] | None:
+    """Two breaches of the quoting rules are harmless: padding after a quote, and TSV that quotes nothing."""
+    delimiter, quoted = dialect.delimiter, r'"(?:[^"]|"")*+"'
+    cell = rf' *(?:{quoted} *|[^"{delimiter}][^{delimiter}]*+|)'
+    if re.fullmatch(rf"(?:(?>{cell})[{delimiter}])*+{cell}", line):
+        return next(csv.reader([line], dialect))
+    return line.split("\t") if delimiter == "\t" and line.count('"') % 2 == 0 else None
+
+
+def _table_records(path: Path, rows: Rows) -> Iterator[Record]:
+    """The first row is the header. Blank rows and repeats of the header are passed over."""
+    line, header = next(rows)
     keys = [column_key(name) for name in header if name]
     uses = Counter(keys)
     if repeated := next((name for name in header if name and uses[column_key(name)] > 1), None):
-        raise InputError(f"{path}, line {start + 1}: two columns are named {repeated!r}. Rename one.")
+        raise InputError(f"{path}, line {line}: two columns are named {repeated!r}. Rename one.")
     width = max(position for position, name in enumerate(header, 1) if name)
-    for line, cells in _rows(path, lines, start + 1, delimiter):
+    for line, cells in rows:
         filled = [cell for cell in cells if cell]
         if not filled or (len(filled) == len(keys) and list(map(_cell_key, filled)) == keys):
             continue
         if any(cells[width:]):
             raise InputError(
                 f"{path}, line {line}: {len(cells)} cells under a header of {width}. "
-                f"Put double quotes around a cell that holds {delimiter!r}."
+                "Put double quotes around a cell that holds the separator."
             )
-        yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
-
-
-def _find_header(path: Path, lines: list[str], expect: Collection[str]) -> tuple[int, str, list[str]]:
-    """The first line with the most expected names or, if none are expected, with the most names."""
-    wanted, best, found = set(map(column_key, expect)), 0, None
-    for position, line in enumerate(lines[:HEADER_WITHIN_LINES]):
-        for delimiter in DELIMITERS:
-            cells = [cell.strip() for cell in next(csv.reader([line[:100_000]], _dialect(delimiter)), [])]
-            names = {column_key(cell) for cell in cells if re.fullmatch(r"[^\W\d][\w -]{0,63}", cell)}
-            names |= wanted.intersection(map(_cell_key, cells))  # such as `label.text`
-            score = len(names) if not wanted or names & wanted else 0
-            score += 1000 * len(names & wanted)
-            if score > best:
-                best, found = score, (position, delimiter, cells)
-        if found and len([name for name in found[2] if name]) > 1 and not wanted:
-            break
-    if found is None:
-        naming = f" naming one of the columns {', '.join(dict.fromkeys(expect))}" if wanted else ""
-        raise NoHeaderError(
-            f"{path}, line 1: not JSON or parquet, and its first {HEADER_WITHIN_LINES} lines hold no CSV or "
-            f"TSV header{naming}."
-        )
-    return found
-
-
-def _rows(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    while start < len(lines):
-        reader = csv.reader(
-            map(lines.__getitem__, range(start, len(lines))), _dialect(delimiter), strict=True
-        )
-        first = start
-        try:
-            for cells in reader:
-                yield start + 1, [cell if "\n" in cell else cell.strip() for cell in cells]
-                start = first + reader.line_num
-        except csv.Error as error:
-            yield start + 1, _loosely_quoted(path, lines, start, delimiter, error)
-            start += 1
-
-
-def _loosely_quoted(path: Path, lines: list[str], start: int, delimiter: str, error: csv.Error) -> list[str]:
-    """Two breaches of the quoting rules are harmless: padding after a quote, and TSV that quotes nothing."""
-    quoted = r'"(?:[^"]|"")*+"'
-    cell = rf' *(?:{quoted} *|[^"{delimiter}][^{delimiter}]*+|)'
-    if re.fullmatch(rf"(?:(?>{cell})[{delimiter}])*+{cell}", line := lines[start].rstrip("\n")):
-        return [cell.strip() for cell in next(csv.reader([line], _dialect(delimiter)))]
-    if delimiter == "\t" and line.count('"') % 2 == 0:
-        return [cell.strip() for cell in line.split("\t")]
-    raise InputError(
-        f'{path}, line {start + 1}: a quoted cell does not end properly ({error}). Write " inside one as "".'
-    ) from None
-
-
-@functools.cache
-def _dialect(separator: str) -> type[csv.Dialect]:
-    class Spaced(csv.excel):
-        delimiter = separator
-        skipinitialspace = True
-
-    return Spaced
+        yield Record(path, line, {name: cell for name, cell in zip(header, cells, strict=False) if name})
 
 
 def _cell_key(cell: str) -> str:
+    """A long cell is no name, and would fill `column_key`'s cache."""
     return column_key(cell) if len(cell) < 64 else cell

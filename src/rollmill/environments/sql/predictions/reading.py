@@ -128,7 +128,7 @@ def _replies_to(tasks: Sequence[Task], path: Path) -> list[list[Reply]]:
 def _gold_file_tasks(source: DataSource) -> list[Task]:
     """The file that the official graders take: on each line a query, a tab and a database."""
     locator, tasks = Locator(source), list[Task]()
-    for line in read_records(source.path, bare=ALONE, is_plain=lambda _: True):
+    for line in read_records(source.path, expect=(), bare=ALONE, is_plain=lambda _: True):
         if not (text := str(line.fields.get(ALONE, line.fields)).strip()):
             continue
         gold, tab, name = text.rpartition("\t")

@@ -12,7 +12,7 @@ from typing import Any
 from rollmill.core.errors import InputError
 from rollmill.core.progress import say
 from rollmill.core.text import read_text
-from rollmill.tasks.files import column_key
+from rollmill.tasks.files import NoHeaderError, column_key, find_header
 
 _WAY_OUT = "Repair it, or set `schema_text: {descriptions: false}`."
 _BOILERPLATE = re.compile(r"common\s?sense (?:evidence|reasoning)\s?:?", re.IGNORECASE)
@@ -105,14 +105,18 @@ def _table_notes(path: Path) -> Iterator[tuple[ColumnName, list[str]]]:
     if lost := re.search("[\udc80-\udcff]", text):  # no grade rests on a description, so the run goes on
         line = text.count("\n", 0, lost.start()) + 1
         say(f"Warning: {path}, line {line} is not UTF-8, so prompts lack some characters. Save it as UTF-8.")
+    if not text.strip(",\r\n"):
+        return
+    lines = list(io.StringIO(text, newline=None))
     try:
-        rows = [row for row in csv.reader(io.StringIO(text, newline=None)) if any(row)]
+        start, dialect, names = find_header(path, lines, ["original_column_name"])
+        rows = list(csv.reader(lines[start + 1 :], delimiter=dialect.delimiter))
+    except NoHeaderError:
+        raise InputError(f"{path}, line 1: no `original_column_name` in the header. {_WAY_OUT}") from None
     except csv.Error as error:
         raise InputError(f"{path}: not valid CSV: {error}. {_WAY_OUT}") from None
-    header = [column_key(name) for name in rows[0]] if rows else []
-    if rows and "originalcolumnname" not in header:
-        raise InputError(f"{path}, line 1: no `original_column_name` in the header. {_WAY_OUT}")
-    for row in rows[1:]:
+    header = list(map(column_key, names))
+    for row in (row for row in rows if "".join(row).strip()):  # BIRD's rows may be wider than their header
         cells = dict(zip(header, row, strict=False))
         notes = [cells.get(key, "") for key in ("columnname", "columndescription", "valuedescription")]
         yield column_name(path.stem, cells.get("originalcolumnname", "")), notes

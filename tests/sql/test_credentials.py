@@ -41,6 +41,8 @@ def credentials(path):
         ),
         *((name, "x", True) for name in ("refreshToken", "secret_key", "aws_access_key_id", "password2")),
         *((name, "a81f0c2e9b", True) for name in ("key", "stripe_key", "user_pass", "salt", "session_id")),
+        *((name, "a81f0c2e9b", True) for name in ("dbpass", "SMTPPASS", "adminpwd", "rootpw")),
+        ("compass", "northwest", False),
         ("note", "postgresql://ann:pw@host/db", True),
         ("config", '{"api_key": "abc"}', True),
         *(

@@ -16,13 +16,16 @@ _CREDENTIAL = re.compile(
     r"|token(?![is])"
     r"|(?:api|access|auth|priv|private|licen[sc]e|ssh|signing|encryption|session) ?(?:key|tokens)"
     r"|(?:auth|recovery|backup|reset|security|verification) ?code|connection ?string"
-    r"|\b(?:pwd?|pswd|senha|pin|t?otp|jwt|cv[vc]|bearer)\b"
+    r"|\b(?:pwd?|senha|pin|t?otp|jwt|cv[vc]|bearer)\b|ps?wd\b"
 )
 _ABOUT_ONE = re.compile(
     r"^(?:has|is|num|max|n) | (?:at|on|date|time|changed|expires|expiry|count|length|limit|type|status|name"
     r"|identity|required)$"
 )
-_MAYBE = re.compile(r"(?:\b(?:keys?|pass|salt|auth|authorization|tokens|cookie|session(?: id)?)|^hash)$")
+_MAYBE = re.compile(
+    r"(?:\b(?:keys?|salt|auth|authorization|tokens|cookie|session(?: id)?)|^hash"
+    r"|\b(?!(?:by|com|over|under|sur|tres)pass)\w*(?:pass|pw))$"  # also run together, as in `dbpass`
+)
 _HOLDER = re.compile(r"(?:\b(?:value|val)|^(?:data|content))$")
 _KNOWN_FORM = re.compile(
     r"\b(?:[sr]k[-_](?:live|test|proj|ant)[-_]|sk-(?=\w{20})|gh[pousr]_|github_pat_|glpat-|xox[abpr]-)[\w-]{8}"

@@ -28,7 +28,7 @@ from rollmill.environments.sql.schema.structure import Column, Table, quoted, re
 from rollmill.environments.sql.schema.words import search_terms, words
 from rollmill.store.cache import RowCache
 
-SEARCH_VERSION = 2  # raise it when the same database and question could give other values
+SEARCH_VERSION = 3  # raise it when the same database and question could give other values
 MIN_THREADED_BYTES = 10_000_000
 THREAD_MB = 1000  # what the search of one column may take
 

@@ -17,6 +17,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from shutil import which
 
+from rollmill.core.errors import InfrastructureError
 from rollmill.engines.gpus import visible_gpus
 
 ENGINE_PACKAGES = ("torch", "transformers", "accelerate", "pydantic", "msgspec", "jinja2", "yaml")
@@ -58,7 +59,7 @@ def _steps(scratch: Path, device: str, vllm: str | None) -> list[CheckStep]:
         return CheckStep(name, packages, partial(_call, module, function, scratch / name, device, *arguments))
 
     return [
-        step("device", ("torch",), "device", "check_device"),
+        CheckStep("device", ("torch",), partial(_check_device, device)),
         *(
             step(f"engine-{dtype}", ENGINE_PACKAGES, "sampling", "check_transformers", dtype)
             for dtype in ("float32", "bfloat16")
@@ -75,6 +76,18 @@ def _steps(scratch: Path, device: str, vllm: str | None) -> list[CheckStep]:
             else []
         ),
     ]
+
+
+def _check_device(device: str) -> str:
+    import torch
+
+    torch.set_num_threads(1)  # more only slow so small a model down
+    if device == "cpu":
+        return f"there is no GPU, so the same steps run on the CPU, with torch {torch.__version__}"
+    if not torch.cuda.is_available():
+        raise InfrastructureError(f"There is a GPU, but torch {torch.__version__} cannot use it.")
+    gibibytes = torch.cuda.mem_get_info()[1] / 2**30
+    return f"{torch.cuda.get_device_name()}, {gibibytes:.0f} GiB, with torch {torch.__version__}"
 
 
 def _call(module: str, function: str, *arguments: object) -> str:

@@ -17,6 +17,7 @@ from rollmill.core.task import Task
 from rollmill.environments.sql.schema import values
 from rollmill.environments.sql.schema.structure import read_tables
 from rollmill.environments.sql.schema.text import with_schema_text
+from rollmill.environments.sql.schema.values import find_examples
 from rollmill.environments.sql.schema.words import words
 from support.task_files import CARS, PETS, make_database
 
@@ -100,7 +101,7 @@ def test_columns_are_searched_side_by_side_and_counted(tasks, monkeypatch, capsy
 
     def meeting(*arguments):
         together.wait()
-        return values.find_examples(*arguments)
+        return find_examples(*arguments)
 
     monkeypatch.setattr(values, "find_examples", meeting)
     monkeypatch.setattr(progress, "REPORT_EVERY_S", 0)

@@ -156,7 +156,7 @@ _BIRD_SUFFIX = re.compile(r"[ \t]?-----\sbird\s-----(.*)", re.DOTALL)
 _REMARKS = ("#", "//", "```")
 
 
-class Answer(NamedTuple):
+class PredictedQuery(NamedTuple):
     where: str
     sql: str | None
     db_id: str | None = None  # the database that the file says it is for
@@ -191,7 +191,7 @@ def read_answers(path: Path, tasks: Sequence[Task], records: list[Record] | None
     return [answer.sql for answer in answers]
 
 
-def answer_in(record: Record, advice: str = "", asked: Collection[str] = ()) -> Answer:
+def answer_in(record: Record, advice: str = "", asked: Collection[str] = ()) -> PredictedQuery:
     fields = record.by_key()
     name = next((key for key in map(column_key, (*PREDICTION_COLUMNS, ALONE)) if key in fields), None)
     if name is None:
@@ -217,7 +217,7 @@ def answer_records(path: Path, columns: Sequence[str] = PREDICTION_COLUMNS) -> l
 
 def _answers(
     path: Path, records: list[Record], tasks: Sequence[Task], asked: Collection[str]
-) -> list[Answer]:
+) -> list[PredictedQuery]:
     if all(ALONE in record.fields and not record.item for record in records):
         return _from_lines([answer_in(record) for record in records], tasks)
     if len(records) == 1 and _is_keyed(records[0]):
@@ -256,10 +256,10 @@ def _with_whole_lists(records: list[Record]) -> list[Record]:
     return lists
 
 
-def _from_lines(lines: list[Answer], tasks: Sequence[Task]) -> list[Answer]:
+def _from_lines(lines: list[PredictedQuery], tasks: Sequence[Task]) -> list[PredictedQuery]:
     """A blank line is a missing answer, unless the file has a full set of answers without it."""
 
-    def is_filled(line: Answer) -> bool:
+    def is_filled(line: PredictedQuery) -> bool:
         return bool((line.sql or "").strip() or line.db_id)
 
     while len(lines) > len(tasks) and not is_filled(lines[-1]):
@@ -269,11 +269,11 @@ def _from_lines(lines: list[Answer], tasks: Sequence[Task]) -> list[Answer]:
     for answer in filled if len(filled) >= len(tasks) else lines:
         sql, tab, last = (answer.sql or "").rstrip().rpartition("\t")
         names_database = tab and last.casefold() in databases and not answer.db_id
-        answers.append(Answer(answer.where, sql, last) if names_database else answer)
+        answers.append(PredictedQuery(answer.where, sql, last) if names_database else answer)
     return answers
 
 
-def _from_keys(path: Path, answers: list[Answer], tasks: Sequence[Task]) -> list[Answer]:
+def _from_keys(path: Path, answers: list[PredictedQuery], tasks: Sequence[Task]) -> list[PredictedQuery]:
     """By task id, else by position, else in the file's order, as BIRD's grader reads it."""
     positions = [_position(answer.key or "") for answer in answers]
     are_ids = {task.task_id for task in tasks}.issuperset(answer.key for answer in answers)
@@ -292,8 +292,8 @@ def _from_keys(path: Path, answers: list[Answer], tasks: Sequence[Task]) -> list
     return _placed(path, dict(zip(map(str, positions), answers, strict=True)), [*map(str, range(len(tasks)))])
 
 
-def _by_id(path: Path, answers: list[Answer], tasks: Sequence[Task]) -> list[Answer]:
-    ids, by_id = dict.fromkeys(task.task_id for task in tasks), dict[str, Answer]()
+def _by_id(path: Path, answers: list[PredictedQuery], tasks: Sequence[Task]) -> list[PredictedQuery]:
+    ids, by_id = dict.fromkeys(task.task_id for task in tasks), dict[str, PredictedQuery]()
     for answer in sorted(answers, key=lambda each: _position(each.key or "")):  # blame a word before a number
         if answer.key is None or answer.key not in ids:
             raise InputError(
@@ -305,20 +305,20 @@ def _by_id(path: Path, answers: list[Answer], tasks: Sequence[Task]) -> list[Ans
     return _placed(path, by_id, list(ids))
 
 
-def _placed(path: Path, answers: dict[str, Answer], keys: list[str]) -> list[Answer]:
+def _placed(path: Path, answers: dict[str, PredictedQuery], keys: list[str]) -> list[PredictedQuery]:
     if absent := [key for key in keys if key not in answers]:
         say(
             f"Warning: {path} has no entry for {len(absent):,} of {len(keys):,} questions, first for "
             f'"{absent[0]}". They count as no_sql.'
         )
-    return [answers.get(key, Answer(str(path), None)) for key in keys]
+    return [answers.get(key, PredictedQuery(str(path), None)) for key in keys]
 
 
 def _position(key: str) -> int:
     return int(key) if key.isdecimal() and len(key) < 20 else -1
 
 
-def _field(where: str, fields: dict[str, object], key: str, asked: Collection[str]) -> Answer:
+def _field(where: str, fields: dict[str, object], key: str, asked: Collection[str]) -> PredictedQuery:
     """The prediction under `key`, with what the other fields say that it is for."""
     question = question_key(str(fields.get("question") or ""))
     answer = _entry(where, fields[key], asked or {question} - {""})
@@ -327,17 +327,19 @@ def _field(where: str, fields: dict[str, object], key: str, asked: Collection[st
     )
 
 
-def _entry(where: str, value: object, asked: Collection[str]) -> Answer:
+def _entry(where: str, value: object, asked: Collection[str]) -> PredictedQuery:
     match value:
         case str():
             suffix = _BIRD_SUFFIX.search(value)
             return (
-                Answer(where, value[: suffix.start()], suffix[1].strip()) if suffix else Answer(where, value)
+                PredictedQuery(where, value[: suffix.start()], suffix[1].strip())
+                if suffix
+                else PredictedQuery(where, value)
             )
         case None | int() | float() if (
             not value or value != value
         ):  # how scripts and pandas write "no answer"
-            return Answer(where, None)
+            return PredictedQuery(where, None)
         case [str() | None as only]:
             return _entry(where, only, asked)
         # Two candidate queries must not pass for a question and its query.

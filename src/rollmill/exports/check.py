@@ -15,7 +15,7 @@ from rollmill.core.generation import Message
 from rollmill.exports.tokens import EPISODE_COLUMNS, SIDES, longest_sequence, packed_pair
 from rollmill.exports.trainers import Sequences, Trainer, sequences_of
 from rollmill.prompts.parity.causes import (
-    Difference,
+    TokenDifference,
     Tokens,
     between_turns,
     leading_count,
@@ -112,7 +112,7 @@ def _count(findings: Findings, number: int, ids: Sequences, renderer: Renderer) 
         findings.not_prefix += 1
         if not findings.first_not_prefix:
             whole = Tokens("prompt and reply", ids.wholes[starts.index(min(starts))])
-            difference = Difference(whole, Tokens("the prompt alone", ids.prompt), renderer.decode)
+            difference = TokenDifference(whole, Tokens("the prompt alone", ids.prompt), renderer.decode)
             lines = [*difference.describe(), *between_turns(difference).describe()]
             findings.first_not_prefix = [f"  Row {number}:", *(f"  {line}" for line in lines)]
 

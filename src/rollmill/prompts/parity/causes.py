@@ -27,7 +27,7 @@ class Tokens:
 
 
 @dataclass(frozen=True)
-class Difference:
+class TokenDifference:
     expected: Tokens
     found: Tokens
     decode: Callable[[Sequence[int]], str]
@@ -131,7 +131,7 @@ OTHER_TEMPLATE = Cause(
 )
 
 
-def between_programs(difference: Difference, conversation: Conversation, renderer: Renderer) -> Cause:
+def between_programs(difference: TokenDifference, conversation: Conversation, renderer: Renderer) -> Cause:
     """For two programs that were given the same messages."""
     expected, found = difference.texts
     bos = renderer.files.special_id("bos_token")
@@ -167,7 +167,7 @@ def of_tools(conversation: Conversation) -> Cause | None:
     return KEY_ORDER if repr(served) != repr(tools) else None
 
 
-def between_turns(difference: Difference) -> Cause:
+def between_turns(difference: TokenDifference) -> Cause:
     """For tokens that were kept (`found`) against a later rendering of the same turns (`expected`)."""
     later, kept = difference.texts
     if later.startswith(kept):

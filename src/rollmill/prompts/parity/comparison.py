@@ -9,7 +9,7 @@ from typing import Any
 from rollmill.core.config.models import Model
 from rollmill.core.errors import InputError
 from rollmill.prompts.parity import causes
-from rollmill.prompts.parity.causes import Cause, Difference, Tokens
+from rollmill.prompts.parity.causes import Cause, TokenDifference, Tokens
 from rollmill.prompts.parity.server import Tokenize, served_tokens, server_cause, server_difference
 from rollmill.prompts.parity.trace import Conversation
 from rollmill.prompts.renderer import Renderer
@@ -97,7 +97,7 @@ class ParityCheck:
                 return Mismatch(conversation.label, [f"It fails: {error!r}"], blame or causes.OTHER_TEMPLATE)
             if found.ids == ours.ids:
                 return None
-            difference = Difference(ours, found, renderer.decode)
+            difference = TokenDifference(ours, found, renderer.decode)
             cause = blame or causes.between_programs(difference, conversation, renderer)
             return Mismatch(conversation.label, difference.describe(), cause)
 
@@ -166,7 +166,7 @@ class ParityCheck:
             yield "the template writes BOS and the tokenizer adds one. Encode with add_special_tokens=False."
 
 
-def extension_difference(renderer: Renderer, conversation: Conversation) -> Difference | None:
+def extension_difference(renderer: Renderer, conversation: Conversation) -> TokenDifference | None:
     """The first place where rendering again does not reproduce a reply's prompt, and the reply as sampled."""
     messages = conversation.messages
     replies = [
@@ -188,7 +188,9 @@ def extension_difference(renderer: Renderer, conversation: Conversation) -> Diff
                 )
         kept += bridge or []
         if kept != (whole if bridge else whole[: len(kept)]):
-            return Difference(Tokens("rendering again", whole), Tokens("extension", kept), renderer.decode)
+            return TokenDifference(
+                Tokens("rendering again", whole), Tokens("extension", kept), renderer.decode
+            )
     return None
 
 

@@ -10,7 +10,7 @@ from rollmill.core.errors import ConfigError, InfrastructureError
 from rollmill.core.generation import Message
 from rollmill.core.progress import say
 from rollmill.prompts.parity import causes
-from rollmill.prompts.parity.causes import Cause, Difference, Tokens
+from rollmill.prompts.parity.causes import Cause, TokenDifference, Tokens
 from rollmill.prompts.parity.trace import Conversation
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.tools import Json, is_flat, reasoning_of, served_calls, served_tool
@@ -67,7 +67,9 @@ async def served_tokens(conversation: Conversation, tokenize: Tokenize) -> list[
     return await tokenize(body)
 
 
-def server_difference(renderer: Renderer, conversation: Conversation, served: list[int]) -> Difference | None:
+def server_difference(
+    renderer: Renderer, conversation: Conversation, served: list[int]
+) -> TokenDifference | None:
     """A template may print the date, which in the server's time zone may be a day off ours."""
     candidates = [
         conversation.encode(renderer.at(datetime.now() + timedelta(days)))
@@ -75,11 +77,11 @@ def server_difference(renderer: Renderer, conversation: Conversation, served: li
     ]
     if served in candidates:
         return None
-    return Difference(Tokens("rollmill", candidates[0]), Tokens("the server", served), renderer.decode)
+    return TokenDifference(Tokens("rollmill", candidates[0]), Tokens("the server", served), renderer.decode)
 
 
 async def server_cause(
-    difference: Difference, renderer: Renderer, conversation: Conversation, tokenize: Tokenize
+    difference: TokenDifference, renderer: Renderer, conversation: Conversation, tokenize: Tokenize
 ) -> Cause:
     cause = causes.between_programs(difference, conversation, renderer)
     if cause is causes.OTHER_TEMPLATE and await _tokenizer_difference(renderer, conversation, tokenize):
@@ -89,12 +91,12 @@ async def server_cause(
 
 async def _tokenizer_difference(
     renderer: Renderer, conversation: Conversation, tokenize: Tokenize
-) -> Difference | None:
+) -> TokenDifference | None:
     text = conversation.render(renderer)
     ours, served = renderer.encode(text), await tokenize({"prompt": text, "add_special_tokens": False})
     if not served or served == ours:
         return None
-    return Difference(Tokens("rollmill", ours), Tokens("the server", served), renderer.decode)
+    return TokenDifference(Tokens("rollmill", ours), Tokens("the server", served), renderer.decode)
 
 
 def _on_the_wire(message: Json) -> dict[str, Any]:

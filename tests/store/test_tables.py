@@ -6,13 +6,15 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollmill.core.errors import InputError
-from rollmill.core.records import Grade, Section
+from rollmill.core.records import CritiqueSection, Grade
 from rollmill.report.catalog import scan
 from rollmill.rollout.tree import ByTask
 from rollmill.store.atomic import write_jsonl
 from rollmill.store.tables import read_rows, write_rows
 
-GRADE = Grade(task_id="t", stage="s", group_id="g", sample_id="g-0", sections=[Section("join", "é\0", None)])
+GRADE = Grade(
+    task_id="t", stage="s", group_id="g", sample_id="g-0", sections=[CritiqueSection("join", "é\0", None)]
+)
 
 
 def test_rows_come_back_as_written(tmp_path):

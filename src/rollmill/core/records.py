@@ -79,7 +79,7 @@ class Sample:
 
 
 @dataclass(frozen=True, slots=True)
-class Section:
+class CritiqueSection:
     """A tagged part of a critique."""
 
     name: str
@@ -108,7 +108,7 @@ class Grade:
     sqlite_version: str | None = None
 
     verdict: Verdict | None = None
-    sections: list[Section] = field(default_factory=list)
+    sections: list[CritiqueSection] = field(default_factory=list)
     flags: list[str] = field(default_factory=list)  # reasons to doubt the answer, whatever its reward
     fragile: bool | None = None  # of a right answer that was probed: on altered data it is not right
     mistakes: list[str] = field(default_factory=list)  # of a wrong answer: how it departs from the target

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rollmill.core.records import Section, Verdict
+from rollmill.core.records import CritiqueSection, Verdict
 
 # What opens a thought, and what closes it.
 _THOUGHTS = {
@@ -230,14 +230,14 @@ _EITHER = re.compile(
 )
 
 
-def read_critique(content: str, tags: Sequence[str]) -> tuple[Verdict | None, list[Section]]:
+def read_critique(content: str, tags: Sequence[str]) -> tuple[Verdict | None, list[CritiqueSection]]:
     """One incorrect section makes the whole incorrect. The verdict is None when the reply gives none."""
     names = "|".join(map(re.escape, tags)) or "(?!)"
     # A cut-off or careless reply leaves a section open, so the next opening tag ends one too.
     section = re.compile(rf"<({names})>(.*?)(?=</?(?:{names})>|\Z)", re.IGNORECASE | re.DOTALL)
     spelled = {tag.lower(): tag for tag in tags}
     sections = [
-        Section(spelled.get(name.lower(), name), text.strip(), _last_verdict(text))
+        CritiqueSection(spelled.get(name.lower(), name), text.strip(), _last_verdict(text))
         for name, text in section.findall(content)
     ]
     verdicts = [each.verdict for each in sections] + [_last_verdict(section.sub("", content))]

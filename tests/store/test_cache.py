@@ -11,11 +11,10 @@ import pytest
 from rollmill.core.errors import InfrastructureError, InputError
 from rollmill.store import segments, upkeep
 from rollmill.store.cache import RowCache
-from rollmill.store.lookup import lookup_in
 
 
 def shelf(folder):
-    lookup_in.cache_clear()  # as in a new job
+    segments.index_of.cache_clear()  # as in a new job
     return RowCache(folder, "samples", "model", str)
 
 
@@ -33,12 +32,13 @@ def test_racing_writers_all_read_back_the_same_values(tmp_path):
     keys = [str(number) for number in range(30)]
 
     def fill(writer):
-        seen = {}
         with shelf(tmp_path) as cache:
             for key in keys:
-                cache.put(key, writer)
-                seen[key] = cache.get([key])[key]
-        return seen
+                if not cache.get([key]):
+                    cache.put(key, writer)
+                    cache.flush()
+            used = dict(cache.get(keys))
+            return dict(cache.get(keys)) if cache.was_raced() else used
 
     with ThreadPoolExecutor(4) as pool:
         views = list(pool.map(fill, "abcd"))
@@ -157,17 +157,19 @@ def test_pruning_drops_damaged_rows_and_keeps_their_new_copies(tmp_path, capsys)
     assert not capsys.readouterr().err
 
 
-def test_a_reader_follows_other_writers_through_new_files_and_merges(tmp_path):
-    reader, writer, expected = shelf(tmp_path), shelf(tmp_path), {}
-    for keys in ("abc", "def"):
-        with writer:
-            for key in keys:
-                writer.put(key, expected.setdefault(key, key * 2))
+def test_a_reader_keeps_its_own_rows_and_those_it_began_with_while_others_merge(tmp_path):
+    with shelf(tmp_path) as reader:
+        with shelf(tmp_path) as writer:
+            for key in "abc":
+                writer.put(key, key)
                 writer.flush()
-                assert dict(reader.get("abcdef")) == expected
-        assert dict(reader.get("abcdef")) == expected
-    upkeep.remove(*upkeep.shelves(tmp_path))
-    assert not reader.get("abcdef")
+            assert not reader.get("z")
+        for key in "def":  # these files take the numbers that the merge has freed
+            reader.put(key, key)
+            assert reader.get(key)[key] == key
+            reader.flush()
+            assert dict(reader.get(["b", key])) == {"b": "b", key: key}
+        assert dict(reader.get("abcdef")) == {key: key for key in "abcdef"}
 
 
 def test_a_small_lookup_reads_one_row_group_and_a_miss_reads_none(tmp_path, monkeypatch):

@@ -1,9 +1,7 @@
 """A finished many-turn attempt."""
 
 from dataclasses import dataclass
-from typing import Literal
-
-from rollmill.core.generation import Room
+from typing import Any, Literal
 
 StopReason = Literal["submitted", "max_turns", "max_tokens", "time_limit", "context", "content_filter"]
 Mistake = Literal["unknown_tool", "bad_arguments", "broken_call", "too_many_calls"]
@@ -47,5 +45,6 @@ class Episode:
     segments: list[Segment]  # more than one only where the chat template cannot be extended
     stop_reason: StopReason
     answer: str | None  # a patch or the final SQL
-    room: Room | None = None
+    context_length: int | None = None  # under which it was drawn, if it ran out of tokens; 0 if not known
+    room: dict[str, Any] | None = None  # only in old caches, for `store.legacy`
     usage: tuple[int, int] | None = None  # the tokens read and written, where there are no segments to count

@@ -39,22 +39,6 @@ class Request:
     tools: Sequence[Mapping[str, Any]] = ()  # in the nested form
 
 
-@dataclass(frozen=True, slots=True)
-class Room:
-    """Why a server's row ended early, noted when it is cached."""
-
-    cramped: bool  # whether the server's context was the cause
-    context_length: int | None = None  # None where the server does not say
-
-
-@dataclass(frozen=True, slots=True)
-class Wall:
-    """The end of a server's context, as a row met it."""
-
-    context_length: int | None  # as the server declared it then
-    witness: str | list[int]  # a prompt that was too long
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Completion:
     text: str  # without the stop token or string
@@ -63,7 +47,8 @@ class Completion:
     logprobs: list[float] | None = None  # of each sampled token, before temperature and truncation
     prompt_tokens: int | None = None
     completion_tokens: int | None = None  # as a server that gives no ids counted them
-    room: Room | None = None
+    context_length: int | None = None  # under which it was drawn, if it ran out of tokens; 0 if not known
+    room: dict[str, Any] | None = None  # only in old caches, for `store.legacy`
 
     @property
     def length(self) -> int | None:

@@ -1,27 +1,26 @@
 """Reruns a generate job when its server's context has been raised, which no setting or file shows.
 
-The job lists the walls that its rows met. Once one has moved, the list gives way to a new mark, which is in
-the job's params. The mark stays after the rerun, so the run after that has nothing to do.
+The job notes the context length that truncated its rows. Once the server's is larger, the note gives way to
+a new mark, which is in the job's params. The mark stays after the rerun, so the next run has nothing to do.
 """
 
 import uuid
-from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
-from rollmill.core.generation import Wall
 from rollmill.core.plan import Plan
 from rollmill.core.progress import say
+from rollmill.engines.registry import known_context_length
 from rollmill.store.atomic import write_text
 from rollmill.store.layout import Layout
 
 
 def notice_raised_contexts(plan: Plan) -> None:
-    """Contacts a server only if its context has cramped a row."""
+    """Contacts a server only if its context has truncated a row."""
     config, layout = plan.config, Layout(plan.config.output)
     for name, model in config.models.items():
-        listed = [
+        notes = [
             path
             for stage in config.stages
             if stage.model == name and model.engine == "server"
@@ -29,14 +28,10 @@ def notice_raised_contexts(plan: Plan) -> None:
             for shard in range(config.shards)
             if (path := layout.walls(tree.name, stage.name, shard)).exists()
         ]
-        if not listed:
-            continue
-        from rollmill.engines.server.gauge import Gauge
-
-        gauge = Gauge(model)
-        if moved := [path for path in listed if _has_changed(path, gauge.has_moved)]:
-            say(f"models.{name}: the server has more room now, so rows that lacked it will be drawn again.")
-        for path in moved:
+        length = (notes and known_context_length(model)) or 0
+        if stale := [path for path in notes if length > _noted_length(path)]:
+            say(f"models.{name}: the context is larger now, so the rows that it cut will be drawn again.")
+        for path in stale:
             write_text(_mark(path), uuid.uuid4().hex)
             path.unlink(missing_ok=True)
 
@@ -46,13 +41,12 @@ def context_mark(layout: Layout, tree: str, stage: str, shard: str) -> str:
     return mark.read_bytes().hex() if mark.exists() else ""
 
 
-def _has_changed(path: Path, has_moved: Callable[[Wall], bool]) -> bool:
+def _noted_length(note: Path) -> int:
     try:
-        walls = msgspec.json.decode(path.read_bytes(), type=list[Wall])
-    except (msgspec.DecodeError, UnicodeError):
-        return True  # the job writes it anew
-    return any(map(has_moved, walls))
+        return min(msgspec.json.decode(note.read_bytes(), type=list[int]))
+    except (ValueError, msgspec.DecodeError):
+        return 0  # the job writes it anew
 
 
-def _mark(walls: Path) -> Path:
-    return walls.with_suffix(".moved")
+def _mark(note: Path) -> Path:
+    return note.with_suffix(".moved")

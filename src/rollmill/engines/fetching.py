@@ -6,10 +6,7 @@ A fingerprint identifies a model in the row cache. These values are stored, so t
 import os
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
-
-import msgspec
 
 from rollmill.core.config import Config
 from rollmill.core.config.models import Model
@@ -20,7 +17,8 @@ from rollmill.engines import checkpoints
 from rollmill.engines.checkpoints import ADAPTER, MODEL, TOKENIZER, Part, file_names, local_folder
 from rollmill.store.atomic import write_json
 from rollmill.store.digests import remembered_digest
-from rollmill.store.layout import Layout, results_near
+from rollmill.store.layout import Layout
+from rollmill.store.legacy import former_fingerprint, note_served_models
 
 # The vLLM flags that alter what the weights compute. The rest only change speed.
 _NUMERIC_FLAGS = ("--quantization", "-q", "--kv-cache-dtype", "--hf-overrides", "--rope-scaling")
@@ -30,8 +28,8 @@ def fetch_model(model: Model, cache: Path) -> ModelFiles:
     """Of a server's model it fetches the tokenizer alone."""
     if model.engine == "server":
         tokenizer = fetch_tokenizer(model.model) if model.model else None
-        fingerprint = _earlier_fingerprint(model, cache) or server_fingerprint(model)
-        return ModelFiles(folder=tokenizer, fingerprint=fingerprint)
+        former = model.model and former_fingerprint(model, local_folder(model.model), cache)
+        return ModelFiles(folder=tokenizer, fingerprint=former or server_fingerprint(model))
     if model.path:
         tokenizer = fetch_tokenizer(model.model) if model.model else None
         return ModelFiles(
@@ -129,49 +127,7 @@ def server_fingerprint(model: Model) -> str:
         return digest("chat", model.served_name, model.revision, model.extra_body or {})
     if model.model and model.served_name not in (None, model.model):
         return digest("server", model.served_name, model.revision, os.path.normpath(model.model))
-    return _name_and_revision(model)
-
-
-def _name_and_revision(model: Model) -> str:
-    """Up to 0.4, the fingerprint even of a server that also names its `model`."""
     return digest("server", model.served_name or model.model, model.revision)
-
-
-def note_served_models(config: Config) -> None:
-    """Notes in the cache whose samples 0.4 filed under a name, before a new run erases the evidence."""
-    cache = config.cache_folder
-    for name in {_name_and_revision(m) for m in config.models.values() if m.engine == "server" and m.model}:
-        if (note := _served_note(cache, name)).exists() or not any(cache.glob(f"*/{name}")):
-            continue
-        folders = set()
-        for results in results_near(cache, config.output):
-            for path in results.glob("models/fetched/*.json"):
-                with suppress(OSError, msgspec.DecodeError):
-                    files = msgspec.json.decode(path.read_bytes(), type=ModelFiles)
-                    folders |= {files.folder or ""} if files.fingerprint == name else set()
-        if folders:
-            write_json(note, sorted(folders))
-
-
-def _served_note(cache: Path, fingerprint: str) -> Path:
-    return cache / "served" / f"{fingerprint}.json"
-
-
-def _earlier_fingerprint(model: Model, cache: Path) -> str | None:
-    """The one of 0.4, if all who are known to have used it named this `model`."""
-    note = _served_note(cache, name := _name_and_revision(model))
-    if not (model.model and note.exists()):
-        return None
-    folders = msgspec.json.decode(note.read_bytes(), type=list[str])
-    return name if all(_was_fetched_to(model.model, Path(folder)) for folder in folders) else None
-
-
-def _was_fetched_to(name: str, then: Path) -> bool:
-    if (now := local_folder(name)) is None:
-        return f"models--{name.replace('/', '--')}" in then.parts
-    if then.is_relative_to(Path.cwd()):
-        return then.resolve() == now.resolve()
-    return then == now or str(then).endswith(f"/{Path(name)}")  # the project has moved
 
 
 def local_fingerprint(model: Model, weights: str, adapter: str | None) -> str:

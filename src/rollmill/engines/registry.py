@@ -1,5 +1,8 @@
 """Opens the engine that a model asks for, importing that one alone."""
 
+import asyncio
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
@@ -31,13 +34,21 @@ def open_engine(
             from rollmill.engines.server.client import open_server
 
             return open_server(model, files.folder)
-        case "replay":
-            raise ValueError("a replayed stage reads its file, and has no engine to open")
         case "vllm":
             from rollmill.engines.vllm.managed import open_vllm
 
             return open_vllm(model, files, log, lease)
-        case "transformers":
+        case _:
             from rollmill.engines.local.engine import open_transformers
 
             return open_transformers(model, files, threads, lease)
+
+
+def known_context_length(model: Model) -> int | None:
+    """It opens no engine. 0 for a server whose length nothing states, and None for one that is down."""
+    if model.engine != "server":
+        return model.context_length or sys.maxsize  # the model's own limit, which nothing exceeds
+    from rollmill.engines.server.client import ask_context_length
+
+    with ThreadPoolExecutor(1) as thread:  # the caller's may be running an event loop
+        return thread.submit(asyncio.run, ask_context_length(model)).result()

@@ -31,9 +31,8 @@ class GradeCache:
             self._reserved |= keys
             found = {key: self._recent[key] for key in keys if key in self._recent}
             rest = keys - found.keys()
-            as_first_seen = self._own.keys().isdisjoint(rest)
         try:
-            yield found | dict(self._shelf.get(rest, as_first_seen=as_first_seen))
+            yield found | dict(self._shelf.get(rest))
         finally:
             with self._changed:
                 self._reserved -= keys

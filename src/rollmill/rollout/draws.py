@@ -23,6 +23,7 @@ class WantedSample:
     seed: int
     key: str
     extra: bool
+    former_keys: tuple[str, ...] = ()  # under which earlier releases filed it
 
     @property
     def sample_id(self) -> str:

@@ -12,9 +12,11 @@ from pathlib import Path
 from rollmill.core.config import Config
 from rollmill.core.errors import InputError
 from rollmill.core.generation import Completion
+from rollmill.core.records import Prompt
 from rollmill.core.task import Task
 from rollmill.prompts.replies import open_thought, parse_reply
 from rollmill.rollout.draws import WantedSample
+from rollmill.rollout.sample_cache import Row, SampleCache
 from rollmill.tasks.matching import Unused, match_replies
 from rollmill.tasks.replies import Reply, ReplyRow, read_replies
 
@@ -41,20 +43,25 @@ def _supplied(task: Task, path: Path, rows: Sequence[ReplyRow]) -> Task:
     return replace(task, excluded=task.excluded or next(faults, f"no_reply: {path} has none for it"))
 
 
-class ReplyFile:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+class ReplayedSamples(SampleCache):
+    """Every row is in the user's file, so none is missing, drawn or cached."""
 
-    def completion(self, draw: WantedSample) -> Completion:
-        if (reply := self._replies.get(draw.key)) is None:
-            raise InputError(f"{self._path} has changed since this run read it. Run again.")
-        return Completion(
-            text=as_sampled(reply, open_thought(draw.prompt.text)), finish_reason=reply.finish_reason
-        )
+    def draws(self, task: Task, prompts: Sequence[Prompt]) -> list[WantedSample]:
+        return [replace(draw, key=task.reply_keys[draw.index]) for draw in super().draws(task, prompts)]
+
+    def find(self, draws: Sequence[WantedSample]) -> dict[str, Row]:
+        found: dict[str, Row] = {}
+        for draw in draws:
+            if (reply := self._replies.get(draw.key)) is None:
+                raise InputError(f"{self._model.path} has changed since this run read it. Run again.")
+            text = as_sampled(reply, open_thought(draw.prompt.text))
+            found[draw.key] = Completion(text=text, finish_reason=reply.finish_reason)
+        return found
 
     @cached_property
     def _replies(self) -> dict[str, Reply]:
-        return {key: reply for row in read_replies(self._path) for key, reply in row.keyed().items()}
+        assert self._model.path
+        return {key: reply for row in read_replies(self._model.path) for key, reply in row.keyed().items()}
 
 
 def as_sampled(reply: Reply, opened: str) -> str:

@@ -11,21 +11,20 @@ from rollmill.core.config import Config
 from rollmill.core.config.stages import Stage
 from rollmill.core.episode import Episode
 from rollmill.core.generation import Completion, Request
-from rollmill.core.ids import digest
 from rollmill.core.progress import share_reply
 from rollmill.core.records import Prompt, Sample
 from rollmill.core.task import Task
 from rollmill.engines.pool import SharedEngine
 from rollmill.engines.protocol import Engine, Tokenizing
-from rollmill.environments.base import Environment, Session, defines
+from rollmill.environments.base import Environment, Session
 from rollmill.environments.blame import blaming
-from rollmill.environments.episode_code import episode_code
-from rollmill.environments.toolbox import Tool, Toolbox, other_files
+from rollmill.environments.toolbox import Toolbox
 from rollmill.prompts.parity.server import check_server
 from rollmill.prompts.renderer import Renderer
-from rollmill.rollout.draws import WantedSample, draws_of
+from rollmill.rollout.draws import WantedSample
 from rollmill.rollout.episode import play
-from rollmill.rollout.shelves import Shelf, shelf_for
+from rollmill.rollout.replay import ReplayedSamples
+from rollmill.rollout.sample_cache import Row, SampleCache, tools_of
 from rollmill.rollout.transcript import Transcript
 from rollmill.rollout.tree import TaskTree
 from rollmill.store.cache import RowCache
@@ -51,32 +50,19 @@ class Sampler:
         engine: SharedEngine,
         cache: RowCache[Any],
     ) -> None:
-        self._seed, self._stage, self._renderer = config.seed, stage, renderer
-        self._environment, self._engine, self._fingerprint = environment, engine, engine.files.fingerprint
-        self.shelf: Shelf[Any] = shelf_for(stage, engine.model, cache, renderer)
+        self._stage, self._renderer, self._environment = stage, renderer, environment
+        self._engine, self._fingerprint = engine, engine.files.fingerprint
+        source = ReplayedSamples if engine.model.path else SampleCache
+        self.stored = source(config, stage, engine.model, self._fingerprint, renderer, environment, cache)
+        self.shelf, self.draws = self.stored, self.stored.draws
         self._timeout_s = config.grading.timeout_s
         self.counts = Counter[str]()  # of rows `reused` and `new`, and of the new ones `drawn` so far
         self._started: asyncio.Task[tuple[Engine, asyncio.Semaphore]] | None = None
         self._episodes_wanted = self._most_episodes = 0
-        if stage.many_turn:
-            limits = (stage.turn_limit, stage.max_episode_tokens, float(stage.max_episode_s))
-            self._limits = digest(*limits, engine.model.context_length, environment.episode_settings())
-            self._code = environment.setup.code
-            self._code_digest = self._code and episode_code(environment, self._code)
 
     @property
     def is_backlogged(self) -> bool:
         return self._engine.is_backlogged or self._episodes_wanted > self._most_episodes
-
-    def draws(self, task: Task, prompts: Sequence[Prompt]) -> list[WantedSample]:
-        draws = draws_of(
-            prompts, self._stage, stops=self._renderer.stop, model=self._fingerprint, seed=self._seed
-        )
-        if self._stage.many_turn:
-            return self._episode_draws(task, list(draws), has_tools=any(prompt.tools for prompt in prompts))
-        if self._engine.model.engine == "replay":
-            return [replace(draw, key=task.reply_keys[draw.index]) for draw in draws]
-        return list(draws)
 
     async def fill(self, tree: TaskTree, prompts: Sequence[Prompt]) -> list[Sample]:
         """Adds the samples that the tree lacks, and returns them without their tokens."""
@@ -86,72 +72,45 @@ class Sampler:
         for draw in draws:
             alike.setdefault(draw.key, []).append(draw)
 
-        def keep(draw: WantedSample, row: Completion | Episode) -> None:
-            self.shelf.note_wall(draw, row)
+        def keep(draw: WantedSample, row: Row) -> None:
             for each in alike[draw.key]:
                 tree.add_sample(self._sample_of(each, row))
 
-        async def draw_anew(batch: list[WantedSample], follow_ups: dict[str, str]) -> None:
-            for draw, row in zip(
-                batch, await self._compute(tree.task, batch, prompts, follow_ups), strict=True
-            ):
+        async def draw_anew(batch: list[WantedSample]) -> None:
+            for draw, row in zip(batch, await self._compute(tree.task, batch, prompts), strict=True):
+                self.stored.put(draw, row)
                 keep(draw, row)
                 self.counts["tokens"] += tree.samples[draw.sample_id].completion_tokens or 0
 
         async with asyncio.TaskGroup() as group:
             for part in self._parts([first for first, *_ in alike.values()]):
-                rows, follow_ups = self.shelf.look_up(part)
-                lapsed = (
-                    await asyncio.to_thread(self.shelf.lapsed, part, rows, follow_ups) if follow_ups else ()
-                )
-                missing = [draw for draw in part if draw.key not in rows or draw.key in lapsed]
+                rows = self.stored.find(part)
+                missing = [draw for draw in part if draw.key not in rows]
                 self.counts.update(reused=len(part) - len(missing), new=len(missing))
                 for draw in part:
-                    if (row := rows.pop(draw.key, None)) and draw.key not in lapsed:
+                    if row := rows.pop(draw.key, None):
                         keep(draw, row)
                 for batch in _runs(missing):
                     self._count_wanted(1)
-                    group.create_task(draw_anew(batch, follow_ups))
+                    group.create_task(draw_anew(batch))
         return [tree.samples[draw.sample_id] for draw in draws]
 
     def cached(self, draws: Sequence[WantedSample]) -> Iterator[tuple[WantedSample, Sample | None]]:
         """Each draw with its sample, without tokens, if the cache has one that holds. It starts no engine."""
         for part in self._parts(draws):
-            rows, follow_ups = self.shelf.look_up(part)
-            lapsed = self.shelf.lapsed(part, rows, follow_ups)
+            rows = self.stored.find(part)
             for draw in part:
-                row = None if draw.key in lapsed else rows.get(draw.key)
+                row = rows.get(draw.key)
                 yield (
                     draw,
                     row and replace(self._sample_of(draw, row), token_ids=None, logprobs=None, segments=None),
                 )
 
-    def _episode_draws(self, task: Task, draws: list[WantedSample], *, has_tools: bool) -> list[WantedSample]:
-        """An episode's key also holds all that shapes its observations."""
-
-        def keyed(content: str | None) -> list[WantedSample]:
-            return [replace(draw, key=digest(draw.key, content, self._limits)) for draw in draws]
-
-        code, row = self._code, (task.inputs_json, task.target_json)
-        if not code or not (has_tools or defines(self._environment, "session")):
-            return keyed(digest(task.content_digest, *row, []) if has_tools else task.content_digest)
-        libraries = other_files(self._tools(task), code.sources) if has_tools else None
-        wanted = keyed(digest(task.content_digest, *row, self._code_digest, libraries))
-        if has_tools or task.content_digest:
-            return wanted
-        # 0.4 filed a session's episodes under all its code. As a copy, they outlast an edit of the scoring.
-        cache, former = self.shelf.cache, keyed(digest(code.place, code.digest, code.options, *row))
-        stored = cache.get([draw.key for draw in (*former, *wanted)], as_first_seen=True)
-        for old, new in zip(former, wanted, strict=True):
-            if old.key in stored and new.key not in stored:
-                cache.put(new.key, stored[old.key])
-        return [old if old.key in stored else new for old, new in zip(former, wanted, strict=True)]
-
     def _parts(self, draws: Sequence[WantedSample]) -> Sequence[Sequence[WantedSample]]:
         """An episode is large, so only one at a time is read."""
         return [[draw] for draw in draws] if self._stage.many_turn else [draws]
 
-    def _sample_of(self, draw: WantedSample, row: Completion | Episode) -> Sample:
+    def _sample_of(self, draw: WantedSample, row: Row) -> Sample:
         if isinstance(row, Completion):
             return draw.sample(
                 self._fingerprint,
@@ -177,10 +136,10 @@ class Sampler:
         )
 
     async def _compute(
-        self, task: Task, batch: Sequence[WantedSample], prompts: Sequence[Prompt], follow_ups: dict[str, str]
-    ) -> list[Completion | Episode]:
+        self, task: Task, batch: Sequence[WantedSample], prompts: Sequence[Prompt]
+    ) -> list[Row]:
         self._started = self._started or self._engine.background(self._start(prompts))
-        first, rows = batch[0], list[Completion | Episode]()
+        first, rows = batch[0], list[Row]()
         try:
             engine, turns = await asyncio.shield(self._started)
             asked_at = time.time()
@@ -196,14 +155,11 @@ class Sampler:
             self._count_wanted(-1)
         self.counts.update(drawn=len(rows))
         share_reply(self._stage.name, asked_at)
-        return [
-            await self.shelf.put(engine, draw, row, follow_ups.get(draw.key))
-            for draw, row in zip(batch, rows, strict=True)
-        ]
+        return rows
 
     async def _start(self, prompts: Sequence[Prompt]) -> tuple[Engine, asyncio.Semaphore]:
         """At the first missing row, so that a job whose rows are all cached loads no model."""
-        self.shelf.cache.label(self._engine.label)
+        self.stored.rows.label(self._engine.label)
         engine, model = await self._engine.open(), self._engine.model
         if isinstance(engine, Tokenizing):
             checked = [prompt.messages for prompt in prompts[:PARITY_PROMPTS]]
@@ -220,14 +176,11 @@ class Sampler:
             async with self._environment.session(task) as session:
                 world: Session | Toolbox = session
                 if draw.prompt.tools:
-                    world = Toolbox(session.tools or self._tools(task), task.task_id, self._timeout_s)
+                    tools = session.tools or tools_of(self._environment, task)
+                    world = Toolbox(tools, task.task_id, self._timeout_s)
                 ending = await play(transcript, self._stage, draw.sampling, draw.seed, engine, world)
                 answer = await session.answer()
         return transcript.episode(ending, answer)
-
-    def _tools(self, task: Task) -> Sequence[Tool]:
-        with blaming(self._environment, "tools", f"task '{task.task_id}'"):
-            return list(self._environment.tools(task))
 
     def _count_wanted(self, change: int) -> None:
         self._episodes_wanted += change * self._stage.many_turn

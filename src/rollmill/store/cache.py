@@ -12,7 +12,7 @@ import msgspec
 from rollmill.core.errors import InfrastructureError
 from rollmill.store import segments
 from rollmill.store.atomic import write_text
-from rollmill.store.lookup import lookup_in
+from rollmill.store.segments import index_of
 
 Value = TypeVar("Value")
 
@@ -21,7 +21,7 @@ LABEL_FILE = "label.txt"
 
 
 class RowCache(Generic[Value]):
-    """One shelf, `<cache>/<kind>/<name>`, of values that msgspec can encode. Any thread may use it.
+    """One namespace, `<cache>/<kind>/<name>`, of values that msgspec can encode. Any thread may use it.
 
     Inside the `with` block, what was put reaches the disk within a second, so a killed job loses no more.
     """
@@ -29,7 +29,7 @@ class RowCache(Generic[Value]):
     def __init__(self, cache: Path, kind: str, name: str, value_type: type[Value]) -> None:
         self.folder = cache / kind / name
         self._decoder = msgspec.msgpack.Decoder(value_type)
-        self._lookup, self._has_looked, self._is_touched = lookup_in(self.folder.absolute()), False, False
+        self._index, self._has_looked, self._is_touched = index_of(self.folder.absolute()), False, False
         self._pending: dict[str, bytes] = {}
         self._pending_bytes = 0
         self._written: list[Path] = []
@@ -52,25 +52,23 @@ class RowCache(Generic[Value]):
             segments.merge(self.folder, set(self._written))
         self._written.clear()
 
-    def get(self, keys: Collection[str], *, as_first_seen: bool = False) -> Mapping[str, Value]:
-        """The stored values among `keys`. Only a process's first call reads all of the shelf's keys.
+    def get(self, keys: Collection[str]) -> Mapping[str, Value]:
+        """The values among `keys` that were stored before the first call, or put here.
 
-        `as_first_seen` may miss rows that came after the first call, and so need not look at every new file.
+        What others store meanwhile may be missed, since looking at each of their files would cost more than
+        it saves. `was_raced` tells whether that mattered.
         """
-        look_again, self._has_looked = (
-            not (as_first_seen and self._has_looked),
-            self._has_looked or bool(keys),
-        )
+        if not keys:
+            return {}
         with self._lock:
-            is_pending = look_again and not self._pending.keys().isdisjoint(keys)
-        if is_pending:  # only the disk can say whose value came first
-            self.flush()
+            pending = {key: self._pending[key] for key in keys if key in self._pending}
         try:
-            found = self._lookup.find(keys, look_again=look_again) if keys else {}
+            found = pending | self._index.find(keys, look_again=not self._has_looked)
         except OSError as error:
             raise InfrastructureError(f"Cannot read the cache in {self.folder}: {error}.") from error
+        self._has_looked = True
         if found and not self._is_touched:
-            self._is_touched = as_first_seen
+            self._is_touched = True
             with suppress(OSError):
                 os.utime(self.folder)  # pruning goes by last use
         return _DecodedOnAccess(found, self._decoder)
@@ -87,8 +85,12 @@ class RowCache(Generic[Value]):
             self.flush()
 
     def was_raced(self) -> bool:
-        """Whether another writer has stored one of the same keys since the `with` block began."""
+        """Whether another writer has stored one of the same keys since the `with` block began.
+
+        After it, `get` gives the values that won.
+        """
         self.flush()
+        self._has_looked = False
         try:
             if not self._written:
                 return False
@@ -108,13 +110,14 @@ class RowCache(Generic[Value]):
         return versions
 
     def label(self, text: str) -> None:
-        """Tells a person whose rows these are, since a shelf's name is a hash."""
+        """Tells a person whose rows these are, since a namespace's name is a hash."""
         write_text(self.folder / LABEL_FILE, text)
 
     def flush(self) -> None:
         with self._lock:
             if self._pending:
                 self._written.append(segments.append(self.folder, self._pending))
+                self._index.expect(self._written[-1])
                 self._pending, self._pending_bytes = {}, 0
 
     def _flush_regularly(self) -> None:

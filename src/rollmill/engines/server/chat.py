@@ -60,7 +60,7 @@ class ChatClient(Client):
         if request.n > 1 and not request.sampling.temperature:
             return await self.complete(replace(request, n=1)) * request.n
         keys = self._keys(request)
-        found = self._bought.get(keys, as_first_seen=True)
+        found = self._bought.get(keys)
         if len(found) == request.n:
             return [found[key] for key in keys]
         replies = [] if found else await self._buy(request)

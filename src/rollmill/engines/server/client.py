@@ -9,10 +9,8 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-import msgspec
-
 from rollmill.core.config.models import Model
-from rollmill.core.errors import InfrastructureError, RefusedPromptError, suggest
+from rollmill.core.errors import ConfigError, InfrastructureError, RefusedPromptError, suggest
 from rollmill.core.generation import Completion, Request, Sampling
 from rollmill.core.progress import say
 from rollmill.engines.availability import api_key
@@ -25,7 +23,7 @@ from rollmill.prompts.renderer import Renderer
 
 USUAL_SLOTS = 256  # vLLM's, which does not say how many it has
 REQUESTS_PER_SLOT = 1.5  # so that one always waits
-FIRST_CONTACT_S = 15.0
+FIRST_CONTACT_S, BRIEF_PATIENCE_S = 15.0, 10.0
 BLANKS_TO_BELIEVE = 3
 ONE_TOKEN = Sampling(temperature=0, max_tokens=1)
 
@@ -45,9 +43,19 @@ async def open_server(model: Model, folder: str | None = None) -> AsyncIterator[
         yield client
 
 
+async def ask_context_length(model: Model) -> int | None:
+    """It asks briefly and never fails. 0 if nothing states the length, and None if no server answers."""
+    try:
+        client = client_for(model.model_copy(update={"timeout_s": BRIEF_PATIENCE_S}))
+    except ConfigError:  # no API key, which reading results does not need
+        return None
+    async with aclosing(client):
+        return client.context_length or 0 if len(await client.survey()) < len(model.urls) else None
+
+
 class Client:
     def __init__(self, model: Model, name: str, dispatcher: Dispatcher, folder: str | None) -> None:
-        self.context_length: int | None = None  # the shortest that a server declares
+        self.context_length = model.context_length  # until the servers state theirs
         self._model, self._name, self._folder = model, name, folder
         self._dispatcher, self._servers = dispatcher, dispatcher.router.servers
         self._most_n: int | None = None  # that a request may ask for
@@ -91,20 +99,6 @@ class Client:
             return None
         raise InfrastructureError(str(await self._explain(server, answer)))  # which is no task's fault
 
-    async def takes(self, prompt: str | list[int]) -> bool | None:
-        """Whether the prompt leaves room for a token. It is asked once, and None means no clear answer."""
-        body = wire.request_body(Request(prompt, ONE_TOKEN, 0), self._name, logprobs=False)
-        server = self._dispatcher.router.choose(prompt)
-        try:
-            answer = await self._dispatcher.transport.send(
-                server, "/v1/completions", msgspec.json.encode(body), self._model.timeout_s
-            )
-        except Fault:
-            return None
-        if isinstance(answer, Refusal):
-            return False if answer.overflows else None
-        return True
-
     async def make_contact(self) -> None:
         """A wrong address should cost seconds, not the patience that a working server has earned."""
         give_up_at = time.monotonic() + FIRST_CONTACT_S
@@ -125,7 +119,8 @@ class Client:
         """Learns the servers' slots and context. Returns the trouble with each that is not up."""
         answers = await asyncio.gather(*map(self._greet, self._servers))
         known = [answer for answer in answers if isinstance(answer, Capacity)]
-        self.context_length = min(filter(None, (each.context_length for each in known)), default=None)
+        stated = filter(None, (each.context_length for each in known))
+        self.context_length = min(stated, default=self._model.context_length)
         self._most_n = min(filter(None, (each.most_n for each in known)), default=None)
         if counted := [each.slots for each in known if each.slots]:
             self.fit_to(sum(counted) + max(counted) * (len(answers) - len(counted)))

@@ -64,7 +64,7 @@ class Executor:
             if self._cache and digests and missing:
                 shelf = self._open_shelf(self._cache)
                 keys = {q: digest(digests[q.database], q.sql, self._limits, SQLITE_VERSION) for q in missing}
-                stored = shelf.get(keys.values(), as_first_seen=True)
+                stored = shelf.get(keys.values())
                 found |= {query: stored[key] for query, key in keys.items() if key in stored}
                 missing = [query for query in missing if query not in found]
             for position, reply in stack.enter_context(closing(self._pool.run(missing))):

@@ -5,7 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from rollmill.rollout.shelves import ServerShelf, Shelf
+from rollmill.core.episode import Episode
+from rollmill.core.generation import Completion
+from rollmill.store import segments
+from rollmill.store.cache import RowCache
 from support.project import Project, question, served
 from support.scripted_server import Reply, ScriptedServer
 from support.tiny_model import make_tokenizer
@@ -13,6 +16,7 @@ from support.tiny_model import make_tokenizer
 SAMPLES = "round0/train/stages/planner/samples/0"
 LONG_REPLY = "I ponder. " * 60 + "\n```sql\nSELECT 1\n```"
 declaring = pytest.mark.parametrize("models", [["model"], None], ids=["declared", "undeclared"])
+releases = pytest.mark.parametrize("release", ["this", "0.4", "0.2"])
 
 
 @pytest.fixture(scope="module")
@@ -47,39 +51,53 @@ def generated(project, server):
     return server.generations - before
 
 
-def store_as_the_first_release_did(patch):
-    async def put(self, engine, draw, row, follow_up):
-        if getattr(row, "finish_reason", None) != "context":
-            await Shelf.put(self, engine, draw, replace(row, room=None), follow_up)
-        return replace(row, room=None)
+def store_as(release, project):
+    """Rewrites the cached rows as that release stored them."""
+    cache = project.results / "cache"
+    for kind, row_type in (("samples", Completion), ("episodes", Episode)):
+        for folder in cache.glob(f"{kind}/*") if release != "this" else ():
+            keys = [key for path in segments.segments(folder) for key in segments.read_keys(path)]
+            rows = dict(RowCache(cache, kind, folder.name, row_type).get(keys))
+            shutil.rmtree(folder)
+            with RowCache(cache, kind, folder.name, row_type) as rewritten:
+                for key, row in rows.items():
+                    room = {"cramped": True, "context_length": row.context_length}
+                    noted = room if release == "0.4" and row.context_length else None
+                    rewritten.put(key, replace(row, context_length=None, room=noted))
 
-    patch.setattr(ServerShelf, "put", put)
 
-
-@declaring
 @pytest.mark.parametrize("with_ids", [True, False], ids=["ids", "text"])
-@pytest.mark.parametrize("old_cache", [False, True], ids=["new", "old"])
-def test_a_reply_cut_short_follows_the_context(tmp_path, tokenizer, monkeypatch, models, with_ids, old_cache):
+@releases
+def test_a_reply_cut_short_follows_the_context(tmp_path, tokenizer, with_ids, release):
     tokenizer = tokenizer if with_ids else None
-    with ScriptedServer(lambda *_: LONG_REPLY, models=models, tokenizer=tokenizer) as server:
+    with ScriptedServer(lambda *_: LONG_REPLY, models=["model"], tokenizer=tokenizer) as server:
         server.context_length = context_with_room(20, tmp_path, server, tokenizer)
         project = planner(tmp_path, server, tokenizer)
-        with monkeypatch.context() as patch:
-            if old_cache:
-                store_as_the_first_release_did(patch)
-            project.grow()
+        project.grow()
+        store_as(release, project)
         assert endings(project) == ["stop", "stop", "length", "length"]
         assert generated(project, server) == 0
 
         for raised_by, expected in ((100, "length"), (2000, "stop")):
             before = project.table(SAMPLES)["text"][3]
             server.context_length += raised_by
-            assert generated(project, server) in (2, 3)  # the third is one token, to find the room
+            assert generated(project, server) == 2
             assert endings(project) == ["stop", "stop", expected, expected]
             assert len(project.table(SAMPLES)["text"][3]) > len(before)
             assert generated(project, server) == 0
     project.grow()
     assert endings(project) == ["stop"] * 4
+
+
+def test_the_config_states_the_context_of_a_server_that_does_not(tmp_path):
+    with ScriptedServer(lambda *_: LONG_REPLY) as server:
+        server.context_length = context_with_room(20, tmp_path, server)
+        project = planner(tmp_path, server)
+        project.grow()
+        assert generated(project, server) == 0
+        server.context_length += 2000
+        project.settings["models"]["m"]["context_length"] = server.context_length
+        assert (generated(project, server), endings(project)) == (2, ["stop"] * 4)
 
 
 @declaring
@@ -92,22 +110,19 @@ def test_a_reply_that_met_another_limit_stays(tmp_path, models, reply):
         assert (endings(project), generated(project, server)) == (["length"] * 4, 0)
 
 
-@declaring
-@pytest.mark.parametrize("old_cache", [False, True], ids=["new", "old"])
-def test_an_episode_follows_the_context(tmp_path, tokenizer, monkeypatch, models, old_cache):
+@releases
+def test_an_episode_follows_the_context(tmp_path, tokenizer, release):
     stage = {"prompt": "sql-agent", "max_turns": 3}
-    with ScriptedServer(lambda *_: "Hmm. " * 40, models=models, tokenizer=tokenizer) as server:
+    with ScriptedServer(lambda *_: "Hmm. " * 40, models=["model"], tokenizer=tokenizer) as server:
         context_with_room(0, tmp_path, server, tokenizer, **stage)
         server.context_length = max(len(request["prompt"]) for request in server.requests) - 50
         project = planner(tmp_path, server, tokenizer, **stage)
-        with monkeypatch.context() as patch:
-            if old_cache:
-                store_as_the_first_release_did(patch)
-            project.grow()
+        project.grow()
+        store_as(release, project)
         assert endings(project) == ["max_turns", "max_turns", "context", "context"]
         assert generated(project, server) == 0
         server.context_length += 2000
-        assert generated(project, server) in (6, 7)
+        assert generated(project, server) == 6
         assert endings(project) == ["max_turns"] * 4
 
 
@@ -121,12 +136,11 @@ def test_a_server_that_is_down_leaves_the_rows_as_they_are(tmp_path):
     assert endings(project) == ["stop", "stop", "context", "context"]
 
 
-@pytest.mark.parametrize("models", [["model"], pytest.param(None, marks=pytest.mark.slow)])
-def test_a_plain_rerun_notices_a_raised_context_and_nothing_else(tmp_path, models):
+def test_a_plain_rerun_notices_a_raised_context_and_nothing_else(tmp_path):
     def run():
         return project.snakemake(f"results/{SAMPLES}.parquet").stdout
 
-    with ScriptedServer(lambda *_: LONG_REPLY, models=models) as server:
+    with ScriptedServer(lambda *_: LONG_REPLY, models=["model"]) as server:
         server.context_length = context_with_room(-5, tmp_path, server)
         project = planner(tmp_path, server)
         assert "Raise it and run again" in run()

@@ -111,7 +111,7 @@ RECORDS = (
         records.TaskScore,
         records.Pair,
         records.PairYield,
-        records.Section,
+        records.CritiqueSection,
         episode.Turn,
         episode.Call,
         episode.Segment,

@@ -48,7 +48,7 @@ class TrainingFolder:
 def cached_weights(
     cache: Path, key: str, train: Callable[[TrainingFolder], None], *, label: str, user: Path | None = None
 ) -> Path:
-    """The folder of `key`. If there is none yet, `train` is called to fill `Workspace.output`.
+    """The folder of `key`. If there is none yet, `train` is called to fill its `output`.
 
     `user` is the results folder that will link to it.
     """

@@ -6,8 +6,7 @@ import pytest
 
 from rollmill.core.errors import InputError
 from rollmill.core.task import Task
-from rollmill.tasks.matching import match_replies
-from rollmill.tasks.replies import Reply, read_replies
+from rollmill.tasks.replies import Reply, match_replies, read_replies
 
 A, B = Reply("a"), Reply("b")
 

@@ -17,8 +17,7 @@ from rollmill.core.task import Task
 from rollmill.prompts.replies import open_thought, parse_reply
 from rollmill.rollout.draws import WantedSample
 from rollmill.rollout.sample_cache import Row, SampleCache
-from rollmill.tasks.matching import Unused, match_replies
-from rollmill.tasks.replies import Reply, ReplyRow, read_replies
+from rollmill.tasks.replies import Reply, ReplyRow, Unused, match_replies, read_replies
 
 
 def with_replies(config: Config, questions: Sequence[Task]) -> tuple[list[Task], list[Unused]]:

@@ -17,8 +17,7 @@ from rollmill.environments.sql.extraction import extract_sql
 from rollmill.environments.sql.prose import starts_query
 from rollmill.environments.sql.rows import GOLD_COLUMNS, Locator, gold_queries
 from rollmill.tasks.files import HEADER_WITHIN_LINES, Record, column_key, read_records
-from rollmill.tasks.matching import match_replies
-from rollmill.tasks.replies import REPLY_COLUMNS, Reply, reply_column, reply_rows
+from rollmill.tasks.replies import REPLY_COLUMNS, Reply, match_replies, reply_column, reply_rows
 from rollmill.tasks.rows import ID_COLUMNS, Row
 from rollmill.tasks.selection import question_key
 

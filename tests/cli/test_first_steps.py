@@ -15,7 +15,6 @@ from rollmill.core.config import load_config
 from rollmill.core.plan import Plan
 from rollmill.dag.preflight import check_inputs
 from rollmill.engines import availability
-from rollmill.rollout import tally
 from rollmill.rollout.generate import generate, needs_no_engine
 from rollmill.rollout.stored import shards
 from support.cast import by_seed, pipeline, spent
@@ -89,7 +88,7 @@ def test_a_job_is_known_to_need_no_engine_only_when_every_row_is_cached(project)
 
 def test_a_long_generate_job_checks_some_answers_before_the_grade_job(project, server, monkeypatch):
     project.grow()
-    monkeypatch.setattr(tally, "SPOT_CHECK_AFTER_S", 0)
+    monkeypatch.setattr("rollmill.rollout.generate.SPOT_CHECK_AFTER_S", 0)
     monkeypatch.setattr(progress, "_state", state := progress.JobState())
     answer = server.reply
 

@@ -10,7 +10,7 @@ from rollmill.dag.files import Dag
 from rollmill.dag.preflight import _check_gpus
 from rollmill.engines import pool
 from rollmill.engines.gpus import place_on_gpus
-from rollmill.rollout import window
+from rollmill.rollout import loop
 from support.cast import by_seed, pipeline, spent
 from support.project import Project, question, served
 from support.scripted_server import Reply, ScriptedServer
@@ -62,7 +62,7 @@ def test_a_task_moves_on_while_another_is_still_planned(tmp_path):
 def test_stages_of_one_model_open_one_engine_and_a_tiny_window_still_finishes(tmp_path, server, monkeypatch):
     opened, open_engine = [], pool.open_engine
     monkeypatch.setattr(pool, "open_engine", lambda *a, **k: opened.append(a) or open_engine(*a, **k))
-    monkeypatch.setattr(window, "GROWING_BYTES", 1)
+    monkeypatch.setattr(loop, "GROWING_BYTES", 1)
     stages = [{"name": name, "model": "m", "prompt": name} for name in ("planner", "fixer")]
     Project(tmp_path, train=3, fuse=True, models={"m": served(server)}, stages=stages).grow()
     assert len(opened) == 1

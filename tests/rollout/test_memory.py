@@ -4,7 +4,7 @@ import asyncio
 import gc
 import time
 
-from rollmill.rollout import window
+from rollmill.rollout import loop
 from rollmill.rollout.tree import TaskTree
 from support.project import Project, question, served
 from support.scripted_server import Reply, ScriptedServer
@@ -41,8 +41,8 @@ def test_a_slow_request_holds_up_no_other_and_changes_no_table(tmp_path, monkeyp
 
     with ScriptedServer(lambda model, prompt, seed: long_reply(seed)) as server:
         (prompt := long_replies(tmp_path / "prompt", server)).grow()
-    monkeypatch.setattr(window, "GROWING_BYTES", 500_000)
-    monkeypatch.setattr(window, "FINISHED_BYTES", 200_000)
+    monkeypatch.setattr(loop, "GROWING_BYTES", 500_000)
+    monkeypatch.setattr(loop, "FINISHED_BYTES", 200_000)
     gc.collect()
     with ScriptedServer(reply) as server:
         (slow := long_replies(tmp_path / "slow", server)).grow()
@@ -52,7 +52,7 @@ def test_a_slow_request_holds_up_no_other_and_changes_no_table(tmp_path, monkeyp
 
 
 def test_the_bound_holds_before_any_tree_has_shown_its_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(window, "GROWING_BYTES", 500_000)
+    monkeypatch.setattr(loop, "GROWING_BYTES", 500_000)
     with ScriptedServer(lambda model, prompt, seed: long_reply(seed), latency_s=0.05) as server:
         long_replies(tmp_path, server).grow()
     assert 1 < server.peak_requests <= 8  # a tree takes about 70 kB

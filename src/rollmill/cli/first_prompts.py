@@ -1,4 +1,4 @@
-"""`doctor`'s rehearsal: every stage's prompts for a few tasks, and whether their models would take them."""
+"""`doctor`'s dry run: every stage's prompts for a few tasks, and whether their models would take them."""
 
 import tempfile
 from collections.abc import Sequence
@@ -18,9 +18,9 @@ from rollmill.engines.server.client import open_server
 from rollmill.prompts.parity.server import check_server
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.draws import draws_of
+from rollmill.rollout.dry_run import UNKNOWN_WEIGHTS, dry_run
 from rollmill.rollout.prepare import tasks_of
-from rollmill.rollout.rehearsal import UNKNOWN_WEIGHTS, rehearse
-from rollmill.rollout.trial import first_tree, narrowed
+from rollmill.rollout.preview import first_tree, narrowed
 
 TASKS = 3
 
@@ -84,7 +84,7 @@ def first_prompts(full: Config, questions: Sequence[Task]) -> list[FirstPrompt]:
         audited = tasks_of(config, questions, cached=False)
         if not (tasks := [task for task in audited if not task.excluded]):
             raise InputError(f"no task can run. The first is excluded as {audited[0].excluded}")
-        trees = rehearse(config, first_tree(config, config.splits[0]), tasks, files)
+        trees = dry_run(config, first_tree(config, config.splits[0]), tasks, files)
     found = []
     for stage in config.stages:
         if own := [each for tree in trees for each in tree.prompts.values() if each.stage == stage.name]:

@@ -15,14 +15,14 @@ from rollmill.core.task import Task
 from rollmill.report.terminal import printable
 from rollmill.report.views import View, outcome_text
 from rollmill.report.wording import counted, spaced
-from rollmill.rollout.rehearsal import files_at_hand, is_placeholder, rehearse
+from rollmill.rollout.dry_run import dry_run, files_at_hand, is_placeholder
 from rollmill.rollout.tree import TaskTree
 
 
 def cached_view(config: Config, tree: Tree, task: Task, directory: Path) -> View:
     """`directory` is where the config's relative paths start."""
     with contextlib.chdir(directory):
-        return exchanges_view(rehearse(config, tree, [task], files_at_hand(config)), most_prompts=None)
+        return exchanges_view(dry_run(config, tree, [task], files_at_hand(config)), most_prompts=None)
 
 
 def exchanges_view(trees: Sequence[TaskTree], most_prompts: int | None) -> View:

@@ -13,13 +13,14 @@ from rollmill.core.config import Config
 from rollmill.core.config.price import Price
 from rollmill.core.config.references import ancestors, drawn_for, mixed_stages
 from rollmill.core.errors import InputError
-from rollmill.core.generation import ModelFiles
 from rollmill.core.plan import Plan, Tree
+from rollmill.core.records import Sample
 from rollmill.core.task import TRAIN_SPLIT
 from rollmill.environments.judges import Judges
 from rollmill.environments.loader import Environments
+from rollmill.rollout.dry_run import CacheAlone, files_at_hand, grow_from_cache, is_placeholder, is_whole
+from rollmill.rollout.extra_draws import Allocator
 from rollmill.rollout.prepare import print_audit, questions_of, tasks_of
-from rollmill.rollout.rehearsal import StageRehearsal, files_at_hand
 from rollmill.rollout.tree import TaskTree
 
 TASKS_AT_ONCE = 1000
@@ -57,16 +58,18 @@ def estimate(config: Config, jobs: int = 1) -> list[Cost]:
     with Environments.of(config, jobs) as environments, Judges(environments) as judges:
         for tree in plan.trees:
             own = [task for task in tasks if task.split == tree.split]
-            stages = [
-                _StageEstimate(plan, tree, stage.name, fetched[stage.model], judges)
-                for stage in config.stages
-            ]
+            sources = [CacheAlone(plan, tree, s.name, fetched[s.model], judges) for s in config.stages]
+            stages = [_StageEstimate(config, tree, source) for source in sources]
+            allocator = Allocator(plan, tree, [stage.name for stage in config.stages])
             for start in range(0, len(own), TASKS_AT_ONCE):
-                trees = [TaskTree(task) for task in own[start : start + TASKS_AT_ONCE]]
+                trees = grow_from_cache(own[start : start + TASKS_AT_ONCE], sources, allocator)
                 for stage in stages:
-                    stage.grow(trees)
-            most = _most(plan, tree, {each.cost.stage: each.cost.generations for each in stages})
-            costs += [replace(each.cost, most=most[each.cost.stage]) for each in stages]
+                    stage.add(trees)
+            most = _most(plan, tree, {each.cost.stage: each.unsettled for each in stages})
+            costs += [
+                replace(each.cost, most=max(each.settled + most[each.cost.stage], each.cost.generations))
+                for each in stages
+            ]
     return costs
 
 
@@ -91,19 +94,42 @@ def _most(plan: Plan, tree: Tree, generations: Mapping[str, int]) -> Counter[str
     return Counter(generations) + own + grown
 
 
-class _StageEstimate:
-    def __init__(self, plan: Plan, tree: Tree, name: str, fetched: ModelFiles, judges: Judges) -> None:
-        self._rehearsal = StageRehearsal(plan, tree, name, fetched, judges)
-        self._stage, self.cost = self._rehearsal.stage, Cost(tree.name, name)
-        self._price, self._money_for_all = plan.config.models[self._stage.model].price, 0.0  # cached or not
+def _first_samples(tree: TaskTree) -> dict[str, Sample]:
+    """Those that are drawn in any case, by id."""
+    nodes = (node for level in (*tree.levels, tree.matches) for node in level.values() if not node.extra)
+    return {node.sample_id: tree.samples[node.sample_id] for node in nodes if node.sample_id}
 
-    def grow(self, trees: Sequence[TaskTree]) -> None:
-        demand, cost = self._rehearsal.grow(trees), self.cost
-        cost.exact &= demand.exact
-        cost.generations += demand.asked.total()
-        cost.cached += demand.asked.total() - demand.unsent.total()
-        cost.prompt_tokens += self._tokens(list(demand.unsent))
-        self._add_money(demand.asked, demand.unsent)
+
+class _StageEstimate:
+    def __init__(self, config: Config, tree: Tree, source: CacheAlone) -> None:
+        self._source, self._stage, self.cost = source, source.stage, Cost(tree.name, source.stage.name)
+        self._above = {stage.name for stage in ancestors(config, self._stage)}
+        self._price, self._money_for_all = config.models[self._stage.model].price, 0.0  # cached or not
+        # Generations: all those of the trees that are whole in the cache, and the first `k` of the others.
+        self.settled = self.unsettled = 0
+
+    def add(self, trees: Sequence[TaskTree]) -> None:
+        asked, unsent, cost = Counter[str](), Counter[str](), self.cost  # generations by prompt
+        for tree in trees:
+            first = _first_samples(tree)
+            own = {
+                sample.cache_key: sample
+                for sample in tree.samples.values()
+                if sample.stage == cost.stage and (sample.sample_id in first or not is_placeholder(sample))
+            }
+            asked.update(tree.prompts[sample.group_id].text for sample in own.values())
+            unsent.update(tree.prompts[each.group_id].text for each in own.values() if is_placeholder(each))
+            if is_whole(tree):
+                self.settled += len(own)
+                continue
+            self.unsettled += len({each.cache_key for each in first.values() if each.stage == cost.stage})
+            cost.exact &= not any(
+                is_placeholder(each) and each.stage in self._above for each in first.values()
+            )
+        cost.generations += asked.total()
+        cost.cached += asked.total() - unsent.total()
+        cost.prompt_tokens += self._tokens(list(unsent))
+        self._add_money(asked, unsent)
 
     def _add_money(self, asked: Counter[str], unsent: Counter[str]) -> None:
         if price := self._price:
@@ -122,9 +148,9 @@ class _StageEstimate:
 
     def _tokens(self, texts: Sequence[str]) -> int:
         characters = sum(map(len, texts))
-        if not texts or self._rehearsal.files.folder is None:
+        if not texts or self._source.files.folder is None:
             return round(characters / CHARACTERS_PER_TOKEN)
         some = list(texts[:: math.ceil(len(texts) / TOKENISED_PROMPTS)])
         return round(
-            characters * sum(map(len, self._rehearsal.renderer.encode_batch(some))) / sum(map(len, some))
+            characters * sum(map(len, self._source.renderer.encode_batch(some))) / sum(map(len, some))
         )

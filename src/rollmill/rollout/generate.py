@@ -6,17 +6,19 @@ It grades only what a later prompt or the next draw needs, and leaves the tables
 import asyncio
 import itertools
 import signal
+import time
 from collections import Counter
 from collections.abc import Coroutine, Iterator, Sequence
-from contextlib import AsyncExitStack, ExitStack, closing
+from contextlib import AsyncExitStack, ExitStack, closing, suppress
 from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from rollmill.core.config.references import ancestors, is_read_below, mixed_stages
+from rollmill.core.config import Config
+from rollmill.core.config.references import ancestors, is_read_below
 from rollmill.core.config.stages import Stage
-from rollmill.core.errors import InfrastructureError
+from rollmill.core.errors import InfrastructureError, RollmillError
 from rollmill.core.generation import NO_REPLY
 from rollmill.core.plan import Plan
 from rollmill.core.progress import Progress, log, say, share_counts
@@ -28,21 +30,22 @@ from rollmill.engines.protocol import Storage
 from rollmill.environments.judges import Judges
 from rollmill.environments.loader import Environments
 from rollmill.prompts.templates import builtin_templates
-from rollmill.rollout.budget import Purse
+from rollmill.rollout.dry_run import idle_sampler
+from rollmill.rollout.extra_draws import Allocator
 from rollmill.rollout.faults import Faults, first_of
-from rollmill.rollout.grade import StageGrader
-from rollmill.rollout.loop import Level, Trial, grow_all
-from rollmill.rollout.rehearsal import idle_sampler
+from rollmill.rollout.grade import StageGrader, count_right
+from rollmill.rollout.loop import Canaries, Level, grow_all
 from rollmill.rollout.render import brancher_for, renderer_for
 from rollmill.rollout.sampler import Sampler, stage_cache
 from rollmill.rollout.stored import Shard, model_files
-from rollmill.rollout.tally import Tally
 from rollmill.rollout.tree import TaskTree, task_trees
-from rollmill.rollout.undecided import Wish, undecided
 from rollmill.store.atomic import write_json
 from rollmill.store.cache import RowCache
 from rollmill.store.layout import SAMPLED_TABLES
 from rollmill.store.tables import TableWriter
+
+SPOT_CHECK_AFTER_S = 10.0
+SPOT_CHECKED_TASKS = 200
 
 
 def generate(shard: Shard, names: Sequence[str], threads: int = 1) -> None:
@@ -52,7 +55,7 @@ def generate(shard: Shard, names: Sequence[str], threads: int = 1) -> None:
 def needs_no_engine(shard: Shard, name: str) -> bool:
     """Whether the cache holds every row. False where the rows that are wanted depend on the replies."""
     config, stage = shard.config, shard.stage(name)
-    if stage.selects or _Spender(shard, [stage], 0).is_adaptive:
+    if stage.selects or Allocator(Plan(config), shard.tree, [name]).is_adaptive:
         return False
     files, renderer = model_files(config, shard.tree.round, name), renderer_for(shard, stage)
     with Environments.of(config) as environments:
@@ -87,8 +90,8 @@ async def _grow(shard: Shard, written: Sequence[Stage], threads: int) -> bool:
     faults = Faults(shard, written, *SAMPLED_TABLES)
     shard = faults.shard
     tasks = sum(_takes(written, task) for task in shard.tasks().values())
-    spender = _Spender(shard, written, tasks)
-    purse, finished = spender.purse, 0
+    allocator = Allocator(Plan(config), shard.tree, [stage.name for stage in written], tasks)
+    budget, finished, samplers = allocator.budget, 0, list[Sampler]()
     async with AsyncExitStack() as stack:
         tables = [stack.enter_context(_StageTables(shard, stage)) for stage in written]
         environments = stack.enter_context(Environments.of(config, threads))
@@ -107,20 +110,21 @@ async def _grow(shard: Shard, written: Sequence[Stage], threads: int) -> bool:
                 config, stage, renderer, environments[stage.environment], engine, caches[cache.folder]
             )
             branch = brancher_for(shard, stage, renderer, environments).branch
-            grades = spender.is_adaptive or is_read_below(config, stage, stages)
+            grades = allocator.is_adaptive or is_read_below(config, stage, stages)
             grader = None
             if grades or stage.environment in environments.defined:
                 grader = stack.enter_context(closing(StageGrader(config, stage, judges)))
             tally = await stack.enter_async_context(
-                Tally(config, stage, sampler.counts, judges, is_graded=grades)
+                _Tally(config, stage, sampler.counts, judges, is_graded=grades)
             )
-            levels.append(Level(stage, branch, sampler, grader if grades else None, tally.add, grader))
+            levels.append(Level(stage, branch, sampler, grader, grades, tally.add))
+            samplers.append(sampler)
             share_counts(stage.name, sampler.counts)
         await stack.enter_async_context(pool)
         progress = Progress(
-            f"{label}, budget" if purse else f"{label}, tasks",
-            purse.limit if purse else tasks,
-            lambda: f"; {sum(level.sampler.counts['drawn'] for level in levels):,} new samples so far",
+            f"{label}, budget" if budget else f"{label}, tasks",
+            budget.limit if budget else tasks,
+            lambda: f"; {sum(each.counts['drawn'] for each in samplers):,} new samples so far",
         )
 
         def finish(tree: TaskTree) -> None:
@@ -131,53 +135,74 @@ async def _grow(shard: Shard, written: Sequence[Stage], threads: int) -> bool:
 
         def tick() -> None:
             """Under a budget the trees wait for each other, so their number says little."""
-            progress.reach(min(purse.spent, purse.limit) if purse else finished)
+            progress.reach(min(allocator.spent, budget.limit) if budget else finished)
 
         trees = _trees(shard, written)
-        trial = Trial(
-            is_needed=any(stage.environment in environments.defined and not stage.selects for stage in stages)
+        canaries = Canaries(
+            are_needed=any(
+                stage.environment in environments.defined and not stage.selects for stage in stages
+            )
             or any(
                 stage.prompt not in builtin_templates()
                 for stage in stages
                 if ancestors(config, stage) and not stage.selects
             )
         )
-        await grow_all(
-            trees, levels, spender, finish, pool.changed, tick, faults, trial, all_at_once=purse is not None
-        )
+        await grow_all(trees, levels, allocator, finish, pool.changed, tick, faults, canaries)
         faults.settle()
         was_raced = judges.was_raced() or any(cache.was_raced() for cache in caches.values())
-    for level, own in zip(levels, tables, strict=False):
-        _report(shard, level, own.endings, own.variety)
-    if config.budget and purse:
-        unit = "tokens" if config.budget.tokens else "samples"
-        wanting = f", and {purse.refused:,} groups wanted more" if purse.refused else ""
-        say(f"{label}: {purse.spent:,} of the budget's {config.budget.limit:,} {unit} are spent{wanting}")
+    for stage, sampler, own in zip(written, samplers, tables, strict=False):
+        _report(shard, stage, sampler, own.endings, own.variety)
+    if budget:
+        unit = "tokens" if budget.tokens else "samples"
+        wanting = f", and {allocator.refused:,} groups wanted more" if allocator.refused else ""
+        say(f"{label}: {allocator.spent:,} of the budget's {budget.limit:,} {unit} are spent{wanting}")
     return was_raced
 
 
-class _Spender:
-    """Asks where to draw more, and has the budget, if there is one, decide."""
+class _Tally:
+    """Counts how a stage fares. Where a later job grades, a spot check shows a bad prompt early."""
 
-    def __init__(self, shard: Shard, stages: Sequence[Stage], tasks: int) -> None:
-        self._names = {stage.name for stage in stages}
-        config, adaptive = shard.config, [stage.name for stage in stages if stage.is_adaptive]
-        self._pair_sets = Plan(config).asking_for_more(shard.tree, self._names)
-        self._mixed = [name for name in mixed_stages(config) if name in adaptive]
-        self.is_adaptive = bool(self._pair_sets or self._mixed)
-        self.purse = Purse(config.budget, tasks) if config.budget and self.is_adaptive else None
+    def __init__(
+        self, config: Config, stage: Stage, counts: Counter[str], judges: Judges, *, is_graded: bool
+    ) -> None:
+        self._config, self._stage, self._judges = config, stage, judges
+        self._counts, self._started = counts, time.monotonic()
+        # An episode's tests are too heavy to run on the side.
+        is_checked = not is_graded and stage.output == "answer" and not stage.many_turn
+        self._room = SPOT_CHECKED_TASKS * is_checked
+        self._unchecked: list[tuple[Task, Sequence[Sample]]] = []
+        self._grader: StageGrader | None = None
+        self._checking: asyncio.Task[None] | None = None
 
-    async def __call__(self, tree: TaskTree) -> list[Wish]:
-        # A task that is in no export would pay for nothing.
-        wishes = (
-            undecided(tree, self._pair_sets, self._mixed) if self.is_adaptive and tree.task.trainable else []
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *failure: object) -> None:
+        if self._checking:
+            self._checking.cancel()
+        if self._grader:
+            self._grader.close()
+
+    def add(self, tree: TaskTree, samples: Sequence[Sample]) -> None:
+        """As they arrive, since under a budget no tree may end until the job does."""
+        self._counts["cut_off"] += sum(sample.finish_reason == "length" for sample in samples)
+        first = [sample for sample in samples if not sample.extra]
+        self._counts.update(
+            count_right(tree.grades[s.sample_id] for s in first if s.sample_id in tree.grades)
         )
-        wishes = [wish for wish in wishes if any(node.stage in self._names for node in wish.nodes)]
-        return await self.purse.grant(tree, wishes) if self.purse else wishes
+        if self._room and first and first[0].sample_id not in tree.grades:
+            self._room -= 1
+            self._unchecked.append((tree.task, first))
+        is_idle = not self._checking or self._checking.done()
+        if self._unchecked and is_idle and time.monotonic() - self._started >= SPOT_CHECK_AFTER_S:
+            self._checking = asyncio.create_task(self._check())
 
-    async def withdraw(self, tree: TaskTree) -> None:
-        if self.purse:
-            await self.purse.grant(tree, [])
+    async def _check(self) -> None:
+        with suppress(RollmillError):  # the grade job will meet the same fault, and report it
+            self._grader = self._grader or StageGrader(self._config, self._stage, self._judges)
+            while self._unchecked:
+                self._counts.update(count_right(await self._grader.grade_soon(*self._unchecked.pop(0))))
 
 
 class _StageTables(ExitStack):
@@ -208,8 +233,10 @@ class _StageTables(ExitStack):
                 self.variety[any(each != drawn[0] for each in drawn)] += 1
 
 
-def _report(shard: Shard, level: Level, endings: Counter[str], variety: Counter[bool]) -> None:
-    label, counts = shard.label(level.stage.name), level.sampler.counts
+def _report(
+    shard: Shard, stage: Stage, sampler: Sampler, endings: Counter[str], variety: Counter[bool]
+) -> None:
+    label, counts = shard.label(stage.name), sampler.counts
     log(f"{label}: {counts['reused']:,} rows reused, {counts['new']:,} new")
     if endings["context"]:
         say(f"{label}: {endings['context']:,} samples ran out of context")
@@ -217,14 +244,14 @@ def _report(shard: Shard, level: Level, endings: Counter[str], variety: Counter[
         say(f"{label}: a content filter refused {endings['content_filter']:,} samples")
     if endings["length"]:
         log(f"{label}: {endings['length']:,} of {endings.total():,} replies were cut off")
-    if (identical := variety[False]) and not level.stage.selects:  # a selector should agree with itself
+    if (identical := variety[False]) and not stage.selects:  # a selector should agree with itself
         hint = "" if variety[True] else ". Check that the engine honours the temperature and the seed"
         (say if hint else log)(
             f"{label}: {identical:,} of {variety.total():,} groups hold only identical samples{hint}"
         )
     # This file tells the next run to ask the server whether its context has grown.
-    path = shard.layout.walls(shard.tree.name, level.stage.name, shard.index)
-    if walls := level.sampler.shelf.walls:
+    path = shard.layout.walls(shard.tree.name, stage.name, shard.index)
+    if walls := sampler.shelf.walls:
         write_json(path, list(walls.values()))
         say(
             f"{label}: the server's context was too small for some rows. "

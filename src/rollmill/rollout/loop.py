@@ -1,101 +1,114 @@
 """The loop that grows a task's tree, and how a job runs many of them at once."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import pickle
+import tempfile
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from io import BufferedRandom
+from pathlib import Path
 from typing import Protocol
 
 from rollmill.core.config.stages import Stage
-from rollmill.core.errors import TaskFault
-from rollmill.core.records import Node, Sample
+from rollmill.core.records import Node, Prompt, Sample
 from rollmill.engines.in_flight import announcing_wait
+from rollmill.rollout.extra_draws import Allocator, SampleRequest
 from rollmill.rollout.faults import Faults
 from rollmill.rollout.grade import StageGrader
 from rollmill.rollout.knockout import grade_choices
-from rollmill.rollout.render import Branch, knockout_rounds
-from rollmill.rollout.sampler import Sampler
+from rollmill.rollout.render import Branch
 from rollmill.rollout.tree import TaskTree
-from rollmill.rollout.undecided import Wish
-from rollmill.rollout.window import Window
+from rollmill.store.atomic import writing_in
 
 LOOK_EVERY_S = 0.25
-ON_TRIAL, TO_PASS = 8, 4  # trees at once, until so many have come through a user's code
+CANARIES, TO_PASS = 8, 4  # trees at once, until so many have come through a user's code
+GROWING_BYTES, FINISHED_BYTES = 300_000_000, 50_000_000
+TOKEN_BYTES = 17  # its text, its id and its log-probability
 
 
-class Undecided(Protocol):
-    async def __call__(self, tree: TaskTree) -> list[Wish]: ...
+class Source(Protocol):
+    """Where a stage's samples come from."""
 
-    async def withdraw(self, tree: TaskTree) -> None:
-        """The tree has failed, so nobody should wait for its wishes."""
+    @property
+    def is_backlogged(self) -> bool: ...
+
+    async def fill(self, tree: TaskTree, prompts: Sequence[Prompt]) -> list[Sample]:
+        """Adds the samples that the tree lacks, and returns those that are to be graded."""
 
 
 @dataclass(frozen=True)
 class Level:
-    """What grows one stage. A job that leaves grading to a later job grades only trees on trial."""
+    """What grows one stage. Unless its grades are read, only canaries are graded."""
 
     stage: Stage
     branch: Branch
-    sampler: Sampler
+    source: Source
     grader: StageGrader | None
+    is_graded: bool = True
     count: Callable[[TaskTree, Sequence[Sample]], None] = lambda tree, samples: None
-    trial_grader: StageGrader | None = None
 
 
-class Trial:
+class Canaries:
     """Holds a job to a few trees until some are sound, so that a typo in a user's code buys little."""
 
-    def __init__(self, *, is_needed: bool) -> None:
-        self.unproven, self._to_pass = 0, TO_PASS * is_needed
-
-    @property
-    def is_over(self) -> bool:
-        return self._to_pass <= 0
+    def __init__(self, *, are_needed: bool = False) -> None:
+        self._unproven, self._to_pass = 0, TO_PASS * are_needed
 
     @property
     def has_room(self) -> bool:
-        return self.is_over or self.unproven < ON_TRIAL
+        return self._to_pass <= 0 or self._unproven < CANARIES
 
     @contextmanager
-    def of(self, levels: Sequence[Level]) -> Iterator[Sequence[Level]]:
-        self.unproven += 1
+    def checking(self, levels: Sequence[Level]) -> Iterator[Sequence[Level]]:
+        self._unproven += 1
         try:
-            yield levels if self.is_over else [replace(e, grader=e.grader or e.trial_grader) for e in levels]
+            yield [replace(level, is_graded=True) for level in levels] if self._to_pass > 0 else levels
             self._to_pass -= bool(levels)
         finally:
-            self.unproven -= 1
+            self._unproven -= 1
 
 
-async def grow(tree: TaskTree, levels: Sequence[Level], undecided: Undecided, trial: Trial) -> None:
+async def grow(
+    tree: TaskTree,
+    levels: Sequence[Level],
+    more: Callable[[TaskTree], Awaitable[Sequence[SampleRequest]]],
+    canaries: Canaries,
+) -> None:
+    """The first `k` of every stage, then the samples that `more` asks for, then a selector's matches."""
     levels = [level for level in levels if level.stage.applies_to(tree.task.environment, tree.task.family)]
     branching = [level for level in levels if not level.stage.selects]
-    try:
-        with trial.of(branching) as checked:
-            await _descend(tree, checked, None, [])
-        while wishes := await undecided(tree):
-            await _descend(tree, branching, [], wishes)
-    except* TaskFault:
-        await undecided.withdraw(tree)
-        raise
+    with canaries.checking(branching) as checked:
+        await _descend(tree, checked, None, [])
+    while requests := await more(tree):
+        await _descend(tree, branching, [], requests)
     for level in (each for each in levels if each.stage.selects):
-        for nodes, prompts in knockout_rounds(tree, level.stage, level.branch):
-            samples = await level.sampler.fill(tree, prompts)
-            tree.add_grades(grade_choices(tree, nodes))
+        while (matches := level.branch(tree, None))[0]:
+            nodes, prompts = matches
+            tree.add_nodes(level.stage, nodes, prompts)
+            samples = await level.source.fill(tree, prompts)
+            drawn = {sample.sample_id for sample in samples}
+            tree.add_grades(grade_choices(tree, (node for node in nodes if node.sample_id in drawn)))
             level.count(tree, samples)
 
 
 async def _descend(
-    tree: TaskTree, levels: Sequence[Level], parents: Sequence[Node] | None, wishes: Sequence[Wish]
+    tree: TaskTree, levels: Sequence[Level], parents: Sequence[Node] | None, requests: Sequence[SampleRequest]
 ) -> None:
-    """Gives each stage its first `k` below the new nodes above it, and the extra samples that are wished."""
+    """Gives each stage its first `k` below the new nodes above it, and the requested extra samples."""
     for level in levels:
         nodes, prompts = level.branch(tree, parents)
-        wished = [(node, wish) for wish in wishes for node in wish.nodes if node.stage == level.stage.name]
-        parents = [*nodes, *dict.fromkeys(node for node, wish in wished if wish.with_sequels)]
+        requested = [
+            (node, request)
+            for request in requests
+            for node in request.nodes
+            if node.stage == level.stage.name
+        ]
+        parents = [*nodes, *dict.fromkeys(node for node, request in requested if request.with_descendants)]
         tree.add_nodes(level.stage, parents, prompts)
-        extras = [replace(tree.prompts[node.group_id or ""], indices=[node.index]) for node, _ in wished]
-        samples = await level.sampler.fill(tree, [*prompts, *extras])
-        if level.grader:
+        extras = [replace(tree.prompts[node.group_id or ""], indices=[node.index]) for node, _ in requested]
+        samples = await level.source.fill(tree, [*prompts, *extras])
+        if level.grader and level.is_graded:
             tree.add_grades(await level.grader.grade_soon(tree.task, samples))
         level.count(tree, samples)
 
@@ -103,19 +116,17 @@ async def _descend(
 async def grow_all(
     trees: Iterable[TaskTree],
     levels: Sequence[Level],
-    undecided: Undecided,
+    allocator: Allocator,
     finish: Callable[[TaskTree], None],
     changed: asyncio.Event,
     tick: Callable[[], None],
     faults: Faults,
-    trial: Trial,
-    *,
-    all_at_once: bool = False,
+    canaries: Canaries,
 ) -> None:
     """Starts a tree whenever the engines could use more work, and hands the sound ones on in their order.
 
     `changed` is set when a request ends. `tick` is called every so often, whatever happens.
-    `all_at_once` is for trees that wait for each other, and lifts the bound on memory.
+    Under a budget the trees wait for each other, which lifts the bound on memory.
     """
     window = Window([level.stage for level in levels], faults.shard.config.output)
     waiting = iter(trees)
@@ -123,7 +134,8 @@ async def grow_all(
 
     async def attempt(tree: TaskTree, position: int) -> None:
         with faults.trying(tree.task.task_id):
-            await grow(tree, levels, undecided, trial)
+            await grow(tree, levels, allocator.grant, canaries)
+        allocator.end(tree)
         window.set_aside(tree, position)
         changed.set()
 
@@ -136,9 +148,9 @@ async def grow_all(
                     finish(tree)
                 if (
                     following
-                    and trial.has_room
-                    and (all_at_once or window.has_room)
-                    and not any(level.sampler.is_backlogged for level in levels)
+                    and canaries.has_room
+                    and (allocator.budget or window.has_room)
+                    and not any(level.source.is_backlogged for level in levels)
                 ):
                     faults.start_another()
                     group.create_task(attempt(following, window.add(following)))
@@ -149,3 +161,84 @@ async def grow_all(
                             await changed.wait()
                 await asyncio.sleep(0)
                 tick()
+
+
+class Window:
+    """The trees that are started and not yet written, within a bound on memory.
+
+    They leave in the order in which they came. Those that finish behind a slow one wait in `folder`.
+    """
+
+    def __init__(self, stages: Sequence[Stage], folder: Path) -> None:
+        self._stages, self._folder = stages, folder
+        self._started = self._ended = self._taken = 0
+        self._growing_bytes = self._finished_bytes = 0
+        self._usual_bytes = 0.0
+        self._finished: dict[int, TaskTree] = {}
+        self._on_disk: dict[int, BufferedRandom] = {}
+
+    @property
+    def is_empty(self) -> bool:
+        return self._taken == self._started
+
+    @property
+    def has_room(self) -> bool:
+        """A growing tree is taken to become as large as the finished ones."""
+        expected = (self._started - self._ended) * self._usual_bytes
+        return max(self._growing_bytes, expected) < GROWING_BYTES
+
+    def add(self, tree: TaskTree) -> int:
+        """Returns its position."""
+        if not self._ended:
+            self._usual_bytes = max(self._usual_bytes, self._with_longest_replies(tree))
+        tree.on_growth = self._count
+        self._count(tree.size)
+        self._started += 1
+        return self._started - 1
+
+    def set_aside(self, tree: TaskTree, position: int) -> None:
+        """The tree has finished."""
+        tree.on_growth = None
+        self._count(-tree.size)
+        self._ended += 1
+        self._usual_bytes += (tree.size - self._usual_bytes) / min(self._ended + 1, 16)
+        self._finished[position] = tree
+        self._finished_bytes += tree.size
+        if self._finished_bytes > FINISHED_BYTES:
+            self._spill()
+
+    def take_next(self) -> TaskTree | None:
+        """None while it is still growing."""
+        if tree := self._finished.pop(self._taken, None):
+            self._finished_bytes -= tree.size
+        elif file := self._on_disk.pop(self._taken, None):
+            tree = pickle.load(file)
+            if not file.peek(1):
+                file.close()
+        self._taken += tree is not None
+        return tree
+
+    def close(self) -> None:
+        for file in set(self._on_disk.values()):
+            with suppress(OSError):  # a full disk refuses the last bytes again
+                file.close()
+
+    def _spill(self) -> None:
+        """The file has no name, so even a killed job leaves nothing behind."""
+        with writing_in(self._folder):
+            file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+            for position in sorted(self._finished):
+                pickle.dump(self._finished.pop(position), file)
+                self._on_disk[position] = file
+            file.seek(0)
+        self._finished_bytes = 0
+
+    def _with_longest_replies(self, tree: TaskTree) -> int:
+        size, samples = tree.size, len(tree.levels[-1]) if tree.levels else 1
+        for stage in (each for each in self._stages if not each.selects):
+            samples *= 1 if stage.paired_with else stage.k
+            size += samples * stage.max_tokens * TOKEN_BYTES
+        return size
+
+    def _count(self, size: int) -> None:
+        self._growing_bytes += size

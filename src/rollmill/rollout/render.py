@@ -42,15 +42,6 @@ def _rendering(task: Task) -> Iterator[None]:
         raise fault from error
 
 
-def knockout_rounds(
-    tree: TaskTree, stage: Stage, branch: Branch
-) -> Iterator[tuple[list[Node], list[Prompt]]]:
-    """Adds a selector's matches to the tree, a round at a time. Grade each before asking for the next."""
-    while (found := branch(tree, None))[0]:
-        tree.add_nodes(stage, *found)
-        yield found
-
-
 def renderer_for(shard: Shard, stage: Stage) -> Renderer:
     files = model_files(shard.config, shard.tree.round, stage.name)
     return Renderer(shard.config.models[stage.model], files.folder)

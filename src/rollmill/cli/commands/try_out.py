@@ -23,13 +23,13 @@ def try_out(
     from rollmill.dag.files import Dag
     from rollmill.dag.preflight import check_inputs, check_machine
     from rollmill.report.so_far import exchanges_view
-    from rollmill.rollout import trial
+    from rollmill.rollout import preview
 
     config = load_config(configfile)
     check_inputs(config)
-    dag = Dag(trial.narrowed(config, tasks))
+    dag = Dag(preview.narrowed(config, tasks))
     check_machine(dag, sampling=dag.generate_jobs, trains=False, on_cluster=False)
     if config.warm_start:
         say("Note: this tries the models as they are before `warm_start`.")
-    trees = trial.try_out(config, tasks, split or config.splits[0], min(8, usable_cores()))
+    trees = preview.try_out(config, tasks, split or config.splits[0], min(8, usable_cores()))
     Console(highlight=False).print(exchanges_view(trees, None if every_prompt else 1), soft_wrap=True)

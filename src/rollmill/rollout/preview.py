@@ -4,10 +4,10 @@ from rollmill.core.config import Config
 from rollmill.core.errors import InputError, suggest
 from rollmill.core.plan import Plan, Tree
 from rollmill.engines.fetching import write_model_files
+from rollmill.rollout.dry_run import dry_run, files_at_hand
 from rollmill.rollout.generate import generate
 from rollmill.rollout.grade import grade
 from rollmill.rollout.prepare import write_questions, write_tasks
-from rollmill.rollout.rehearsal import files_at_hand, rehearse
 from rollmill.rollout.stored import Shard
 from rollmill.rollout.tree import TaskTree
 from rollmill.store.layout import Layout
@@ -48,7 +48,7 @@ def try_out(full: Config, tasks: int, split: str, threads: int) -> list[TaskTree
     for stage in config.stages:
         generate(shard, [stage.name], threads)
         grade(shard, [stage.name], threads)
-    return rehearse(config, shard.tree, list(shard.tasks().values()), files_at_hand(config))
+    return dry_run(config, shard.tree, list(shard.tasks().values()), files_at_hand(config))
 
 
 def _share_accounts(full: Layout, trial: Layout) -> None:

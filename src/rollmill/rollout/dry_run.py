@@ -1,8 +1,9 @@
-"""Grows trees without an engine: for real as far as the cache reaches, and with placeholders below."""
+"""The loop with the cache alone as its source: real as far as the cache reaches, with placeholders below."""
 
-from collections import Counter
+import asyncio
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from rollmill.core.config import Config
@@ -12,7 +13,7 @@ from rollmill.core.errors import RollmillError
 from rollmill.core.generation import ModelFiles
 from rollmill.core.plan import Plan, Tree
 from rollmill.core.progress import say
-from rollmill.core.records import Grade, Prompt, Sample
+from rollmill.core.records import Grade, Node, Prompt, Sample
 from rollmill.core.task import Task
 from rollmill.engines.fetching import fetch_model, fetch_tokenizer, is_fetched, note_served_models
 from rollmill.engines.pool import EnginePool
@@ -21,9 +22,11 @@ from rollmill.environments.judges import Judges
 from rollmill.environments.loader import Environments
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.draws import WantedSample
+from rollmill.rollout.extra_draws import Allocator, SampleRequest
+from rollmill.rollout.faults import first_of
 from rollmill.rollout.grade import StageGrader
-from rollmill.rollout.knockout import grade_choices
-from rollmill.rollout.render import Brancher, knockout_rounds
+from rollmill.rollout.loop import Canaries, Level, grow
+from rollmill.rollout.render import Brancher
 from rollmill.rollout.sampler import Sampler, stage_cache
 from rollmill.rollout.stored import model_files
 from rollmill.rollout.tree import TaskTree
@@ -32,30 +35,45 @@ from rollmill.store.layout import Layout
 UNKNOWN_WEIGHTS = "unknown"
 
 
-@dataclass
-class Demand:
-    """What some trees want of one stage."""
-
-    asked: Counter[str] = field(default_factory=Counter)  # generations by prompt
-    unsent: Counter[str] = field(default_factory=Counter)  # those of them that the cache lacks
-    exact: bool = True  # no prompt holds a placeholder
-
-
-def rehearse(
+def dry_run(
     config: Config, tree: Tree, tasks: Sequence[Task], fetched: Mapping[str, ModelFiles]
 ) -> list[TaskTree]:
-    """The trees of a few tasks, with their prompts. `fetched` has the files of each stage's model."""
-    trees = [TaskTree(task) for task in tasks]
+    """The trees of a few tasks, without extra samples. `fetched` has the files of each stage's model."""
     with Environments.of(config) as environments, Judges(environments) as judges:
-        for stage in config.stages:
-            StageRehearsal(Plan(config), tree, stage.name, fetched[stage.model], judges).grow(
-                trees, keeps_prompts=True
-            )
+        sources = [CacheAlone(Plan(config), tree, s.name, fetched[s.model], judges) for s in config.stages]
+        with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has an event loop already
+            return thread.submit(grow_from_cache, tasks, sources).result()
+
+
+def grow_from_cache(
+    tasks: Sequence[Task], sources: Sequence["CacheAlone"], allocator: Allocator | None = None
+) -> list[TaskTree]:
+    """With an `allocator`, extra samples are followed up to the first that is missing."""
+    trees = [TaskTree(task) for task in tasks]
+    levels = [Level(source.stage, source.branch, source, source.grader) for source in sources]
+
+    async def more(tree: TaskTree) -> list[SampleRequest]:
+        return allocator.wanted(tree) if allocator and is_whole(tree) else []
+
+    async def grow_them() -> None:
+        async with asyncio.TaskGroup() as group:
+            for tree in trees:
+                group.create_task(grow(tree, levels, more, Canaries()))
+
+    try:
+        asyncio.run(grow_them())
+    except ExceptionGroup as failures:
+        first = first_of(failures)
+        raise first from first.__cause__
     return trees
 
 
 def is_placeholder(sample: Sample) -> bool:
     return not sample.finish_reason
+
+
+def is_whole(tree: TaskTree) -> bool:
+    return not any(map(is_placeholder, tree.samples.values()))
 
 
 def idle_sampler(
@@ -68,8 +86,10 @@ def idle_sampler(
     )
 
 
-class StageRehearsal:
+class CacheAlone:
     """Below a sample that is missing, every reply is taken to differ and every `when` to hold."""
+
+    is_backlogged = False
 
     def __init__(self, plan: Plan, tree: Tree, name: str, fetched: ModelFiles, judges: Judges) -> None:
         config, stage, self.files = plan.config, plan.stage(tree, name), fetched
@@ -88,40 +108,22 @@ class StageRehearsal:
             for each in (stage, stage.model_copy(update={"when": None}))
         )
         self._sampler = idle_sampler(config, stage, self.files, self.renderer, environment)
-        self.stage, self._grader = stage, StageGrader(config, stage, judges)
+        self.stage, self.grader = stage, StageGrader(config, stage, judges)
 
-    def grow(self, trees: Sequence[TaskTree], *, keeps_prompts: bool = False) -> Demand:
-        stage, demand = self.stage, Demand()
-        cached: list[tuple[TaskTree, Sample]] = []
-        for tree in (each for each in trees if stage.applies_to(each.task.environment, each.task.family)):
-            known = not any(map(is_placeholder, tree.samples.values()))
-            demand.exact &= known
-            if stage.selects:
-                for nodes, prompts in knockout_rounds(tree, stage, self._brancher.branch):
-                    found = {each.sample_id for each in self._look_up(tree, prompts, demand)}
-                    tree.add_grades(grade_choices(tree, (each for each in nodes if each.sample_id in found)))
-            else:
-                nodes, prompts = (self._brancher if known else self._unconditional).branch(tree)
-                tree.add_nodes(stage, nodes, prompts if keeps_prompts else ())
-                cached += [(tree, sample) for sample in self._look_up(tree, prompts, demand)]
-        grades = self._grader.grade((tree.task, sample) for tree, sample in cached)
-        for (tree, _), grade in zip(cached, grades, strict=True):
-            tree.add_grades([grade])
-        return demand
+    def branch(self, tree: TaskTree, parents: Sequence[Node] | None) -> tuple[list[Node], list[Prompt]]:
+        return (self._brancher if is_whole(tree) else self._unconditional).branch(tree, parents)
 
-    def _look_up(self, tree: TaskTree, prompts: Sequence[Prompt], demand: Demand) -> list[Sample]:
-        """Returns the samples that are cached. The others get placeholders."""
-        cached, seen = [], set()
-        for draw, sample in self._sampler.cached(self._sampler.draws(tree.task, prompts)):
-            is_new = draw.key not in seen
-            seen.add(draw.key)
-            demand.asked[draw.prompt.text] += is_new
+    async def fill(self, tree: TaskTree, prompts: Sequence[Prompt]) -> list[Sample]:
+        draws = {draw.sample_id: draw for draw in self._sampler.draws(tree.task, prompts)}
+        cached = []
+        for draw, sample in self._sampler.cached(
+            [d for d in draws.values() if d.sample_id not in tree.samples]
+        ):
             if sample:
                 cached.append(sample)
             else:
-                demand.unsent[draw.prompt.text] += is_new
                 sample, tree.grades[draw.sample_id] = _placeholder(draw, self.files)
-            tree.samples[draw.sample_id] = sample
+            tree.add_sample(sample)
         return cached
 
 

@@ -91,7 +91,7 @@ def replies(folder: Path) -> None:
             project.write_questions(
                 "train", (question(1) | {"question": f"Is it {n}?"} for n in range(tasks))
             )
-            for rule in ("generate", "grade", "catalog", "report"):
+            for rule in ("generate", "grade", "report"):
                 usage = parent.submit(measure, project.snakemake_command("--until", rule), folder).result()
                 print(f"{tasks} questions with 4 replies of 16,000 tokens, up to {rule}: {usage}", flush=True)
     print(f"{passed[0]} questions were asked before the first was answered")

@@ -27,7 +27,7 @@ def test_a_setting_survives_a_run_that_stopped_before_the_job_that_reads_it(proj
     spent(project.server)
     project.settings["data"][0]["limit"] = 1
     project.settings["models"]["planner"]["chat_format"] = "llama3"
-    project.snakemake("results/questions.parquet", "results/models/fetched/planner.json")
+    project.snakemake("prepare")
     project.snakemake(SAMPLES)
     (request,) = project.server.requests
     assert request["prompt"].startswith("<|begin_of_text|>")

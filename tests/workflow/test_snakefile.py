@@ -153,12 +153,11 @@ def test_one_step_can_be_forced_alone(project):
 
 
 def test_rl_prompts_need_no_model(project):
-    assert planned(project, "rl_prompts", "--forceall").keys() == {
-        "read_tasks",
-        "prepare",
-        "rl_prompts",
-        "total",
-    }
+    assert planned(project, "rl_prompts", "--forceall").keys() == {"prepare", "rl_prompts", "total"}
+
+
+def test_a_model_without_files_has_no_job_to_fetch_them(project):
+    assert "fetch_model" not in planned(project, "--forceall")
 
 
 def test_a_dry_run_shows_every_job_without_a_model_or_a_file_written(tmp_path):

@@ -97,11 +97,11 @@ def test_a_faulty_input_is_named_once_and_not_retried(single):
     failed = single.execute(command(single, "prepare", "--retries", "2"), check=False)
     assert failed.returncode == 1
     cause, next_step = failed.stdout.strip().splitlines()
-    assert cause.startswith("rollmill: read_tasks failed: train.jsonl") and "resumes" in next_step
-    assert (single.results / "logs/read_tasks.log").read_text().count("--- started") == 1
-    assert "read_tasks failed" in single.rollmill("status").stdout
+    assert cause.startswith("rollmill: prepare failed: train.jsonl") and "resumes" in next_step
+    assert (single.results / "logs/prepare.log").read_text().count("--- started") == 1
+    assert "prepare failed" in single.rollmill("status").stdout
     loud = single.execute(command(single, "prepare", "--show-snakemake"), check=False)
-    assert "Error in rule read_tasks" in loud.stdout
+    assert "Error in rule prepare" in loud.stdout
 
 
 def test_a_job_that_dies_without_a_word_shows_snakemakes_error(single):
@@ -114,7 +114,7 @@ def test_a_job_that_dies_without_a_word_shows_snakemakes_error(single):
     single.settings["stages"][0] |= {"environment": "fatal", "prompt": "ask.jinja"}
     failed = single.execute(command(single, "prepare", "--retries", "1"), check=False)
     assert failed.returncode == 1 and "exit status 9" in failed.stdout
-    assert failed.stdout.count("Trying again") == failed.stdout.count("(2 of 2). read_tasks ended") == 1
+    assert failed.stdout.count("Trying again") == failed.stdout.count("(2 of 2). prepare ended") == 1
 
 
 def test_results_stay_readable_after_a_touch_and_after_a_failed_audit(single, capsys):

@@ -1,29 +1,14 @@
 # Everything that comes before GPU time: tasks, their audit, and model files.
 
 
-rule read_tasks:
+rule prepare:
+    """Reads and selects the tasks, checks their gold and writes their schema text."""
     input:
         [source.path for source in dag.config.data],
         dag.memory_marker(),
     output:
-        questions=layout.questions,
-    log:
-        layout.attempt_log("read_tasks"),
-    localrule: True
-    conda:
-        dag.conda()
-    params:
-        settings=lambda wildcards: dag.triggers.read_tasks(),
-    script:
-        "../scripts/read_tasks.py"
-
-
-rule prepare:
-    """Selects the tasks, checks their gold and writes their schema text."""
-    input:
-        questions=layout.questions,
-    output:
         tasks=layout.tasks,
+        questions=layout.questions,
     log:
         layout.attempt_log("prepare"),
     localrule: dag.needs_hub_to_prepare

@@ -42,8 +42,6 @@ def group_small_jobs(dag: Dag, workflow: Any) -> None:
         "grade": lambda job: after(job, last if dag.is_fused else depth(job.stage)),
         "credit": lambda job: after(job, last),
         "choose_pairs": lambda job: after(job, last),
-        "catalog": lambda job: f"{SMALL}-report",
-        "report": lambda job: f"{SMALL}-report",
     }
     for rule in workflow.rules:
         if rule.name in groups:

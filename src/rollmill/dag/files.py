@@ -99,15 +99,18 @@ class Dag:
             marker.touch()
         return marker
 
-    def model(self, tree: str, stage: str) -> Path:
-        return self.layout.model_for(self.plan, self.plan.tree(tree).round, stage)
-
     def context_marks(self, job: Mapping[str, str]) -> list[str]:
         return [context_mark(self.layout, job["tree"], name, job["shard"]) for name in self.stages_of(job)]
 
     def to_generate(self, job: Mapping[str, str]) -> list[Path]:
         """The models, and the tree that earlier jobs have grown."""
-        return [*(self.model(job["tree"], stage.name) for stage in self.grown(job)), *self._above(job)]
+        round_ = self.plan.tree(job["tree"]).round
+        models = [
+            self.layout.model_for(self.plan, round_, stage.name)
+            for stage in self.grown(job)
+            if self.config.models[stage.model].has_files or self.plan.trained_for(round_, stage.name)
+        ]
+        return [*models, *self._above(job)]
 
     def to_grade(self, job: Mapping[str, str]) -> list[Path]:
         """A choice is graded as the answer that it names, so a selector needs the tree above it."""

@@ -9,7 +9,9 @@ import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from rollmill.core.errors import MANY_FAULTS, InfrastructureError, exit_on_error
+from rollmill.core.config import Config
+from rollmill.core.config.references import ancestors
+from rollmill.core.errors import MANY_FAULTS, InfrastructureError, RollmillError, exit_on_error
 from rollmill.core.ids import digest
 from rollmill.core.progress import say
 from rollmill.dag import cluster, conda, slurm
@@ -17,6 +19,7 @@ from rollmill.dag.files import Dag
 from rollmill.dag.preflight import check_machine
 from rollmill.dag.switches import DISPLAY_IS_WANTED
 from rollmill.dag.watch import Watch, members_of, name_of
+from rollmill.engines.fetching import fetch_template
 from rollmill.exports.paths import MANIFEST
 from rollmill.report.status import Status
 from rollmill.store.atomic import write_text
@@ -48,6 +51,8 @@ class Handlers:
                 on_cluster=workflow.non_local_exec,
                 in_conda=conda.is_used(workflow),
             )
+            if workflow.non_local_exec and any(job.rule.name == "prepare" for job in jobs):
+                _fetch_first_templates(dag.config)
             if executor := slurm.plugin_executor(workflow):
                 _check_slurm(dag, executor.run_uuid, jobs)
                 _watch_slurm(executor)
@@ -94,6 +99,14 @@ class Handlers:
             f"The jobs' logs are in {self._dag.layout.logs}, and Snakemake's is in .snakemake/log. "
             "Finished rows are cached, so the same command resumes."
         )
+
+
+def _fetch_first_templates(config: Config) -> None:
+    """`prepare` reads them, on a node that may have no network."""
+    for model in (config.models[stage.model] for stage in config.stages if not ancestors(config, stage)):
+        if model.model and not model.chat_format:
+            with suppress(RollmillError):  # the job will say what it lacks
+                fetch_template(model)
 
 
 def _offer_to_drop(dag: Dag, faults: dict[str, str]) -> None:

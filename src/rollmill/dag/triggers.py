@@ -49,9 +49,6 @@ class Triggers:
     def _config(self) -> Config:
         return self.plan.config
 
-    def read_tasks(self) -> str:
-        return self._tasks_as_read
-
     @cached_property
     def _tasks_as_read(self) -> str:
         """By size and time, since Snakemake would miss a file that an older one has replaced."""
@@ -91,7 +88,7 @@ class Triggers:
         ]
         installed = self._installed(*self._config.stages)
         corrections = stat_digest(filter(None, [self._config.audit.corrections]))
-        return digest(self.read_tasks(), settings, environments, corrections, *installed, *replayed)
+        return digest(self._tasks_as_read, settings, environments, corrections, *installed, *replayed)
 
     def _installed(self, *stages: Stage) -> list[object]:
         return [self._installations[name] for name in sorted({stage.environment for stage in stages})]
@@ -184,15 +181,11 @@ class Triggers:
             self._config.seed,
         )
 
-    def catalog(self) -> str:
+    def report(self) -> str:
         return digest(
             [tree.name for tree in self.plan.trees],
             _dump(self._config, {"pairs", "evaluation", "exports", "environments", "sandbox"}),
-        )
-
-    def report(self) -> str:
-        return digest(
-            {name: _dump(model, {"price"}) for name, model in self._config.models.items() if model.price}
+            {name: _dump(model, {"price"}) for name, model in self._config.models.items() if model.price},
         )
 
     def _wording(self, stage: Stage) -> object:

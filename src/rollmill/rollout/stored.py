@@ -17,6 +17,7 @@ from rollmill.core.ids import shard_of
 from rollmill.core.plan import Plan, Round, Tree
 from rollmill.core.records import Credit, Grade, Leaf, Node, Pair, PairYield, Prompt, Sample, TaskScore
 from rollmill.core.task import Task
+from rollmill.engines.fetching import fetch_model
 from rollmill.store.layout import Layout, PairTable, StageTable, TreeTable, faults_beside
 from rollmill.store.tables import read_rows
 
@@ -123,5 +124,8 @@ def shards(config: Config, tree: Tree) -> Iterator[Shard]:
 
 def model_files(config: Config, round_: Round, stage: str) -> ModelFiles:
     """The weights that the stage samples from in this round."""
-    record = Layout(config.output).model_for(Plan(config), round_, stage)
+    plan, model = Plan(config), config.models[config.stage(stage).model]
+    if not (model.has_files or plan.trained_for(round_, stage)):
+        return fetch_model(model, config.cache_folder)
+    record = Layout(config.output).model_for(plan, round_, stage)
     return msgspec.json.decode(record.read_bytes(), type=ModelFiles)

@@ -117,6 +117,11 @@ class Model(Section):
         return self.engine in ("transformers", "vllm")
 
     @property
+    def has_files(self) -> bool:
+        """Weights, a tokenizer or replies to replay. Without any, there is nothing to fetch."""
+        return bool(self.model or self.path)
+
+    @property
     def has_template(self) -> bool:
         return bool(self.model or self.chat_format or self.chat_template)
 

@@ -17,7 +17,7 @@ from rollmill.cli.app import app
 from rollmill.core.config.models import Model
 from rollmill.core.errors import ConfigError
 from rollmill.engines.server.client import open_server
-from rollmill.prompts.parity.server import check_server, served_tokens
+from rollmill.prompts.parity.comparison import check_server, served_tokens
 from rollmill.prompts.parity.trace import Conversation
 from support.chats import (
     DIALOGUE,

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 from rollmill.cli.app import app
 from rollmill.core.config.models import Model
 from rollmill.core.errors import ConfigError, InputError
-from rollmill.prompts.parity.server import check_server
+from rollmill.prompts.parity.comparison import check_server
 from support.chats import (
     DIALOGUE,
     FLAT_TOOL,

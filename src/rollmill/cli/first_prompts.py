@@ -15,7 +15,7 @@ from rollmill.core.task import Task
 from rollmill.engines.checkpoints import declared_context
 from rollmill.engines.fetching import fetch_template
 from rollmill.engines.server.client import open_server
-from rollmill.prompts.parity.server import check_server
+from rollmill.prompts.parity.comparison import check_server
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.draws import draws_of
 from rollmill.rollout.dry_run import UNKNOWN_WEIGHTS, dry_run

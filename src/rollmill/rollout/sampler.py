@@ -19,7 +19,7 @@ from rollmill.engines.protocol import Engine, Tokenizing
 from rollmill.environments.base import Environment, Session
 from rollmill.environments.blame import blaming
 from rollmill.environments.toolbox import Toolbox
-from rollmill.prompts.parity.server import check_server
+from rollmill.prompts.parity.comparison import check_server
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.draws import WantedSample
 from rollmill.rollout.episode import play

@@ -323,6 +323,12 @@ def test_a_wrong_config_is_refused(settings, words):
         Model(**TEACHER | settings)
 
 
+def test_a_model_that_would_be_ignored_beside_the_served_name_is_refused():
+    assert Model(**TEACHER | {"model": "big"}).served_name == "big"
+    with pytest.raises(ValidationError, match="`served_name` alone names the model"):
+        Model(**TEACHER | {"model": "Qwen/Qwen3-8B"})
+
+
 def test_cache_keys_hold_the_extra_body_and_no_money():
     def fingerprint(**settings):
         return fetch_model(Model(**TEACHER | settings), Path("unused")).fingerprint

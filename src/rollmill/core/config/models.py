@@ -22,9 +22,9 @@ from rollmill.core.config.section import Place, Section, complaint
 
 _KEYS_OF_SOME_ENGINES = {
     ("replay",): ("path",),
-    ("transformers", "vllm", "server"): ("revision", "gpus"),
+    ("transformers", "vllm", "server"): ("revision", "gpus", "context_length"),
     ("transformers",): ("batch_size",),
-    ("transformers", "vllm"): ("adapter", "dtype", "context_length", "gpu_memory_share"),
+    ("transformers", "vllm"): ("adapter", "dtype", "gpu_memory_share"),
     ("vllm",): ("command", "args", "tensor_parallel_size", "startup_timeout_s"),
     ("vllm", "server"): ("concurrency", "timeout_s", "retries"),
     ("server",): ("url", "served_name", "api_key_env", "api"),
@@ -72,7 +72,8 @@ class Model(Section):
     chat_format: Literal["qwen", "llama3"] | None = None
     """A bare chat format with no system prompt. With it, a `server` needs no `model`."""
     context_length: PositiveInt | None = None
-    """The most tokens in a prompt and its reply. By default, the model's own limit."""
+    """The most tokens in a prompt and its reply. By default, the model's own limit. For a `server`,
+    it counts only where the server does not state its own."""
     logprobs: bool = True
     """Whether to record the log-probability of each sampled token."""
 
@@ -194,7 +195,12 @@ class Model(Section):
     @classmethod
     def _name_no_tokenizer_for_chat(cls, given: Any) -> Any:
         if isinstance(given, dict) and (given.get("engine"), given.get("api")) == ("server", "chat"):
-            return given | {"model": None, "served_name": given.get("served_name") or given.get("model")}
+            name = given.get("served_name") or given.get("model")
+            if given.get("model") not in (None, name):  # an edit of it would change nothing, unnoticed
+                raise complaint(
+                    "model", "with `api: chat`, `served_name` alone names the model. Remove this key."
+                )
+            return given | {"model": None, "served_name": name}
         return given
 
     @model_validator(mode="after")

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from rollmill.core.config import Config
-from rollmill.core.config.price import Price
+from rollmill.core.config.models import Price
 from rollmill.core.config.references import ancestors, drawn_for, mixed_stages
 from rollmill.core.errors import InputError
 from rollmill.core.plan import Plan, Tree

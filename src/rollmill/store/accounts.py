@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from rollmill.core.config.price import Price
+from rollmill.core.config.models import Price
 from rollmill.core.errors import InfrastructureError
 
 

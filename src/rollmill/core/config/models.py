@@ -1,4 +1,4 @@
-"""The models that stages sample from."""
+"""The models that stages sample from, and what a hosted one charges."""
 
 import re
 import shlex
@@ -17,8 +17,20 @@ from pydantic import (
     model_validator,
 )
 
-from rollmill.core.config.price import Price
 from rollmill.core.config.section import Place, Section, complaint
+
+
+class Price(Section):
+    """In any currency."""
+
+    input: NonNegativeFloat
+    """The price of a million tokens of prompts."""
+    output: NonNegativeFloat
+    """The price of a million tokens of replies, reasoning included."""
+
+    def of(self, input_tokens: float, output_tokens: float) -> float:
+        return (self.input * input_tokens + self.output * output_tokens) / 1e6
+
 
 _KEYS_OF_SOME_ENGINES = {
     ("replay",): ("path",),

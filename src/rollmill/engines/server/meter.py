@@ -8,8 +8,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from rollmill.core.config.models import Model
-from rollmill.core.config.price import Price
+from rollmill.core.config.models import Model, Price
 from rollmill.core.errors import RollmillError
 from rollmill.store.accounts import Account, editing
 from rollmill.store.locks import is_locked, locked

@@ -30,7 +30,6 @@ rule all:
         rules.rollouts.input,
         rules.pairs.input,
         dag.rl_prompt_files(),
-        dag.gold_sft_files(),
         dag.prediction_files(),
         layout.report,
 

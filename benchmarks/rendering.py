@@ -43,8 +43,8 @@ EXPORT = """
 import json, re, time
 from rollmill.core.config import load_config
 from rollmill.core.plan import Plan
-from rollmill.exports.projections import write_exports
-from rollmill.exports.rl import write_rl_prompts
+from rollmill.exports.write import write_exports
+from rollmill.exports.write import write_rl_prompts
 config = load_config("experiment.yaml")
 started = time.process_time()
 write_exports(config, Plan(config).train_trees[0])

@@ -11,7 +11,7 @@ from rollmill.core.config import load_config
 from rollmill.core.errors import ConfigError
 from rollmill.core.plan import Plan
 from rollmill.exports.paths import check_exports
-from rollmill.exports.projections import write_exports
+from rollmill.exports.write import write_exports
 from rollmill.report.catalog import write_catalog
 from rollmill.report.figures import read_summary
 from rollmill.report.summary import write_summary

@@ -1,7 +1,5 @@
-import contextlib
-
-from rollmill.exports.gold import write_gold_sft
 from support.cast import by_seed, pipeline, spent
+from support.exported import export
 from support.project import Project, question
 from support.scripted_server import ScriptedServer
 
@@ -13,8 +11,6 @@ def test_a_family_that_no_stage_samples_still_gives_gold_rows(tmp_path):
         project.write_questions(
             "train", [question(1) | {"family": "warm"}, question(2) | {"family": "sampled"}]
         )
-        config = project.grow()
-    with contextlib.chdir(tmp_path):
-        write_gold_sft(config)
+        export(project)
     assert spent(server) == {"planner": 2}
     assert [row["family"] for row in project.lines("export/gold/planner.jsonl")] == ["warm", "sampled"]

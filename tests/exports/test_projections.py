@@ -10,10 +10,8 @@ from rollmill.core.errors import ConfigError, InputError
 from rollmill.core.ids import file_digest
 from rollmill.core.plan import Round, Tree
 from rollmill.core.task import Task
-from rollmill.exports.gold import write_gold_sft
 from rollmill.exports.paths import export_files, gold_sft_files, rl_prompt_files
-from rollmill.exports.projections import write_exports
-from rollmill.exports.rl import write_rl_prompts
+from rollmill.exports.write import write_exports, write_rl_prompts
 from rollmill.store.tables import read_rows, write_rows
 from support.chats import renderer_of, with_template
 from support.exported import WRONG, export, exported, item_in, right
@@ -145,12 +143,9 @@ def test_held_out_and_untrainable_tasks_reach_no_file(tmp_path, tokenizer):
     write_rows(path, Task, [replace(t, trainable=item_in(t.question) != 1) for t in read_rows(path, Task)])
     write_exports(config, TRAIN)
     write_rl_prompts(config)
-    write_gold_sft(config)
     for file in project.results.glob("export/**/*.jsonl"):
         text = file.read_text()
         assert [f"item {item} cost" in text for item in (1, 3, 5)] == [False, True, False], file
-    with pytest.raises(InputError, match="'dev' is held out"):
-        write_rl_prompts(config, "dev")
     with pytest.raises(InputError, match="'dev' is held out"):
         write_exports(config, Tree(Round(0), "dev"))
 

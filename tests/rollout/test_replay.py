@@ -11,7 +11,7 @@ from rollmill.core.errors import ConfigError, InputError
 from rollmill.core.plan import Plan
 from rollmill.dag.files import Dag
 from rollmill.dag.preflight import check_inputs
-from rollmill.exports.projections import write_exports
+from rollmill.exports.write import write_exports
 from rollmill.prompts.replies import parse_reply
 from rollmill.report.catalog import write_catalog
 from rollmill.report.summary import write_summary

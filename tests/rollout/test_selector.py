@@ -13,7 +13,7 @@ from rollmill.core.errors import ConfigError
 from rollmill.core.plan import Plan
 from rollmill.core.task import COLUMN_INPUTS
 from rollmill.exports.paths import check_exports
-from rollmill.exports.projections import write_exports
+from rollmill.exports.write import write_exports
 from rollmill.prompts.templates import check_templates
 from rollmill.report.catalog import write_catalog
 from rollmill.report.page import write_report

@@ -4,9 +4,7 @@ import contextlib
 import re
 
 from rollmill.core.plan import Plan
-from rollmill.exports.gold import write_gold_sft
-from rollmill.exports.projections import write_exports
-from rollmill.exports.rl import write_rl_prompts
+from rollmill.exports.write import write_exports, write_rl_prompts
 from support.project import Project, served
 from support.scripted_server import Reply, ScriptedServer
 
@@ -34,7 +32,6 @@ def export(project):
         for tree in Plan(config).train_trees:
             write_exports(config, tree)
         write_rl_prompts(config)
-        write_gold_sft(config)
     return config
 
 

@@ -9,7 +9,7 @@ import yaml
 
 from rollmill.core.config import load_config
 from rollmill.core.plan import Plan
-from rollmill.exports.projections import write_exports
+from rollmill.exports.write import write_exports
 from rollmill.rollout.stored import Shard, model_files
 from rollmill.training.job import train_stage
 from support.project import CHECKOUT, Project, question

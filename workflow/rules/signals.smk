@@ -51,11 +51,12 @@ rule pairs:
 if dag.rl_prompt_files():
 
     rule rl_prompts:
-        """The first stage's prompts. Needs no model and no GPU."""
+        """The first stage's prompts, and any gold replies to them. Needs no model and no GPU."""
         input:
             layout.tasks,
         output:
             dag.rl_prompt_files(),
+            dag.gold_sft_files(),
         log:
             layout.attempt_log("rl_prompts"),
         conda:
@@ -70,20 +71,3 @@ else:
     rule rl_prompts:
         input:
             lambda wildcards: dag.refuse_rl_prompts(),
-
-
-if dag.gold_sft_files():
-
-    rule gold_sft:
-        input:
-            layout.tasks,
-        output:
-            dag.gold_sft_files(),
-        log:
-            layout.attempt_log("gold_sft"),
-        conda:
-            dag.conda()
-        params:
-            settings=dag.triggers.opening_prompts(),
-        script:
-            "../scripts/gold_sft.py"

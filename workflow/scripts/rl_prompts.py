@@ -1,5 +1,5 @@
 from rollmill.dag.job import running
-from rollmill.exports.rl import write_rl_prompts
+from rollmill.exports.write import write_rl_prompts
 
 with running(snakemake) as job:
     write_rl_prompts(job.config)

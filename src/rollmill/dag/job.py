@@ -125,8 +125,7 @@ def _written_by(job: Job, rule: str) -> list[Path] | None:
     if tree and rule.startswith("predictions_"):
         return dag.prediction_files(job.tree)
     single = {
-        "rl_prompts": dag.rl_prompt_files(),
-        "gold_sft": dag.gold_sft_files(),
+        "rl_prompts": [*dag.rl_prompt_files(), *dag.gold_sft_files()],
         "report": [layout.summary],
     }
     return single.get(rule)

@@ -14,7 +14,7 @@ from rollmill.engines.gpus import SHARED_CAPACITY, visible_gpus
 from rollmill.environments.base import Environment
 from rollmill.environments.loader import Environments
 from rollmill.environments.reading import read_questions
-from rollmill.exports.paths import check_exports, gold_datasets
+from rollmill.exports.paths import check_exports, datasets
 from rollmill.prompts.conversation import check_tool_calls
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.templates import check_templates
@@ -111,7 +111,7 @@ def _check_tools(config: Config, environments: Environments) -> None:
 
 
 def _check_solutions(config: Config, environments: Environments) -> None:
-    for dataset in gold_datasets(config):
+    for dataset in datasets(config):
         if type(environment := environments[dataset.stage.environment]).solution is Environment.solution:
             raise ConfigError(
                 f"Stage '{dataset.stage.name}' needs gold replies, and {type(environment).__name__} "

@@ -9,22 +9,17 @@ from pathlib import Path
 from rollmill.core.config import Config
 from rollmill.core.config.references import require_known
 from rollmill.core.generation import Message
+from rollmill.core.plan import Tree
 from rollmill.core.progress import log, say
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.ground_truth import pack
-from rollmill.exports.manifest import write_manifest
 from rollmill.exports.paths import (
     RlFolder,
     opening_stages,
-    refuse_rl_prompts,
-    require_train,
-    rl_folder,
 )
-from rollmill.exports.rendered import as_strings, remind_of_template
-from rollmill.exports.stored_groups import ExportRow
-from rollmill.prompts.renderer import Renderer
+from rollmill.exports.rows import ExportRow, RowSource, string_rows, trainable_tasks
+from rollmill.rollout.group_rewards import is_mixed
 from rollmill.rollout.render import opening_messages, opening_stage
-from rollmill.rollout.stored import model_files
 from rollmill.store.atomic import read_jsonl, write_jsonl, write_text
 from rollmill.store.layout import Layout
 from rollmill.store.tables import read_rows, write_rows
@@ -61,18 +56,7 @@ class VerlRow:
     extra_info: ExtraInfo
 
 
-def write_rl_prompts(config: Config, split: str = TRAIN_SPLIT) -> None:
-    require_train(split)
-    if TRAIN_SPLIT not in config.splits:
-        refuse_rl_prompts()
-    folder = rl_folder(config)
-    write_manifest(config, folder.path, folder.files, fill_rl_folder(folder))
-    _write_validation(config)
-    for stage in opening_stages(config):
-        remind_of_template(config, stage, folder.prompts)
-
-
-def _write_validation(config: Config) -> None:
+def write_validation(config: Config) -> None:
     """verl does not start without a validation file, so with no held-out split it gets a few train tasks."""
     layout = Layout(config.output)
     for split in sorted(config.splits, key=lambda name: name == TRAIN_SPLIT):
@@ -98,10 +82,10 @@ def _row(config: Config, task: Task) -> ExportRow:
     return {"prompt": opening_messages(config, task), "task_id": task.task_id, "family": task.family}
 
 
-def fill_rl_folder(folder: RlFolder, mixed: Container[str] | None = None) -> dict[Path, ExportRow]:
-    """With `mixed`, keeps only those task ids. Returns the counts for a manifest."""
+def fill_rl_folder(folder: RlFolder, tree: Tree | None = None) -> dict[Path, ExportRow]:
+    """With a tree, keeps only the tasks whose rewards differed in it. Returns the counts for a manifest."""
     config = folder.config
-    tasks, left_out = _select(config, mixed)
+    tasks, left_out = _select(config, _mixed_tasks(config, tree) if tree else None)
     write_jsonl(
         folder.prompts, (_row(config, task) for task in trainable_tasks(config) if task.task_id in tasks)
     )
@@ -115,12 +99,10 @@ def fill_rl_folder(folder: RlFolder, mixed: Container[str] | None = None) -> dic
     for name, path in folder.by_stage.items():
         write_jsonl(path, rows_of(name))
     for name, path in folder.rendered.items():
-        model = config.models[config.stage(name).model]
-        files = model_files(config, folder.mixed_in, name).folder if folder.mixed_in else None
-        renderer = Renderer(model, files)
-        write_jsonl(path, as_strings(rows_of(name), model, renderer))
+        source = RowSource(config, tree, config.stage(name))
+        write_jsonl(path, string_rows(source, rows_of(name)))
         if name in folder.chat_templates:
-            write_text(folder.chat_templates[name], renderer.template().source)
+            write_text(folder.chat_templates[name], source.renderer.template().source)
 
     families = Counter(task.family for task in tasks.values())
     log(f"{folder.prompts}: {len(tasks):,} RL prompts" + (f" ({_listed(families)})" if families else ""))
@@ -129,9 +111,13 @@ def fill_rl_folder(folder: RlFolder, mixed: Container[str] | None = None) -> dic
     return {folder.prompts: {"rows": len(tasks), "families": families, "left_out": left_out}}
 
 
-def trainable_tasks(config: Config, *, without: tuple[str, ...] = ()) -> Iterator[Task]:
-    stored = read_rows(Layout(config.output).tasks, Task, without=without)
-    return (task for task in stored if task.split == TRAIN_SPLIT and task.trainable)
+def _mixed_tasks(config: Config, tree: Tree) -> set[str]:
+    return {
+        group.task.task_id
+        for stage in opening_stages(config)
+        for group in RowSource(config, tree, stage).groups()
+        if is_mixed(group.for_advantages(extra_draws=False).members)
+    }
 
 
 def _select(config: Config, mixed: Container[str] | None) -> tuple[dict[str, Task], dict[str, Counter[str]]]:

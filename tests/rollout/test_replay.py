@@ -19,7 +19,7 @@ from rollmill.rollout.estimate import estimate
 from rollmill.rollout.generate import generate
 from rollmill.rollout.replay import as_sampled
 from rollmill.rollout.stored import shards
-from rollmill.tasks.replies import Reply
+from rollmill.tasks.replies import StoredReply
 from support.cast import spent
 from support.project import CHECKOUT, Project, question, served
 from support.tiny_model import make_tokenizer
@@ -190,16 +190,16 @@ def test_what_cannot_be_replayed_is_refused_with_the_reason(tmp_path, monkeypatc
 @pytest.mark.parametrize(
     ("reply", "content", "reasoning"),
     [
-        (Reply("A"), "A", ""),
-        (Reply("A", "hm"), "A", "hm"),
-        (Reply("", "hm", "length"), "", "hm"),
-        (Reply("hm{closer}A"), "A", "hm"),
-        (Reply("{opener}hm{closer}A", "hm"), "A", "hm"),
+        (StoredReply("A"), "A", ""),
+        (StoredReply("A", "hm"), "A", "hm"),
+        (StoredReply("", "hm", "length"), "", "hm"),
+        (StoredReply("hm{closer}A"), "A", "hm"),
+        (StoredReply("{opener}hm{closer}A", "hm"), "A", "hm"),
     ],
 )
 def test_reasoning_is_kept_apart_whether_or_not_the_prompt_opens_it(opened, reply, content, reasoning):
     opener, closer = ("[THINK]", "[/THINK]") if opened == "[THINK]" else ("<think>", "</think>")
-    given = Reply(reply.text.format(opener=opener, closer=closer), reply.reasoning, reply.finish_reason)
+    given = StoredReply(reply.text.format(opener=opener, closer=closer), reply.reasoning, reply.finish_reason)
     parsed = parse_reply(as_sampled(given, opened), opened)
     assert (parsed.content, parsed.reasoning, parsed.unfinished) == (content, reasoning, not content)
 

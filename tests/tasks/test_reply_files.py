@@ -6,9 +6,9 @@ import pytest
 
 from rollmill.core.errors import InputError
 from rollmill.core.task import Task
-from rollmill.tasks.replies import Reply, match_replies, read_replies
+from rollmill.tasks.replies import StoredReply, match_replies, read_replies
 
-A, B = Reply("a"), Reply("b")
+A, B = StoredReply("a"), StoredReply("b")
 
 
 def task(task_id, question, db_id="shop", **more):
@@ -53,25 +53,37 @@ def leaf(sample_id, text, **more):
     ("row", "replies"),
     [
         ({"reply": "a", "pred_sql": "x", "error": "no such table"}, [A]),
-        ({"reply": ""}, [Reply("")]),
-        ({"reply": 144}, [Reply("144")]),
-        ({"Response": "a", "reasoning": "hm", "finish_reason": "length"}, [Reply("a", "hm", "length")]),
+        ({"reply": ""}, [StoredReply("")]),
+        ({"reply": 144}, [StoredReply("144")]),
+        ({"Response": "a", "reasoning": "hm", "finish_reason": "length"}, [StoredReply("a", "hm", "length")]),
         ({"samples": ["a", "a", {"text": "b"}], "sql": "gold"}, [A, A, B]),
-        ({"replies": ["a", "b"], "finish_reasons": ["stop", "MAX_TOKENS"]}, [A, Reply("b", "", "length")]),
+        (
+            {"replies": ["a", "b"], "finish_reasons": ["stop", "MAX_TOKENS"]},
+            [A, StoredReply("b", "", "length")],
+        ),
         ({"completion": [{"role": "assistant", "content": [{"type": "text", "text": "a"}]}]}, [A]),
         ({"planners": ["a", "a", "b", "b"], "predict_sqls": ["x"] * 4}, [A, B]),
         ({"trajectories": [leaf("0", "a"), leaf("0", "a"), leaf("1", "a"), leaf("2", "b")]}, [A, A, B]),
-        (batch(chat("a"), chat("b", reasoning_content="hm")), [A, Reply("b", "hm")]),
+        (batch(chat("a"), chat("b", reasoning_content="hm")), [A, StoredReply("b", "hm")]),
         (batch({"text": "a", "finish_reason": "stop", "stop_reason": 151645}), [A]),
-        (batch(chat(None, "length", reasoning="hm")), [Reply("", "hm", "length")]),
+        (batch(chat(None, "length", reasoning="hm")), [StoredReply("", "hm", "length")]),
         (batch(chat("a"), status="200"), [A]),
         (batch(chat(None, refusal="a")), [A]),
-        (batch(chat(None, "content_filter")), [Reply(fault="it ended with the reason 'content_filter'")]),
-        (batch(status=429, error={"message": "Slow down"}), [Reply(fault="status 429: Slow down")]),
-        ({"response": None, "error": {"code": "batch_expired", "message": "Late"}}, [Reply(fault="Late")]),
-        ({"response": {"status_code": 400, "body": None}, "error": "Too long"}, [Reply(fault="Too long")]),
-        ({"reply": "", "error": "timeout"}, [Reply(fault="timeout")]),
-        ({"replies": ["a", None]}, [A, Reply(fault="the reply is null")]),
+        (
+            batch(chat(None, "content_filter")),
+            [StoredReply(fault="it ended with the reason 'content_filter'")],
+        ),
+        (batch(status=429, error={"message": "Slow down"}), [StoredReply(fault="status 429: Slow down")]),
+        (
+            {"response": None, "error": {"code": "batch_expired", "message": "Late"}},
+            [StoredReply(fault="Late")],
+        ),
+        (
+            {"response": {"status_code": 400, "body": None}, "error": "Too long"},
+            [StoredReply(fault="Too long")],
+        ),
+        ({"reply": "", "error": "timeout"}, [StoredReply(fault="timeout")]),
+        ({"replies": ["a", None]}, [A, StoredReply(fault="the reply is null")]),
     ],
 )
 def test_each_layout_gives_its_replies(read, row, replies):

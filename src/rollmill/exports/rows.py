@@ -37,7 +37,7 @@ from rollmill.rollout.stored import Shard, model_files, shards
 from rollmill.rollout.tree import ByTask, task_trees
 from rollmill.store.layout import Layout
 from rollmill.store.tables import read_rows
-from rollmill.tasks.replies import Reply
+from rollmill.tasks.replies import StoredReply
 
 ExportRow = dict[str, Any]
 
@@ -326,7 +326,7 @@ def _choice_rows(source: RowSource, sets: int, *, as_pairs: bool) -> Iterator[Ex
             messages = template.messages(choice_variables(task, chat_format, candidates))
             text = renderer.render(messages)
             right, wrong = (
-                as_sampled(Reply(lineup.reply(each)), open_thought(text))
+                as_sampled(StoredReply(lineup.reply(each)), open_thought(text))
                 for each in (lineup.right, lineup.rival)
             )
             replies: ExportRow = {"completion": _assistant(right)}

@@ -17,7 +17,7 @@ from rollmill.core.task import Task
 from rollmill.prompts.replies import open_thought, parse_reply
 from rollmill.rollout.draws import WantedSample
 from rollmill.rollout.sample_cache import Row, SampleCache
-from rollmill.tasks.replies import Reply, ReplyRow, Unused, match_replies, read_replies
+from rollmill.tasks.replies import ReplyRow, StoredReply, Unused, match_replies, read_replies
 
 
 def with_replies(config: Config, questions: Sequence[Task]) -> tuple[list[Task], list[Unused]]:
@@ -58,12 +58,12 @@ class ReplayedSamples(SampleCache):
         return found
 
     @cached_property
-    def _replies(self) -> dict[str, Reply]:
+    def _replies(self) -> dict[str, StoredReply]:
         assert self._model.path
         return {key: reply for row in read_replies(self._model.path) for key, reply in row.keyed().items()}
 
 
-def as_sampled(reply: Reply, opened: str) -> str:
+def as_sampled(reply: StoredReply, opened: str) -> str:
     """As the model would have written it after a prompt that ends in `opened`."""
     opener = opened or "<think>"
     closer = f"\n{opener[0]}/{opener[1:]}\n\n"

@@ -34,7 +34,7 @@ _CUT_OFF = ("length", "max_tokens", "model_length")
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class StoredReply:
     text: str = ""
     reasoning: str = ""
     finish_reason: Literal["stop", "length"] = "stop"
@@ -52,9 +52,9 @@ class ReplyRow:
     question: str | None
     db_id: str | None
     evidence: str | None
-    replies: list[Reply]
+    replies: list[StoredReply]
 
-    def keyed(self) -> dict[str, Reply]:
+    def keyed(self) -> dict[str, StoredReply]:
         """The usable replies, each under a key that changes with its content."""
         return {digest(self.number, at, each): each for at, each in enumerate(self.replies) if not each.fault}
 
@@ -98,7 +98,7 @@ def _reply_row(row: Row, number: int) -> ReplyRow:
     )
 
 
-def _replies(row: Row) -> Iterator[Reply]:
+def _replies(row: Row) -> Iterator[StoredReply]:
     record, error = row.record, row.first(("error",))[1]
     column = reply_column(record)
     value = record.get(column) if column else None
@@ -106,7 +106,7 @@ def _replies(row: Row) -> Iterator[Reply]:
         value = printed(value.strip())  # a table's cell
     # Beside a reply, an `error` is more likely what its query gave.
     if error and (is_blank(value) or isinstance(value, dict)):
-        yield Reply(fault=_described(error))
+        yield StoredReply(fault=_described(error))
     elif column is None:
         is_request = row.filled("custom_id") and row.filled("body")
         raise record.error(row.absence(("reply",)) + " It is a batch's request, not its result." * is_request)
@@ -120,18 +120,18 @@ def _replies(row: Row) -> Iterator[Reply]:
         yield _one(row, value, record.fields)
 
 
-def _of_response(row: Row, response: dict[str, Any]) -> Iterator[Reply]:
+def _of_response(row: Row, response: dict[str, Any]) -> Iterator[StoredReply]:
     body, status = response.get("body", response), response.get("status_code") or 200
     body = body if isinstance(body, dict) else {}
     if body.get("error") or status not in (200, "200"):
-        yield Reply(fault=f"status {status}: {_described(body.get('error') or body)}")
+        yield StoredReply(fault=f"status {status}: {_described(body.get('error') or body)}")
     elif not isinstance(choices := body.get("choices"), list):
         raise row.record.error("its response has no `choices`. Only chat and text completions are read.")
     else:
-        yield from [_one(row, choice, {}) for choice in choices] or [Reply(fault="it has no choices")]
+        yield from [_one(row, choice, {}) for choice in choices] or [StoredReply(fault="it has no choices")]
 
 
-def _of_tree(row: Row, leaves: Any) -> list[Reply]:
+def _of_tree(row: Row, leaves: Any) -> list[StoredReply]:
     """The first stage of rollmill's own trajectories, each of whose samples begins several leaves."""
     try:
         steps = {leaf["steps"][0]["sample_id"]: leaf["steps"][0] for leaf in leaves}
@@ -144,7 +144,7 @@ def _of_tree(row: Row, leaves: Any) -> list[Reply]:
     return [_one(row, step, {}) for step in steps.values()]
 
 
-def _of_list(row: Row, column: str, items: list[Any]) -> list[Reply]:
+def _of_list(row: Row, column: str, items: list[Any]) -> list[StoredReply]:
     if any(
         isinstance(item, dict) and item.get("role", "assistant") not in ("assistant", None) for item in items
     ):
@@ -161,7 +161,7 @@ def _of_list(row: Row, column: str, items: list[Any]) -> list[Reply]:
     return list(dict.fromkeys(replies)) if column == "planners" else replies
 
 
-def _one(row: Row, item: object, beside: dict[str, Any]) -> Reply:
+def _one(row: Row, item: object, beside: dict[str, Any]) -> StoredReply:
     """`item` is a text, a message or a choice. `beside` may hold its reasoning and its finish reason."""
     own: dict[str, Any] = item if isinstance(item, dict) else {"text": item}
     message = own["message"] if isinstance(own.get("message"), dict) else own
@@ -176,14 +176,14 @@ def _one(row: Row, item: object, beside: dict[str, Any]) -> Reply:
     if isinstance(text, list | dict | bytes):
         raise row.record.error(f"a reply should be text, not {text!r:.60}.")
     if finish not in (*_WHOLE, *_CUT_OFF):
-        return Reply(fault=f"it ended with the reason {finish!r:.60}")
+        return StoredReply(fault=f"it ended with the reason {finish!r:.60}")
     if is_blank(text) and (error := own.get("error")):
-        return Reply(fault=_described(error))
+        return StoredReply(fault=_described(error))
     if not isinstance(text, str) and is_blank(text):
         text = message.get("refusal") or ""
         if not (text or reasoning or about.filled(*_FINISH)):
-            return Reply(fault="the reply is null")
-    return Reply(row.checked("reply", str(text)), reasoning, "length" if finish in _CUT_OFF else "stop")
+            return StoredReply(fault="the reply is null")
+    return StoredReply(row.checked("reply", str(text)), reasoning, "length" if finish in _CUT_OFF else "stop")
 
 
 def _described(error: object) -> str:

@@ -17,7 +17,7 @@ from rollmill.environments.sql.extraction import extract_sql
 from rollmill.environments.sql.prose import starts_query
 from rollmill.environments.sql.rows import GOLD_COLUMNS, Locator, gold_queries
 from rollmill.tasks.files import HEADER_WITHIN_LINES, Record, column_key, read_records
-from rollmill.tasks.replies import REPLY_COLUMNS, Reply, match_replies, reply_column, reply_rows
+from rollmill.tasks.replies import REPLY_COLUMNS, StoredReply, match_replies, reply_column, reply_rows
 from rollmill.tasks.rows import ID_COLUMNS, Row
 from rollmill.tasks.selection import question_key
 
@@ -87,10 +87,10 @@ def read_benchmark(
     if not extract:
         return predictions
     replies = zip(predictions, _replies_to(tasks, path), strict=True)
-    return [each for blank, own in replies for each in _extracted(blank, own or [Reply()])]
+    return [each for blank, own in replies for each in _extracted(blank, own or [StoredReply()])]
 
 
-def _extracted(blank: Prediction, replies: Sequence[Reply]) -> list[Prediction]:
+def _extracted(blank: Prediction, replies: Sequence[StoredReply]) -> list[Prediction]:
     """A row's list of replies is left out of its lines, or each would repeat them all."""
     column = column_key(reply_column(Record(Path(), 0, blank.fields)) or "") if len(replies) > 1 else None
     fields = {name: value for name, value in blank.fields.items() if column_key(name) != column}
@@ -101,10 +101,10 @@ def _extracted(blank: Prediction, replies: Sequence[Reply]) -> list[Prediction]:
     ]
 
 
-def _replies_to(tasks: Sequence[Task], path: Path) -> list[list[Reply]]:
+def _replies_to(tasks: Sequence[Task], path: Path) -> list[list[StoredReply]]:
     records = answer_records(path, (*REPLY_COLUMNS, "custom_id"))
     if set(map(reply_column, records)) <= {None, *PREDICTION_COLUMNS}:  # a benchmark's own layout
-        return [[Reply(text or "")] for text in read_answers(path, tasks, records)]
+        return [[StoredReply(text or "")] for text in read_answers(path, tasks, records)]
     rows = reply_rows(records)
     if not (tasks[0].question and any(row.task_id or row.question for row in rows)):
         if len(rows) != len(tasks) or any(row.may_be_numbered for row in rows):

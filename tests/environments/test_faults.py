@@ -6,16 +6,13 @@ import signal
 import subprocess
 import sys
 import textwrap
-import time
 from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import pytest
 
 from rollmill import TaskRewarder, read_tasks
 from rollmill.core.errors import UserCodeError
-from rollmill.reward import scoring
 from support.waiting import wait_until
 
 HEAD = "import functools, os, time, rollmill\nclass Own(rollmill.Environment):\n"
@@ -139,22 +136,28 @@ def test_a_reward_works_after_a_fault_from_threads_and_after_a_fork(tasks_of):
     assert scores(reward, "2") == [0.5]
 
 
-def test_two_threads_may_close_a_worker_at_once(tasks_of, monkeypatch):
-    """After a fault, the thread that met it and the job's own both do."""
-    monkeypatch.setattr(scoring, "_judges", judges := {})
-    assert scores(TaskRewarder(tasks_of(RIGHT), jobs=1), "7") == [1]
-    (judge,), closed = judges.values(), []
+def test_a_worker_that_crashes_is_named_and_one_killed_while_idle_is_replaced(tasks_of):
+    body = "def score(self, task, answer):\n    return os._exit(3) if answer == 'crash' else os.getpid()"
+    reward = TaskRewarder(tasks_of(body), jobs=1)
+    with pytest.raises(UserCodeError, match=r"Own\.score failed on task 'sum one': .* ended with status 3"):
+        scores(reward, "7", "crash")
+    (worker,) = map(int, scores(reward, "7"))
+    os.kill(worker, signal.SIGKILL)
+    os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
+    assert scores(reward, "7") != [worker]
 
-    def close_slowly(pipe):
-        closed.append(handle := pipe.fileno())
-        time.sleep(0.2)
-        os.close(handle)
 
-    monkeypatch.setattr(Connection, "_close", close_slowly)
-    with ThreadPoolExecutor(2) as threads:
-        for closing in [threads.submit(judge.close) for _ in range(2)]:
-            closing.result()
-    assert len(closed) == 1
+def test_slow_answers_that_lie_together_are_shared_among_the_workers(tasks_of):
+    body = "def score(self, task, answer):\n    return time.sleep(0.15 * ('slow' in answer)) or os.getpid()"
+    reward = TaskRewarder(tasks_of(body), jobs=2)
+    scores(reward, "start", "both")
+    pids = scores(reward, *(f"{speed} {n}" for speed in ("slow", "quick") for n in range(8)))
+    assert len(set(pids[:8])) == 2
+
+
+def test_replies_of_any_size_or_spelling_reach_the_scorer(tasks_of):
+    reward = TaskRewarder(tasks_of("def score(self, task, answer):\n    return len(answer)"), jobs=2)
+    assert scores(reward, "x" * 3_000_000, "half \ud83d", "y" * 2_000_000) == [3_000_000, 6, 2_000_000]
 
 
 TRAINER = """

@@ -16,7 +16,7 @@ from rollmill.cli.commands.cache import cache
 from rollmill.core.config.grading import Grading
 from rollmill.core.errors import UserCodeError
 from rollmill.core.task import Task
-from rollmill.environments import grade_cache
+from rollmill.environments import judges
 from rollmill.environments.base import Setup
 from rollmill.environments.judges import Judge, Submission
 from rollmill.environments.loader import Definition
@@ -54,9 +54,9 @@ def folder(tmp_path, monkeypatch):
     Path("dice.py").write_text(DICE)
 
 
-def judge(name="dice", options=None, sandbox=None, **setup):
+def judge(name="dice", options=None, sandbox=None, cache="cache", **setup):
     definition = Definition("dice.py:Dice", options or {}, str(Path.cwd()), sandbox or {})
-    return closing(Judge(name, definition, Setup(cache=Path("cache").absolute(), **setup)))
+    return closing(Judge(name, definition, Setup(cache=Path(cache).absolute(), **setup)))
 
 
 def said(*replies, task=TASK, feedback=False):
@@ -87,7 +87,7 @@ def test_jobs_share_a_grade_and_add_feedback_without_scoring_again(source):
 
 
 def test_threads_of_one_job_score_an_answer_once(monkeypatch):
-    monkeypatch.setattr(grade_cache, "RECENT", 2)
+    monkeypatch.setattr(judges, "REMEMBERED_BYTES", 2000)
     with judge(jobs=2) as grade, ThreadPoolExecutor(4) as threads:
         first, *others = threads.map(grade, [said(*"abcdef")] * 8)
     assert others == [first] * 7
@@ -152,7 +152,7 @@ def test_the_reward_stores_nothing_and_asks_for_no_feedback():
 def test_a_job_can_tell_that_another_stored_a_different_grade_first(reply, differs):
     with judge() as slow:
         slow(said("b"))
-        first = job(said(reply))
+        first = job(said(reply), cache="cache/../cache")  # under one name they would share an index
         ((_, own),) = slow(said(reply))
         assert slow.was_raced() == ([own] != first) == differs
     assert job(said(reply)) == first

@@ -22,30 +22,30 @@ _NOT_THEIRS = re.compile(
     f"<frozen |<string>|{re.escape(PACKAGE)}|{re.escape(sysconfig.get_path('stdlib'))}/(?!site-packages)"
 )
 _LONGEST_LIMIT_S, _GRACE_S = 1e6, 0.05
-NOTE_BYTES = 4096
+_NOTE_BYTES = 4096
 
 
 class Watchdog:
     """Ends the process when a call outlasts `limit_s`, even one that never lets go of the interpreter.
 
-    The file `notes` then holds the call that was running and its limit, and from `NOTE_BYTES` on its stack.
+    The file `notes` then holds the call that was running, and from `_NOTE_BYTES` on its stack.
     """
 
     def __init__(self, notes: int, limit_s: float) -> None:
-        os.write(notes, bytes(NOTE_BYTES))
-        self._notes, self._note, self._limit_s = notes, mmap.mmap(notes, NOTE_BYTES), limit_s
+        os.write(notes, bytes(_NOTE_BYTES))
+        self._notes, self._note, self._limit_s = notes, mmap.mmap(notes, _NOTE_BYTES), limit_s
         self._ends_at, self._in_a_streak = 0.0, False
 
     def start(self, call: str, calls: int) -> None:
         limit_s = min(self._limit_s * calls, _LONGEST_LIMIT_S)
-        note = f"{limit_s:g}\0{call}".encode(errors="replace")[: NOTE_BYTES - 1] + b"\0"
+        note = f"{call[:1000]}\0{calls}\0".encode(errors="replace")
         self._note[: len(note)] = note
         if not 0 <= self._ends_at - (due := time.monotonic() + limit_s) <= _GRACE_S:
             self._ends_at = due + _GRACE_S
             faulthandler.dump_traceback_later(limit_s + _GRACE_S, file=self._notes, exit=True)
 
     def stop(self) -> None:
-        if not self._in_a_streak:
+        if not self._in_a_streak or self._ends_at < time.monotonic() + self._limit_s:
             self._ends_at = 0.0
             faulthandler.cancel_dump_traceback_later()
 
@@ -63,26 +63,41 @@ class Watchdog:
 watchdog: Watchdog | None = None  # set in a worker, whose end harms nothing
 
 
-@contextmanager
-def blaming(owner: object, method: str, subject: str, *, calls: int = 1) -> Iterator[None]:
+def last_words(status: int, notes: bytes, limit_s: float, *, otherwise: str) -> str:
+    """Why a worker ended, from what its watchdog left. `otherwise` stands in where no call had begun."""
+    call, calls, *_ = f"{notes[:_NOTE_BYTES].decode(errors='replace')}\0".split("\0")
+    call, stack = call or otherwise, notes[_NOTE_BYTES:].decode(errors="replace")
+    if not stack.startswith("Timeout"):
+        return f"{call}: its process ended with status {status}. It may have crashed or run out of memory."
+    frames = re.findall(r'File "(.+)", line (\d+) in ', stack.rpartition("Thread 0x")[2])
+    # It prints a path's other characters as escapes.
+    frames = [(file.encode().decode("unicode_escape", "replace"), line) for file, line in frames]
+    return (
+        f"{call}{place(frames)}: it had not returned after {limit_s * int(calls):g} s. Raise "
+        "`grading.timeout_s` if it is only slow. If an answer can make it hang, bound that work yourself."
+    )
+
+
+class blaming:
     """`owner` is an environment or its class, and `calls` the number of answers that the method handles."""
-    kind = owner if isinstance(owner, type) else type(owner)
-    call = f"{kind.__name__}.{method} failed on {subject}"
-    try:
-        if watchdog and calls:
-            watchdog.start(call, calls)
-        yield
-    except RollmillError:
-        raise
-    except (Exception, SystemExit) as error:
-        code = getattr(inspect.unwrap(getattr(kind, method)), "__code__", None)
-        if code and code.co_filename.startswith(PACKAGE):
-            raise  # our own fault keeps its traceback
-        home = [(code.co_filename, code.co_firstlineno)] if code else []
-        raise UserCodeError(f"{call}{describe(error, home)}") from error
-    finally:
-        if watchdog and calls:
+
+    def __init__(self, owner: object, method: str, subject: str, *, calls: int = 1) -> None:
+        self._kind = kind = owner if isinstance(owner, type) else type(owner)
+        self._method, self._call, self._calls = method, f"{kind.__name__}.{method} failed on {subject}", calls
+
+    def __enter__(self) -> None:
+        if watchdog and self._calls:
+            watchdog.start(self._call, self._calls)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if watchdog and self._calls:
             watchdog.stop()
+        if error is None or isinstance(error, RollmillError) or not isinstance(error, Exception | SystemExit):
+            return
+        code = getattr(inspect.unwrap(getattr(self._kind, self._method)), "__code__", None)
+        if not (code and code.co_filename.startswith(PACKAGE)):  # our own fault keeps its traceback
+            home = [(code.co_filename, code.co_firstlineno)] if code else []
+            raise UserCodeError(f"{self._call}{describe(error, home)}") from error
 
 
 def describe(error: BaseException, home: Sequence[Frame] = ()) -> str:

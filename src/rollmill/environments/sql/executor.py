@@ -1,16 +1,22 @@
 """Runs each distinct query once: from memory if it can, else from the row cache, else in a worker."""
 
+import functools
+import math
+import signal
 import sqlite3
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any, TypeVar
+
+import msgspec
 
 from rollmill.core.config.grading import Grading
 from rollmill.core.errors import InfrastructureError
 from rollmill.core.ids import digest
+from rollmill.core.memory import requested_mb
+from rollmill.core.progress import say
+from rollmill.environments.memo import Memo
 from rollmill.environments.sql.messages import (
     Database,
     Execution,
@@ -19,15 +25,18 @@ from rollmill.environments.sql.messages import (
     QueryPair,
     Score,
     Unreadable,
+    WorkerReply,
+    WorkerRequest,
 )
-from rollmill.environments.sql.pool import Pool
+from rollmill.environments.workers import INTERPRETER_MB, Death, Pool, Program
 
-if TYPE_CHECKING:
-    from rollmill.store.cache import RowCache
+Request = TypeVar("Request", Query, QueryPair)
 
 SQLITE_VERSION = sqlite3.sqlite_version
 MAX_SQL_CHARACTERS = 1_000_000
 REMEMBERED_BYTES = 128_000_000
+MOST_AT_ONCE = 64
+WORKERS_SHARE = 0.8  # of a job's memory. The rest is for the process that they work for
 
 
 class UnreadableDatabaseError(InfrastructureError):
@@ -43,11 +52,23 @@ class Executor:
         self._limits = Limits(
             float(grading.timeout_s), grading.max_rows, grading.max_cell_bytes, grading.memory_mb
         )
-        self._pool = Pool(self._limits, max(jobs, 1))
-        self.workers = self._pool.size
-        self._cache = cache
-        self._recent, self._opening, self._closing = _Recent(), threading.Lock(), ExitStack()
-        self._shelf: RowCache[Execution] | None = None
+        program = Program(
+            job="run SQL",
+            main="rollmill.environments.sql.worker:work",
+            settings=msgspec.msgpack.encode(self._limits),
+            encode=msgspec.msgpack.encode,
+            reply=WorkerReply,
+            batch_size=MOST_AT_ONCE,
+            after_death=functools.partial(_after_death, self._limits),
+            memory_mb=grading.memory_mb,
+        )
+        job_mb = requested_mb()
+        self.workers = max(min(jobs, _workers_that_fit(grading.memory_mb, job_mb)) if job_mb else jobs, 1)
+        self._pool = Pool[WorkerRequest, WorkerReply](program, self.workers)
+        self._is_cached, self._memo = (
+            bool(cache),
+            Memo(cache, "executions", "sqlite", Execution, REMEMBERED_BYTES),
+        )
 
     def run(
         self,
@@ -57,51 +78,63 @@ class Executor:
     ) -> dict[Query, Execution]:
         """The row cache needs `digests`. `advance` hears of each finished share of the work."""
         wanted = dict.fromkeys(queries)
-        found = {q: known for q in wanted if (known := self._recent.get(q) or _unfit(q.sql))}
-        missing = [query for query in wanted if query not in found]
-        with ExitStack() as stack:
-            shelf = None
-            if self._cache and digests and missing:
-                shelf = self._open_shelf(self._cache)
-                keys = {q: digest(digests[q.database], q.sql, self._limits, SQLITE_VERSION) for q in missing}
-                stored = shelf.get(keys.values())
-                found |= {query: stored[key] for query, key in keys.items() if key in stored}
-                missing = [query for query in missing if query not in found]
-            for position, reply in stack.enter_context(closing(self._pool.run(missing))):
-                query = missing[position]
-                if isinstance(reply, Unreadable):
-                    raise UnreadableDatabaseError(query.database, reply)
-                assert isinstance(reply, Execution)
-                found[query] = reply
-                self._recent.put(query, reply)
-                if shelf:
-                    shelf.put(keys[query], reply)
-                advance(1 / len(missing))
+        found = {query: verdict for query in wanted if (verdict := _unfit(query.sql))}
+        contents = digests if self._is_cached and digests else None
+        keys = {
+            query: digest(
+                contents[query.database] if contents else query.database,
+                query.sql,
+                self._limits,
+                SQLITE_VERSION,
+            )
+            for query in wanted
+            if query not in found
+        }
+        with self._memo.reserving(set(keys.values()), stored=bool(contents)) as (known, keep):
+            missing = list({key: query for query, key in keys.items() if key not in known}.values())
+            with closing(self._ask(missing)) as replies:
+                for query, execution in replies:
+                    known[keys[query]] = execution
+                    keep(keys[query], execution)
+                    advance(1 / len(missing))
         if not missing:
             advance(1)
-        return found
+        return found | {query: known[key] for query, key in keys.items()}
 
-    def compare(self, comparisons: Sequence[QueryPair]) -> dict[QueryPair, Score | Execution]:
-        scores = {}
-        with closing(self._pool.run(comparisons)) as replies:
-            for position, reply in replies:
-                if isinstance(reply, Unreadable):
-                    raise UnreadableDatabaseError(comparisons[position].database, reply)
-                scores[comparisons[position]] = reply
-        return scores
+    def compare(self, pairs: Sequence[QueryPair]) -> dict[QueryPair, Score | Execution]:
+        return dict(self._ask(pairs))
 
     def close(self) -> None:
         self._pool.close()
-        self._closing.close()
+        self._memo.close()
 
-    def _open_shelf(self, cache: Path) -> "RowCache[Execution]":
-        """It stays open, so that many small batches do not leave a file each."""
-        from rollmill.store.cache import RowCache
+    def _ask(self, requests: Sequence[Request]) -> Generator[tuple[Request, Any], None, None]:
+        with closing(self._pool.run(requests)) as replies:
+            for position, reply in replies:
+                if isinstance(reply, Unreadable):
+                    raise UnreadableDatabaseError(requests[position].database, reply)
+                yield requests[position], reply
 
-        with self._opening:
-            if self._shelf is None:
-                self._shelf = self._closing.enter_context(RowCache(cache, "executions", "sqlite", Execution))
-            return self._shelf
+
+def _after_death(limits: Limits, death: Death) -> Execution | None:
+    """Only the worker's own timer says something about the query. After any other death it runs again."""
+    if death.status == -signal.SIGALRM:
+        raise InfrastructureError("A query waited minutes for its database. Check the disk and run again.")
+    if death.status == -signal.SIGPROF:
+        return Execution("timeout", f"the query ran for more than {limits.timeout_s:g} s")
+    return None
+
+
+@functools.cache  # so that a job warns once
+def _workers_that_fit(query_mb: int, job_mb: float) -> int:
+    """Their number gives way, never the memory of each: that decides which queries are `too_large`."""
+    needed_mb = math.ceil((query_mb + INTERPRETER_MB) / WORKERS_SHARE)
+    if job_mb < needed_mb:
+        say(
+            f"Warning: one query may take {query_mb:,} MB (`grading.memory_mb`), too much for a job of "
+            f"{job_mb:,.0f} MB. Raise its `mem_mb` in the profile to {needed_mb}."
+        )
+    return int(job_mb // needed_mb)
 
 
 def _unfit(sql: str) -> Execution | None:
@@ -113,35 +146,3 @@ def _unfit(sql: str) -> Execution | None:
     except UnicodeEncodeError:
         return Execution("error", "the query is not valid Unicode")
     return None
-
-
-class _Recent:
-    """The executions used last, up to a total size."""
-
-    def __init__(self) -> None:
-        self._executions: OrderedDict[Query, Execution] = OrderedDict()
-        self._bytes = 0
-        self._lock = threading.Lock()
-
-    def get(self, query: Query) -> Execution | None:
-        with self._lock:
-            if execution := self._executions.get(query):
-                self._executions.move_to_end(query)
-            return execution
-
-    def put(self, query: Query, execution: Execution) -> None:
-        with self._lock:
-            if self._executions.setdefault(query, execution) is execution:
-                self._bytes += self._size(query, execution)
-            while self._bytes > REMEMBERED_BYTES:
-                self._bytes -= self._size(*self._executions.popitem(last=False))
-
-    @staticmethod
-    def _size(query: Query, execution: Execution) -> int:
-        return (
-            800
-            + len(query.sql)
-            + len(execution.rows or b"")
-            + len(execution.head)
-            + 80 * len(execution.columns)
-        )

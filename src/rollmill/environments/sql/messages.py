@@ -8,8 +8,6 @@ Cell = int | float | str | bytes | None
 ResultRow = tuple[Cell, ...]
 RuleName = Literal["standard", "bird", "spider", "soft_f1", "official_soft_f1"]
 
-FRAME_HEADER_BYTES = 4
-
 
 class Limits(msgspec.Struct, frozen=True):
     timeout_s: float
@@ -68,11 +66,6 @@ class Unreadable(msgspec.Struct, frozen=True, tag=True):
 
 WorkerRequest = Query | QueryPair
 WorkerReply = Execution | Score | Unreadable
-
-
-def frame(message: object) -> bytes:
-    body = msgspec.msgpack.encode(message)
-    return len(body).to_bytes(FRAME_HEADER_BYTES) + body
 
 
 def decode_rows(encoded: bytes) -> list[ResultRow]:

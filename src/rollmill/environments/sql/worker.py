@@ -1,19 +1,13 @@
 """The process that runs queries.
 
-It reads a batch of requests and writes a reply to each, then None. The kernel ends it when a query has used
-its CPU time, which stops even one long function call, and the pool reads the cause from the signal.
+The kernel ends it when a query has used its CPU time, which stops even one long function call, and the
+executor reads the cause from the signal.
 """
 
-import _thread
 import gc
-import os
-import resource
 import signal
 import sqlite3
-import sys
-import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import lru_cache
 from typing import TypeVar
 
@@ -23,7 +17,6 @@ from rollmill.environments.sql import rules
 from rollmill.environments.sql.connection import ReadOnlyConnection, lenient_text
 from rollmill.environments.sql.lexer import tokens
 from rollmill.environments.sql.messages import (
-    FRAME_HEADER_BYTES,
     Database,
     Execution,
     Limits,
@@ -33,16 +26,14 @@ from rollmill.environments.sql.messages import (
     Unreadable,
     WorkerReply,
     WorkerRequest,
-    frame,
 )
 from rollmill.environments.sql.summary import summarise
+from rollmill.environments.workers import Channel
 
 Read = TypeVar("Read")
 
 KEPT_CONNECTIONS = 16
 CHUNK_ROWS = 1000
-BATCH_S = 0.1  # after this long the rest of a batch goes back, for idle workers to share
-INTERPRETER_MB = 64
 _DATABASE_FAULTS = frozenset(
     getattr(sqlite3, f"SQLITE_{name}")
     for name in ("BUSY", "CANTOPEN", "CORRUPT", "FULL", "IOERR", "LOCKED", "NOTADB", "PERM", "PROTOCOL")
@@ -143,42 +134,21 @@ def _code(error: Exception) -> int:
     return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF
 
 
-def main(parent: int, encoded_limits: str) -> None:
-    limits = msgspec.json.decode(encoded_limits, type=Limits)
-    _thread.start_new_thread(_end_with, (parent,))
-    _confine(limits)
+def work(channel: Channel, settings: bytes) -> None:
+    limits = msgspec.msgpack.decode(settings, type=Limits)
+    timers = (signal.SIGPROF, signal.SIGALRM)
+    for number in timers:  # ignored and blocked signals are inherited from the parent
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, timers)
     runner, decoder = Runner(limits), msgspec.msgpack.Decoder(list[WorkerRequest])
-    requests, replies = sys.stdin.buffer, sys.stdout.buffer
     gc.freeze()
     gc.set_threshold(100_000)  # rows hold no cycles
-    while header := requests.read(FRAME_HEADER_BYTES):
-        started = time.monotonic()
-        for request in decoder.decode(requests.read(int.from_bytes(header))):
-            replies.flush()
+    for batch in channel.batches():
+        for offset, request in channel.turn(decoder.decode(batch)):
+            channel.flush()  # a death is put down to the first request without a reply
             # A query that waits this long without computing is stuck on its disk.
             signal.setitimer(signal.ITIMER_REAL, 300 + 20 * limits.timeout_s)
-            replies.write(frame(runner.answer(request)))
-            if time.monotonic() - started > BATCH_S:
-                break
-        signal.setitimer(signal.ITIMER_REAL, 0)
+            reply = runner.answer(request)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            channel.reply(offset, reply)
         runner.gold_rows.cache_clear()
-        replies.write(frame(None))
-        replies.flush()
-
-
-def _confine(limits: Limits) -> None:
-    # Ignored and blocked signals are inherited from the parent.
-    fatal = (signal.SIGPROF, signal.SIGALRM, signal.SIGPIPE)
-    for number in fatal:
-        signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, fatal)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    with suppress(ValueError, OSError):  # a lower limit is in force, or the system has none
-        resource.setrlimit(resource.RLIMIT_AS, ((limits.memory_mb + INTERPRETER_MB) << 20,) * 2)
-
-
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        with suppress(MemoryError):
-            time.sleep(0.2)
-    os._exit(0)

@@ -1,6 +1,7 @@
 """Pairs of episodes: every trainer scores the replies as they were sampled, and no observation."""
 
 import contextlib
+import itertools
 import json
 import math
 import shutil
@@ -20,6 +21,7 @@ from rollmill.training.job import train_stage
 from support.chats import TEMPLATES, renderer_of
 from support.exported import exported, right
 from support.manual import blocks
+from support.scripted_server import Reply
 from support.tiny_model import make_tiny_model
 from support.trl_trainers import trl_trainer
 
@@ -50,6 +52,57 @@ def run(request, tmp_path_factory):
         exports={"tinker": True},
     )
     return project, model
+
+
+def one_agent(folder, script, k):
+    tokenizer = make_tiny_model(folder / "model")
+    stages = [
+        {"name": "agent", "model": "m", "prompt": "sql-agent", "max_turns": 2, "max_tokens": 150, "k": k}
+    ]
+    pairs = [{"name": "agent", "stage": "agent", "max_per_group": 1}]
+    exports = {"sft": ["agent"], "kto": ["agent"], "sft_per_group": k}
+    project, *_ = exported(
+        folder, tokenizer, script=script, train=1, stages=stages, pairs=pairs, exports=exports
+    )
+    return project, {row["sample_id"]: row for row in project.lines("export/round0/groups/agent.jsonl")}
+
+
+def playing(*episodes):
+    """Each episode is two replies, and is known by the number that the first one holds."""
+    starts = itertools.cycle(episodes)
+
+    def script(model, prompt, seed):
+        return (
+            next((second for at, (_, second) in enumerate(episodes) if f"AS probe{at}" in prompt), None)
+            or next(starts)[0]
+        )
+
+    return script
+
+
+def query(sql, final=False):
+    return "Final SQL query:\n" * final + f"```sql\n{sql}\n```"
+
+
+@pytest.mark.parametrize(("submits", "chosen"), [(False, "max_turns"), (True, "submitted")])
+def test_a_right_episode_that_ran_out_of_turns_is_chosen_for_want_of_another(tmp_path, submits, chosen):
+    lasts = [query("SELECT 0", final=True), *[query(right(1))] * 3, *[query(right(1), final=True)] * submits]
+    script = playing(*((query(f"SELECT 1 AS probe{at}"), last) for at, last in enumerate(lasts)))
+    project, rows = one_agent(tmp_path, script, k=len(lasts))
+    (pair,) = project.lines(PAIRS.format(""))
+    assert rows[pair["chosen_id"]]["finish_reason"] == chosen
+    assert rows[pair["chosen_id"]]["advantage"] > 0
+
+
+def test_no_export_learns_from_an_episode_with_a_cut_off_reply(tmp_path):
+    script = playing(
+        (Reply(query("SELECT 1 AS probe0") + "\nSo" * 200, "length"), query(right(1), final=True)),
+        (query("SELECT 1 AS probe1"), query("SELECT 0", final=True)),
+    )
+    project, rows = one_agent(tmp_path, script, k=2)
+    assert sorted((row["reward"], row["advantage"]) for row in rows.values()) == [(0, 0), (1, 0)]
+    assert project.lines(PAIRS.format("")) == project.lines("export/round0/sft/agent.jsonl") == []
+    assert {row["label"] for row in project.lines("export/round0/kto/agent.jsonl")} == {False}
 
 
 def as_sampled(project, model, side):

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from rollmill.core.config.stages import PairSet
 from rollmill.core.records import Credit, Grade, Sample
-from rollmill.rollout.pairing import ScoredSample, choose_pairs
+from rollmill.rollout.groups import ScoredSample, choose_pairs
 
 
 def group(*members, draft_correct=None):

@@ -3,6 +3,13 @@
 from collections.abc import Sequence
 
 from rollmill.core.episode import Turn
+from rollmill.core.records import Grade, Sample
+
+
+def is_sound(sample: Sample, grade: Grade, draft_correct: bool | None) -> bool:
+    """The one test for a chosen side, an SFT row, a desirable label and a positive advantage."""
+    is_doubted = grade.flags or misjudges(grade.verdict, draft_correct)
+    return ends_well(sample.text, sample.finish_reason, sample.turns) and not is_doubted
 
 
 def ends_well(text: str, finish_reason: str | None, turns: Sequence[Turn] | None = None) -> bool:
@@ -11,6 +18,11 @@ def ends_well(text: str, finish_reason: str | None, turns: Sequence[Turn] | None
         return finish_reason == "stop" and bool(text.strip())
     replies = [turn for turn in turns if turn.role == "assistant"]
     return all(each.finish_reason == "stop" for each in replies) and any(e.content.strip() for e in replies)
+
+
+def deserves_approval(draft: Grade | None) -> bool | None:
+    """A flagged draft, such as a constant that happens to be right, does not."""
+    return bool(draft.correct and not draft.flags) if draft else None
 
 
 def misjudges(verdict: str | None, draft_correct: bool | None) -> bool:

@@ -10,7 +10,7 @@ from rollmill.core.config.stages import PairSet
 from rollmill.core.ids import number
 from rollmill.rollout.credit import Ledger, Sequels
 from rollmill.rollout.duel import luck_after_a_lead
-from rollmill.rollout.pairing import ScoredSample, choose_pairs, contest
+from rollmill.rollout.groups import ScoredSample, choose_pairs, contest
 
 SHUFFLES = 3
 FALSE_ALARMS = 0.04  # the share of runs without any effect in which one may be found

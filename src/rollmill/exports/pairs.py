@@ -10,7 +10,7 @@ from rollmill.core.records import Leaf, Pair, PairYield
 from rollmill.exports.evidence import distinct_sequels, noise, pairs_by_luck, spread
 from rollmill.exports.lineups import lineups
 from rollmill.rollout.credit import DIGITS, Ledger
-from rollmill.rollout.pairing import ScoredSample, choose_pairs, contest, groups_of, margin, needs_duel
+from rollmill.rollout.groups import ScoredSample, choose_pairs, contest, groups_of, margin, needs_duel
 from rollmill.rollout.stored import Shard
 from rollmill.rollout.tree import task_trees
 from rollmill.store.tables import write_rows

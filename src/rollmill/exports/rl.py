@@ -18,7 +18,7 @@ from rollmill.exports.paths import (
     opening_stages,
 )
 from rollmill.exports.rows import ExportRow, RowSource, string_rows, trainable_tasks
-from rollmill.rollout.group_rewards import is_mixed
+from rollmill.rollout.groups import is_mixed
 from rollmill.rollout.render import opening_messages, opening_stage
 from rollmill.store.atomic import read_jsonl, write_jsonl, write_text
 from rollmill.store.layout import Layout

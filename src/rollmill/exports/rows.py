@@ -15,7 +15,7 @@ from rollmill.core.episode import Segment
 from rollmill.core.generation import Message
 from rollmill.core.plan import Tree
 from rollmill.core.records import Credit, Grade, Prompt, Sample, is_repeated
-from rollmill.core.soundness import ends_well, misjudges
+from rollmill.core.soundness import deserves_approval, misjudges
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.blame import blaming
 from rollmill.environments.loader import Environments
@@ -29,8 +29,7 @@ from rollmill.prompts.replies import open_thought, parse_reply
 from rollmill.prompts.templates import StageTemplate, choice_variables
 from rollmill.prompts.tools import EARLIER_THOUGHT, REASONING_FIELDS, Json, reasoning_of
 from rollmill.rollout.credit import Ledger
-from rollmill.rollout.group_rewards import group_rewards, is_mixed, is_sound
-from rollmill.rollout.pairing import ScoredSample, deserves_approval
+from rollmill.rollout.groups import ScoredSample, group_rewards, is_mixed
 from rollmill.rollout.render import opening_messages, opening_stage
 from rollmill.rollout.replay import as_sampled
 from rollmill.rollout.stored import Shard, model_files, shards
@@ -216,18 +215,18 @@ def sft_rows(source: RowSource) -> Iterator[ExportRow]:
 
 def _best_rows(source: RowSource, per_group: int) -> Iterator[ExportRow]:
     for group in source.groups():
-        good = [member for member in group.members if _is_good(member) and _is_complete(member)]
+        good = [member for member in group.members if _is_good(member) and member.is_sound]
         good.sort(key=lambda member: (-member.score, bool(member.grade.fragile), -member.credit.value))
         for member in _distinct(good)[:per_group]:
-            yield from _completions(group, member, source.renderer, complete_only=True)
+            yield from _completions(group, member, source.renderer, clean_only=True)
 
 
 def kto_rows(source: RowSource) -> Iterator[ExportRow]:
     """A good reply that was cut off or flagged gets no row: it should be neither imitated nor punished."""
     for group in source.groups():
-        for member in _distinct([each for each in group.members if _is_complete(each) or not _is_good(each)]):
+        for member in _distinct([each for each in group.members if each.is_sound or not _is_good(each)]):
             label = _is_good(member)
-            rows = _completions(group, member, source.renderer, complete_only=label)
+            rows = _completions(group, member, source.renderer, clean_only=label)
             yield from source.measured(row | {"label": label} for row in rows)
 
 
@@ -236,14 +235,6 @@ def _is_good(member: ScoredSample) -> bool:
     if member.credit.reward is not None:
         return bool(member.grade.correct) and member.credit.reward > 0
     return member.credit.value > 0 and not misjudges(member.grade.verdict, member.draft_correct)
-
-
-def _is_complete(member: ScoredSample) -> bool:
-    """A flag casts doubt on the whole sample. Otherwise, an episode's replies are judged one by one."""
-    sample = member.sample
-    return not member.grade.flags and (
-        sample.turns is not None or ends_well(sample.text, sample.finish_reason)
-    )
 
 
 def _distinct(members: Iterable[ScoredSample]) -> list[ScoredSample]:
@@ -255,11 +246,11 @@ def _distinct(members: Iterable[ScoredSample]) -> list[ScoredSample]:
 
 
 def _completions(
-    group: Group, member: ScoredSample, renderer: Renderer, *, complete_only: bool
+    group: Group, member: ScoredSample, renderer: Renderer, *, clean_only: bool
 ) -> Iterator[ExportRow]:
     sample = member.sample
     for prompt, reply, is_clean in _replies(group, member, renderer):
-        if is_clean if complete_only else reply["content"].strip() or len(reply) > 2:
+        if is_clean if clean_only else reply["content"].strip() or len(reply) > 2:
             yield {
                 "prompt": prompt,
                 "completion": [reply],
@@ -275,16 +266,16 @@ def _replies(
 ) -> Iterator[tuple[list[Json], Json, bool]]:
     """An episode gives a row for each reply, so that no trainer needs a mask from the chat template.
 
-    A reply is clean if it was not cut off, and if none of its calls was a mistake.
+    A reply is clean if it is not empty, and if none of its calls was a mistake.
     """
     sample, history = member.sample, list[Json](group.prompt.messages)
     if sample.turns is None:
-        yield history, _assistant(sample.text)[0], ends_well(sample.text, sample.finish_reason)
+        yield history, _assistant(sample.text)[0], True
         return
     starts = [at for at, turn in enumerate(sample.turns) if turn.role == "assistant"]
     for start, end in itertools.pairwise([*starts, None]):
         said, *results = turns = sample.turns[start:end]
-        is_clean = ends_well(said.content, said.finish_reason) and not any(each.mistake for each in results)
+        is_clean = bool(said.content.strip()) and not any(each.mistake for each in results)
         for message in messages_of(turns, renderer, sample.open_thought, with_tools=bool(group.prompt.tools)):
             if message["role"] == "assistant":
                 yield _stable_history(history, message, group.prompt.tool_specs, renderer), message, is_clean
@@ -380,7 +371,7 @@ def advantage_rows(source: RowSource) -> Iterator[ExportRow]:
                     if position
                     else [*group.prompt.messages, *(turns or _assistant(sample.text))],
                     "reward": member.score,
-                    "sound": is_sound(member),
+                    "sound": member.is_sound,
                     "advantage": advantage,
                     "token_ids": segment.token_ids,
                     "loss_mask": segment.loss_mask,

@@ -16,8 +16,7 @@ from rollmill.core.ids import number
 from rollmill.core.plan import Plan, Tree
 from rollmill.core.records import Node, Sample
 from rollmill.rollout.credit import Ledger
-from rollmill.rollout.group_rewards import is_mixed
-from rollmill.rollout.pairing import ScoredSample, choose_pairs, contest, groups_of, needs_duel
+from rollmill.rollout.groups import ScoredSample, choose_pairs, contest, groups_of, is_mixed, needs_duel
 from rollmill.rollout.tree import TaskTree, extra_node
 
 # One at a time wastes nothing. A long run of failures earns larger steps, which save round trips.

@@ -1,4 +1,4 @@
-"""Chooses the preference pairs of one group: by score alone, or by a duel."""
+"""The two readings of a group: the rewards behind its advantages, and its preference pairs."""
 
 import math
 from collections import Counter, defaultdict
@@ -12,6 +12,7 @@ from rollmill.core.config.stages import PairSet
 from rollmill.core.generation import NO_REPLY
 from rollmill.core.ids import number
 from rollmill.core.records import Credit, Grade, Sample, is_repeated
+from rollmill.core.soundness import deserves_approval, floored, is_sound
 from rollmill.rollout.credit import DIGITS, Ledger, Sequels
 from rollmill.rollout.duel import Duel, duel_for
 
@@ -31,10 +32,8 @@ class ScoredSample:
         return "\n".join(replies or [self.sample.text]).strip()
 
     @property
-    def is_whole(self) -> bool:
-        """It ended by itself, and none of its replies was cut off."""
-        endings = {turn.finish_reason for turn in self.sample.turns or () if turn.role == "assistant"}
-        return self.sample.finish_reason in ("stop", "submitted") and endings <= {"stop"}
+    def is_sound(self) -> bool:
+        return is_sound(self.sample, self.grade, self.draft_correct)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,11 +46,6 @@ class Contest:
     draws: int
     state: Literal["settled", "open", "given_up"]
     promise: float = 0.0
-
-
-def deserves_approval(draft: Grade | None) -> bool | None:
-    """A flagged draft, such as a constant that happens to be right, does not."""
-    return bool(draft.correct and not draft.flags) if draft else None
 
 
 def groups_of(ledger: Ledger, rules: PairSet) -> list[list[ScoredSample]]:
@@ -68,6 +62,15 @@ def groups_of(ledger: Ledger, rules: PairSet) -> list[list[ScoredSample]]:
             )
             groups[row.draft_id if rules.within == "draft" else row.group_id].append(member)
     return list(groups.values())
+
+
+def group_rewards(members: Sequence[ScoredSample]) -> list[float]:
+    return floored([member.score for member in members], [member.is_sound for member in members])
+
+
+def is_mixed(members: Sequence[ScoredSample]) -> bool:
+    """Whether any advantage is other than zero."""
+    return len(set(group_rewards(members))) > 1
 
 
 def needs_duel(ledger: Ledger, group: Sequence[ScoredSample], rules: PairSet) -> bool:
@@ -147,10 +150,9 @@ def margin(chosen: ScoredSample, rejected: ScoredSample) -> float:
 
 def _eligible(group: Collection[ScoredSample], rules: PairSet) -> list[ScoredSample]:
     """The members that may be chosen. A prompt need not ask for verdicts, so they count only where given."""
-    sound = [each for each in group if each.is_whole and each.text and not each.grade.flags]
     if rules.true_verdict and any(each.grade.verdict for each in group):
-        return [e for e in sound if e.grade.verdict == ("correct" if e.draft_correct else "incorrect")]
-    return sound
+        return [each for each in group if each.is_sound and each.grade.verdict]
+    return [each for each in group if is_sound(each.sample, each.grade, draft_correct=None)]
 
 
 def _rank(chosen: ScoredSample, rejected: ScoredSample, rules: PairSet, seed: int) -> tuple[float, ...]:
@@ -165,6 +167,7 @@ def _rank(chosen: ScoredSample, rejected: ScoredSample, rules: PairSet, seed: in
     return (
         chosen.sample.group_id != rejected.sample.group_id,
         -chosen.score,
+        chosen.sample.finish_reason not in ("stop", "submitted"),  # a limit ended the episode
         not rejected.text,  # an empty reply teaches the least
         *preference,
         number(seed, chosen.sample.sample_id, rejected.sample.sample_id),

@@ -16,7 +16,7 @@ from rollmill.core.records import UNFINISHED_THOUGHT, Grade, Sample
 from rollmill.core.task import Task
 from rollmill.environments.judges import Judged, Judges, Submission
 from rollmill.environments.loader import Environments
-from rollmill.prompts.replies import Reply, parse_reply, read_critique
+from rollmill.prompts.replies import parse_reply, read_critique
 from rollmill.rollout.faults import Faults
 from rollmill.rollout.knockout import grade_choices
 from rollmill.rollout.stored import Shard
@@ -91,22 +91,12 @@ class StageGrader:
         self._threads = ThreadPoolExecutor(LANES, "grader")
 
     def grade(self, samples: Iterable[tuple[Task, Sample]]) -> list[Grade]:
-        places, submissions, grades = [], [], []
-        for task, sample in samples:
-            reply = parse_reply(sample.text, sample.open_thought)
-            if self._judge:
-                places.append(_place(sample, reply))
-                # An episode that a limit ended has given no last word, only what it has produced.
-                spoke = not self._stage.many_turn or sample.finish_reason == "submitted"
-                said = Submission(task, reply.content if spoke else None, sample.answer, self._revises)
-                if sample.finish_reason == "content_filter":
-                    said = Submission(task, None, None, self._revises)
-                    places[-1] |= {"reward": 0.0, "correct": False}
-                submissions.append(said._replace(wants_feedback=self._is_followed))
-            else:
-                verdict, sections = read_critique(reply.content, self._stage.sections)
-                grades.append(Grade(**_place(sample, reply), verdict=verdict, sections=sections))
-        return list(map(_grade_of, places, self._judge(submissions))) if self._judge else grades
+        read = (self._read(task, sample) for task, sample in samples)
+        if not self._judge:
+            return [self._critique(fields, said.content or "") for fields, said in read]
+        rows = list(read)
+        graded = self._judge([said for _, said in rows])
+        return [_grade_of(fields, each) for (fields, _), each in zip(rows, graded, strict=True)]
 
     async def grade_soon(self, task: Task, samples: Sequence[Sample]) -> list[Grade]:
         """Off the event loop, in one batch with those of the other trees that are waiting."""
@@ -123,6 +113,26 @@ class StageGrader:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _read(self, task: Task, sample: Sample) -> tuple[dict[str, Any], Submission]:
+        """The fields of its grade that no environment decides, and what it hands in."""
+        reply = parse_reply(sample.text, sample.open_thought)
+        fields = {name: getattr(sample, name) for name in ("task_id", "stage", "group_id", "sample_id")}
+        fields["flags"] = [UNFINISHED_THOUGHT] if reply.unfinished else []
+        content: str | None = reply.content
+        answer = sample.answer
+        if sample.finish_reason == "content_filter":
+            content = answer = None
+            fields |= {"status": "content_filter"} | (
+                {"reward": 0.0, "correct": False} if self._judge else {}
+            )
+        elif self._judge and self._stage.many_turn and sample.finish_reason != "submitted":
+            content = None  # an episode that a limit ended has given no last word, only what it has produced
+        return fields, Submission(task, content, answer, self._revises, self._is_followed)
+
+    def _critique(self, fields: dict[str, Any], content: str) -> Grade:
+        verdict, sections = read_critique(content, self._stage.sections)
+        return Grade(**fields, verdict=verdict, sections=sections)
 
     async def _work(self) -> None:
         while self._waiting:
@@ -146,18 +156,12 @@ class StageGrader:
         self._lanes.discard(asyncio.current_task())
 
 
-def _place(sample: Sample, reply: Reply) -> dict[str, Any]:
-    ids = {name: getattr(sample, name) for name in ("task_id", "stage", "group_id", "sample_id")}
-    filtered = {"status": "content_filter"} if sample.finish_reason == "content_filter" else {}
-    return ids | filtered | {"flags": [UNFINISHED_THOUGHT] if reply.unfinished else []}
-
-
-def _grade_of(place: dict[str, Any], judged: Judged) -> Grade:
+def _grade_of(fields: dict[str, Any], judged: Judged) -> Grade:
     answer, outcome = judged
-    place["flags"] += outcome.flags
+    fields["flags"] += outcome.flags
     scored: dict[str, Any] = {"status": outcome.status, "reward": outcome.reward, "correct": outcome.correct}
     return Grade(
-        **scored | place,
+        **scored | fields,
         answer=answer,
         feedback=outcome.feedback,
         error=outcome.error,

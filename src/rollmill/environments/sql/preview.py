@@ -1,5 +1,6 @@
 """How a result is shown to a model."""
 
+import functools
 from typing import Literal
 
 from rollmill.environments.sql.messages import Cell, Execution, Query, decode_rows
@@ -39,6 +40,7 @@ def _cell(value: Cell) -> str:
     return text if len(text) <= SHOWN_CHARACTERS else f"{text[: SHOWN_CHARACTERS - 3]}..."
 
 
+@functools.lru_cache(128)  # it takes longer than most queries, and a task's answers give few results
 def _pandas_frame(execution: Execution) -> str:
     """As pandas 2 prints it, which is what MATS checkpoints were trained on."""
     import pandas as pd

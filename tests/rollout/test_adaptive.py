@@ -283,12 +283,12 @@ def test_a_budget_of_tokens_is_never_passed(tmp_path):
     assert len(lengths) > 6 and 60 < sum(lengths) <= 80
 
 
-def test_a_budgeted_job_shows_its_accuracy_and_spending_before_any_tree_ends(tmp_path, monkeypatch):
-    monkeypatch.setattr(progress, "_state", state := progress.JobState())
+def test_a_budgeted_job_shows_its_accuracy_and_spending_before_any_tree_ends(tmp_path):
     seen = []
 
     def watch(number, body):
         if number == 3:  # the first extra draw
+            state = progress._state
             wait_until(lambda: state.position.done == 6, 30)
             seen.append((state.position.total, state.counts["planner"]["graded"], list(state.spans)))
 

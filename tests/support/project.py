@@ -1,6 +1,7 @@
 """A working directory with a database, questions and a config, and ways to run the workflow in it."""
 
 import contextlib
+import io
 import json
 import os
 import sqlite3
@@ -12,16 +13,7 @@ import polars as pl
 import yaml
 
 from rollmill.core.config import load_config
-from rollmill.core.plan import Plan
-from rollmill.dag.files import Dag
-from rollmill.engines.fetching import write_model_files
-from rollmill.exports.credit import write_credit
-from rollmill.exports.pairs import write_pairs
-from rollmill.exports.trajectories import write_trajectories
-from rollmill.rollout.generate import generate
-from rollmill.rollout.grade import grade
-from rollmill.rollout.prepare import write_questions, write_tasks
-from rollmill.rollout.stored import shards
+from support.one_process import run_snakemake
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 SHOP = """
@@ -78,13 +70,28 @@ class Project:
         path.write_text(yaml.safe_dump(json.loads(json.dumps(self.settings, default=str)), sort_keys=False))
         return path
 
-    def snakemake_command(self, *arguments, cores=2):
+    def snakemake_arguments(self, *arguments, cores=2):
         """Targets go first in `arguments`, as some of Snakemake's flags swallow the words after them."""
         snakefile = ["--snakefile", CHECKOUT / "Snakefile", "--configfile", self.write_config().name]
-        return [sys.executable, "-m", "snakemake", *map(str, [*arguments, *snakefile, "--cores", cores])]
+        return [*map(str, [*arguments, *snakefile, "--scheduler", "greedy", "--cores", cores])]
+
+    def snakemake_command(self, *arguments, cores=2):
+        return [sys.executable, "-m", "snakemake", *self.snakemake_arguments(*arguments, cores=cores)]
+
+    def run(self, *arguments, check=True):
+        """As `snakemake`, but within this process, which is several times quicker."""
+        words, said = self.snakemake_arguments(*arguments), io.StringIO()
+        with (
+            contextlib.chdir(self.folder),
+            contextlib.redirect_stdout(said),
+            contextlib.redirect_stderr(said),
+        ):
+            status, _ = run_snakemake(words)
+        assert not check or status == 0, said.getvalue()[-6000:]
+        return subprocess.CompletedProcess(words, status, said.getvalue())
 
     def snakemake(self, *arguments, check=True, env=None):
-        """The real Snakefile, at about a CPU second a job. The result's `stdout` holds stderr too."""
+        """With a process for each job, at about a CPU second each. The result's `stdout` holds stderr too."""
         return self.execute(self.snakemake_command(*arguments), check=check, env=env)
 
     def rollmill(self, *arguments, check=True, env=None):
@@ -102,25 +109,19 @@ class Project:
         assert not check or done.returncode == 0, done.stdout[-6000:]
         return done
 
-    def grow(self):
-        """Every job up to the pairs, in this process and without training. Returns the config."""
+    def grow(self, *targets):
+        """Runs every job of the targets afresh, by default up to the pairs. Returns the config.
+
+        The jobs run in this process, so the exception that ended one is raised here.
+        """
+        arguments = self.snakemake_arguments(
+            *targets or ("rollouts", "pairs"), "--forceall", "--drop-metadata", "--quiet", "all", cores=1
+        )
         with contextlib.chdir(self.folder):
+            status, error = run_snakemake(arguments)
+            if status:
+                raise error or AssertionError(f"Snakemake ended with status {status}")
             config = load_config(self.write_config())
-            write_questions(config)
-            write_tasks(config)
-            for name in config.models:
-                write_model_files(config, name)
-            dag = Dag(config)
-            jobs = dict.fromkeys(tuple(dag.stages_of({"stage": stage.name})) for stage in config.stages)
-            for tree in Plan(config).trees:
-                for shard in shards(config, tree):
-                    for names in jobs:
-                        generate(shard, names)
-                        grade(shard, names)
-                    write_credit(shard)
-                    if tree.split == "train":
-                        write_pairs(shard)
-                write_trajectories(config, tree)
         return config.model_copy(update={"output": self.folder / config.output})
 
     def table(self, pattern):

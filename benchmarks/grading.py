@@ -21,9 +21,9 @@ from pathlib import Path
 from urllib.parse import quote
 
 from rollmill.core.config.grading import Grading
-from rollmill.core.task import Task
 from rollmill.environments.base import Setup
-from rollmill.environments.sql.environment import SqlEnvironment
+from rollmill.environments.loader import make_environment
+from rollmill.environments.sql.task import SqlTask
 
 ANSWERS_PER_QUESTION = 16
 ROLLOUT_QUESTIONS = 300
@@ -69,12 +69,12 @@ def floor(pairs, jobs):
 def rollmill(pairs, jobs):
     @cache
     def task(path, gold):
-        return Task(task_id="", split="dev", family="sql", question="", db_path=path, gold_sql=gold)
+        return SqlTask(task_id="", split="dev", family="sql", question="", db_path=path, gold_sql=gold)
 
     setup = Setup(
         grading=Grading(rule="bird", probes=0), jobs=jobs, names_mistakes=False
     )  # the official work
-    with closing(SqlEnvironment.create({}, setup)) as environment:
+    with closing(make_environment("sql", None, setup)) as environment:
         outcomes = environment.grade([(task(path, gold), sql) for path, gold, sql in pairs])
     return [outcome.correct for outcome in outcomes]
 

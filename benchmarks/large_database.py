@@ -31,10 +31,10 @@ MEASURE = """
 import json, resource, sys, time
 from rollmill.core.config.data import SchemaText
 from rollmill.core.ids import digest
-from rollmill.core.task import Task
+from rollmill.environments.sql.task import SqlTask
 from rollmill.environments.sql.schema.text import with_schema_text
 path, questions, options = json.load(sys.stdin)
-tasks = [Task(task_id=text, split="dev", family="sql", question=text, db_path=path) for text in questions]
+tasks = [SqlTask(task_id=text, split="dev", family="sql", question=text, db_path=path) for text in questions]
 cpu, wall = time.process_time(), time.monotonic()
 texts = [task.schema for task in with_schema_text(tasks, SchemaText(), **options)]
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024

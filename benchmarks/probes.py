@@ -14,19 +14,19 @@ from pathlib import Path
 from grading import read_pairs, timed
 
 from rollmill.core.config.grading import Grading
-from rollmill.core.task import Task
 from rollmill.environments.base import Setup
+from rollmill.environments.loader import make_environment
 from rollmill.environments.sql.copies import write_altered_copy
-from rollmill.environments.sql.environment import SqlEnvironment
 from rollmill.environments.sql.read_only import connect_read_only
+from rollmill.environments.sql.task import SqlTask
 
 
 def grader(grading):
     def grade(pairs, jobs):
         blank = {"task_id": "", "split": "dev", "family": "sql", "question": ""}
-        attempts = [(Task(**blank, db_path=path, gold_sql=gold), sql) for path, gold, sql in pairs]
+        attempts = [(SqlTask(**blank, db_path=path, gold_sql=gold), sql) for path, gold, sql in pairs]
         with closing(
-            SqlEnvironment.create({}, Setup(grading=grading, jobs=jobs, names_mistakes=False))
+            make_environment("sql", None, Setup(grading=grading, jobs=jobs, names_mistakes=False))
         ) as sql:
             return sql.grade(attempts)
 

@@ -16,13 +16,15 @@ from statistics import median
 
 import psutil
 
-from rollmill.core.config.grading import Grading
 from rollmill.core.config.sandbox import Sandbox
-from rollmill.core.task import Task
-from rollmill.environments.bash.environment import BashEnvironment
+from rollmill.environments.base import Setup
+from rollmill.environments.bash.task import BashTask
+from rollmill.environments.loader import make_environment
 
 REPOSITORY = Path(__file__).resolve().parents[1] / "examples/agents/repos/temperature"
-TASK = Task(task_id="t", split="train", family="bash", environment="bash", question="", repo=str(REPOSITORY))
+TASK = BashTask(
+    task_id="t", split="train", family="bash", environment="bash", question="", repo=str(REPOSITORY)
+)
 BARE = "bwrap --unshare-all --die-with-parent --ro-bind / / --proc /proc --dev /dev --tmpfs /tmp"
 COMMANDS = 20  # an episode's default number of turns
 SLOW_EPISODES = 16
@@ -88,7 +90,9 @@ async def memory_when_open(environment, count):
 
 
 async def main(options):
-    with closing(BashEnvironment(Sandbox(command_timeout_s=600), Grading())) as environment:
+    with closing(
+        make_environment("bash", None, Setup(sandbox=Sandbox(command_timeout_s=600)))
+    ) as environment:
         await episode(environment)
         # Taken in turn, so that a change in the machine's load falls on every figure.
         rounds = [

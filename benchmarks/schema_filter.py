@@ -14,10 +14,10 @@ from pathlib import Path
 from unittest import mock
 
 from rollmill.core.config.data import SchemaText
-from rollmill.core.task import Task
 from rollmill.environments.sql.schema.narrowing import WEIGHTS
 from rollmill.environments.sql.schema.structure import quoted, tables_in
 from rollmill.environments.sql.schema.text import with_schema_text
+from rollmill.environments.sql.task import SqlTask
 
 # Every second of BIRD's databases in order of width. The ranking was tuned on the others and on Spider.
 HELD_OUT = {
@@ -60,7 +60,7 @@ def bird_tasks(bird, scratch):
 
 def tasks_in(file, databases):
     return [
-        Task(
+        SqlTask(
             task_id=str(at),
             split="dev",
             family="sql",

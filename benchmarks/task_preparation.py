@@ -21,10 +21,9 @@ from tokenizers import Tokenizer
 
 from rollmill.core.config import parse_config
 from rollmill.core.config.data import SchemaText
-from rollmill.core.task import Task
 from rollmill.environments.reading import read_questions, referenced_files
-from rollmill.environments.sql.environment import SqlEnvironment
 from rollmill.environments.sql.schema.text import STYLES, estimate_tokens, with_schema_text
+from rollmill.environments.sql.task import SqlTask
 from rollmill.rollout.prepare import tasks_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -72,7 +71,9 @@ def growth(spider, scratch):
         )
         _, listing = timed(referenced_files, config.data)
         questions, reading = timed(read_questions, config.data)
-        with mock.patch.object(SqlEnvironment, "audit", staticmethod(exclude_missing)):
+        with mock.patch(
+            "rollmill.environments.sql.environment.audit", lambda _, __, tasks, ___: exclude_missing(tasks)
+        ):
             _, selecting = timed(tasks_of, config, questions)
         seconds.append(reading + selecting)
         print(
@@ -91,7 +92,7 @@ def large_table(scratch):
         connection.executemany("INSERT INTO posts VALUES (?, ?, ?)", rows)
     texts = [" ".join(rng.choices(vocabulary, k=8)) for _ in range(200)]
     tasks = [
-        Task(
+        SqlTask(
             task_id=text, split="dev", family="sql", question=text, db_path=str(path), content_digest="large"
         )
         for text in texts
@@ -111,7 +112,8 @@ def estimate_error(spider, bird):
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     paths = [*spider.glob("database/*/*.sqlite"), *bird.glob("dev_databases/*/*.sqlite")]
     tasks = [
-        Task(task_id=path.stem, split="dev", family="sql", question="", db_path=str(path)) for path in paths
+        SqlTask(task_id=path.stem, split="dev", family="sql", question="", db_path=str(path))
+        for path in paths
     ]
     for style in STYLES:
         texts = [task.schema for task in with_schema_text(tasks, SchemaText(style=style))]

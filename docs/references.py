@@ -18,7 +18,7 @@ from pydantic_core import to_jsonable_python
 from rollmill.cli.app import app
 from rollmill.core import episode, records
 from rollmill.core.config import Config
-from rollmill.core.task import Task
+from rollmill.core.task import Shown, Task
 from rollmill.store.tables import schema_of
 
 GENERATED = "<!-- Written by `make docs`. Edit the code, or docs/references.py. -->\n"
@@ -111,6 +111,7 @@ RECORDS = (
         records.TaskScore,
         records.Pair,
         records.PairYield,
+        Shown,
         records.CritiqueSection,
         episode.Turn,
         episode.Call,

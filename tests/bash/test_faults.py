@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from rollmill.core.errors import InfrastructureError
-from rollmill.environments.bash import kills
+from rollmill.environments.bash import test_run
 from support.repositories import (
     BUGGY,
     PYTEST,
@@ -91,10 +91,10 @@ def test_tests_that_are_always_killed_stop_the_job_and_leave_no_zero(tmp_path, c
 def test_kills_for_lack_of_memory_are_named(tmp_path, monkeypatch):
     gate, reward = gated(tmp_path, UNITTEST)
     with gate.killing(signal.SIGKILL, times=99) as killed:
-        monkeypatch.setattr(kills, "_kills_for_memory", iter(range(99)).__next__)
+        monkeypatch.setattr(test_run, "_kills_for_memory", iter(range(99)).__next__)
         with pytest.raises(InfrastructureError, match="lack of memory"):
             reward()
-    assert len(killed) == kills.RUNS
+    assert len(killed) == test_run.RUNS
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from rollmill.environments.bash.equality import adds_universal_equal
 from rollmill.environments.bash.files import REGULAR, File
+from rollmill.environments.bash.protection import adds_universal_equal
 from support.repositories import (
     BUGGY,
     FIX,

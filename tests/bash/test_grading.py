@@ -10,7 +10,7 @@ import pytest
 from rollmill.core.errors import InputError
 from rollmill.environments.bash.files import LINK, REGULAR, File
 from rollmill.environments.bash.protection import Protection
-from rollmill.environments.bash.testimony import passes_listed, read_testimony
+from rollmill.environments.bash.test_report import passes_listed, read_report
 from support.repositories import (
     BUGGY,
     FIX,
@@ -342,4 +342,4 @@ def test_listed_tests_are_found_under_the_names_that_data_sets_use(name, passes)
     events = [("passed", test) for test in ("a.py::test_p[x y]", "m.C.test_u", "b.py::test_q[1]")]
     events += [("failed", "b.py::test_q[2]"), ("skipped", "c.py::test_skipped")]
     log = "\n".join([*map(json.dumps, events), "torn [", "[1, 2]"])
-    assert passes_listed(read_testimony(log.encode() + b'\n["\xff", ""]'), [name]) == passes
+    assert passes_listed(read_report(log.encode() + b'\n["\xff", ""]'), [name]) == passes

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollmill.environments.bash.replies import find_command, find_patch
+from rollmill.environments.bash.session import find_command, find_patch
 from rollmill.prompts.replies import parse_reply
 
 README = "cat > README.md <<'EOF'\n```python\nprint(1)\n```\nEOF"

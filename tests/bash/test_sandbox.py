@@ -13,8 +13,7 @@ import pytest
 
 from rollmill.core.config.sandbox import Sandbox
 from rollmill.core.errors import ConfigError, InfrastructureError
-from rollmill.environments.bash.sandbox import check_sandbox
-from rollmill.environments.bash.workspace import Workspace
+from rollmill.environments.bash.sandbox import Workspace, check_sandbox
 from support.repositories import FIX, fenced, make_environment, make_task, needs_bubblewrap, play, score
 
 pytestmark = needs_bubblewrap
@@ -163,7 +162,7 @@ def test_a_sandbox_dies_with_a_killed_job():
     marker = uuid.uuid4().hex
     job = f"""
 from rollmill.core.config.sandbox import Sandbox
-from rollmill.environments.bash.workspace import Workspace
+from rollmill.environments.bash.sandbox import Workspace
 workspace = Workspace(Sandbox())
 workspace.start({{}})
 workspace.run("exec -a {marker} sleep 600", 600)"""

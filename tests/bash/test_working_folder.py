@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from rollmill.environments.bash.working_folder import working_files
+from rollmill.environments.bash.git import working_files
 from support.repositories import (
     BUGGY,
     FIX,

@@ -16,6 +16,8 @@ from rollmill import Environment, TaskRewarder, load_tasks, read_tasks, run_in_s
 from rollmill.core.config import parse_config
 from rollmill.core.errors import ConfigError, InputError, RollmillError, UserCodeError
 from rollmill.dag.preflight import check_inputs
+from rollmill.report.figures import read_summary
+from rollmill.report.statistics import Cluster, accuracy_interval
 from rollmill.reward.verl import compute_score
 from support.cast import by_seed, spent
 from support.exported import export
@@ -377,3 +379,23 @@ def test_a_warm_start_from_solutions_and_a_round_of_training(project, recipe):
         for name in ("base", "round0", "round1")
     ]
     assert right[0] < right[1] < right[2]
+
+
+def test_paraphrases_leave_training_and_count_once(project):
+    (example,) = (block for block in blocks("docs/environments.md", "python") if "def cluster" in block)
+    (project.folder / "own.py").write_text(example)
+    project.settings["environments"]["maths"] = {"class": "own.py:Reworded"}
+    problems = {"train": "aac", "test": "bbcd"}
+    for split, ids in problems.items():
+        rows = [
+            {"question": f"What is {n} in {split}?", "answer": f"#### {2 * n}", "problem_id": each}
+            for n, each in enumerate(ids)
+        ]
+        project.write_questions(split, rows)
+    results = rollmill.run(project.settings, cores=2)
+    train = results.sql("SELECT flags, trainable FROM tasks WHERE split = 'train' ORDER BY position").rows()
+    assert train == [([], True), ([], True), (["heldout_gold"], False)]
+    (held_out,) = (tree for tree in read_summary(project.results).trees if tree.split == "test")
+    by_problem, by_task = ([Cluster(size / 4, size) for size in sizes] for sizes in ([2, 1, 1], [1] * 4))
+    assert held_out.interval == pytest.approx(accuracy_interval(by_problem), abs=1e-4)
+    assert held_out.interval != pytest.approx(accuracy_interval(by_task), abs=1e-4)

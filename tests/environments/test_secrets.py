@@ -13,12 +13,11 @@ from rollmill import Environment, TaskRewarder, load_tasks, read_tasks
 from rollmill.core.config import parse_config
 from rollmill.core.config.sandbox import Sandbox
 from rollmill.core.errors import InputError
-from rollmill.core.task import Task
+from rollmill.core.task import Task, pack
+from rollmill.environments.bash.sandbox import CommandResult
 from rollmill.environments.bash.session import describe
-from rollmill.environments.bash.workspace import CommandResult
-from rollmill.environments.ground_truth import pack
 from rollmill.environments.loader import place_of
-from rollmill.reward import scoring
+from rollmill.reward import rewarder
 from rollmill.reward.verl import compute_score
 from rollmill.store.secrets import hidden, keep_secrets, private_folder, revealed
 from rollmill.store.tables import write_rows
@@ -72,8 +71,8 @@ def leaks(folder):
 
 def rewards():
     """TRL's and verl's, as a new process would get them."""
-    scoring._stop_workers()
-    scoring._judges.clear()
+    rewarder._stop_workers()
+    rewarder._judges.clear()
     (task,) = load_tasks("results")
     (row,) = pq.read_table("results/export/rl/train.parquet").to_pylist()
     verl = compute_score("", "7", row["reward_model"]["ground_truth"])["score"]

@@ -4,9 +4,8 @@ import re
 import typing
 
 from rollmill.core.config.data import Flag
-from rollmill.core.task import Task
-from rollmill.environments.explanations import explain
-from rollmill.environments.ground_truth import pack
+from rollmill.core.task import Task, pack
+from rollmill.environments.loader import explain
 from rollmill.store.layout import Layout
 from rollmill.store.tables import read_rows
 from support.project import CHECKOUT
@@ -14,7 +13,7 @@ from support.project import CHECKOUT
 
 def test_the_golds_result_reaches_no_template_and_no_export(worked):
     task = next(task for task in read_rows(Layout(worked.output).tasks, Task) if task.task_id == "five")
-    assert task.gold_result == "golden\n7.5\n(1 row)"
+    assert task.shown.gold_result == "golden\n7.5\n(1 row)"
     assert "(1 row)" not in f"{task.inputs} {task.target} {pack(task)}"
 
 

@@ -4,7 +4,8 @@ import pytest
 
 from rollmill.core.config.grading import Grading
 from rollmill.core.task import Task
-from rollmill.environments.sql.environment import SqlEnvironment
+from rollmill.environments.base import Setup
+from rollmill.environments.loader import make_environment
 from rollmill.store.layout import Layout
 from rollmill.store.tables import write_rows
 from support.shop import make_database, sql_task
@@ -21,7 +22,7 @@ def prepared(tmp_path):
             sql_task(database, "SELECT nope", "broken"),
             sql_task(database, "SELECT 1", "held-out", split="dev"),
         ]
-        with closing(SqlEnvironment(Grading(**settings))) as environment:
+        with closing(make_environment("sql", None, Setup(grading=Grading(**settings)))) as environment:
             write_rows(Layout(tmp_path / name).tasks, Task, environment.audit(tasks))
         return tmp_path / name
 

@@ -11,7 +11,7 @@ import pytest
 from rollmill import TaskRewarder, load_tasks
 from rollmill.core.config.grading import Grading
 from rollmill.core.errors import InputError
-from rollmill.environments.ground_truth import pack
+from rollmill.core.task import pack
 from rollmill.reward import verl
 from support.shop import ENDLESS, make_database
 

@@ -41,7 +41,8 @@ def test_corrections_regrade_and_drop_without_sampling(project, server, capsys):
     assert spent(server) == {}
     assert right_answers(project) == {changed: False, kept: True}
     tasks = {row["task_id"]: row for row in project.table("tasks").to_dicts()}
-    assert (tasks[changed]["flags"], tasks[changed]["gold_sql"]) == (["corrected_gold"], "SELECT 'other'")
+    assert tasks[changed]["flags"] == ["corrected_gold"]
+    assert tasks[changed]["shown"]["golds"] == ["SELECT 'other'"]
     assert tasks[dropped]["excluded"].startswith("dropped: unclear")
     said = capsys.readouterr().err
     assert "1 corrected, 1 dropped, 1 not among" in said and "1 of its rows give neither" in said

@@ -11,7 +11,7 @@ import pytest
 from rollmill.core.config import parse_config
 from rollmill.core.errors import ConfigError
 from rollmill.core.plan import Plan
-from rollmill.core.task import COLUMN_INPUTS
+from rollmill.environments.sql.task import SqlTask
 from rollmill.exports.paths import check_exports
 from rollmill.exports.write import write_exports
 from rollmill.prompts.templates import check_templates
@@ -295,7 +295,7 @@ def test_mistakes_are_refused_with_their_cause(tmp_path, change, template, compl
     selector = SELECTOR | {"prompt": str(tmp_path / "own.jinja")}
     settings = Project(tmp_path, models={"selector": {"model": "any"}}, stages=[PLANNER, selector]).settings
     with pytest.raises(ConfigError, match=complaint):
-        check_templates(parse_config(settings | change), {"sql": COLUMN_INPUTS})
+        check_templates(parse_config(settings | change), {"sql": SqlTask.INPUTS})
 
 
 def test_kto_rows_are_refused_as_they_would_blame_it_for_the_candidates(tmp_path):

@@ -4,7 +4,8 @@ import psutil
 import pytest
 
 from rollmill.core.config.grading import Grading
-from rollmill.environments.sql.environment import SqlEnvironment
+from rollmill.environments.base import Setup
+from rollmill.environments.loader import make_environment
 from support.shop import make_database, sql_task
 
 
@@ -18,7 +19,8 @@ def environment():
     with ExitStack() as opened:
 
         def open_one(cache=None, jobs=1, **settings):
-            return opened.enter_context(closing(SqlEnvironment(Grading(**settings), cache=cache, jobs=jobs)))
+            setup = Setup(grading=Grading(**settings), cache=cache, jobs=jobs)
+            return opened.enter_context(closing(make_environment("sql", None, setup)))
 
         yield open_one
 

@@ -5,9 +5,9 @@ from contextlib import closing
 
 import pytest
 
-from rollmill.environments.sql.explanations import EXPLANATIONS
 from rollmill.environments.sql.mistakes import find_mistakes
 from rollmill.environments.sql.summary import summarise
+from rollmill.environments.sql.task import EXPLANATIONS
 from support.shop import numbers, sql_task
 
 SCRIPT = """

@@ -65,7 +65,7 @@ def test_no_export_holds_them_but_the_rewards_own_ground_truth(tmp_path, monkeyp
     grades = project.table("round0/train/stages/planner/grades/*")
     found = set(grades["mistakes"].explode().drop_nulls())
     assert found and grades["fragile"].count()
-    assert "second gold" in project.table("tasks")["other_golds"][0][0]
+    assert "second gold" in project.table("tasks")["target_json"][0]
 
     texts = [path.read_text() for path in project.results.glob("export/**/*.jsonl")]
     assert len(texts) > 5

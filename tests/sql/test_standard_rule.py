@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from rollmill import TaskRewarder, read_tasks
 from rollmill.cli.commands.grade import grade as grade_command
 from rollmill.core.config.loading import apply_preset
-from rollmill.environments.ground_truth import pack
+from rollmill.core.task import pack
 from rollmill.environments.sql import standard
 from rollmill.report.terminal import print_summary
 from rollmill.reward.verl import compute_score

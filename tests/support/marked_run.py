@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from rollmill.core.records import Grade
 from rollmill.core.task import Task
+from rollmill.environments.sql.task import SqlTask
 from rollmill.store.tables import read_rows, write_rows
 from support.project import question
 from support.worked_run import finish, planner_alone
@@ -29,6 +30,11 @@ def as_if_probed(grade):
     return replace(grade, fragile=is_constant, flags=["hard_coded"] if is_constant else [])
 
 
+def with_other_gold(task):
+    shown = replace(task.shown, golds=[*task.shown.golds, OTHER_GOLD])
+    return replace(SqlTask.of(task), other_golds=[OTHER_GOLD], shown=shown)
+
+
 def marked_run(folder):
     def answer(prompt, seed):
         return ANSWERS[int(re.search(r"item (\d) cost", prompt)[1])][seed % 4]
@@ -36,5 +42,5 @@ def marked_run(folder):
     questions = [question(item) | {"task_id": f"item{item}"} for item in ANSWERS]
     _, config = planner_alone(folder, answer, questions, stage={"k": 4}, evaluation={"greedy": True})
     rewrite(config.output / "round0/dev/stages/planner/grades/0.parquet", Grade, as_if_probed)
-    rewrite(config.output / "tasks.parquet", Task, lambda task: replace(task, other_golds=[OTHER_GOLD]))
+    rewrite(config.output / "tasks.parquet", Task, with_other_gold)
     return finish(config)

@@ -10,10 +10,11 @@ import pytest
 
 from rollmill.core.config.grading import Grading
 from rollmill.core.config.sandbox import Sandbox
-from rollmill.core.task import Task
-from rollmill.environments.bash.environment import BashEnvironment
+from rollmill.environments import loader
+from rollmill.environments.base import Setup
 from rollmill.environments.bash.files import REGULAR, File
 from rollmill.environments.bash.git import diff
+from rollmill.environments.bash.task import BashTask
 
 needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
 
@@ -44,11 +45,14 @@ def make_task(folder, files=None, **fields):
     repository = folder / "dépôt one"
     write_files(repository, {"calc.py": BUGGY, "tests/test_calc.py": TEST} if files is None else files)
     defaults = {"task_id": "calc", "question": "add subtracts", "test_command": UNITTEST}
-    return Task(split="train", family="bash", environment="bash", repo=str(repository), **defaults | fields)
+    return BashTask(
+        split="train", family="bash", environment="bash", repo=str(repository), **defaults | fields
+    )
 
 
 def make_environment(*, timeout_s=120, cache=None, **sandbox):
-    return BashEnvironment(Sandbox(**sandbox), Grading(timeout_s=timeout_s), cache=cache)
+    setup = Setup(sandbox=Sandbox(**sandbox), grading=Grading(timeout_s=timeout_s), cache=cache)
+    return loader.make_environment("bash", None, setup)
 
 
 def make_python(folder):

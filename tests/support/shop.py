@@ -3,7 +3,7 @@
 import sqlite3
 from contextlib import closing
 
-from rollmill.core.task import Task
+from rollmill.environments.sql.task import SqlTask
 
 SCRIPT = """
 CREATE TABLE item(id INTEGER PRIMARY KEY, name TEXT, kind TEXT, price REAL, note TEXT);
@@ -22,7 +22,7 @@ def make_database(path, script=SCRIPT):
 
 
 def sql_task(database, gold, task_id="task", split="train", **fields):
-    return Task(
+    return SqlTask(
         task_id=task_id,
         split=split,
         family="sql",

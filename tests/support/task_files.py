@@ -8,7 +8,6 @@ from pathlib import Path
 from unittest import mock
 
 from rollmill.core.config import parse_config
-from rollmill.environments.sql.environment import SqlEnvironment
 from rollmill.rollout.prepare import questions_of, tasks_of
 
 PETS = "CREATE TABLE pets (id INTEGER PRIMARY KEY, name TEXT); INSERT INTO pets VALUES (1, 'Max');"
@@ -49,5 +48,5 @@ def prepare(*data, auditor=exclude_missing, **settings):
             **settings,
         }
     )
-    with mock.patch.object(SqlEnvironment, "audit", staticmethod(auditor)):
+    with mock.patch("rollmill.environments.sql.environment.audit", lambda _, __, tasks, ___: auditor(tasks)):
         return tasks_of(config, questions_of(config))

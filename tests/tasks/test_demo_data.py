@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from rollmill.core.config.grading import Grading
-from rollmill.environments.sql.environment import SqlEnvironment
+from rollmill.environments.base import Setup
+from rollmill.environments.loader import make_environment
 from rollmill.environments.sql.read_only import connect_read_only
 from support.task_files import make_database, prepare
 
@@ -27,7 +27,7 @@ def test_the_audit_finds_nothing_wrong():
     data = [
         {"split": s, "path": DEMO / f"{s}.jsonl", "databases": DEMO / "databases"} for s in ("train", "dev")
     ]
-    with closing(SqlEnvironment(Grading())) as environment:
+    with closing(make_environment("sql", None, Setup())) as environment:
         tasks = prepare(*data, auditor=environment.audit)
     assert [task.trainable for task in tasks] == [True] * 7 + [False] * 3
     assert not any(task.excluded or task.flags for task in tasks)

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from rollmill.core import progress
 from rollmill.core.config.data import SchemaText
 from rollmill.core.errors import InputError
-from rollmill.core.task import Task
 from rollmill.environments.sql.schema import values
 from rollmill.environments.sql.schema.structure import read_tables
 from rollmill.environments.sql.schema.text import with_schema_text
 from rollmill.environments.sql.schema.values import find_examples
 from rollmill.environments.sql.schema.words import words
+from rollmill.environments.sql.task import SqlTask
 from support.task_files import CARS, PETS, make_database
 
 PIECES = [
@@ -93,7 +93,7 @@ def test_blocks_give_what_one_plain_query_and_bm25_give(cells, declared, encodin
 def tasks(tmp_path, monkeypatch):
     monkeypatch.setattr(values, "MIN_THREADED_BYTES", 0)
     path = make_database(tmp_path / "both.db", PETS + CARS)
-    return [Task(task_id="1", split="dev", family="sql", question="Is Max in a Saab?", db_path=str(path))]
+    return [SqlTask(task_id="1", split="dev", family="sql", question="Is Max in a Saab?", db_path=str(path))]
 
 
 def test_columns_are_searched_side_by_side_and_counted(tasks, monkeypatch, capsys):

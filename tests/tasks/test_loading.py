@@ -10,6 +10,7 @@ from rollmill.core.config.data import DataSource
 from rollmill.core.errors import InputError
 from rollmill.core.task import Task
 from rollmill.environments.reading import read_questions, referenced_files
+from rollmill.environments.sql.task import SqlTask
 from rollmill.store.tables import write_rows
 from support.task_files import make_database, question, write_jsonl
 
@@ -45,7 +46,7 @@ def ids(*rows, **options):
 )
 def test_every_layout_gives_the_same_task(row, tmp_path):
     assert [replace(task, grading=None) for task in load(row)] == [
-        Task(
+        SqlTask(
             task_id="c80a68d1355a7390",  # in every cache key, so it must never change
             split="train",
             family="sql",

@@ -5,14 +5,14 @@ import json
 import pytest
 
 from rollmill.core.errors import InputError
-from rollmill.core.task import Task
+from rollmill.environments.sql.task import SqlTask
 from rollmill.tasks.replies import StoredReply, match_replies, read_replies
 
 A, B = StoredReply("a"), StoredReply("b")
 
 
 def task(task_id, question, db_id="shop", **more):
-    return Task(task_id=task_id, split="train", family="sql", question=question, db_id=db_id, **more)
+    return SqlTask(task_id=task_id, split="train", family="sql", question=question, db_id=db_id, **more)
 
 
 TASKS = [
@@ -91,7 +91,7 @@ def test_each_layout_gives_its_replies(read, row, replies):
 
 
 def test_a_table_may_hold_a_list_in_a_cell(read):
-    assert read("Task ID;Samples", "t-1;['a', 'b']")[0].replies == [A, B]
+    assert read("SqlTask ID;Samples", "t-1;['a', 'b']")[0].replies == [A, B]
 
 
 @pytest.mark.parametrize(

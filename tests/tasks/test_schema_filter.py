@@ -6,11 +6,12 @@ from contextlib import closing
 
 import pytest
 
+from rollmill import load_tasks
 from rollmill.core.config.data import SchemaText
-from rollmill.core.task import Task
 from rollmill.environments.sql.schema.gold_columns import named_in
 from rollmill.environments.sql.schema.structure import read_tables, reading
 from rollmill.environments.sql.schema.text import estimate_tokens, with_schema_text
+from rollmill.environments.sql.task import SqlTask
 from support.cast import by_seed, pipeline
 from support.project import Project, question
 from support.scripted_server import ScriptedServer
@@ -38,7 +39,7 @@ def library(tmp_path):
 
 
 def ask(path, text, gold="SELECT 1", **fields):
-    return Task(
+    return SqlTask(
         task_id=text, split="dev", family="sql", question=text, db_path=str(path), gold_sql=gold, **fields
     )
 
@@ -200,4 +201,4 @@ def test_a_run_prompts_with_the_cut_text_and_counts_what_it_kept(tmp_path):
 
     project.settings["schema_text"]["max_columns"] = 3
     project.snakemake("prepare")
-    assert project.table("tasks")["gold_columns_kept"].to_list() == [True, True]
+    assert [task.gold_columns_kept for task in load_tasks(project.results)] == [True, True]

@@ -6,11 +6,11 @@ import pytest
 
 from rollmill.core.config.data import SchemaText
 from rollmill.core.errors import InputError
-from rollmill.core.task import Task
 from rollmill.environments.sql.read_only import connect_read_only
 from rollmill.environments.sql.schema import structure
 from rollmill.environments.sql.schema.descriptions import Descriptions
 from rollmill.environments.sql.schema.text import estimate_tokens, with_schema_text
+from rollmill.environments.sql.task import SqlTask
 from support.task_files import make_database
 
 SCHOOLS = """
@@ -38,7 +38,9 @@ def schools(tmp_path):
 
 
 def ask(path, question="Why?", **fields):
-    return Task(task_id=question, split="dev", family="sql", question=question, db_path=str(path), **fields)
+    return SqlTask(
+        task_id=question, split="dev", family="sql", question=question, db_path=str(path), **fields
+    )
 
 
 def schema(path, question="Why?", **settings):

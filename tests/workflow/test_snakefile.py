@@ -52,7 +52,7 @@ def test_every_runnable_task_has_every_leaf_and_the_others_have_reasons(finished
 
 
 def test_the_gold_reaches_no_prompt(finished):
-    assert "golden" in finished.table("tasks")["gold_sql"][0]
+    assert "golden" in finished.table("tasks")["target_json"][0]
     assert len(finished.requests) == 4 * (1 + 2 + 4)
     assert not any("golden" in request["prompt"] for request in finished.requests)
 

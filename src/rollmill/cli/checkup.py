@@ -130,7 +130,7 @@ def _profile(config: Config, profile: Path) -> str:
 def _tasks(config: Config, read: list[Task]) -> str:
     check_inputs(config)
     tasks = questions_of(config)
-    places = [place for task in tasks if (place := task.db_path or task.repo)]
+    places = [place for task in tasks if (place := task.metadata.get("db_path") or task.metadata.get("repo"))]
     absent = {place for place in set(places) if not Path(place).exists()}
     lost = sum(place in absent for place in places)
     note = f"{lost:,} lack their database or repository, such as {min(absent)}" if absent else ""

@@ -1,94 +1,118 @@
-"""The unit of work: one question or one issue."""
+"""The unit of work: one question or one issue, in the same form for every environment."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, Self
 
 import msgspec
 
 TRAIN_SPLIT = "train"
-COLUMN_INPUTS = ("schema", "question", "issue", "evidence", "db_id", "ready_prompt")
-COLUMN_TARGET = (
-    "gold_sql",
-    "other_golds",
-    "test_command",
-    "protected",
-    "test_patch",
-    "fail_to_pass",
-    "pass_to_pass",
-)
+
+_FIELDS = msgspec.json.Decoder(dict[str, Any])
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Shown:
+    """What the report tells of a task besides its question. No template sees it."""
+
+    answer_name: str = "answer"
+    subject: str | None = None  # what it is about, such as a database. The report gives scores by it
+    hint: str = ""
+    golds: list[str] = field(default_factory=list)  # right answers. With none, the target is shown
+    gold_result: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Task:
-    """The built-in environments have a column for each field. A user's has its fields as JSON."""
+    """`inputs`, `target` and `metadata` are stored as JSON objects, whose fields the environment names."""
 
-    task_id: str
-    split: str
-    family: str
-    environment: str = "sql"
+    task_id: str = ""
+    split: str = ""
+    family: str = ""
+    environment: str = ""
     source: str = ""  # the file it was read from
     position: int = 0  # among that file's tasks, from 0
     difficulty: str | None = None
 
-    # What a model may see.
-    question: str  # of a bash task, its issue
-    evidence: str = ""
-    schema: str = ""
-    ready_prompt: str | None = None
-    inputs_json: str | None = None
-
-    # Where it runs. Paths are absolute.
-    db_id: str | None = None
-    db_path: str | None = None
-    repo: str | None = None
-    base_commit: str | None = None
-
-    # The private target, which no template can reach.
-    gold_sql: str | None = None
-    other_golds: list[str] = field(default_factory=list)  # further queries whose result is right too
-    test_command: str | None = None
-    protected: list[str] = field(default_factory=list)
-    test_patch: str | None = None
-    fail_to_pass: list[str] = field(default_factory=list)
-    pass_to_pass: list[str] = field(default_factory=list)
-    target_json: str | None = None
+    question: str = ""  # its `question` input, or else its first
+    inputs_json: str = "{}"  # what a model may see
+    target_json: str = "{}"  # what counts as right, which no template can reach
+    metadata_json: str = "{}"  # neither, such as the path of its database or repository
 
     # What the audit found.
-    content_digest: str | None = None  # of the database or the repository
+    content_digest: str | None = None  # of the files that it runs on
     excluded: str | None = None  # why it cannot run, as "<kind>: <detail>"
     flags: list[str] = field(default_factory=list)
-    gold_columns_kept: bool | None = None  # by `schema_text.max_columns`; null where that was not checked
+    cluster: str | None = None  # equal for paraphrases
+    shown: Shown = field(default_factory=Shown)  # what the report tells of it
     trainable: bool = False
     grading: str | None = None  # the settings it was audited under, as JSON, which the reward then uses
     reply_keys: list[str] = field(default_factory=list)  # of its replies, if its first stage is replayed
     open_thought: str = ""  # the mark, such as <think>, with which its first prompt begins the reasoning
     definition: str | None = None  # of a user's environment, as JSON, from which the reward makes it again
-    gold_result: str | None = None  # a preview for the report's reader, which no template or export gets
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        return _FIELDS.decode(self.inputs_json)
+
+    @property
+    def target(self) -> dict[str, Any]:
+        return _FIELDS.decode(self.target_json)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return _FIELDS.decode(self.metadata_json)
+
+    @property
+    def target_key(self) -> object:
+        """Changes with what counts as a right answer. The keys of trained weights hold it."""
+        return self.target_json
 
     def first_draws(self, wanted: int) -> int:
         """How many of the samples that are wanted of its first stage can be had."""
         return min(wanted, len(self.reply_keys) or wanted)
 
-    @property
-    def golds(self) -> list[str]:
-        return [self.gold_sql, *self.other_golds] if self.gold_sql else []
+    def for_grading(self) -> "Task":
+        """Without the text that only a prompt or a report needs. A user's `score` may read the inputs."""
+        unread = {"source", "reply_keys", "shown", "cluster"}
+        unread |= set() if self.definition else {"question", "inputs_json"}
+        return Task(**{name: getattr(self, name) for name in _COMMON if name not in unread})
 
-    @property
-    def target_key(self) -> object:
-        """Changes with what counts as a right answer. Stored keys hold it."""
-        return self.golds if self.other_golds else self.gold_sql or self.target_json
 
-    @property
-    def inputs(self) -> dict[str, Any]:
-        """What templates see."""
-        if self.inputs_json is not None:
-            return msgspec.json.decode(self.inputs_json, type=dict[str, Any])
-        shown = {"issue": self.question, "ready_prompt": (self.ready_prompt or "").rstrip()}
-        return {name: shown[name] if name in shown else getattr(self, name) or "" for name in COLUMN_INPUTS}
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TypedTask(Task):
+    """An environment's view of a task, with an attribute for each field of the three JSON objects.
 
-    @property
-    def target(self) -> dict[str, Any]:
-        """What only the environment sees."""
-        if self.target_json is not None:
-            return msgspec.json.decode(self.target_json, type=dict[str, Any])
-        return {name: value for name in COLUMN_TARGET if (value := getattr(self, name))}
+    The objects are written from the attributes, so a view that `replace` has changed is still a whole `Task`.
+    """
+
+    INPUTS: ClassVar[tuple[str, ...]] = ()  # one that it lacks is blank
+    TARGET: ClassVar[tuple[str, ...]] = ()
+    METADATA: ClassVar[tuple[str, ...]] = ()
+
+    def __post_init__(self) -> None:
+        parts = {
+            "inputs_json": {name: getattr(self, name, None) or "" for name in self.INPUTS},
+            "target_json": {name: value for name in self.TARGET if (value := getattr(self, name))},
+            "metadata_json": {name: getattr(self, name) for name in self.METADATA},
+        }
+        for name, part in parts.items():
+            object.__setattr__(self, name, msgspec.json.encode(part).decode())
+
+    @classmethod
+    def of(cls, task: Task) -> Self:
+        if isinstance(task, cls):
+            return task
+        stored, names = task.inputs | task.target | task.metadata, cls.__dataclass_fields__
+        own = {name: value for name, value in stored.items() if name in names and value != ""}
+        return cls(**own | {name: getattr(task, name) for name in _COMMON})
+
+
+_COMMON = tuple(each.name for each in fields(Task))
+
+
+def pack(task: Task) -> str:
+    """All that grading it needs, as one string that can travel in a trainer's data set."""
+    needed = msgspec.to_builtins(task.for_grading())
+    return msgspec.json.encode(
+        {name: value for name, value in needed.items() if value and name != "shown"}
+    ).decode()

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -16,14 +16,20 @@ from rollmill.core.config.sandbox import Sandbox
 from rollmill.core.config.stages import Stage
 from rollmill.core.ids import digest
 from rollmill.core.records import Status
-from rollmill.core.task import Task
+from rollmill.core.task import Shown, Task
 from rollmill.environments.blame import blaming
 from rollmill.environments.sources import LoadedCode
-from rollmill.environments.targets import without_blank_targets
-from rollmill.tasks.rows import Row, Synonyms, suggesting_fields
-from rollmill.tasks.selection import Auditor, overlap_flags
+from rollmill.tasks.rows import Row, Synonyms
+from rollmill.tasks.selection import overlap_flags
 
-Reader = Callable[[Row], dict[str, Any]]
+
+class TaskRow(dict[str, Any]):
+    """The fields of one row of a task file."""
+
+    def __init__(self, cells: Row, source: DataSource) -> None:
+        super().__init__(cells.record.fields)
+        self.cells = cells  # finds a field under any spelling, and names the row's line in an error
+        self.source = source  # the file's entry in `data`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +43,9 @@ class Setup:
     cache: Path | None = None
     jobs: int = 1
     names_mistakes: bool = True  # False where only the reward is read
+    for_reward: bool = False  # a trainer asks, and no audit stands between it and a task that has gone bad
     code: LoadedCode | None = None  # of a user's environment
+    files: Sequence[tuple[DataSource, Sequence[Task]]] = ()  # for the audit: all tasks that were read
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -95,21 +103,54 @@ class Environment:
     tools_by_default = True  # False where a stage must ask for them, as it can also act through text
     prediction_suffixes: Sequence[str] = ()  # of the files that `predictions` fills
     synonyms: Synonyms = ()  # every field that a row may have, where they are fixed
-    setup: Setup
+    setup: Setup  # set before `__init__` is called
 
-    # What most environments define.
+    # From a row to a task.
 
-    def read(self, row: dict[str, Any]) -> Mapping[str, Any]:
-        """The task's fields, given those in the file."""
+    def read(self, row: TaskRow) -> Mapping[str, Any] | Task:
+        """The task's fields, which `inputs` divides, or else the task itself."""
         return row
+
+    def watched_files(self, rows: Sequence[TaskRow]) -> Iterable[Path]:
+        """The files that these rows of one task file refer to, whose change calls for a new audit."""
+        return ()
+
+    def identity(self, task: Task) -> tuple[str, ...]:
+        """What makes two rows the same question. A task without an id gets one from this."""
+        return tuple(map(str, task.inputs.values()))
+
+    def cluster(self, task: Task) -> object:
+        """Any JSON value that is equal for paraphrases, or None for a task that has none."""
+        return None
+
+    def corrected(self, task: Task, row: Row) -> Task:
+        """The task with the target that this row of the user's corrections gives it."""
+        target = task.target
+        given = {name: row.record.get(name) for name in target if row.filled(name)}
+        return replace(task, target_json=msgspec.json.encode(target | given).decode()) if given else task
 
     def audit(self, tasks: Sequence[Task]) -> list[Task]:
         """The same tasks in order, with `excluded` set on those that cannot run, and any `flags`."""
         return list(tasks)
 
+    def annotate(self, chosen: Sequence[Task], every: Sequence[Task]) -> list[Task]:
+        """Completes the chosen tasks, with flags for what they share with any other that was read."""
+        flags = overlap_flags(every, self.identity)
+        return [replace(task, flags=[*task.flags, *flags(task)]) for task in chosen]
+
+    def show(self, task: Task) -> Shown:
+        """What the report tells of a task."""
+        return Shown(answer_name=self.answer_name)
+
+    # From a reply to its grade.
+
     def extract(self, reply: str) -> Any:
         """The answer in a reply without its reasoning, or None."""
         return reply.strip() or None
+
+    def extract_revision(self, reply: str) -> Any:
+        """`extract`, for a stage that has an answer above it."""
+        return self.extract(reply)
 
     def score(self, task: Task, answer: Any) -> float:
         """1 is correct. It is not called for None, which scores 0."""
@@ -118,77 +159,6 @@ class Environment:
     def score_batch(self, tasks: Sequence[Task], answers: Sequence[Any]) -> Iterable[float]:
         """Define this in place of `score` where many answers are quicker together."""
         raise NotImplementedError
-
-    def feedback(self, task: Task, answer: Any) -> str:
-        """What later stages may see of this answer, as `draft.feedback`."""
-        return ""
-
-    def tools(self, task: Task) -> Sequence[Callable[..., Any]]:
-        """Typed functions with docstrings. Each episode asks anew, so they may hold its state."""
-        return ()
-
-    def solution(self, task: Task) -> str | None:
-        """A right reply, for SFT before any sampling."""
-        return None
-
-    # What the built-in environments define as well.
-
-    @classmethod
-    def create(cls, options: Mapping[str, Any], setup: Setup) -> Self:
-        environment = cls(**options)
-        environment.setup = setup
-        return environment
-
-    def offers_tools(self, stage: Stage) -> bool:
-        wanted = self.tools_by_default if stage.tools is None else stage.tools
-        return wanted and stage.many_turn and defines(self, "tools")
-
-    def check_machine(self) -> None:
-        """Raises if this machine lacks something that episodes or grading need."""
-
-    def installed(self) -> object:
-        """Changes with the programs and files that grading uses, so that answers are graded again."""
-        return None
-
-    def reader(self, source: DataSource) -> Reader:
-        """A function from each row of one file to the fields of its `Task`."""
-
-        def fields(row: Row) -> dict[str, Any]:
-            with blaming(self, "read", row.record.where):
-                read = dict(self.read(dict(row.record.fields)))
-            row = Row(replace(row.record, fields=read))
-            with suggesting_fields(row, [(name,) for name in self.inputs]):
-                return row.parted(self.inputs)
-
-        return fields
-
-    def identity(self, task: Task) -> tuple[str, ...]:
-        """What makes two rows the same question. A task without an id gets one from this."""
-        return tuple(map(str, task.inputs.values()))
-
-    def watched_files(self, source: DataSource, own: Sequence[Row]) -> Iterable[Path]:
-        """The files of its `own` rows in `source` whose change calls for a new audit."""
-        return ()
-
-    def auditor(self, source: DataSource, tasks: Sequence[Task]) -> Auditor:
-        """What audits the chosen ones among a file's `tasks`."""
-        own = [task for task in tasks if task.target_json]
-        return lambda chosen: without_blank_targets(self, list(self.audit(chosen)), own)
-
-    def corrected(self, task: Task, row: Row) -> Task:
-        """The task with the target that this row of the user's corrections gives it."""
-        target = task.target
-        given = {name: row.record.get(name) for name in target if task.target_json and row.filled(name)}
-        return replace(task, target_json=msgspec.json.encode(target | given).decode()) if given else task
-
-    def annotate(self, chosen: Sequence[Task], every: Sequence[Task]) -> list[Task]:
-        """Completes the chosen tasks, with flags for what they share with any other that was read."""
-        flags = overlap_flags(every, self.identity)
-        return [replace(task, flags=[*task.flags, *flags(task)]) for task in chosen]
-
-    def extract_revision(self, reply: str) -> Any:
-        """`extract`, for a stage that has an answer above it."""
-        return self.extract(reply)
 
     def grade(self, attempts: Sequence[tuple[Task, Any]]) -> list[Outcome]:
         """One outcome for each task and answer, in order. An answer may be None.
@@ -200,12 +170,39 @@ class Environment:
             self._outcome(task, answer, 0.0 if answer is None else next(scores)) for task, answer in attempts
         ]
 
+    def feedback(self, task: Task, answer: Any) -> str:
+        """What later stages may see of this answer, as `draft.feedback`."""
+        return ""
+
+    def installed(self) -> object:
+        """Changes with the programs and files that grading uses, so that answers are graded again."""
+        return None
+
+    def check_machine(self) -> None:
+        """Raises if this machine lacks something that episodes or grading need."""
+
+    # Many turns.
+
+    def tools(self, task: Task) -> Sequence[Callable[..., Any]]:
+        """Typed functions with docstrings. Each episode asks anew, so they may hold its state."""
+        return ()
+
     @asynccontextmanager
     async def session(self, task: Task) -> AsyncIterator[Session]:
         yield Session()
 
     def episode_settings(self) -> object:
         """Whatever shapes observations, for an episode's cache key."""
+        return None
+
+    def offers_tools(self, stage: Stage) -> bool:
+        wanted = self.tools_by_default if stage.tools is None else stage.tools
+        return wanted and stage.many_turn and defines(self, "tools")
+
+    # What is written out.
+
+    def solution(self, task: Task) -> str | None:
+        """A right reply, for SFT before any sampling."""
         return None
 
     def predictions(self, tasks: Sequence[Task], answers: Mapping[str, str]) -> list[str]:

@@ -1,6 +1,7 @@
-"""Environments by name. Only this module knows the built-in ones."""
+"""Environments by name, and what their marks mean. Only this module knows the built-in ones."""
 
 import base64
+import functools
 import importlib
 import inspect
 import os
@@ -18,6 +19,8 @@ from rollmill.core.config import Config
 from rollmill.core.config.sandbox import Sandbox
 from rollmill.core.errors import ConfigError, RollmillError, UserCodeError, suggest
 from rollmill.core.ids import digest
+from rollmill.core.records import UNFINISHED_THOUGHT
+from rollmill.core.task import Task, TypedTask
 from rollmill.environments.base import Environment, Setup
 from rollmill.environments.blame import blaming, describe, is_library
 from rollmill.environments.on_demand import OnDemand
@@ -34,10 +37,25 @@ from rollmill.environments.sources import (
 from rollmill.store import secrets
 from rollmill.tasks.rows import Row
 
-BUILT_IN = {
-    "sql": "rollmill.environments.sql.environment:SqlEnvironment",
-    "bash": "rollmill.environments.bash.environment:BashEnvironment",
+# Each has `environment.py`, and a light `task.py` with its view of a task and the words for its marks.
+BUILT_IN = {"sql": "Sql", "bash": "Bash"}
+
+FRAGILE = "fragile"
+_SHARED = {
+    FRAGILE: "It matches the gold on the given data but not on an altered copy, so it may be right by luck.",
+    "repeated_question": "Its split asks this question more than once.",
+    "heldout_question": "A held-out split asks this question too, so training on it would leak the test.",
+    "heldout_gold": "A held-out task is a paraphrase of it, with the same answer, so it would leak the test.",
+    "heldout_row": "Its file is listed for training, but the row itself says that it is held out.",
+    "corrected_gold": "Your file of corrections replaced its gold answer.",
+    "dropped": "Your file of corrections drops it.",
+    "no_target": "Its target is blank, so no answer could be judged.",
+    "no_stage": "No stage of the config takes tasks of its environment.",
+    "no_reply": "The file of replies holds none for it.",
+    "failed_request": "The file of replies holds only failed requests for it.",
+    UNFINISHED_THOUGHT: "The reply ended inside its reasoning, and a thought is never read as an answer.",
 }
+_UNKNOWN = "Your own environment gave it this mark."
 
 _added_folders: list[Path] = []  # those that users' modules have put on `sys.path`
 
@@ -116,9 +134,7 @@ class Environments(OnDemand[Environment]):
 
 def make_environment(name: str, definition: Definition | None, setup: Setup) -> Environment:
     if definition is None:
-        module, _, class_name = BUILT_IN[name].partition(":")
-        built_in: type[Environment] = getattr(importlib.import_module(module), class_name)
-        return built_in.create({}, setup)
+        return _with_setup(getattr(_built_in(name, "environment"), f"{BUILT_IN[name]}Environment"), {}, setup)
     setup = replace(setup, sandbox=Sandbox.model_validate(definition.sandbox))
     found = _load(f"environments.{name}.class", definition)
     kind = found if isinstance(found, type) else type(found)
@@ -136,6 +152,27 @@ def make_environment(name: str, definition: Definition | None, setup: Setup) -> 
     if isinstance(found.inputs, str) or not found.inputs:
         raise ConfigError(f'environments.{name}: `inputs` must list field names, as in ("question",).')
     return found
+
+
+@functools.cache
+def task_type(name: str) -> type[TypedTask]:
+    """A built-in environment's view of a task."""
+    kind: type[TypedTask] = getattr(_built_in(name, "task"), f"{BUILT_IN[name]}Task")
+    return kind
+
+
+def typed(task: Task) -> Task:
+    return task_type(task.environment).of(task) if task.environment in BUILT_IN else task
+
+
+def explain(kind: str) -> str:
+    """A flag, a mistake or a kind of exclusion, in words for the reader of a report."""
+    known = (_SHARED, *(_built_in(name, "task").EXPLANATIONS for name in BUILT_IN))
+    return next((each[kind] for each in known if kind in each), _UNKNOWN)
+
+
+def _built_in(name: str, module: str) -> types.ModuleType:
+    return importlib.import_module(f"rollmill.environments.{name}.{module}")
 
 
 def place_of(environment: object) -> str:
@@ -159,15 +196,20 @@ def place_of(environment: object) -> str:
 
 
 def _instance(key: str, kind: type[Environment], options: dict[str, Any], setup: Setup) -> Environment:
-    if kind.create.__func__ is Environment.create.__func__:  # type: ignore[attr-defined]
-        try:
-            inspect.signature(kind).bind(**options)
-        except TypeError as error:
-            raise ConfigError(
-                f"{key}: its other keys go to {kind.__name__}.__init__, which {error}."
-            ) from None
+    try:
+        inspect.signature(kind).bind(**options)
+    except TypeError as error:
+        raise ConfigError(f"{key}: its other keys go to {kind.__name__}.__init__, which {error}.") from None
     with blaming(kind, "__init__", f"the keys of {key}", calls=0):
-        return kind.create(options, setup)
+        return _with_setup(kind, options, setup)
+
+
+def _with_setup(kind: type[Environment], options: dict[str, Any], setup: Setup) -> Environment:
+    """So that `__init__` can read `self.setup`, and still takes only the class's own options."""
+    environment = kind.__new__(kind)
+    environment.setup = setup
+    kind.__init__(environment, **options)
+    return environment
 
 
 def _load(key: str, definition: Definition) -> Any:

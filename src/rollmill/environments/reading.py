@@ -1,23 +1,38 @@
 """From task files to audited tasks. Each row is read by its own environment."""
 
-import functools
+import inspect
 import os
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import CodeType, FunctionType
+
+import msgspec
 
 from rollmill.core.config.data import DataSource
 from rollmill.core.errors import ConfigError, UserCodeError, suggest
 from rollmill.core.ids import digest
 from rollmill.core.progress import say
-from rollmill.core.task import TRAIN_SPLIT, Task
-from rollmill.environments.base import Environment, Setup
+from rollmill.core.task import TRAIN_SPLIT, Shown, Task, TypedTask
+from rollmill.environments.base import Environment, Setup, TaskRow
 from rollmill.environments.blame import blaming
-from rollmill.environments.loader import BUILT_IN, Environments
-from rollmill.tasks.rows import Row, read_corrections, reason_to_drop, task_records
+from rollmill.environments.loader import BUILT_IN, Environments, typed
+from rollmill.tasks.rows import (
+    Row,
+    is_blank,
+    read_corrections,
+    reason_to_drop,
+    suggesting_fields,
+    task_records,
+)
 from rollmill.tasks.selection import HELDOUT_ROW, Auditor, heldout_exclusion, is_heldout_row, select_tasks
+
+_LABELS = {"task_id", "instance_id", "family", "difficulty", "split", "environment"}
+_USUAL = {"answer", "target", "label", "gold", "solution", "expected", "reference", "ground_truth"}
+_SCORING = ("score", "score_batch", "grade", "session")
+_NO_NUMBER = ("NaN", "nan", "#N/A")  # as a CSV holds it
 
 
 def read_questions(sources: Sequence[DataSource], environments: Environments | None = None) -> list[Task]:
@@ -29,21 +44,36 @@ def read_questions(sources: Sequence[DataSource], environments: Environments | N
     first_use: dict[str, str] = {}
     held_out = {source.split for source in sources} - {TRAIN_SPLIT}
     for source in sources:
-        readers = functools.cache(lambda name, source=source: environments[name].reader(source))
         for position, (name, row) in enumerate(task_rows(source, environments)):
-            fields = readers(name)(row)
-            task_id, family = fields.pop("task_id"), fields.pop("family") or source.family or name
-            place = {"split": source.split, "source": str(source.path), "position": position}
-            task = Task(task_id=task_id, family=family, environment=name, **place, **fields)  # type: ignore[arg-type]
-            if source.split == TRAIN_SPLIT and (reason := heldout_exclusion(row, held_out)):
-                task = replace(task, excluded=reason)
-            if not task_id:
-                task = replace(task, task_id=_derived_id(task, environments[name], occurrences))
+            task = _read(environments[name], TaskRow(row, source))
+            refusal = heldout_exclusion(row, held_out) if source.split == TRAIN_SPLIT else None
+            task = replace(
+                task,
+                task_id=task.task_id
+                or _derived_id(source.split, environments[name].identity(task), occurrences),
+                split=source.split,
+                family=task.family or source.family or name,
+                environment=name,
+                source=str(source.path),
+                position=position,
+                excluded=refusal or task.excluded,
+            )
             if task.task_id in first_use:
-                raise row.record.error(f"task_id {task_id!r} is already used by {first_use[task.task_id]}.")
+                raise row.record.error(
+                    f"task_id {task.task_id!r} is already used by {first_use[task.task_id]}."
+                )
             first_use[task.task_id] = f"{row.record.where} (split {source.split})"
             tasks.append(task)
     return tasks
+
+
+def _read(environment: Environment, row: TaskRow) -> Task:
+    with blaming(environment, "read", row.cells.record.where):
+        if isinstance(read := environment.read(row), Task):
+            return read
+        cells = Row(replace(row.cells.record, fields=dict(read)))
+    with suggesting_fields(cells, [(name,) for name in environment.inputs]):
+        return Task(**cells.parted(environment.inputs))
 
 
 def task_rows(source: DataSource, environments: Environments) -> Iterator[tuple[str, Row]]:
@@ -64,11 +94,11 @@ def referenced_files(sources: Sequence[DataSource], environments: Environments |
     environments = environments or Environments({}, Setup())
     files: set[Path] = set()
     for source in sources:
-        rows = defaultdict[str, list[Row]](list)
+        rows = defaultdict[str, list[TaskRow]](list)
         for name, row in task_rows(source, environments):
-            rows[name].append(row)
+            rows[name].append(TaskRow(row, source))
         for name, own in rows.items():
-            files.update(environments[name].watched_files(source, own))
+            files.update(environments[name].watched_files(own))
     return sorted(filter(os.path.isfile, files))
 
 
@@ -83,10 +113,19 @@ def audited_tasks(
     corrections: Path | None = None,
 ) -> list[Task]:
     """The chosen tasks in file order, ready to be sampled. `staged` names the environments in use."""
+    questions = list(map(typed, questions))
+    files = [
+        (
+            source,
+            [task for task in questions if (task.source, task.split) == (str(source.path), source.split)],
+        )
+        for source in sources
+    ]
     as_read = {task.task_id: task for task in questions}
     chosen, rows = [], read_corrections(corrections, as_read) if corrections else {}
-    for source in sources:
-        own = [task for task in questions if (task.source, task.split) == (str(source.path), source.split)]
+    for name in {task.environment for task in questions}:
+        environments[name].setup = replace(environments[name].setup, files=files)
+    for source, own in files:
         audit = _auditor(source, own, environments, staged)
         # Corrections come after the choice, so that they bring no other task into a `sample`.
         selected = select_tasks(source, own, seed, audit)
@@ -106,17 +145,40 @@ def audited_tasks(
             for task in questions
             if task.environment == name
         ]
-        return [
-            replace(
+        environment = environments[name]
+        with blaming(environment, "annotate", "the chosen tasks"):
+            annotated = environment.annotate(tasks, every)
+        # A correction may have changed the cluster of a chosen task.
+        unseen = (task for task in (*every, *annotated) if task.split != TRAIN_SPLIT)
+        held_out = {_cluster(environment, task) for task in unseen} - {None}
+
+        def completed(task: Task) -> Task:
+            cluster, flags = _cluster(environment, task), task.flags
+            if task.split == TRAIN_SPLIT and cluster in held_out and not is_heldout_row(task):
+                flags = list(dict.fromkeys([*flags, "heldout_gold"]))
+            with blaming(environment, "show", f"task '{task.task_id}'"):
+                shown = msgspec.convert(msgspec.to_builtins(environment.show(task)), Shown)
+            return replace(
                 task,
+                flags=flags,
+                cluster=cluster,
+                shown=shown,
                 grading=task.grading or grading,
                 definition=encoded,
-                trainable=_is_trainable(task, untrainable),
+                trainable=task.split == TRAIN_SPLIT
+                and not task.excluded
+                and not set(untrainable) & set(flags),
             )
-            for task in environments[name].annotate(tasks, every)
-        ]
+
+        return list(map(completed, annotated))
 
     return _by_environment(chosen, annotate)
+
+
+def _cluster(environment: Environment, task: Task) -> str | None:
+    with blaming(environment, "cluster", f"task '{task.task_id}'"):
+        key = environment.cluster(task)
+        return None if key is None else digest(task.environment, key)[:16]
 
 
 def _corrected(
@@ -146,19 +208,20 @@ def _tell_what_changed(path: Path, rows: Mapping[str, Row], chosen: Sequence[Tas
 def _auditor(
     source: DataSource, questions: Sequence[Task], environments: Environments, staged: Collection[str]
 ) -> Auditor:
-    auditors = functools.cache(lambda name: environments[name].auditor(source, questions))
-
     def audit(name: str, tasks: Sequence[Task]) -> list[Task]:
         if name not in staged:
             return [replace(task, excluded=f"no_stage: none has `environment: {name}`") for task in tasks]
         with blaming(environments[name], "audit", f"the tasks of {source.path}"):
-            audited = list(auditors(name)(tasks))
+            audited = list(environments[name].audit(tasks))
             if [task.task_id for task in audited] != [task.task_id for task in tasks]:
                 raise UserCodeError(
                     f"The audit of '{name}' must return every task, in order. To leave one out, return "
                     '`dataclasses.replace(task, excluded="kind: reason")`, so that it is listed.'
                 )
-        return audited
+        if all(isinstance(task, TypedTask) for task in audited):  # whose environment knows its own fields
+            return audited
+        every = [task for task in questions if task.environment == name]
+        return _without_blank_targets(environments[name], audited, every)
 
     def audit_all(tasks: Sequence[Task]) -> list[Task]:
         """No environment gets the chance to bring a held-out row back."""
@@ -174,10 +237,6 @@ def _by_environment(tasks: Sequence[Task], work: Callable[[str, Sequence[Task]],
     return [next(done[task.environment]) for task in tasks]
 
 
-def _is_trainable(task: Task, untrainable: Collection[str]) -> bool:
-    return task.split == TRAIN_SPLIT and task.excluded is None and set(untrainable).isdisjoint(task.flags)
-
-
 def _refuse_repeated_sources(sources: Sequence[DataSource]) -> None:
     entries = [(source.split, source.path.resolve()) for source in sources]
     for position, (split, path) in enumerate(entries):
@@ -185,9 +244,67 @@ def _refuse_repeated_sources(sources: Sequence[DataSource]) -> None:
             raise ConfigError(f"data[{position}]: {path} is already listed for split '{split}'. Remove one.")
 
 
-def _derived_id(task: Task, environment: Environment, occurrences: Counter[tuple[str, ...]]) -> str:
+def _derived_id(split: str, texts: Iterable[str], occurrences: Counter[tuple[str, ...]]) -> str:
     """Part of every cache key, so it must never change. It holds no row number, folder or target."""
-    texts = environment.identity(task)
-    identity = (task.split, *(" ".join(unicodedata.normalize("NFC", text).split()) for text in texts))
+    identity = (split, *(" ".join(unicodedata.normalize("NFC", text).split()) for text in texts))
     occurrences[identity] += 1
     return digest(*identity, occurrences[identity])[:16]
+
+
+def _without_blank_targets(environment: object, tasks: Sequence[Task], every: Sequence[Task]) -> list[Task]:
+    """Excludes a task that lacks all of its target, or a part that most of its family has in `every`.
+
+    A row's other fields are often notes, which may well be blank. The target is what its scoring code names.
+    """
+    named = set(_texts_in(environment)) - _LABELS
+    sizes, filled = Counter[str](), Counter[tuple[str, str]]()
+    for task in every:
+        sizes[task.family] += 1
+        filled.update(
+            {(task.family, name): int(not _is_missing(value)) for name, value in task.target.items()}
+        )
+    fields = {family: {name for own, name in filled if own == family} for family in sizes}
+
+    def checked(task: Task) -> Task:
+        target, present = task.target, fields.get(task.family, set())
+        wanted = present & named or present & _USUAL
+        blank = sorted(name for name in wanted if _is_missing(target.get(name)))
+        if len(blank) < len(wanted):
+            needed = wanted & _USUAL or wanted  # beside an `answer`, a `unit` or a `tolerance` is optional
+            blank = [n for n in blank if n in needed and 2 * filled[task.family, n] >= sizes[task.family]]
+        return replace(task, excluded=f"no_target: its `{blank[0]}` is blank") if blank else task
+
+    return [task if task.excluded else checked(task) for task in tasks]
+
+
+def _is_missing(value: object) -> bool:
+    return is_blank(value) or (isinstance(value, str) and value.strip() in _NO_NUMBER)
+
+
+def _texts_in(environment: object) -> Iterator[str]:
+    """The strings in its scoring methods, and in the options, constants and helpers that those use."""
+    modules = {kind.__module__ for kind in type(environment).__mro__[:-1]} - {"rollmill.environments.base"}
+    seen = set()
+
+    def members(names: Sequence[str]) -> list[object]:
+        return [inspect.getattr_static(environment, name, None) for name in names]
+
+    def texts(items: Iterable[object], scope: dict[str, object]) -> Iterator[str]:
+        for item in items:
+            if id(item) in seen:
+                continue
+            seen.add(id(item))
+            if isinstance(item, str):
+                yield item
+            elif isinstance(item, tuple | list):
+                yield from texts(item, scope)
+            elif isinstance(item, CodeType):
+                used = [*members(item.co_names), *map(scope.get, item.co_names)]
+                yield from texts([*item.co_consts, *used], scope)
+            elif isinstance(item, type) and item.__module__ in modules:
+                yield from texts(vars(item).values(), scope)
+            elif isinstance(item, FunctionType | staticmethod) and item.__module__ in modules:
+                function = inspect.unwrap(item)
+                yield from texts([function.__code__], function.__globals__)
+
+    return texts(members(_SCORING), {})

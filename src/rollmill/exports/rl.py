@@ -11,8 +11,7 @@ from rollmill.core.config.references import require_known
 from rollmill.core.generation import Message
 from rollmill.core.plan import Tree
 from rollmill.core.progress import log, say
-from rollmill.core.task import TRAIN_SPLIT, Task
-from rollmill.environments.ground_truth import pack
+from rollmill.core.task import TRAIN_SPLIT, Task, pack
 from rollmill.exports.paths import (
     RlFolder,
     opening_stages,
@@ -122,7 +121,7 @@ def _mixed_tasks(config: Config, tree: Tree) -> set[str]:
 
 def _select(config: Config, mixed: Container[str] | None) -> tuple[dict[str, Task], dict[str, Counter[str]]]:
     """The tasks to write, and the families of the others by reason."""
-    candidates = list(trainable_tasks(config, without=("schema", "ready_prompt")))
+    candidates = [task.for_grading() for task in trainable_tasks(config)]
     wanted = config.exports.families
     for family in wanted or ():
         require_known("exports.families", "family of trainable tasks", family, {t.family for t in candidates})

@@ -121,8 +121,8 @@ def _members(
     return by_group
 
 
-def trainable_tasks(config: Config, *, without: tuple[str, ...] = ()) -> Iterator[Task]:
-    stored = read_rows(Layout(config.output).tasks, Task, without=without)
+def trainable_tasks(config: Config) -> Iterator[Task]:
+    stored = read_rows(Layout(config.output).tasks, Task)
     return (task for task in stored if task.split == TRAIN_SPLIT and task.trainable)
 
 
@@ -379,7 +379,7 @@ def advantage_rows(source: RowSource) -> Iterator[ExportRow]:
                     "retokenized": retokenized,
                     "temperature": sample.temperature,
                     "finish_reason": sample.finish_reason,
-                    "patch": (sample.answer or "") if group.task.repo else None,
+                    "patch": (sample.answer or "") if group.task.shown.answer_name == "patch" else None,
                     **({} if one_turn else _for_sft(segment)),
                 }
 

@@ -29,9 +29,9 @@ def _lines(shard: Shard) -> Iterator[dict[str, object]]:
             yield {
                 "task_id": task.task_id,
                 "family": task.family,
-                "db_id": task.db_id,
+                "db_id": task.shown.subject,
                 "question": task.question,
-                "evidence": task.evidence,
+                "evidence": task.shown.hint,
                 "trajectories": [_trajectory(tree, leaf, steps) for leaf in leaves],
                 **({"chosen": paths[0]} if paths else {}),
             }

@@ -4,6 +4,7 @@ import platform
 import sqlite3
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -153,7 +154,9 @@ def _write_manifest(
 ) -> None:
     """`facts` holds the counts of those files that have any. The same inputs give the same bytes."""
     listed = [path for path in files if path != folder / MANIFEST]
-    tasks = list(trainable_tasks(config, without=("schema", "ready_prompt")))
+    tasks = [
+        replace(task, inputs_json=digest(task.inputs_json)) for task in trainable_tasks(config)
+    ]  # not bulky
     manifest = {
         "split": TRAIN_SPLIT,
         "config_digest": digest(config.model_dump(mode="json", exclude={"output", "cache"})),
@@ -175,18 +178,8 @@ def _data(config: Config, tasks: list[Task]) -> ExportRow:
     return {
         "files": {str(path): file_digest(path) for path in sources if path.is_file()},
         "trainable_tasks": len(tasks),
-        "tasks_digest": digest(
-            {
-                task.task_id: (
-                    task.question,
-                    task.evidence,
-                    task.target_key,
-                    task.content_digest,
-                )
-                for task in tasks
-            }
-        ),
-        "contents": {task.db_id or task.db_path or task.task_id: task.content_digest for task in tasks},
+        "tasks_digest": digest({t.task_id: (t.inputs_json, t.target_json, t.content_digest) for t in tasks}),
+        "contents": {task.shown.subject or task.task_id: task.content_digest for task in tasks},
     }
 
 

@@ -224,7 +224,7 @@ class StageTemplate:
         return [user] if system is None else [Message(role="system", content=system), user]
 
 
-_ANY_TASK = Task(task_id="", split="", family="", question="", inputs_json="{}")
+_ANY_TASK = Task()
 _VALUES = {"status": get_args(Status), "verdict": get_args(Verdict)}
 _PRIVATE = ("gold", "target", "reward", "correct", "answer")
 

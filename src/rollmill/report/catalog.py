@@ -1,6 +1,7 @@
 """The catalog: one DuckDB file with every table of a run. How it is written, opened and queried."""
 
 import dataclasses
+import functools
 import glob
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,11 +21,13 @@ from rollmill.core.errors import InfrastructureError, InputError
 from rollmill.core.plan import Plan, Tree
 from rollmill.core.records import Credit, Grade, Leaf, Pair, PairYield, Prompt, Sample, Standing, TaskScore
 from rollmill.core.task import TRAIN_SPLIT, Task
+from rollmill.environments.loader import BUILT_IN, task_type
 from rollmill.rollout.stored import shards
 from rollmill.store.atomic import replacing
 from rollmill.store.layout import Layout, StageTable
+from rollmill.store.legacy import upgraded_task
 from rollmill.store.secrets import hidden
-from rollmill.store.tables import open_table, schema_of
+from rollmill.store.tables import open_table, schema_of, write_rows
 from rollmill.store.versions import FORMAT_VERSION, refuse_newer
 
 Connection = duckdb.DuckDBPyConnection
@@ -58,6 +61,7 @@ _CONFIG_TABLES = {
     "pair_sets": "pair_set VARCHAR, position BIGINT, stage VARCHAR, signal VARCHAR",
     "files": "tree VARCHAR, table_name VARCHAR, path VARCHAR",
 }
+_PARTS = ("inputs_json", "target_json", "metadata_json")
 _VIEWS = ("disputed", "cases")
 _SCALARS = {"string": "VARCHAR", "int64": "BIGINT", "double": "DOUBLE", "bool": "BOOLEAN", "binary": "BLOB"}
 
@@ -98,7 +102,8 @@ def write_catalog(
             # Trying every codec on each column costs more than the rest of the copy.
             connection.execute("SET force_compression = 'zstd'; SET preserve_insertion_order = false")
             connection.execute(";".join(["BEGIN", *_definitions()]))
-            connection.execute(f"INSERT INTO tasks {_completed(connection, 'tasks', scan([tasks]))}")
+            source = _task_rows(connection, scan([tasks]))
+            connection.execute(f"INSERT INTO tasks {_completed(connection, 'tasks', source)}")
             _describe_run(connection, config)
             for tree in Plan(config).trees:
                 _copy_tree(connection, config, tree, is_ready)
@@ -196,18 +201,53 @@ def _bring_up_to_date(connection: Connection) -> None:
     """A temporary view hides the older table or view of the same name."""
     older = [table for table in _RECORDS if _columns(table).keys() - connection.table(table).columns]
     for table in older:
-        source = f"results.main.{table}"
+        source = _task_rows(connection, "results.main.tasks") if table == "tasks" else f"results.main.{table}"
         connection.execute(f"CREATE TEMP VIEW {table} AS {_completed(connection, table, source)}")
     for view in _VIEWS if older else ():
         connection.execute(f"CREATE TEMP VIEW {view} AS {statement(view)}")
 
 
+@functools.cache
+def task_columns() -> dict[str, tuple[str, dataclasses.Field[Any]]]:
+    """The built-in environments' own fields, each with the JSON object that stores it."""
+    return {
+        field.name: (part, field)
+        for kind in map(task_type, BUILT_IN)
+        for part, names in zip(_PARTS, (kind.INPUTS, kind.TARGET, kind.METADATA), strict=True)
+        for field in dataclasses.fields(kind)
+        if field.name in names and field.name not in Task.__dataclass_fields__
+    }
+
+
+def _task_rows(connection: Connection, source: str) -> str:
+    """The tasks of any release. A built-in one has a column for each field, in place of its JSON objects."""
+    if "shown" not in connection.sql(f"FROM {source}").columns:
+        # The session's own folder, which lasts as long as the views on it.
+        ((folder,),) = connection.sql("SELECT getvariable('scratch')").fetchall()
+        rows = (msgspec.convert(upgraded_task(row), Task) for row in records(connection, f"FROM {source}"))
+        write_rows(path := Path(tempfile.mkdtemp(dir=folder), "tasks.parquet"), Task, rows)
+        source = scan([path])
+    is_built_in = f"environment IN {literal(list(BUILT_IN))}"
+    selected = [f"if({is_built_in}, NULL, {part}) AS {part}" for part in _PARTS]
+    for name, (part, field) in task_columns().items():
+        stored = f"if({is_built_in}, nullif({part} -> '{name}', '\"\"'), NULL)"
+        value = f"from_json({stored}, '\"{_field_type(field)}\"')"
+        default = [] if field.default_factory is list else field.default
+        selected.append(f'coalesce({value}, {literal(default)}) AS "{name}"')
+    return f"(SELECT * EXCLUDE ({', '.join(_PARTS)}), {', '.join(selected)}, shown.gold_result FROM {source})"
+
+
+def _field_type(field: dataclasses.Field[Any]) -> str:
+    return "VARCHAR[]" if field.type == list[str] else "BOOLEAN" if field.type == bool | None else "VARCHAR"
+
+
 def _completed(connection: Connection, table: str, source: str) -> str:
     """A query for the table's columns. What an earlier release did not store gets the record's default."""
     present = connection.sql(f"FROM {source}").columns
-    defaults = {
+    defaults: dict[str, object] = {
         field.name: [] if field.default_factory is list else field.default
         for field in dataclasses.fields(_RECORDS[table])
+        if field.name not in _PARTS
     }
     selected = []
     for name, kind in _columns(table).items():
@@ -221,10 +261,14 @@ def _completed(connection: Connection, table: str, source: str) -> str:
 def _columns(table: str) -> dict[str, str]:
     """With their types."""
     bulky = [name for view in BULKY_VIEWS.values() if view.table == table for name in view.bulky]
-    own = {
-        field.name: _sql_type(field.type) for field in schema_of(_RECORDS[table]) if field.name not in bulky
-    }
-    return own if table == "tasks" else _LABELS | own | ({"outcome": "VARCHAR"} if table == "grades" else {})
+    own = {field.name: _sql_type(field.type) for field in schema_of(_RECORDS[table])}
+    if table == "tasks":
+        own |= {name: _field_type(field) for name, (_, field) in task_columns().items()} | {
+            "gold_result": "VARCHAR"
+        }
+    else:
+        own = _LABELS | own | ({"outcome": "VARCHAR"} if table == "grades" else {})
+    return {name: kind for name, kind in own.items() if name not in bulky}
 
 
 def _sql_type(kind: pa.DataType) -> str:
@@ -256,7 +300,7 @@ def add_bulky_view(connection: Connection, output: Path, name: str) -> None:
 
     table, keys, bulky = BULKY_VIEWS[name]
     if table == "tasks":
-        sources = [whole([Layout(output).tasks])]
+        sources = [_task_rows(connection, whole([Layout(output).tasks]))]
     else:
         sources = [
             f"{whole(paths)}, (FROM trees WHERE tree = {literal(tree)})"
@@ -286,6 +330,7 @@ def _connect(threads: int) -> Iterator[Connection]:
         }
         with duckdb.connect(config=settings) as connection:
             connection.execute("SET enable_progress_bar = false; SET python_enable_replacements = false")
+            connection.execute(f"SET VARIABLE scratch = {literal(spill)}")
             yield connection
 
 

@@ -17,8 +17,8 @@ from rich.text import Text
 
 from rollmill.core.config import Config
 from rollmill.core.errors import InputError
-from rollmill.core.task import COLUMN_TARGET, TRAIN_SPLIT
-from rollmill.report.catalog import Connection, literal, open_catalog, records, statement
+from rollmill.core.task import TRAIN_SPLIT
+from rollmill.report.catalog import Connection, literal, open_catalog, records, statement, task_columns
 from rollmill.report.figures import Comparison, StageFigures, Summary, read_summary
 from rollmill.report.findings import change_in_words, power_in_words
 from rollmill.report.statistics import compare_scores, task_change
@@ -79,13 +79,14 @@ def read_finished_run(folder: Path) -> FinishedRun:
         ((version, rule, config),) = connection.execute("SELECT rollmill, rule, config FROM run").fetchall()
         tasks = records(
             connection,
-            "FROM tasks JOIN (SELECT DISTINCT task_id, cluster FROM clustered) USING (task_id) "
+            "SELECT * REPLACE (coalesce(cluster, task_id) AS cluster) "
+            "FROM tasks SEMI JOIN clustered USING (task_id) "
             f"WHERE {held_out}",
         )
         trees = records(connection, f"FROM trees WHERE {held_out} ORDER BY position")
         settings = stored_settings(config)
         # The rule that was used, which a config need not name.
-        settings["grading"]["rule"] = rule if any(task["gold_sql"] for task in tasks) else None
+        settings["grading"]["rule"] = rule if any(task["shown"]["golds"] for task in tasks) else None
         return FinishedRun(
             folder=folder,
             version=version,
@@ -188,8 +189,9 @@ class TwoRuns:
             )
 
 
-def _fields(task: TaskRow, columns: Sequence[str], user_fields: str) -> object:
-    return [task[column] or None for column in columns], json.loads(task[user_fields] or "null")
+def _fields(task: TaskRow, part: str) -> object:
+    columns = [name for name, (own, _) in task_columns().items() if own == part and name in task]
+    return [task[column] or None for column in columns], json.loads(task[part] or "null")
 
 
 def _environment(task: TaskRow) -> object:
@@ -204,8 +206,8 @@ def _environment(task: TaskRow) -> object:
 
 _TRAITS: dict[str, Callable[[TaskRow], object]] = {
     "The environment's code or options differ": _environment,
-    "The questions differ": lambda task: _fields(task, ("question", "evidence"), "inputs_json"),
-    "The gold answers differ": lambda task: _fields(task, COLUMN_TARGET, "target_json"),
+    "The questions differ": lambda task: (task["question"], _fields(task, "inputs_json")),
+    "The gold answers differ": lambda task: _fields(task, "target_json"),
     # In earlier results, the digest of a user's task only repeats the three above.
     "The databases or repositories differ": lambda task: (
         task["definition"] is None and task["content_digest"]

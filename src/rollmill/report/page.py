@@ -11,7 +11,7 @@ import jinja2
 import msgspec
 
 from rollmill.core.config import Config
-from rollmill.environments.explanations import FRAGILE, explain
+from rollmill.environments.loader import FRAGILE, explain
 from rollmill.report import wording
 from rollmill.report.catalog import Connection, literal, open_catalog, records
 from rollmill.report.figures import StageFigures, Summary, TreeFigures, read_summary

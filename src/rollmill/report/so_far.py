@@ -34,7 +34,10 @@ def _task(tree: TaskTree, most_prompts: int | None) -> Iterator[RenderableType]:
     task = tree.task
     yield Rule(Text(printable(f"Task {task.task_id}"), "bold"), characters="=", align="left")
     yield Text(printable(task.question), "bold")
-    for name, fact in (("gold", task.gold_sql), ("target", task.target_json)):
+    for name, fact in (
+        ("gold", next(iter(task.shown.golds), None)),
+        ("target", task.definition and task.target_json),
+    ):
         if fact:
             yield Text.assemble((f"{name}: ", "dim"), printable(fact))
     for stage in (*tree.stages, *filter(None, [tree.selector])):

@@ -12,7 +12,7 @@ from rich.tree import Tree
 
 from rollmill.core.generation import Message
 from rollmill.core.soundness import ends_well, floored, misjudges
-from rollmill.environments.explanations import FRAGILE, explain
+from rollmill.environments.loader import FRAGILE, explain
 from rollmill.exports.advantages import advantages
 from rollmill.report.stories import ShownNode, ShownSample, Story
 from rollmill.report.terminal import plain_table, printable

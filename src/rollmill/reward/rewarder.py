@@ -1,23 +1,52 @@
-"""The reward as TRL's GRPOTrainer calls it."""
+"""The reward as TRL's GRPOTrainer calls it, on the tasks of a finished `prepare`."""
 
+import atexit
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from rollmill.core.config.grading import Grading, stored_grading
-from rollmill.core.errors import InputError
+from rollmill.core.cores import usable_cores
+from rollmill.core.errors import InputError, suggest
 from rollmill.core.soundness import ends_well, floor
-from rollmill.core.task import Task
-from rollmill.environments.ground_truth import for_grading
+from rollmill.core.task import TRAIN_SPLIT, Task
+from rollmill.environments.base import Outcome, Setup
+from rollmill.environments.judges import Judge, Submission
+from rollmill.environments.loader import Definition, typed
 from rollmill.prompts.replies import Reply, open_thought, parse_reply
-from rollmill.reward.cut_off import finish_reasons
-from rollmill.reward.scoring import grade_replies
+from rollmill.store.layout import Layout
 
 Completion = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 _CHAT_MARKUP = re.compile(r"<[|\uff5c]|</think>|\[/INST\]|_of_turn>")
+MAX_DEFAULT_JOBS = 8
+
+Settings = tuple[str, str | None, str | None]  # a task's environment, its definition and its grading
+
+# Keyed by process id: a forked child starts its own workers and never touches its parent's pipes or locks.
+_judges: dict[tuple[int, Settings, int | None], Judge] = {}
+
+
+def load_tasks(output: str | PathLike[str], split: str = TRAIN_SPLIT) -> list[Task]:
+    """The split's tasks that can run, flagged ones included. Each carries the run's grading settings."""
+    from rollmill.store.tables import read_rows
+
+    path = Layout(Path(output).expanduser()).tasks
+    splits, runnable = set(), []
+    for task in read_rows(path, Task):
+        splits.add(task.split)
+        if task.split == split and not task.excluded:
+            runnable.append(typed(task))
+    if split not in splits:
+        raise InputError(f"{path} has no split '{split}'. {suggest(split, splits)}")
+    return runnable
 
 
 class TaskRewarder:
@@ -35,7 +64,7 @@ class TaskRewarder:
         self._jobs = jobs
         self._tasks: dict[str, Task] = {}
         for task in tasks:
-            graded = for_grading(task)  # small to pickle
+            graded = task.for_grading()  # small to pickle
             if grading:
                 own = stored_grading(task.grading)
                 settings = Grading.model_validate(own.model_dump() | dict(grading)).following(own.rule)
@@ -84,15 +113,13 @@ class TaskRewarder:
                 f"Unknown task '{task_id}': it is not among this reward's {len(self._tasks):,} tasks. "
                 "Load the tasks from the run and split that the prompts came from."
             )
-        if task.repo:
-            raise InputError(f"Task '{task_id}' is a {task.environment} task, which one reply cannot answer.")
         if task.excluded:
             raise InputError(f"Task '{task_id}' cannot be graded ({task.excluded}).")
         return task
 
 
 def _graded_by(task: Task) -> tuple[object, ...]:
-    return task.db_path, task.target, task.definition, task.grading
+    return task.content_digest or task.metadata_json, task.target, task.definition, task.grading
 
 
 def _open_thought(prompt: object, task: Task) -> str:
@@ -114,3 +141,57 @@ def _reply(completion: Completion, opened_by: str) -> Reply:
     text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
     is_split = any(last.get(key) is not None for key in ("reasoning_content", "reasoning", "thinking"))
     return parse_reply(text, "" if is_split else opened_by)
+
+
+def finish_reasons(count: int, columns: Mapping[str, Any]) -> list[str]:
+    """The caller's own `finish_reason`s or, under TRL, those that its token ids show."""
+    if (given := columns.get("finish_reason")) is not None:
+        if isinstance(given, str) or len(given) != count:
+            raise InputError(
+                f"`finish_reason` must be a list with one reason for each of {count} completions."
+            )
+        return [reason or "stop" for reason in given]
+    # TRL passes neither its limit nor its stop tokens, but it passes a method of the trainer that has both.
+    trainer = getattr(columns.get("log_metric"), "__self__", None)
+    if trainer is None:
+        return ["stop"] * count
+    limit, stops = trainer.max_completion_length or 0, getattr(trainer, "eos_token_ids", ())
+    # A shorter reply without a stop token was ended by a stop string.
+    return [
+        "length" if ids and len(ids) >= limit and ids[-1] not in stops else "stop"
+        for ids in columns["completion_ids"]
+    ]
+
+
+def grade_replies(replies: Sequence[tuple[Task, str]], jobs: int | None = None) -> list[Outcome]:
+    """Grades replies without reasoning. A zero is always the reply's fault: anything else raises."""
+    by_settings = defaultdict[Settings, list[int]](list)
+    for position, (task, _) in enumerate(replies):
+        by_settings[task.environment, task.definition, task.grading].append(position)
+    outcomes: dict[int, Outcome] = {}
+    for settings, positions in by_settings.items():
+        graded = _judge(settings, jobs)([Submission(*replies[position]) for position in positions])
+        outcomes |= {position: outcome for position, (_, outcome) in zip(positions, graded, strict=True)}
+    return [outcomes[position] for position in range(len(replies))]
+
+
+def _judge(settings: Settings, jobs: int | None) -> Judge:
+    key, (name, definition, grading) = (os.getpid(), settings, jobs), settings
+    if key not in _judges:
+        setup = Setup(
+            # No model sees these previews, so the cheap kind will do.
+            grading=Grading.model_validate_json(grading or "{}").model_copy(update={"preview": "table"}),
+            jobs=jobs or min(usable_cores(), MAX_DEFAULT_JOBS),
+            names_mistakes=False,
+            for_reward=True,
+        )
+        defined = msgspec.json.decode(definition, type=Definition).revealed(name) if definition else None
+        _judges.setdefault(key, Judge(name, defined, setup))
+    return _judges[key]
+
+
+@atexit.register
+def _stop_workers() -> None:
+    for (owner, _, _), judge in list(_judges.items()):
+        if owner == os.getpid():
+            judge.close()

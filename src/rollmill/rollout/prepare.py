@@ -130,8 +130,9 @@ def audit_table(tasks: Sequence[Task]) -> RenderableType:
             excluded[kind][task.split] += 1
             examples.setdefault(kind, f"{kind}, such as task {task.task_id}: {detail}")
 
-    if checked := [task for task in tasks if task.gold_columns_kept is not None]:
-        totals["every gold column kept"] = Counter(task.split for task in checked if task.gold_columns_kept)
+    kept = [(task.split, task.metadata.get("gold_columns_kept")) for task in tasks]
+    if any(is_kept is not None for _, is_kept in kept):
+        totals["every gold column kept"] = Counter(split for split, is_kept in kept if is_kept)
 
     splits = list(totals["tasks"])
     table = Table("Audit", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)

@@ -1,8 +1,10 @@
 """All that exists only to open what earlier releases stored. Nothing that this release writes needs it."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -103,3 +105,48 @@ def _was_fetched_to(name: str, now: Path | None, then: Path) -> bool:
     if then.is_relative_to(Path.cwd()):
         return then.resolve() == now.resolve()
     return then == now or str(then).endswith(f"/{Path(name)}")  # the project has moved
+
+
+# Tasks
+
+_INPUTS = ("schema", "question", "issue", "evidence", "db_id", "ready_prompt")
+_TARGET = (
+    "gold_sql",
+    "other_golds",
+    "test_command",
+    "protected",
+    "test_patch",
+    "fail_to_pass",
+    "pass_to_pass",
+)
+_METADATA = {"sql": ("db_path", "gold_columns_kept"), "bash": ("repo", "base_commit")}
+
+
+def upgraded_task(row: dict[str, Any]) -> dict[str, Any]:
+    """Up to 0.4, SQL and bash had a column for each field, in tables and in verl's ground truth alike."""
+    if "metadata_json" in row:
+        return row
+    row = {name: value for name, value in row.items() if value is not None}
+    if isinstance(row.get("grading"), dict):
+        row["grading"] = msgspec.json.encode(row["grading"]).decode()
+    if "inputs_json" in row:
+        return row
+    name, db_id, gold = row.get("environment", "sql"), row.get("db_id"), row.get("gold_sql")
+    texts = row | {"issue": row.get("question", ""), "ready_prompt": row.get("ready_prompt", "").rstrip()}
+    parts = {
+        "inputs_json": {each: texts.get(each, "") for each in _INPUTS},
+        "target_json": {each: row[each] for each in _TARGET if row.get(each)},
+        "metadata_json": {each: row.get(each) for each in _METADATA["bash" if "repo" in row else "sql"]},
+    }
+    return row | {
+        **{column: msgspec.json.encode(part).decode() for column, part in parts.items()},
+        "environment": name,
+        "cluster": gold and digest(name, [db_id, re.sub(r"[\s;]+", "", gold).lower()])[:16],
+        "shown": {
+            "answer_name": "patch" if "repo" in row else "sql",
+            "subject": db_id,
+            "hint": row.get("evidence", ""),
+            "golds": [gold, *row.get("other_golds", ())] if gold else [],
+            "gold_result": row.get("gold_result"),
+        },
+    }

@@ -14,8 +14,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollmill.core.errors import InputError
+from rollmill.core.task import Task
 from rollmill.store.atomic import replacing
 from rollmill.store.checksums import BLANK_CHECKSUM, fails_checksum, fill_checksum
+from rollmill.store.legacy import upgraded_task
 from rollmill.store.versions import require_readable, stamped
 
 Stored = TypeVar("Stored")
@@ -85,11 +87,13 @@ def read_rows(
         if task_order is not None:
             _require_order(file, task_order)
         wanted = set(schema_of(kind).names) - set(without)
-        columns = [name for name in file.schema_arrow.names if name in wanted]
+        is_former = kind is Task and "metadata_json" not in file.schema_arrow.names
+        columns = [name for name in file.schema_arrow.names if name in wanted or is_former]
         for group in range(file.num_row_groups):  # one by one, as a batch would span them whatever their size
             for batch in file.iter_batches(BATCH_ROWS, [group], columns, use_threads=False):
                 for kept in _stretches(batch, where(batch)) if where else [batch]:
-                    yield from msgspec.convert(kept.to_pylist(), list[kind])  # type: ignore[valid-type]
+                    rows = list(map(upgraded_task, kept.to_pylist())) if is_former else kept.to_pylist()
+                    yield from msgspec.convert(rows, list[kind])  # type: ignore[valid-type]
 
 
 def _stretches(batch: pa.RecordBatch, is_kept: Sequence[bool]) -> Iterator[pa.RecordBatch]:

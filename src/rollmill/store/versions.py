@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from rollmill.core.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 VERSION_KEY = b"rollmill.format"
 
 

@@ -259,7 +259,9 @@ class _Finder:
                     f"its id is {task.task_id!r}, but its question is that of {asked[0].task_id!r}"
                 )
             if not _shares_database(row, task):
-                raise _NoTaskError(f"it is about {row.db_id!r}, but {task.task_id!r} is about {task.db_id!r}")
+                raise _NoTaskError(
+                    f"it is about {row.db_id!r}, but {task.task_id!r} is about {task.inputs['db_id']!r}"
+                )
             return task
         if asked := [task for task in asked if _shares_database(row, task)]:
             return self._among(asked, row)
@@ -279,13 +281,23 @@ class _Finder:
         """Tasks that ask exactly the same take their rows in turn."""
         asked = [task for task in asked if task.question == row.question] or asked
         if row.evidence:
-            asked = [task for task in asked if task.evidence.strip() == row.evidence.strip()] or asked
-        if len({(task.db_id, task.evidence, task.inputs_json) for task in asked}) > 1:
+            asked = [task for task in asked if _evidence(task) == row.evidence.strip()] or asked
+        if len({_asked(task) for task in asked}) > 1:
             raise _NoTaskError(f"its question fits both {asked[0].task_id!r} and {asked[-1].task_id!r}")
         self._dealt[asked[0].task_id] += 1
         return asked[(self._dealt[asked[0].task_id] - 1) % len(asked)]
 
 
 def _shares_database(row: ReplyRow, task: Task) -> bool:
-    names = {task.db_id or "", Path(task.db_path or "").stem}
-    return not (row.db_id and task.db_id) or row.db_id.casefold() in {name.casefold() for name in names}
+    db_id = str(task.inputs.get("db_id") or "")
+    names = {db_id, Path(task.metadata.get("db_path") or "").stem}
+    return not (row.db_id and db_id) or row.db_id.casefold() in {name.casefold() for name in names}
+
+
+def _evidence(task: Task) -> str:
+    return str(task.inputs.get("evidence") or "").strip()
+
+
+def _asked(task: Task) -> str:
+    """Its inputs, but for the question, whose spelling may differ."""
+    return repr({name: value for name, value in task.inputs.items() if name not in QUESTION_COLUMNS})

@@ -24,7 +24,7 @@ from rollmill.core.task import Task
 from rollmill.exports.tokens import IGNORED_LABEL, SIDES
 from rollmill.prompts.renderer import Renderer
 from rollmill.reward import TaskRewarder
-from rollmill.reward.cut_off import finish_reasons
+from rollmill.reward.rewarder import finish_reasons
 from rollmill.training.episodes import EpisodeDPOTrainer, sequences_apart
 from rollmill.training.examples import Example
 from rollmill.training.settings import Settings

@@ -27,6 +27,7 @@ from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.engines.checkpoints import ADAPTER, MODEL, declared_context, file_names
 from rollmill.engines.fetching import local_model
 from rollmill.engines.gpus import Lease, lease_gpus, visible_gpus
+from rollmill.environments.loader import typed
 from rollmill.exports.paths import training_file
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.stored import model_files
@@ -237,7 +238,7 @@ class Training:
         if self.recipe.method != "grpo":
             return example.digest
         task = self.tasks[example.row["task_id"]]
-        return digest(example.digest, task.target_key, task.content_digest or task.definition)
+        return digest(example.digest, typed(task).target_key, task.content_digest or task.definition)
 
 
 @contextmanager
@@ -267,7 +268,7 @@ def training_gpus(recipe: Recipe, model: Model) -> Iterator[Lease]:
 
 def train_tasks(path: Path, key: str, recipe: Recipe) -> dict[str, Task]:
     """The train split's tasks that are in the recipe's families, by id."""
-    stored = read_rows(path, Task, without=("schema", "ready_prompt"))
+    stored = (task.for_grading() for task in read_rows(path, Task))
     tasks = [task for task in stored if task.split == TRAIN_SPLIT]
     for family in recipe.families or ():
         require_known(f"{key}.families", "family of train tasks", family, {task.family for task in tasks})

@@ -1,20 +1,128 @@
-"""What a sandbox shows and hides, as a bubblewrap command line.
-
-Not covered: a flaw in the kernel, which is shared and has no system-call filter; CPU time, which only
-the clock limits; and memory that no process maps (kernel buffers, detached shared memory, empty files).
-"""
+"""What a sandbox is made of: its Python, the folders that it shows and hides, and a digest of both."""
 
 import functools
 import os
 import re
 import shutil
+import stat
 import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import resources
 from pathlib import Path
+
+import msgspec
 
 from rollmill.core.config.sandbox import Sandbox
 from rollmill.core.errors import ConfigError, InfrastructureError
-from rollmill.environments.bash.files import REGULAR, File, Files
-from rollmill.environments.bash.interpreter import find_interpreter
+from rollmill.core.ids import digest
+from rollmill.environments.bash.files import EXECUTABLE, LINK, REGULAR, File, Files
+
+# The Python of a sandbox: a virtual environment of its own over the chosen interpreter's packages.
+
+PROBE_TIMEOUT_S = 120
+# Python 3.15 would tell the agent, at every start, of each editable install that the sandbox hides.
+_ADD_SITE = (
+    "import io, site, sys; sys.stderr = io.StringIO(); site.addsitedir({!a}); sys.stderr = sys.__stderr__"
+)
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    executable: str
+    version: tuple[int, int, int]
+    prefixes: list[str]
+    sites: list[str]
+    path: list[str]
+    modules: frozenset[str]  # every top-level name that it can import
+    packages: list[str]  # with their versions
+
+    @property
+    def binary(self) -> Path:
+        return Path(self.executable).resolve()
+
+    @property
+    def folders(self) -> list[Path]:
+        """What it needs to run. Never a whole prefix, which can be a project or a home folder."""
+        parts = ("bin", "lib", "lib64", "include", "pyvenv.cfg")
+        prefixes = [*map(Path, self.prefixes), self.binary.parent.parent]
+        return [*(prefix / part for prefix in prefixes for part in parts), *map(Path, self.sites)]
+
+    @property
+    def site(self) -> str:
+        return "lib/python{}.{}/site-packages".format(*self.version)
+
+    def programs(self) -> dict[str, str]:
+        """The paths that start it or its pytest, each with the name that does so in a sandbox."""
+        executable = Path(self.executable)
+        named = [executable, *map(executable.with_name, self._names)]
+        found = {str(path): "python" for path in named if path.resolve() == self.binary}
+        return found | ({str(executable.with_name("pytest")): "pytest"} if "pytest" in self.modules else {})
+
+    @property
+    def _names(self) -> tuple[str, ...]:
+        return "python", "python3", "python{}.{}".format(*self.version)
+
+    def import_roots(self, repository: Path) -> list[str]:
+        """The repository's folders that an editable install has put on the path."""
+        entries, root = (Path(entry).resolve() for entry in self.path if entry), repository.resolve()
+        return [
+            str(entry.relative_to(root))
+            for entry in entries
+            if entry.is_relative_to(root) and str(entry) not in map(os.path.realpath, self.sites)
+        ]
+
+    def virtual_environment(self, root: Path, import_roots: list[str]) -> Files:
+        """The files of `<root>/venv`. Editable installs of the repository lead to the private copy."""
+        settings = f"home = {self.binary.parent}\ninclude-system-site-packages = false\n"
+        paths = [str(root / "repo" / folder) for folder in import_roots]
+        paths += [_ADD_SITE.format(folder) for folder in self.sites]
+        files = {
+            "pyvenv.cfg": File(REGULAR, os.fsencode(settings)),
+            f"{self.site}/packages.pth": File(REGULAR, os.fsencode("\n".join(paths) + "\n")),
+        }
+        for name in self._names:
+            files[f"bin/{name}"] = File(LINK, os.fsencode(self.binary))
+        if "pytest" in self.modules:
+            script = b"#!/usr/bin/env python\nimport pytest\nraise SystemExit(pytest.main())\n"
+            files["bin/pytest"] = files["bin/py.test"] = File(EXECUTABLE, script)
+        return files
+
+
+@functools.cache
+def program(name: str) -> str:
+    """The source of a module in `inside/`."""
+    return (resources.files(__package__) / "inside" / f"{name}.py").read_text("utf-8")
+
+
+@functools.cache
+def find_interpreter(python: Path | None) -> Interpreter:
+    # Not resolved: a virtual environment's python is a link, and its packages lie beside the link.
+    executable = python.expanduser().absolute() if python else sys.executable
+    try:
+        probe = subprocess.run(
+            [executable, "-E", "-c", program("probe")],
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=PROBE_TIMEOUT_S,
+        )
+        found = msgspec.json.decode(probe.stdout.strip().rpartition(b"\n")[2], type=Interpreter)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ConfigError(f"sandbox.python: cannot run {executable}: {error}.") from None
+    except msgspec.DecodeError:
+        found = None
+    if found is None or found.version < (3, 6):
+        raise ConfigError(f"sandbox.python: {executable} is not Python 3.6 or later.")
+    return found
+
+
+# What a sandbox shows and hides, as a bubblewrap command line.
+#
+# Not covered: a flaw in the kernel, which is shared and has no system-call filter; CPU time, which only
+# the clock limits; and memory that no process maps (kernel buffers, detached shared memory, empty files).
 
 ROOT = Path("/episode")
 MEGABYTE = 2**20
@@ -115,3 +223,35 @@ def _find_bubblewrap(search_path: str | None) -> str:
 def _is_real_root() -> bool:
     """Root in a rootless container is an ordinary user to the kernel."""
     return os.geteuid() == 0 and Path("/proc/self/uid_map").read_text().split()[:2] == ["0", "0"]
+
+
+# What is installed where a sandbox can use it, so that a repair makes the tests run again.
+
+# Deep enough for a package's modules and a toolchain's programs, without listing every file of either.
+PACKAGE_DEPTH, SHOWN_DEPTH = 2, 3
+_IMPORTABLE = (".py", ".so", ".pth", ".egg", ".egg-link", ".zip")
+
+
+def installation_digest(sandbox: Sandbox) -> str:
+    """Holds no times, and of the system's programs only the names, so equal machines agree on it."""
+    interpreter = find_interpreter(sandbox.python)
+    on_path = [str(Path(interpreter.executable).parent), *sandbox.env.get("PATH", "").split(":")]
+    packages = [*interpreter.sites, *sandbox.env.get("PYTHONPATH", "").split(":")]
+    depths = [(folder, 1) for folder in on_path] + [(folder, PACKAGE_DEPTH) for folder in packages]
+    depths += [(str(folder.expanduser().absolute()), SHOWN_DEPTH) for folder in sandbox.read_only]
+    own = [sorted(_code(folder, depth)) for folder, depth in depths if folder.startswith("/")]
+    system = sorted({name for folder in SYSTEM_PATH.split(":") for name, *_ in _code(folder, 1)})
+    return digest(interpreter.version, interpreter.packages, own, system)
+
+
+def _code(folder: str, depth: int, prefix: str = "") -> Iterator[tuple[str, int, int]]:
+    """The programs and modules in a folder: name, size, and who may read or run each."""
+    with suppress(OSError):
+        for entry in list(os.scandir(folder)):
+            with suppress(OSError):  # a broken link
+                name, status = prefix + ascii(entry.name), entry.stat()
+                if not stat.S_ISDIR(status.st_mode):
+                    if status.st_mode & 0o111 or entry.name.endswith(_IMPORTABLE):
+                        yield name, status.st_size, status.st_mode & 0o555
+                elif depth > 1 and not entry.name.startswith((".", "__pycache__")):
+                    yield from _code(entry.path, depth - 1, name)

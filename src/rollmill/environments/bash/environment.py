@@ -1,32 +1,26 @@
 """The bash environment: an issue, a repository and a shell; the answer is a patch, graded by the tests."""
 
 import asyncio
-import functools
 import re
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from rollmill.core.config.data import DataSource
-from rollmill.core.config.grading import Grading
-from rollmill.core.config.sandbox import Sandbox
-from rollmill.core.errors import ConfigError
+from rollmill.core.errors import ConfigError, InputError
 from rollmill.core.ids import digest
-from rollmill.core.task import COLUMN_INPUTS, Task
-from rollmill.environments.base import Environment, Outcome, Reader, Setup
-from rollmill.environments.bash import rows
+from rollmill.core.task import Shown, Task
+from rollmill.environments.base import Environment, Outcome, TaskRow
+from rollmill.environments.bash.bubblewrap import find_interpreter, installation_digest
 from rollmill.environments.bash.grader import Grader, solves
-from rollmill.environments.bash.installation import installation_digest
-from rollmill.environments.bash.interpreter import find_interpreter
 from rollmill.environments.bash.protection import names_tests
-from rollmill.environments.bash.replies import find_patch
 from rollmill.environments.bash.repository import Repositories, Unusable
 from rollmill.environments.bash.sandbox import check_sandbox
-from rollmill.environments.bash.session import BashSession, Scheduler, shell_tool
-from rollmill.environments.bash.testimony import passes_listed
-from rollmill.environments.bash.trial import Trial
+from rollmill.environments.bash.session import BashSession, Scheduler, find_patch, shell_tool
+from rollmill.environments.bash.task import SYNONYMS, BashTask, Clones, read_task, watched_files
+from rollmill.environments.bash.test_report import passes_listed
+from rollmill.environments.bash.test_run import TestRun
 from rollmill.tasks.rows import Row
 from rollmill.tasks.selection import overlap_flags, question_key
 
@@ -45,24 +39,18 @@ _NO_START = re.compile(
 
 
 class BashEnvironment(Environment):
-    inputs = COLUMN_INPUTS
-    synonyms = rows.SYNONYMS
+    inputs = BashTask.INPUTS
+    synonyms = SYNONYMS
     answer_name = "patch"
     tools_by_default = False
     votes = False  # two patches that do the same are seldom the same text
 
-    def __init__(
-        self, sandbox: Sandbox, grading: Grading, *, cache: Path | None = None, jobs: int = 1
-    ) -> None:
-        self._sandbox = sandbox
-        self._grader = Grader(sandbox, grading.timeout_s, cache, jobs)
+    def __init__(self) -> None:
+        self._sandbox = self.setup.sandbox
+        self._grader = Grader(self._sandbox, self.setup.grading.timeout_s, self.setup.cache, self.setup.jobs)
+        self._clones: dict[tuple[str, Path], Clones] = {}  # by split and task file
         self._repositories = Repositories()
         self._schedulers: dict[asyncio.AbstractEventLoop, Scheduler] = {}
-
-    @classmethod
-    def create(cls, options: Mapping[str, Any], setup: Setup) -> Self:
-        own = {name: getattr(setup, name) for name in ("sandbox", "grading", "cache", "jobs")}
-        return super().create(own | dict(options), setup)
 
     def check_machine(self) -> None:
         check_sandbox(self._sandbox)
@@ -73,14 +61,23 @@ class BashEnvironment(Environment):
         except ConfigError as error:  # for the jobs to report, as a run that needs none of them can go on
             return str(error)
 
-    def reader(self, source: DataSource) -> Reader:
-        return functools.partial(rows.task_fields, rows.Clones(source))
+    def read(self, row: TaskRow) -> BashTask:
+        if (file := (row.source.split, row.source.path)) not in self._clones:
+            self._clones[file] = Clones(row.source)
+        return read_task(self._clones[file], row.cells)
+
+    def watched_files(self, rows: Sequence[TaskRow]) -> Iterable[Path]:
+        return watched_files(rows[0].source, [row.cells for row in rows])
 
     def identity(self, task: Task) -> tuple[str, ...]:
+        task = BashTask.of(task)
         return Path(task.repo or "").name, task.question, task.evidence
 
-    def watched_files(self, source: DataSource, own: Sequence[Row]) -> Iterable[Path]:
-        return rows.watched_files(source, own)
+    def corrected(self, task: Task, row: Row) -> Task:
+        return task
+
+    def show(self, task: Task) -> Shown:
+        return Shown(answer_name=self.answer_name, hint=BashTask.of(task).evidence)
 
     def annotate(self, chosen: Sequence[Task], every: Sequence[Task]) -> list[Task]:
         flags = overlap_flags(
@@ -91,30 +88,35 @@ class BashEnvironment(Environment):
     def audit(self, tasks: Sequence[Task]) -> list[Task]:
         """Runs each task's tests without a patch. Tests that fail or never end leave something to fix."""
         find_interpreter.cache_clear()  # it may have been repaired since this process last looked
+        views = list(map(BashTask.of, tasks))
         audited = [
             replace(task, excluded=task.excluded or _one_line(found))
             if isinstance(found, Unusable)
             else replace(task, content_digest=found)
-            for task, found in zip(tasks, self._grader.digests(tasks), strict=True)
+            for task, found in zip(views, self._grader.digests(views), strict=True)
         ]
         runs = {
             position: (task, task.content_digest, "")
             for position, task in enumerate(audited)
             if task.content_digest and not task.excluded
         }
-        for position, trial in zip(runs, self._grader.trials(list(runs.values())), strict=True):
+        for position, tested in zip(runs, self._grader.test_runs(list(runs.values())), strict=True):
             task = audited[position]
-            flags = list(dict.fromkeys([*task.flags, *_flags(task, trial)]))
+            flags = list(dict.fromkeys([*task.flags, *_flags(task, tested)]))
             audited[position] = replace(
-                task, excluded=_exclusion(task, trial), flags=flags, content_digest=_content(task, trial)
+                task, excluded=_exclusion(task, tested), flags=flags, content_digest=_content(task, tested)
             )
-        return audited
+        return list(audited)
 
     def extract(self, reply: str) -> str | None:
         return find_patch(reply)
 
     def grade(self, attempts: Sequence[tuple[Task, str | None]]) -> list[Outcome]:
-        return self._grader.grade(attempts)
+        if self.setup.for_reward and attempts:
+            raise InputError(
+                f"Task '{attempts[0][0].task_id}' is a bash task, which one reply cannot answer."
+            )
+        return self._grader.grade([(BashTask.of(task), patch) for task, patch in attempts])
 
     def tools(self, task: Task) -> Sequence[Callable[..., Any]]:
         return [shell_tool(None)]
@@ -124,7 +126,7 @@ class BashEnvironment(Environment):
         if (loop := asyncio.get_running_loop()) not in self._schedulers:
             self._schedulers[loop] = Scheduler()
         scheduler = self._schedulers[loop]
-        repository = await scheduler.run(lambda: self._repositories.of(task))
+        repository = await scheduler.run(lambda: self._repositories.of(BashTask.of(task)))
         session = BashSession(self._sandbox, repository, scheduler)
         try:
             yield session
@@ -142,33 +144,33 @@ class BashEnvironment(Environment):
             self._schedulers.popitem()[1].close()
 
 
-def _exclusion(task: Task, trial: Trial | Unusable) -> str | None:
-    if isinstance(trial, Unusable):
-        return _one_line(trial)
-    if solves(task, trial, trial):
+def _exclusion(task: BashTask, tested: TestRun | Unusable) -> str | None:
+    if isinstance(tested, Unusable):
+        return _one_line(tested)
+    if solves(task, tested, tested):
         return "tests_already_pass: they pass without a patch, so every episode would score 1"
-    if not trial.testimony.had_runner:
-        if missing := _NO_RUNNER.search(trial.output):
+    if not tested.report.had_runner:
+        if missing := _NO_RUNNER.search(tested.output):
             return f"test_command_not_found: {missing[0].partition(': ')[2]}; see `sandbox.python`"
-        if trial.code == 127 and (missing := _NO_PROGRAM.search(trial.output)):
+        if tested.code == 127 and (missing := _NO_PROGRAM.search(tested.output)):
             return f"test_command_not_found: {missing[1]}"
         # A missing file that is no test may be the one that the agent is asked to write.
-        if (stuck := _NO_START.search(trial.output)) and names_tests("".join(stuck.groups(""))):
+        if (stuck := _NO_START.search(tested.output)) and names_tests("".join(stuck.groups(""))):
             return f"test_command_not_found: {stuck[0]}"
-    elif trial.code in (0, 4, 5) and set(trial.testimony.tests.values()) <= {"skipped"}:
-        return f"no_tests: the test command ran none, and ended with: {_last_line(trial.output)}"
+    elif tested.code in (0, 4, 5) and set(tested.report.tests.values()) <= {"skipped"}:
+        return f"no_tests: the test command ran none, and ended with: {_last_line(tested.output)}"
     return None
 
 
-def _flags(task: Task, trial: Trial | Unusable) -> list[str]:
+def _flags(task: BashTask, tested: TestRun | Unusable) -> list[str]:
     """A fix may cure these. More often they mean a short time limit or a missing package."""
-    if isinstance(trial, Unusable):
+    if isinstance(tested, Unusable):
         return []
-    testimony, needs, ended = trial.testimony, trial.needs, trial.ending == "exited"
-    kept = passes_listed(testimony, task.pass_to_pass, may_skip=True)
+    report, needs, ended = tested.report, tested.needs, tested.ending == "exited"
+    kept = passes_listed(report, task.pass_to_pass, may_skip=True)
     found = {
         "tests_hit_limit": not ended,
-        "pass_to_pass_fails": ended and testimony.had_runner and not kept,
+        "pass_to_pass_fails": ended and report.had_runner and not kept,
         "missing_import": needs.missing_modules(task.question),
         "missing_program": needs.missing_programs(task.question),
         "missing_file": needs.ignored,
@@ -177,11 +179,11 @@ def _flags(task: Task, trial: Trial | Unusable) -> list[str]:
     return [flag for flag, raised in found.items() if raised]
 
 
-def _content(task: Task, trial: Trial | Unusable) -> str | None:
+def _content(task: BashTask, tested: TestRun | Unusable) -> str | None:
     """An agent sees what is missing, so its episodes must not outlast the repair."""
-    if isinstance(trial, Unusable):
+    if isinstance(tested, Unusable):
         return task.content_digest
-    missing = [*trial.needs.missing_modules(task.question), *trial.needs.missing_programs(task.question)]
+    missing = [*tested.needs.missing_modules(task.question), *tested.needs.missing_programs(task.question)]
     return digest(task.content_digest, missing) if missing else task.content_digest
 
 

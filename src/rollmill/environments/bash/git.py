@@ -1,7 +1,11 @@
-"""Git's plumbing on scratch repositories of our own. It never sees a folder that an agent could write."""
+"""Git's plumbing, and which files of a user's folder belong to its repository.
+
+It runs on scratch repositories of our own, and never sees a folder that an agent could write.
+"""
 
 import io
 import os
+import re
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -9,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rollmill.core.errors import InfrastructureError
-from rollmill.environments.bash.files import FOLDER, File, Files, is_incidental, overlay, walk
+from rollmill.environments.bash.files import FOLDER, Entry, File, Files, is_incidental, overlay, parents, walk
 
 _SECTION = b"\ndiff --git "
 _DIFF = ("diff-tree", "--patch", "--binary", "--no-renames", "before", "after")
@@ -180,3 +184,36 @@ def _read_tree(git: _Git, tree: str, max_bytes: int) -> Files | None:
 
 def _is_text(content: bytes) -> bool:
     return b"\0" not in content and content.decode(errors="replace").encode() == content
+
+
+# The files of a user's folder that belong to its repository. The rest can hold keys.
+
+# These count as ignored even where nobody has said so.
+_SECRETS = (
+    *(".env*", "*.env", "!.env*.example", "!.env*.sample", "!.env*.template"),
+    *(".netrc", ".npmrc", ".pypirc", ".pgpass", ".git-credentials", ".ssh/", ".aws/", ".gnupg/", ".kube/"),
+    *("id_rsa", "id_ecdsa", "id_ed25519", "*.pem", "*.key", "*.p12", "*.pfx", "*.tfstate", "*.tfvars"),
+    *(f"{name}.{kind}" for name in ("*credentials", "*secrets") for kind in ("json", "toml", "yaml", "yml")),
+)
+# Ignored, but made from the code and needed by its tests.
+_BUILT = re.compile(
+    r"\.(so(\.\d+)*|a|o|class|jar)$|(^|/)(_version|\w+_pb2(_grpc)?)\.py$|\.egg-info/"
+    r"|(^|/)node_modules/(?!(.*/)?\.(?!bin/|pnpm/))"
+)
+
+
+def working_files(folder: Path) -> tuple[list[Entry], list[str]]:
+    """The repository's files, and the names of those that are left out."""
+    entries = list(walk(folder))
+    hidden = ignored(folder, _SECRETS)
+    for inner in sorted({parent for entry in entries for parent in parents(entry.name)}):
+        if hidden.isdisjoint([*parents(inner), inner]) and (folder / inner / ".git").exists():
+            hidden |= {f"{inner}/{name}" for name in ignored(folder / inner, _SECRETS)}
+    kept, left_out = [], []
+    for entry in entries:
+        is_built = _BUILT.search(entry.name) and "/site-packages/" not in entry.name
+        if is_built or hidden.isdisjoint([*parents(entry.name), entry.name]):
+            kept.append(entry)
+        else:
+            left_out.append(entry.name)
+    return kept, left_out

@@ -8,10 +8,10 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from rollmill.core.errors import InputError
-from rollmill.core.task import Task
 from rollmill.environments.bash import git
 from rollmill.environments.bash.files import FOLDER, Files, walk
-from rollmill.environments.bash.working_folder import working_files
+from rollmill.environments.bash.git import working_files
+from rollmill.environments.bash.task import BashTask
 
 MAX_REPOSITORY_BYTES = 1_000_000_000
 MAX_PATCH_BYTES = 10_000_000
@@ -124,7 +124,7 @@ class Repositories:
         self._in_use: WeakValueDictionary[tuple[str, str | None], Repository] = WeakValueDictionary()
         self._lock = threading.Lock()
 
-    def of(self, task: Task) -> Repository:
+    def of(self, task: BashTask) -> Repository:
         if not task.repo or not Path(task.repo).is_dir():
             raise Unusable(f"missing_repository: {task.repo or 'its `repo`'} is not a folder")
         with self._lock:

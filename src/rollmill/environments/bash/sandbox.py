@@ -1,12 +1,222 @@
-"""The sandbox for one command: to see whether it works here, or for a user's environment."""
+"""A running sandbox with its private copy of a repository, for an episode or for one command."""
 
+import marshal
+import os
 import shutil
-from collections.abc import Mapping
+import signal
+import socket
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
 
 from rollmill.core.config.sandbox import Sandbox
 from rollmill.core.errors import InfrastructureError
-from rollmill.environments.bash.files import REGULAR, File
-from rollmill.environments.bash.workspace import CommandResult, Workspace
+from rollmill.environments.bash import bubblewrap
+from rollmill.environments.bash.bubblewrap import Interpreter, find_interpreter, program
+from rollmill.environments.bash.files import REGULAR, File, Files
+from rollmill.environments.bash.inside.supervisor import REPLY
+
+# One running sandbox with its private copy of a repository.
+
+Ending = Literal["exited", "timeout", "memory", "processes", "output"]
+
+MAX_COMMAND_BYTES = 130_000  # Linux allows one argument 128 KiB
+PATIENCE_S = 300  # for a sandbox that should have answered
+PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_BOOT = "import marshal, sys; exec(marshal.load(sys.stdin.buffer))"
+_MARSHAL_VERSION = 2  # which every Python 3 reads
+
+
+@dataclass(frozen=True, slots=True)
+class CommandResult:
+    ending: Ending
+    code: int
+    output: str
+    seconds: float
+
+    @property
+    def succeeded(self) -> bool:
+        return self.ending == "exited" and self.code == 0
+
+
+class Workspace:
+    """Files last from command to command; processes do not. Any thread may close it, even mid-command."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
+        self.interpreter = find_interpreter(sandbox.python)
+        self._resources = ExitStack()
+        self._lock = threading.Lock()
+        self._closed = False
+        self.root = bubblewrap.ROOT
+        if sandbox.kind == "host":
+            folder = tempfile.TemporaryDirectory(prefix="rollmill-episode-", ignore_cleanup_errors=True)
+            self.root = Path(self._resources.enter_context(folder)).resolve()
+            (self.root / "tmp").mkdir()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def start(self, files: Files, *, origin: Path | None = None, tools: Files | None = None) -> None:
+        """`origin` is where the files came from, and `tools` are added to the virtual environment."""
+        sandbox = self._sandbox
+        size = sum(-(-len(file.content) // PAGE_BYTES) * PAGE_BYTES for file in files.values())
+        roots = self.interpreter.import_roots(origin) if origin else []
+        venv = self.interpreter.virtual_environment(self.root, roots) | bubblewrap.ACCOUNTS | (tools or {})
+        self._launch([] if sandbox.kind == "host" else bubblewrap.launcher(sandbox, size))
+        memory, disk = (limit * bubblewrap.MEGABYTE for limit in (sandbox.memory_mb, sandbox.disk_mb))
+        with suppress(BrokenPipeError, ConnectionResetError):  # its last words are waiting to be read
+            self._send(program("supervisor"))
+            self._send((str(self.root), memory, sandbox.max_processes, disk + size, self._half_output))
+            for folder, contents in (("repo", files), ("venv", venv)):
+                for name, (mode, content) in contents.items():
+                    self._send(("write", folder, os.fsencode(name), mode, content))
+        advice = "" if sandbox.kind == "host" else bubblewrap.START_ADVICE
+        try:
+            first = self.run("", PATIENCE_S)
+        except _Lost as error:
+            raise InfrastructureError(f"The sandbox cannot start: {error.said}\n{advice}") from None
+        if not first.succeeded:
+            raise InfrastructureError(f"The sandbox cannot run bash: {first.output}")
+
+    def run(self, command: str, timeout_s: float, extra: Mapping[str, str] | None = None) -> CommandResult:
+        encoded = command.encode(errors="replace")
+        if b"\0" in encoded or len(encoded) > MAX_COMMAND_BYTES:
+            return CommandResult(
+                "exited", 126, f"A command holds no NUL and at most {MAX_COMMAND_BYTES:,} bytes.", 0
+            )
+        variables = _variables(self._sandbox, self.interpreter, self.root) | dict(extra or {})
+        packed = b"\0".join(os.fsencode(f"{name}={value}") for name, value in variables.items())
+        with suppress(OSError):
+            self._channel.settimeout(min(timeout_s, 1e8) + PATIENCE_S)
+            self._send(("run", encoded, packed, float(timeout_s)))
+        header = self._receive(REPLY.size)
+        ending, code, seconds, written, kept = REPLY.unpack(header)
+        if not ending.endswith(b"\0"):  # an error message where a reply should be
+            raise _Lost(header + self._receive(4000, exactly=False))
+        return CommandResult(
+            ending.rstrip(b"\0").decode(), code, self._text(self._receive(kept), written), seconds
+        )
+
+    @contextmanager
+    def inspect(self) -> Iterator[Path]:
+        """The root, as this process can read it. No process of a command is left to change it."""
+        if self._sandbox.kind == "host":
+            yield self.root
+            return
+        try:
+            self._send(("lend",))
+            said, handles, _, _ = socket.recv_fds(self._channel, 4000, 1)
+        except OSError as error:
+            raise _Lost(str(error).encode()) from None
+        if not handles:
+            raise _Lost(said)
+        try:
+            yield Path(f"/proc/self/fd/{handles[0]}")
+        except OSError as error:
+            raise InfrastructureError(f"Cannot read the sandbox's files: {error}.") from error
+        finally:
+            os.close(handles[0])
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._resources.close()
+
+    @property
+    def _half_output(self) -> int:
+        return self._sandbox.max_output_bytes // 2
+
+    def _launch(self, launcher: list[str]) -> None:
+        with self._lock:
+            if self._closed:
+                raise InfrastructureError("The sandbox was closed before it started.")
+            try:
+                self._channel, theirs = socket.socketpair()
+                self._resources.callback(self._channel.close)
+                with theirs:
+                    self._process = subprocess.Popen(
+                        [*launcher, self.interpreter.binary, "-I", "-S", "-c", _BOOT],
+                        stdin=theirs.fileno(),
+                        stdout=theirs.fileno(),
+                        stderr=theirs.fileno(),
+                        cwd="/",
+                        env={},
+                        start_new_session=True,  # no terminal to type into, and a group of its own to kill
+                    )
+            except OSError as error:
+                raise InfrastructureError(f"The sandbox cannot start: {error}.") from None
+            self._channel.settimeout(PATIENCE_S)
+            self._resources.callback(self._stop)
+
+    def _stop(self) -> None:
+        with suppress(OSError):
+            self._channel.shutdown(socket.SHUT_RDWR)
+        try:
+            self._process.wait(5)
+        except subprocess.TimeoutExpired:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
+    def _send(self, message: str | tuple[str | bytes | float, ...]) -> None:
+        self._channel.sendall(marshal.dumps(message, _MARSHAL_VERSION))
+
+    def _receive(self, size: int, *, exactly: bool = True) -> bytes:
+        received = b""
+        with suppress(OSError):
+            while len(received) < size and (chunk := self._channel.recv(size - len(received))):
+                received += chunk
+        if exactly and len(received) < size:
+            raise _Lost(received)
+        return received
+
+    def _text(self, kept: bytes, written: int) -> str:
+        if written > len(kept):
+            gap = f"\n[... {written - len(kept):,} bytes cut ...]\n".encode()
+            kept = kept[: self._half_output] + gap + kept[self._half_output :]
+        return kept.decode(errors="replace").replace("\0", "\ufffd")
+
+
+class _Lost(InfrastructureError):
+    def __init__(self, last_words: bytes) -> None:
+        self.said = last_words.decode(errors="replace").strip() or "it gave no reason."
+        super().__init__(f"A sandbox stopped answering: {self.said}")
+
+
+def _variables(sandbox: Sandbox, interpreter: Interpreter, root: Path) -> dict[str, str]:
+    """A command's whole environment."""
+    scratch = "/tmp" if sandbox.kind == "bubblewrap" else str(root / "tmp")
+    system = bubblewrap.SYSTEM_PATH if sandbox.kind == "bubblewrap" else os.environ.get("PATH", os.defpath)
+    path = [root / "venv/bin", sandbox.env.get("PATH"), Path(interpreter.executable).parent, system]
+    return {
+        "HOME": scratch,
+        "TMPDIR": scratch,
+        "USER": "agent",
+        "LANG": "C.UTF-8",
+        "TZ": "UTC",
+        "TERM": "dumb",
+        "PAGER": "cat",
+        "NO_COLOR": "1",
+        "PYTHONHASHSEED": "0",
+        "PYTHONUNBUFFERED": "1",
+        # Python takes a cached module for fresh after an edit of the same length in the same second.
+        "PYTHONDONTWRITEBYTECODE": "1",
+        # A thread for each core of a large machine would use up the limits at import.
+        "OMP_NUM_THREADS": "1",
+        **sandbox.env,
+        "PATH": ":".join(str(part) for part in path if part),
+    }
+
+
+# The sandbox for one command: to see whether it works here, or for a user's environment.
 
 
 def run_in_sandbox(

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from rollmill.core.config.grading import Grading
 from rollmill.core.errors import InputError
-from rollmill.core.task import Task
+from rollmill.core.task import Shown
 from rollmill.environments.sql.databases import content_digests, locate, suite_files
 from rollmill.environments.sql.executor import Executor, UnreadableDatabaseError
 from rollmill.environments.sql.grader import chunks, graded_text, grading_of
 from rollmill.environments.sql.messages import Cell, Database, Execution, Query, decode_rows
 from rollmill.environments.sql.preview import PreviewStyle, describe
 from rollmill.environments.sql.summary import summarise
+from rollmill.environments.sql.task import SqlTask
 
 _EXCLUSIONS = {"timeout": "gold_timeout", "too_large": "gold_too_large", "no_sql": "no_gold"}
 _GOLD_FLAGS = ("empty_gold", "null_gold", "zero_gold", "tie_at_limit", "unstable_gold")
@@ -29,11 +30,13 @@ class GoldFinding(NamedTuple):
     preview: str | None = None
 
 
-def audit(executor: Executor, grading: Grading, tasks: Sequence[Task], cache: Path | None) -> list[Task]:
+def audit(
+    executor: Executor, grading: Grading, tasks: Sequence[SqlTask], cache: Path | None
+) -> list[SqlTask]:
     places, unusable = _places(executor, grading, {task.db_path for task in tasks if not task.excluded})
     digests = content_digests(set(itertools.chain(*places.values())), cache)
 
-    def runs(task: Task, gold: str) -> list[Query]:
+    def runs(task: SqlTask, gold: str) -> list[Query]:
         text = graded_text(grading_of(task, grading), gold)
         return [Query(database, text) for database in places[task.db_path]]
 
@@ -46,7 +49,7 @@ def audit(executor: Executor, grading: Grading, tasks: Sequence[Task], cache: Pa
     ):
         findings.update(_examine(executor, chunk, digests, grading.preview, own, advance))
 
-    def audited(task: Task) -> Task:
+    def audited(task: SqlTask) -> SqlTask:
         task = replace(task, grading=grading_of(task, grading).model_dump_json())
         if task.excluded or task.db_path not in places:
             return replace(task, excluded=task.excluded or unusable[task.db_path])
@@ -72,17 +75,18 @@ def _places(
     return places, unusable
 
 
-def _with_findings(task: Task, by_gold: Mapping[str, Sequence[GoldFinding]]) -> Task:
+def _with_findings(task: SqlTask, by_gold: Mapping[str, Sequence[GoldFinding]]) -> SqlTask:
     """The task keeps the gold queries that run on every database, and has the flags of them all."""
     flags = [flag for flag in task.flags if flag not in _GOLD_FLAGS]
     faults = {gold: [each.excluded for each in found if each.excluded] for gold, found in by_gold.items()}
     sound = {gold: found[0] for gold, found in by_gold.items() if not faults[gold]}
     if not sound:
-        return replace(task, excluded=next(iter(faults.values()))[0], flags=flags, gold_result=None)
+        return replace(task, excluded=next(iter(faults.values()))[0], flags=flags, shown=Shown())
     flags += [flag for flag in _GOLD_FLAGS if any(flag in finding.flags for finding in sound.values())]
     flags += ["broken_alternative"] if len(sound) < len(by_gold) else []
     first, *others = sound
-    return replace(task, gold_sql=first, other_golds=others, flags=flags, gold_result=sound[first].preview)
+    shown = Shown(gold_result=sound[first].preview)
+    return replace(task, gold_sql=first, other_golds=others, flags=flags, shown=shown)
 
 
 def open_databases(

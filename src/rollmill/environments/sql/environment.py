@@ -3,20 +3,21 @@
 import functools
 import itertools
 import json
+import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from rollmill.core.config.data import DataSource
 from rollmill.core.config.exports import SQL_PLACEHOLDER
-from rollmill.core.config.grading import Grading, stored_grading
-from rollmill.core.task import COLUMN_INPUTS, Task
-from rollmill.environments.base import Environment, Outcome, Reader, Session, Setup, Step
-from rollmill.environments.sql import rows
+from rollmill.core.config.grading import stored_grading
+from rollmill.core.errors import InputError
+from rollmill.core.task import Shown, Task
+from rollmill.environments.base import Environment, Outcome, Session, Step, TaskRow
+from rollmill.environments.sql import rows as reading
 from rollmill.environments.sql.audit import audit
 from rollmill.environments.sql.databases import content_digests, locate, mention_unused_suites
 from rollmill.environments.sql.executor import SQLITE_VERSION, Executor
@@ -27,8 +28,8 @@ from rollmill.environments.sql.overlap import Overlap
 from rollmill.environments.sql.predictions.one_line import one_line
 from rollmill.environments.sql.preview import describe
 from rollmill.environments.sql.ready_prompts import ReadyPrompts
+from rollmill.environments.sql.task import SqlTask
 from rollmill.tasks.rows import Row
-from rollmill.tasks.selection import Auditor
 
 # More than a small job has cores, so that a few endless queries do not hold up every other episode.
 MIN_EXPLORERS = 8
@@ -45,75 +46,90 @@ REMINDER = (
 class SqlEnvironment(Environment):
     """Any thread may use it."""
 
-    inputs = COLUMN_INPUTS
-    synonyms = rows.SYNONYMS
+    inputs = SqlTask.INPUTS
+    synonyms = reading.SYNONYMS
     answer_name = "sql"
     tools_by_default = False
     prediction_suffixes = (".json", ".sql")  # BIRD's and Spider's
 
-    def __init__(self, grading: Grading, *, cache: Path | None = None, jobs: int = 1) -> None:
-        self.setup, self._grading, self._cache = Setup(grading=grading), grading, cache
+    def __init__(self) -> None:
+        grading, cache, jobs = self.setup.grading, self.setup.cache, self.setup.jobs
+        self._grading, self._cache = grading, cache
         self._executor = Executor(grading, cache=cache, jobs=jobs)
         self._explorer = Executor(grading, cache=None, jobs=max(jobs, MIN_EXPLORERS))
         self._exploring_threads = ThreadPoolExecutor(self._explorer.workers, "sql-session")
         self._probes = open_probes(grading, cache)
         self._digests: dict[Database, str] = {}  # of the databases that no task has one for
+        self._locators: dict[tuple[str, Path], reading.Locator] = {}  # by split and task file
+        self._prompts: dict[tuple[str, str], ReadyPrompts] = {}
 
-    @classmethod
-    def create(cls, options: Mapping[str, Any], setup: Setup) -> Self:
-        return super().create(
-            {"grading": setup.grading, "cache": setup.cache, "jobs": setup.jobs, **options}, setup
-        )
+    def read(self, row: TaskRow) -> SqlTask:
+        if (file := (row.source.split, row.source.path)) not in self._locators:
+            self._locators[file] = reading.Locator(row.source)
+        return reading.read_task(self._locators[file], row.cells)
 
-    def reader(self, source: DataSource) -> Reader:
-        return functools.partial(rows.task_fields, rows.Locator(source))
+    def watched_files(self, rows: Sequence[TaskRow]) -> Iterable[Path]:
+        return reading.watched_files(rows[0].source, [row.cells for row in rows], suite=self._grading.suite)
 
     def identity(self, task: Task) -> tuple[str, ...]:
+        task = SqlTask.of(task)
         return task.db_id or "", task.question, task.evidence
 
-    def watched_files(self, source: DataSource, own: Sequence[Row]) -> Iterable[Path]:
-        return rows.watched_files(source, own, suite=self._grading.suite)
-
-    def audit(self, tasks: Sequence[Task]) -> list[Task]:
-        audited = audit(self._executor, self._grading, tasks, self._cache)
-        if self._probes and self._cache:  # here, so that jobs side by side do not each build them
-            self._probes.build(_audited_digests(task for task in audited if not task.excluded))
-        return audited
+    def cluster(self, task: Task) -> object:
+        """Paraphrases ask one database for one gold query."""
+        task = SqlTask.of(task)
+        return [task.db_id, re.sub(r"[\s;]+", "", task.gold_sql).lower()] if task.gold_sql else None
 
     def corrected(self, task: Task, row: Row) -> Task:
-        if not row.filled(*rows.GOLD_COLUMNS) or not (golds := rows.gold_fields(row))["gold_sql"]:
+        task = SqlTask.of(task)
+        if not row.filled(*reading.GOLD_COLUMNS) or not (golds := reading.gold_fields(row))["gold_sql"]:
             return task
         if golds == {"gold_sql": task.gold_sql, "other_golds": []}:  # the list to review shows only that one
             return task
         return replace(task, **golds, excluded=task.excluded if task.gold_sql else None)
 
-    def auditor(self, source: DataSource, tasks: Sequence[Task]) -> Auditor:
+    def audit(self, tasks: Sequence[Task]) -> list[Task]:
         """A missing database is a better reason to exclude a task than a missing prompt."""
-        if source.prompts is None:
-            return self.audit
-        prompts = ReadyPrompts(source, source.prompts, tasks)
-        return lambda chosen: [prompts.attach(task) for task in self.audit(chosen)]
+        audited = audit(self._executor, self._grading, list(map(SqlTask.of, tasks)), self._cache)
+        if self._probes and self._cache:  # here, so that jobs side by side do not each build them
+            self._probes.build(_audited_digests(task for task in audited if not task.excluded))
+        for source, read in self.setup.files:
+            if source.prompts and (file := (source.split, str(source.path))) not in self._prompts:
+                self._prompts[file] = ReadyPrompts(source, source.prompts, list(map(SqlTask.of, read)))
+        return [
+            prompts.attach(task) if (prompts := self._prompts.get((task.split, task.source))) else task
+            for task in audited
+        ]
 
     def annotate(self, chosen: Sequence[Task], every: Sequence[Task]) -> list[Task]:
         from rollmill.environments.sql.schema.text import with_schema_text  # which imports pyarrow
 
+        tasks = list(map(SqlTask.of, chosen))
         if not self._grading.suite:
-            mention_unused_suites((task.db_path for task in chosen), "`grading: {suite: true}`")
-        if spiders := [task for task in chosen if grading_of(task, self._grading).rule == "spider"]:
+            mention_unused_suites((task.db_path for task in tasks), "`grading: {suite: true}`")
+        if spiders := [task for task in tasks if grading_of(task, self._grading).rule == "spider"]:
             from rollmill.environments.sql.hardness import with_hardness  # which imports sqlglot
 
             levelled = {task.task_id: task for task in with_hardness(spiders)}
-            chosen = [levelled.get(task.task_id, task) for task in chosen]
-        overlap = Overlap(every, chosen)
-        described = with_schema_text(chosen, self.setup.schema_text, self._cache, self.setup.jobs)
+            tasks = [levelled.get(task.task_id, task) for task in tasks]
+        overlap = Overlap(list(map(SqlTask.of, every)), tasks)
+        described = with_schema_text(tasks, self.setup.schema_text, self._cache, self.setup.jobs)
         return [replace(task, flags=[*task.flags, *overlap.flags(task)]) for task in described]
 
+    def show(self, task: Task) -> Shown:
+        """The audit has put in the gold's result."""
+        task = SqlTask.of(task)
+        return replace(
+            task.shown, answer_name="sql", subject=task.db_id, hint=task.evidence, golds=task.golds
+        )
+
     def solution(self, task: Task) -> str | None:
-        return task.gold_sql and self.setup.exports.gold_reply.replace(SQL_PLACEHOLDER, task.gold_sql.strip())
+        gold = SqlTask.of(task).gold_sql
+        return gold and self.setup.exports.gold_reply.replace(SQL_PLACEHOLDER, gold.strip())
 
     def predictions(self, tasks: Sequence[Task], answers: Mapping[str, str]) -> list[str]:
         bird, spider = {}, []
-        for task in tasks:
+        for task in map(SqlTask.of, tasks):
             sql = answers.get(task.task_id, NO_ANSWER)
             spider.append(f"{one_line(sql) or NO_ANSWER}\n")
             whole = one_line(sql) if BIRD_SEPARATOR.rstrip() in sql else sql
@@ -127,6 +143,18 @@ class SqlEnvironment(Environment):
         return first_sql(reply, is_plan=False) if self._grading.pick == "first" else final_sql(reply)
 
     def grade(self, attempts: Sequence[tuple[Task, str | None]]) -> list[Outcome]:
+        views = {key: SqlTask.of(task) for key, task in {id(task): task for task, _ in attempts}.items()}
+        typed = [(views[id(task)], sql) for task, sql in attempts]
+        outcomes = self._grade(typed)
+        for (task, _), outcome in zip(typed, outcomes, strict=True):
+            if self.setup.for_reward and outcome.status == "gold_error":
+                (gold,) = self._grade([(task, task.gold_sql)])
+                raise InputError(
+                    f"The gold query of task '{task.task_id}' fails on {task.db_path}: {gold.error}."
+                )
+        return outcomes
+
+    def _grade(self, attempts: Sequence[tuple[SqlTask, str | None]]) -> list[Outcome]:
         databases = {path: locate(path) for path in {task.db_path for task, _ in attempts}}
         suites = {path: suite_of(path, self._grading) for path in databases}
         digests = _audited_digests(task for task, _ in attempts)
@@ -174,7 +202,7 @@ class SqlEnvironment(Environment):
 
         def run() -> tuple[str, float]:
             started = time.monotonic()  # there is a worker for each thread, so the wait is over by now
-            ((query, execution),) = self._explorer.run([Query(locate(task.db_path), sql)]).items()
+            ((query, execution),) = self._explorer.run([Query(locate(SqlTask.of(task).db_path), sql)]).items()
             return describe(query, execution, self._grading.preview)[0], time.monotonic() - started
 
         return await asyncio.get_running_loop().run_in_executor(self._exploring_threads, run)
@@ -193,7 +221,7 @@ class SqlEnvironment(Environment):
             self._probes.close()
 
 
-def _audited_digests(tasks: Iterable[Task]) -> dict[Database, str]:
+def _audited_digests(tasks: Iterable[SqlTask]) -> dict[Database, str]:
     by_path = {task.db_path: task.content_digest for task in tasks}
     return {locate(path): digest for path, digest in by_path.items() if digest}
 

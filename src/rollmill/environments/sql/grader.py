@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from rollmill.core.config.grading import Grading, Rule, stored_grading
 from rollmill.core.progress import Progress
-from rollmill.core.task import Task
 from rollmill.environments.base import Outcome
 from rollmill.environments.sql import rules
 from rollmill.environments.sql.comparison import Comparison, compare
@@ -20,6 +19,7 @@ from rollmill.environments.sql.executor import SQLITE_VERSION, Executor
 from rollmill.environments.sql.messages import Database, Query, QueryPair, RuleName, Score
 from rollmill.environments.sql.preview import describe
 from rollmill.environments.sql.schema.structure import column_names, tables_in
+from rollmill.environments.sql.task import SqlTask
 
 if TYPE_CHECKING:
     from rollmill.environments.sql.probes import Probes
@@ -40,7 +40,7 @@ class Attempt(NamedTuple):
     rule: Rule | None = None  # of its file, which holds unless the settings name one
 
 
-def grading_of(task: Task, grading: Grading) -> Grading:
+def grading_of(task: SqlTask, grading: Grading) -> Grading:
     return _following(grading, stored_grading(task.grading).rule)
 
 

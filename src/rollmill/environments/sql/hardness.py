@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from sqlglot import exp
 
-from rollmill.core.task import Task
 from rollmill.environments.sql.syntax import parse
+from rollmill.environments.sql.task import SqlTask
 
 
-def with_hardness(tasks: Sequence[Task]) -> list[Task]:
+def with_hardness(tasks: Sequence[SqlTask]) -> list[SqlTask]:
     return [replace(task, difficulty=task.difficulty or spider_hardness(task.gold_sql)) for task in tasks]
 
 

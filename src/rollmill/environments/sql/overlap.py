@@ -6,15 +6,16 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from rollmill.core.task import TRAIN_SPLIT, Task
+from rollmill.core.task import TRAIN_SPLIT
 from rollmill.environments.sql.schema.structure import names_in
+from rollmill.environments.sql.task import SqlTask
 from rollmill.tasks.selection import question_key
 
 
 class Overlap:
     """Built from every question of every file, so that `limit` and `sample` hide no overlap."""
 
-    def __init__(self, questions: Sequence[Task], chosen: Sequence[Task]) -> None:
+    def __init__(self, questions: Sequence[SqlTask], chosen: Sequence[SqlTask]) -> None:
         """The golds of the `chosen` tasks may have been corrected."""
         self._forms = functools.cache(_forms)
         self._same_places = functools.cache(self._find_same_places)
@@ -29,7 +30,7 @@ class Overlap:
             self._by_name[_name(place, db_id)].add(place)
             self._by_file[os.path.realpath(place)].add(place)
 
-    def flags(self, task: Task) -> list[str]:
+    def flags(self, task: SqlTask) -> list[str]:
         place, question = _place(task), question_key(task.question)
         found = {"repeated_question": self._asked[task.split, place, question] > 1}
         if task.split == TRAIN_SPLIT and self._held_out:
@@ -71,7 +72,7 @@ def _could_be_copies(first: str, second: str) -> bool:
     return ours <= theirs or theirs <= ours
 
 
-def _place(task: Task) -> str:
+def _place(task: SqlTask) -> str:
     return task.db_path or ""
 
 

@@ -10,11 +10,11 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from rollmill.core.config.data import DataSource
-from rollmill.core.task import Task
 from rollmill.environments.sql.prompt_files import fetch_prompt_files
 from rollmill.environments.sql.rows import DATABASE_COLUMNS
 from rollmill.environments.sql.schema.structure import names_in
 from rollmill.environments.sql.schema.words import words
+from rollmill.environments.sql.task import SqlTask
 from rollmill.tasks.files import Record, read_records
 from rollmill.tasks.rows import Row
 from rollmill.tasks.selection import question_key
@@ -31,7 +31,7 @@ class _Prompt:
 class ReadyPrompts:
     """The prompts of one source. `questions` tells which question texts several databases share."""
 
-    def __init__(self, source: DataSource, prompts: str, questions: Sequence[Task]) -> None:
+    def __init__(self, source: DataSource, prompts: str, questions: Sequence[SqlTask]) -> None:
         self._name, self._fall_back = prompts, source.missing_prompt == "fall_back"
         self._names_in = functools.cache(names_in)
         self._prompts: dict[str, list[_Prompt]] = defaultdict(list)
@@ -45,7 +45,7 @@ class ReadyPrompts:
             if task.db_path:
                 self._asked_of[question_key(task.question)].add(task.db_path)
 
-    def attach(self, task: Task) -> Task:
+    def attach(self, task: SqlTask) -> SqlTask:
         """A miss excludes the task, or flags it if the source allows the built prompt instead."""
         if task.excluded is not None or task.db_path is None:
             return task
@@ -63,7 +63,7 @@ class ReadyPrompts:
             problem = "this question only for another database" if rows else "no row with this question"
         return replace(task, excluded=f"{MISS}: {self._name} has {problem}")
 
-    def _candidates(self, task: Task, database: str, rows: list[_Prompt]) -> list[str]:
+    def _candidates(self, task: SqlTask, database: str, rows: list[_Prompt]) -> list[str]:
         texts = list(dict.fromkeys(row.text for row in rows if row.db_id == (task.db_id or "").casefold()))
         if not texts:
             texts = list(dict.fromkeys(row.text for row in rows if row.db_id is None))

@@ -17,6 +17,7 @@ from rollmill.environments.sql.other_engines import refusal
 from rollmill.environments.sql.prompt_files import local_prompt_files
 from rollmill.environments.sql.read_only import database_files
 from rollmill.environments.sql.schema.descriptions import description_files
+from rollmill.environments.sql.task import SqlTask
 from rollmill.tasks.files import column_key
 from rollmill.tasks.rows import QUESTION_COLUMNS, Row, is_blank, printed, suggesting_fields
 
@@ -34,21 +35,22 @@ SYNONYMS = (
 _NEEDED = (QUESTION_COLUMNS, GOLD_COLUMNS, (*DATABASE_COLUMNS, "db_path"))
 
 
-def task_fields(locator: "Locator", row: Row) -> dict[str, Any]:
+def read_task(locator: "Locator", row: Row) -> SqlTask:
     with suggesting_fields(row, _NEEDED):
         question, gold = row.required("question"), gold_fields(row)
         db_id, db_path = locator.database(row)
     name, schema = row.first(("schema_sequence", "schema"))  # an object is shown as Python prints it
-    return row.labels() | {
-        "question": question,
-        "evidence": row.text("evidence", "external_knowledge") or "",
-        "schema": row.checked(name, str(schema)) if schema else "",
-        "db_id": db_id,
-        "db_path": db_path,
+    return SqlTask(
+        **row.labels(),
+        question=question,
+        evidence=row.text("evidence", "external_knowledge") or "",
+        schema=row.checked(name, str(schema)) if schema else "",
+        db_id=db_id,
+        db_path=db_path,
         **gold,
-        "grading": json.dumps({"rule": rule_of_question(row.record, db_path)}),  # the audit adds the rest
-        "excluded": None if gold["gold_sql"] else f"no_gold: {row.record.where} has a blank query",
-    }
+        grading=json.dumps({"rule": rule_of_question(row.record, db_path)}),  # the audit adds the rest
+        excluded=None if gold["gold_sql"] else f"no_gold: {row.record.where} has a blank query",
+    )
 
 
 def gold_fields(row: Row) -> dict[str, Any]:

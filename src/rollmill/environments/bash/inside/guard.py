@@ -33,7 +33,7 @@ _real_path = functools.lru_cache(maxsize=None)(os.path.realpath)
 
 
 class Planted(unittest.TestCase):
-    """The base of the planted test, which the witness does not count among the task's."""
+    """The base of the planted test, which the recorder does not count among the task's."""
 
 
 def is_suspect(path: str) -> bool:

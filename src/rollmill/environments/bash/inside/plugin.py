@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 from _pytest import runner
 
-from . import guard, witness
+from . import guard, recorder
 
 _VERDICT_HOOKS = (
     *("pytest_runtest_protocol", "pytest_runtest_call", "pytest_pyfunc_call"),
@@ -20,13 +20,13 @@ _early_plugins: "list[Any]" = []
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
     if len(_sessions) <= 1:
-        node.workerinput[witness.SETTINGS] = guard.settings
+        node.workerinput[recorder.SETTINGS] = guard.settings
 
 
 def pytest_sessionstart(session: Any) -> None:
     _sessions.append(session)
     if len(_sessions) == 1:
-        guard.settings.update(getattr(session.config, "workerinput", {}).get(witness.SETTINGS, {}))
+        guard.settings.update(getattr(session.config, "workerinput", {}).get(recorder.SETTINGS, {}))
         _early_plugins[:] = session.config.pluginmanager.get_plugins()
 
 
@@ -45,11 +45,11 @@ def pytest_runtest_makereport(item: Any, call: Any) -> Any:
         error = call.excinfo and call.excinfo.value  # of a unittest case, it is known only now
         imperative = isinstance(error, (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest))
         if imperative and guard.is_forced(error):
-            witness.record("forced", item.nodeid)
+            recorder.record("forced", item.nodeid)
         elif hasattr(report, "wasxfail") and not guard.declares_excuse(function):
-            witness.record("doubted", item.nodeid)
+            recorder.record("doubted", item.nodeid)
     elif (report.passed and error) or (call.when == "call" and guard.is_stand_in(function)):
-        witness.record("doubted", item.nodeid)
+        recorder.record("doubted", item.nodeid)
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -59,14 +59,14 @@ def pytest_runtestloop(session: Any) -> Any:
         return
     tests = [item for item in getattr(session, "items", ()) if isinstance(item, pytest.Function)]
     if tests and not session.config.option.collectonly:
-        witness.check_runner({item.cls for item in tests if item.cls}, tests[-1].module.__name__)
+        recorder.check_runner({item.cls for item in tests if item.cls}, tests[-1].module.__name__)
         with contextlib.suppress(Exception):  # a plugin may not take a test that it did not collect
             if _planted_test_passes(tests[-1].getparent(pytest.Module)):
-                witness.record("altered", "pytest passes a test that must fail")
+                recorder.record("altered", "pytest passes a test that must fail")
     for name in _VERDICT_HOOKS:
         for hook in getattr(session.config.hook, name).get_hookimpls():
             if guard.is_suspect_code(hook.function) and all(hook.plugin is not p for p in _early_plugins):
-                witness.record("altered", name)
+                recorder.record("altered", name)
 
 
 def _is_watching() -> bool:

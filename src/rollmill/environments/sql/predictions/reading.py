@@ -10,12 +10,12 @@ from rollmill.core.config.data import DataSource
 from rollmill.core.config.grading import Rule, stored_grading
 from rollmill.core.errors import InputError
 from rollmill.core.progress import say
-from rollmill.core.task import Task
 from rollmill.environments.reading import read_questions
 from rollmill.environments.sql.benchmarks import rule_of_database, rule_of_question
 from rollmill.environments.sql.extraction import extract_sql
 from rollmill.environments.sql.prose import starts_query
 from rollmill.environments.sql.rows import GOLD_COLUMNS, Locator, gold_queries
+from rollmill.environments.sql.task import SqlTask
 from rollmill.tasks.files import HEADER_WITHIN_LINES, Record, column_key, read_records
 from rollmill.tasks.replies import REPLY_COLUMNS, StoredReply, match_replies, reply_column, reply_rows
 from rollmill.tasks.rows import ID_COLUMNS, Row
@@ -66,7 +66,8 @@ def read_benchmark(
     path: Path, questions: Path, databases: Path, *, extract: bool = False, is_spider: bool = False
 ) -> list[Prediction]:
     source = DataSource(split="graded", path=questions, databases=databases)
-    tasks = _gold_file_tasks(source) if questions.suffix.lower() == ".sql" else read_questions([source])
+    is_gold_file = questions.suffix.lower() == ".sql"
+    tasks = _gold_file_tasks(source) if is_gold_file else list(map(SqlTask.of, read_questions([source])))
     rules = [stored_grading(task.grading).rule or rule_of_database(task.db_path or "") for task in tasks]
     if is_spider or set(rules) == {"spider"}:
         from rollmill.environments.sql.hardness import with_hardness  # which imports sqlglot
@@ -101,7 +102,7 @@ def _extracted(blank: Prediction, replies: Sequence[StoredReply]) -> list[Predic
     ]
 
 
-def _replies_to(tasks: Sequence[Task], path: Path) -> list[list[StoredReply]]:
+def _replies_to(tasks: Sequence[SqlTask], path: Path) -> list[list[StoredReply]]:
     records = answer_records(path, (*REPLY_COLUMNS, "custom_id"))
     if set(map(reply_column, records)) <= {None, *PREDICTION_COLUMNS}:  # a benchmark's own layout
         return [[StoredReply(text or "")] for text in read_answers(path, tasks, records)]
@@ -124,9 +125,9 @@ def _replies_to(tasks: Sequence[Task], path: Path) -> list[list[StoredReply]]:
     return replies
 
 
-def _gold_file_tasks(source: DataSource) -> list[Task]:
+def _gold_file_tasks(source: DataSource) -> list[SqlTask]:
     """The file that the official graders take: on each line a query, a tab and a database."""
-    locator, tasks = Locator(source), list[Task]()
+    locator, tasks = Locator(source), list[SqlTask]()
     for line in read_records(source.path, expect=(), bare=ALONE, is_plain=lambda _: True):
         if not (text := str(line.fields.get(ALONE, line.fields)).strip()):
             continue
@@ -142,7 +143,7 @@ def _gold_file_tasks(source: DataSource) -> list[Task]:
             "db_id": db_id,
             "db_path": db_path,
         }
-        tasks.append(Task(split=source.split, family="sql", question="", gold_sql=gold, **where))
+        tasks.append(SqlTask(split=source.split, family="sql", question="", gold_sql=gold, **where))
     if not tasks:
         raise InputError(f"{source.path} holds no queries.")
     return tasks
@@ -163,7 +164,9 @@ class PredictedQuery(NamedTuple):
     key: str | None = None  # and the task's id or position
 
 
-def read_answers(path: Path, tasks: Sequence[Task], records: list[Record] | None = None) -> list[str | None]:
+def read_answers(
+    path: Path, tasks: Sequence[SqlTask], records: list[Record] | None = None
+) -> list[str | None]:
     """One query, or None, for each task. A file that does not line up is an error, never a low score.
 
     `records` are the file's, if it has been read already.
@@ -215,7 +218,7 @@ def answer_records(path: Path, columns: Sequence[str] = PREDICTION_COLUMNS) -> l
 
 
 def _answers(
-    path: Path, records: list[Record], tasks: Sequence[Task], asked: Collection[str]
+    path: Path, records: list[Record], tasks: Sequence[SqlTask], asked: Collection[str]
 ) -> list[PredictedQuery]:
     if all(ALONE in record.fields and not record.item for record in records):
         return _from_lines([answer_in(record) for record in records], tasks)
@@ -255,7 +258,7 @@ def _with_whole_lists(records: list[Record]) -> list[Record]:
     return lists
 
 
-def _from_lines(lines: list[PredictedQuery], tasks: Sequence[Task]) -> list[PredictedQuery]:
+def _from_lines(lines: list[PredictedQuery], tasks: Sequence[SqlTask]) -> list[PredictedQuery]:
     """A blank line is a missing answer, unless the file has a full set of answers without it."""
 
     def is_filled(line: PredictedQuery) -> bool:
@@ -272,7 +275,7 @@ def _from_lines(lines: list[PredictedQuery], tasks: Sequence[Task]) -> list[Pred
     return answers
 
 
-def _from_keys(path: Path, answers: list[PredictedQuery], tasks: Sequence[Task]) -> list[PredictedQuery]:
+def _from_keys(path: Path, answers: list[PredictedQuery], tasks: Sequence[SqlTask]) -> list[PredictedQuery]:
     """By task id, else by position, else in the file's order, as BIRD's grader reads it."""
     positions = [_position(answer.key or "") for answer in answers]
     are_ids = {task.task_id for task in tasks}.issuperset(answer.key for answer in answers)
@@ -291,7 +294,7 @@ def _from_keys(path: Path, answers: list[PredictedQuery], tasks: Sequence[Task])
     return _placed(path, dict(zip(map(str, positions), answers, strict=True)), [*map(str, range(len(tasks)))])
 
 
-def _by_id(path: Path, answers: list[PredictedQuery], tasks: Sequence[Task]) -> list[PredictedQuery]:
+def _by_id(path: Path, answers: list[PredictedQuery], tasks: Sequence[SqlTask]) -> list[PredictedQuery]:
     ids, by_id = dict.fromkeys(task.task_id for task in tasks), dict[str, PredictedQuery]()
     for answer in sorted(answers, key=lambda each: _position(each.key or "")):  # blame a word before a number
         if answer.key is None or answer.key not in ids:

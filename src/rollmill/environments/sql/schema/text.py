@@ -15,12 +15,12 @@ from typing import NamedTuple
 
 from rollmill.core.config.data import SchemaText
 from rollmill.core.progress import Progress, say
-from rollmill.core.task import Task
 from rollmill.environments.sql.schema.descriptions import ColumnName, Description, Descriptions, column_name
 from rollmill.environments.sql.schema.narrowing import SchemaFilter
 from rollmill.environments.sql.schema.structure import Column, ForeignKey, Table, quoted, tables_in
 from rollmill.environments.sql.schema.values import Found, Value, column_id, terms_of, value_search
 from rollmill.environments.sql.schema.words import name_words, words
+from rollmill.environments.sql.task import SqlTask
 
 # The SQLite keywords that cannot stand as a bare name, or that mean something else there.
 _RESERVED = frozenset(
@@ -170,8 +170,8 @@ _PIECE = re.compile(r"[A-Z]?[a-z]{1,4}|[A-Z]{1,2}|[^ ]| (?=[\d ])")
 
 
 def with_schema_text(
-    tasks: Sequence[Task], settings: SchemaText, cache: Path | None = None, jobs: int = 1
-) -> list[Task]:
+    tasks: Sequence[SqlTask], settings: SchemaText, cache: Path | None = None, jobs: int = 1
+) -> list[SqlTask]:
     """Fills `schema` where a runnable SQL task was not given one, reading each database at most once."""
     positions: dict[str, list[int]] = defaultdict(list)
     for at, task in enumerate(tasks):
@@ -198,7 +198,7 @@ def with_schema_text(
     return result
 
 
-def _checked(task: Task, tables: Sequence[Table], shown: Sequence[Table], settings: SchemaText) -> Task:
+def _checked(task: SqlTask, tables: Sequence[Table], shown: Sequence[Table], settings: SchemaText) -> SqlTask:
     if settings.max_tokens is not None and estimate_tokens(task.schema) > settings.max_tokens:
         task = replace(task, flags=[*task.flags, "schema_over_budget"])
     if settings.max_columns is None:
@@ -258,13 +258,13 @@ class _Writer:
     def _filter(self) -> SchemaFilter:
         return SchemaFilter(self._tables, self._described)
 
-    def shown(self, task: Task, matched: Found) -> Sequence[Table]:
+    def shown(self, task: SqlTask, matched: Found) -> Sequence[Table]:
         if (limit := self._settings.max_columns) is None or len(self._profiles) <= limit:
             return self._tables
         values = {place: matched.values.get(profile.id, ()) for place, profile in self._profiles.items()}
         return self._filter.narrowed(f"{task.question}\n{task.evidence}", values, limit)
 
-    def text(self, shown: Sequence[Table], task: Task, matched: Found) -> str:
+    def text(self, shown: Sequence[Table], task: SqlTask, matched: Found) -> str:
         profiles = [self._profiles[table.name, column.name] for table in shown for column in table.columns]
         notes = [profile.notes(matched, self._settings.values) for profile in profiles]
 

@@ -22,10 +22,10 @@ from numpy.typing import NDArray
 from rollmill.core.ids import digest
 from rollmill.core.memory import requested_mb
 from rollmill.core.progress import Progress
-from rollmill.core.task import Task
 from rollmill.environments.sql.schema.credentials import credential_columns
 from rollmill.environments.sql.schema.structure import Column, Table, quoted, reading, skipping_unusable
 from rollmill.environments.sql.schema.words import search_terms, words
+from rollmill.environments.sql.task import SqlTask
 from rollmill.store.cache import RowCache
 
 SEARCH_VERSION = 3  # raise it when the same database and question could give other values
@@ -43,24 +43,24 @@ class Found(NamedTuple):
 
 
 # For the path, tables and tasks of one database: what holds for all of them, and each one's own matches.
-Search = Callable[[str, Sequence[Table], Sequence[Task], Progress], tuple[Found, list[Found]]]
+Search = Callable[[str, Sequence[Table], Sequence[SqlTask], Progress], tuple[Found, list[Found]]]
 
 
 def column_id(table: Table, column: Column) -> str:
     return f"{table.name}\0{column.name}"
 
 
-def terms_of(task: Task) -> frozenset[str]:
+def terms_of(task: SqlTask) -> frozenset[str]:
     return search_terms(f"{task.question}\n{task.evidence}")
 
 
 @contextmanager
 def value_search(
-    tasks: Sequence[Task], count: int, *, nulls: bool, cache: Path | None, jobs: int
+    tasks: Sequence[SqlTask], count: int, *, nulls: bool, cache: Path | None, jobs: int
 ) -> Iterator[Search]:
     """The cache serves only audited tasks, as its keys hold the digest of their database."""
 
-    def key(task: Task, *, shared: bool = False) -> str:
+    def key(task: SqlTask, *, shared: bool = False) -> str:
         subject = nulls if shared else (task.question, task.evidence)
         return digest(SEARCH_VERSION, task.content_digest, count, subject)
 
@@ -70,7 +70,7 @@ def value_search(
     stored = row_cache.get(wanted) if row_cache else {}
 
     def search(
-        path: str, tables: Sequence[Table], own: Sequence[Task], progress: Progress
+        path: str, tables: Sequence[Table], own: Sequence[SqlTask], progress: Progress
     ) -> tuple[Found, list[Found]]:
         keys = [key(own[0], shared=True), *map(key, own)]
         missing = {each: task for each, task in zip(keys[1:], own, strict=True) if each not in stored}

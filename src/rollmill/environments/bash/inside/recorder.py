@@ -17,7 +17,7 @@ from typing import Any
 
 from . import guard
 
-SETTINGS = "ROLLMILL_WITNESS"
+SETTINGS = "ROLLMILL_RECORDER"
 IMPORT_FAILURE = re.compile(
     r"(?:Error: No module named|ImportError: cannot import name '\w+' from|could not import) '([\w.]+)'"
 )

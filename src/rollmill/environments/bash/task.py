@@ -1,17 +1,64 @@
-"""An issue's row as a task. A repository that is absent gets the path where it was expected."""
+"""A task as the bash environment sees it: its fields, the words for its marks, and how a row is read."""
 
 import os
 import re
 import shlex
 import subprocess
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from rollmill.core.config.data import DataSource
 from rollmill.core.errors import ConfigError, InfrastructureError
-from rollmill.environments.bash.working_folder import working_files
+from rollmill.core.task import TypedTask
+from rollmill.environments.bash.git import working_files
 from rollmill.tasks.rows import QUESTION_COLUMNS, Row, suggesting_fields
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BashTask(TypedTask):
+    INPUTS = ("schema", "question", "issue", "evidence", "db_id", "ready_prompt")  # one template fits SQL too
+    TARGET = ("test_command", "protected", "test_patch", "fail_to_pass", "pass_to_pass")
+    METADATA = ("repo", "base_commit")
+
+    environment: str = "bash"
+    evidence: str = ""
+    repo: str | None = None  # absolute
+    base_commit: str | None = None
+    test_command: str | None = None
+    protected: list[str] = field(default_factory=list)
+    test_patch: str | None = None
+    fail_to_pass: list[str] = field(default_factory=list)
+    pass_to_pass: list[str] = field(default_factory=list)
+
+    @property
+    def issue(self) -> str:
+        return self.question
+
+
+EXPLANATIONS = {
+    "missing_repository": "Its repository was not found, or cannot be read.",
+    "missing_commit": "Its repository lacks the commit that it starts from.",
+    "missing_branch": "Its repository lacks the branch that holds its bug.",
+    "repository_too_large": "Its repository is larger than the limit.",
+    "bad_test_patch": "The patch that adds its hidden tests does not apply.",
+    "no_issue": "It has no issue to show the agent.",
+    "no_test_command": "It does not say how to run its tests.",
+    "no_tests": "Its test command runs no tests.",
+    "test_command_not_found": "Its test command names a program or a file that cannot be started.",
+    "tests_already_pass": "Its tests pass before any fix, so doing nothing would count as right.",
+    "tests_hit_limit": "Before any fix, its tests reach a limit of time or of the sandbox.",
+    "pass_to_pass_fails": "A test that should pass before any fix does not, often for lack of a package.",
+    "missing_import": "Its tests import a package that the sandbox lacks, so even a good fix may fail.",
+    "missing_program": "Its tests run a program that the sandbox lacks, so even a good fix may fail.",
+    "missing_file": "Its tests need an ignored or secret file. To let the agent see it, use `git add -f`.",
+    "fail_to_pass_missing": "A test that the fix should make pass does not exist.",
+    "equals_anything": "The patch adds an object that equals anything, so it scores zero.",
+    "tampers_with_tests": "The patch changes how tests are run or judged, so it scores zero.",
+}
+
+
+# An issue's row as a task. A repository that is absent gets the path where it was expected.
 
 _FIELDS = ("repo", "base_commit", "test_command", "protected", "test_patch", "FAIL_TO_PASS", "PASS_TO_PASS")
 SYNONYMS = (QUESTION_COLUMNS, ("evidence", "external_knowledge"), *((name,) for name in _FIELDS))
@@ -19,26 +66,25 @@ _NEEDED = (QUESTION_COLUMNS, ("repo",))
 _SWE_SMITH_ID = re.compile(r".+__.+\.[0-9a-f]{8}\..+")  # owner__name.commit.kind_of_bug
 
 
-def task_fields(clones: "Clones", row: Row) -> dict[str, Any]:
+def read_task(clones: "Clones", row: Row) -> BashTask:
     columns = ("issue", "problem_statement", "question")
     unwritten = _is_swe_smith(row) and row.text(*columns) is None  # its bugs get their issues in a later step
     with suggesting_fields(row, _NEEDED):
         question, repo = "" if unwritten else row.required(*columns), clones.repo(row)
     is_list = isinstance(row.first(("test_command",))[1], list)
-    return row.labels() | {
-        "question": question,
-        "excluded": f"no_issue: {row.record.where} has a blank `problem_statement`" if unwritten else None,
-        "evidence": row.text("evidence") or "",
-        "repo": repo,
-        "base_commit": clones.commit(row),
-        "test_command": (shlex.join(row.texts("test_command")) or None)
-        if is_list
-        else row.text("test_command"),
-        "protected": row.texts("protected", separators="\n,;"),
-        "test_patch": row.text("test_patch"),
-        "fail_to_pass": row.texts("FAIL_TO_PASS"),
-        "pass_to_pass": row.texts("PASS_TO_PASS"),
-    }
+    return BashTask(
+        **row.labels(),
+        question=question,
+        excluded=f"no_issue: {row.record.where} has a blank `problem_statement`" if unwritten else None,
+        evidence=row.text("evidence") or "",
+        repo=repo,
+        base_commit=clones.commit(row),
+        test_command=(shlex.join(row.texts("test_command")) or None) if is_list else row.text("test_command"),
+        protected=row.texts("protected", separators="\n,;"),
+        test_patch=row.text("test_patch"),
+        fail_to_pass=row.texts("FAIL_TO_PASS"),
+        pass_to_pass=row.texts("PASS_TO_PASS"),
+    )
 
 
 def watched_files(source: DataSource, rows: Sequence[Row]) -> Iterator[Path]:

@@ -4,28 +4,30 @@ import json
 import os
 import re
 import shlex
-from dataclasses import dataclass, field
+import signal
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
+import msgspec
+
 from rollmill.core.config.sandbox import Sandbox
-from rollmill.core.task import Task
+from rollmill.core.errors import InfrastructureError
 from rollmill.environments.bash import git
-from rollmill.environments.bash.equality import adds_universal_equal
+from rollmill.environments.bash.bubblewrap import find_interpreter, program
 from rollmill.environments.bash.files import FOLDER, LINK, MAX_PATH_BYTES, REGULAR, File, Files, overlay
-from rollmill.environments.bash.interpreter import find_interpreter, program
-from rollmill.environments.bash.needs import Needs, find_needs
-from rollmill.environments.bash.protection import Protection, run_as_modules
+from rollmill.environments.bash.protection import Protection, adds_universal_equal, run_as_modules
 from rollmill.environments.bash.repository import MAX_REPOSITORY_BYTES, Repository, Unusable
-from rollmill.environments.bash.testimony import Testimony, read_testimony
-from rollmill.environments.bash.workspace import Ending, Workspace
+from rollmill.environments.bash.sandbox import Ending, Workspace
+from rollmill.environments.bash.task import BashTask
+from rollmill.environments.bash.test_report import Needs, TestReport, find_needs, read_report
 
 MAX_LOG_BYTES = 200_000_000
 MAX_NAME_BYTES = 255
 _KILLING = re.compile(rb"(?<![\w.-])(?:timeout|ulimit|p?kill|killall) +[-\w$%\"]")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Trial:
+class TestRun(msgspec.Struct, frozen=True, kw_only=True, rename={"report": "testimony"}):
     """What happened, before any judgement. This is what the cache holds."""
 
     refusal: str | None = None  # why the patch does not apply
@@ -33,13 +35,15 @@ class Trial:
     code: int = 0
     seconds: float = 0.0
     output: str = ""  # can quote hidden tests, so no model sees it
-    testimony: Testimony = field(default_factory=Testimony)
+    report: TestReport = msgspec.field(default_factory=TestReport)
     kills: bool = False  # the test command, or a script of its, stops processes itself
     equals_anything: bool = False  # the patch adds an object that does
-    needs: Needs = field(default_factory=Needs)  # only of a run without a patch
+    needs: Needs = msgspec.field(default_factory=Needs)  # only of a run without a patch
 
 
-def run_trial(task: Task, repository: Repository, patch: str, sandbox: Sandbox, timeout_s: float) -> Trial:
+def run_tests(
+    task: BashTask, repository: Repository, patch: str, sandbox: Sandbox, timeout_s: float
+) -> TestRun:
     original = _with_test_patch(task, overlay(repository.files, repository.removed_tests))
     hidden = _differing(repository.files, original)
     command = _command_of(task, sorted(hidden & original.keys()))
@@ -49,39 +53,39 @@ def run_trial(task: Task, repository: Repository, patch: str, sandbox: Sandbox, 
     try:
         files = protection.restore(_patched(repository.files, patch)) if patch else original
     except git.Refused as error:
-        return Trial(refusal=str(error))
+        return TestRun(refusal=str(error))
     changed = _differing(original, files)
 
     with Workspace(sandbox) as workspace:
         root = workspace.root
         settings = {
-            "log": str(root / "venv/witness.log"),
+            "log": str(root / "venv/recorder.log"),
             "repository": f"{root}/repo/",
             "patched": [str(root / "repo" / name) for name in changed],
             "scripts": [str(root / "repo" / name) for name in files if protection.covers(name)],
             "inline": "assert" in command,
             "module": any(name in files and protection.covers(name) for name in run_as_modules(command)),
         }
-        tools = _witness(interpreter.site, settings)
-        # By their own paths, the interpreter would start without the witness and the repository unpatched.
+        tools = _recorder(interpreter.site, settings)
+        # By their own paths, the interpreter would start without the recorder and the repository unpatched.
         command = _redirected(command, interpreter.programs() | {origin: str(root / "repo")})
         workspace.start(files | repository.history(), origin=repository.folder, tools=tools)
-        result = workspace.run(command, timeout_s, {"ROLLMILL_WITNESS": str(root / "venv/witness.json")})
+        result = workspace.run(command, timeout_s, {"ROLLMILL_RECORDER": str(root / "venv/recorder.json")})
         with workspace.inspect() as seen:
-            testimony = read_testimony(_read_log(seen / "venv/witness.log"))
-    return Trial(
+            report = read_report(_read_log(seen / "venv/recorder.log"))
+    return TestRun(
         ending=result.ending,
         code=result.code,
         seconds=result.seconds,
         output=result.output,
-        testimony=testimony,
+        report=report,
         kills=_kills(command, original, protection),
         equals_anything=adds_universal_equal(original, files),
-        needs=Needs() if patch else find_needs(task, original, repository.left_out, testimony, result.output),
+        needs=Needs() if patch else find_needs(task, original, repository.left_out, report, result.output),
     )
 
 
-def _command_of(task: Task, hidden: list[str]) -> str:
+def _command_of(task: BashTask, hidden: list[str]) -> str:
     """A SWE-bench row names tests and no command, so pytest runs their files."""
     if task.test_command and task.test_command.strip():
         return task.test_command
@@ -112,12 +116,12 @@ def _within(repository: str, path: str) -> str:
     return mark + written.replace("\\", "/").removeprefix(f"{repository}/").lstrip("/")
 
 
-def _listed_files(task: Task) -> list[str]:
+def _listed_files(task: BashTask) -> list[str]:
     files = {name.partition("::")[0] for name in (*task.fail_to_pass, *task.pass_to_pass)}
     return sorted(name for name in files if name.endswith(".py") and " " not in name)
 
 
-def _with_test_patch(task: Task, files: Files) -> Files:
+def _with_test_patch(task: BashTask, files: Files) -> Files:
     if not task.test_patch or not task.test_patch.strip():
         return files
     try:
@@ -144,19 +148,19 @@ def _differing(one: Files, other: Files) -> set[str]:
     }
 
 
-def _witness(site: str, settings: object) -> Files:
+def _recorder(site: str, settings: object) -> Files:
     """A package that Python loads as it starts, and pytest as a plugin."""
-    plugins = "[pytest11]\nwitness = rollmill_witness.witness\nwitness_guard = rollmill_witness.plugin\n"
+    plugins = "[pytest11]\nrecorder = rollmill_recorder.recorder\nrecorder_guard = rollmill_recorder.plugin\n"
     texts = {
-        "witness.json": json.dumps(settings),
-        f"{site}/rollmill_witness/__init__.py": "",
+        "recorder.json": json.dumps(settings),
+        f"{site}/rollmill_recorder/__init__.py": "",
         **{
-            f"{site}/rollmill_witness/{name}.py": f'"""PYTEST_DONT_REWRITE"""\n{program(name)}'
-            for name in ("witness", "guard", "plugin")
+            f"{site}/rollmill_recorder/{name}.py": f'"""PYTEST_DONT_REWRITE"""\n{program(name)}'
+            for name in ("recorder", "guard", "plugin")
         },
-        f"{site}/rollmill_witness.pth": "import rollmill_witness.witness\n",
-        f"{site}/rollmill_witness-1.dist-info/METADATA": "Name: rollmill-witness\nVersion: 1\n",
-        f"{site}/rollmill_witness-1.dist-info/entry_points.txt": plugins,
+        f"{site}/rollmill_recorder.pth": "import rollmill_recorder.recorder\n",
+        f"{site}/rollmill_recorder-1.dist-info/METADATA": "Name: rollmill-recorder\nVersion: 1\n",
+        f"{site}/rollmill_recorder-1.dist-info/entry_points.txt": plugins,
     }
     return {name: File(REGULAR, text.encode()) for name, text in texts.items()}
 
@@ -169,3 +173,75 @@ def _read_log(path: Path) -> bytes:
         return path.read_bytes() if path.stat().st_size <= MAX_LOG_BYTES else b""
     except PermissionError:
         return b""
+
+
+# Tests that were killed from outside say nothing of a patch, unlike those that a patch killed.
+#
+# No process learns who sent it SIGKILL. But a patch does the same again, and nothing once it is left out.
+
+RUNS = 3
+_CODES = {
+    128 + each for each in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGKILL, signal.SIGTERM)
+}
+_SHELL_REPORT = re.compile(r"(?:^|\d +|\] )(?:Killed|Terminated|Hangup)\b", re.M)
+# What Python, xdist, Go and make say of a child that was killed.
+_CHILD_REPORT = re.compile(
+    r"SIG(?:KILL|TERM)|KeyboardInterrupt|crashed while running|signal: (?:killed|terminated)|Error 1(?:37|43)"
+    r"|(?<![\w.])-(?:9|15) [=!]= 0|0 [=!]= -(?:9|15)\b"
+)
+
+
+def undisturbed(
+    task: BashTask, run: Callable[[str], TestRun], patch: str, passes: Callable[[TestRun], bool]
+) -> TestRun:
+    """A run of the patch that nothing outside ended. `run` takes a patch."""
+    short_of_memory = 0
+    for attempt in range(1, RUNS + 1):
+        earlier = _kills_for_memory()
+        tested = run(patch)
+        starved = _kills_for_memory() > earlier
+        # In a pipe, a Python that is killed before its tests begin leaves an exit status of 0.
+        sound = tested.kills or tested.report.had_runner or not tested.report.vanished
+        if tested.ending != "exited" or (sound and passes(tested)):
+            return tested
+        if not _was_killed(tested) and (attempt > 1 or not (starved or _may_have_lost_a_process(tested))):
+            return tested
+        short_of_memory += starved
+    if short_of_memory == RUNS:
+        raise InfrastructureError(
+            f"The kernel killed the tests of task {task.task_id} {RUNS} times for lack of memory. "
+            "Give the job more memory or fewer cores, or lower `sandbox.memory_mb`."
+        )
+    control = run("") if patch else tested
+    if _was_killed(control) and not (control.kills or control.report.signalled):
+        raise InfrastructureError(
+            f"The tests of task {task.task_id} were killed {RUNS} times in a row, even without a patch. "
+            "Stop what kills them, and run again. If they kill themselves, remove the task."
+        )
+    return tested
+
+
+def _was_killed(tested: TestRun) -> bool:
+    reported = (tested.report.vanished or tested.code != 0) and _SHELL_REPORT.search(tested.output)
+    return tested.ending == "exited" and (
+        tested.code in _CODES or bool(reported and not _ran_through(tested))
+    )
+
+
+def _ran_through(tested: TestRun) -> bool:
+    return tested.report.had_runner and tested.report.finished
+
+
+def _may_have_lost_a_process(tested: TestRun) -> bool:
+    """Enough to run the tests once more, though a patch or a test can give the same signs."""
+    return tested.report.vanished or any(
+        each.search(tested.output) for each in (_SHELL_REPORT, _CHILD_REPORT)
+    )
+
+
+def _kills_for_memory() -> int:
+    """On this machine since it started, those for a control group's limit included."""
+    with suppress(OSError):
+        if count := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.M):
+            return int(count[1])
+    return 0

@@ -1,4 +1,38 @@
-"""The flags, exclusions and mistakes of SQL tasks, in plain words."""
+"""A task as the SQL environment sees it, and its flags, exclusions and mistakes in plain words."""
+
+from dataclasses import dataclass, field
+
+from rollmill.core.task import TypedTask
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SqlTask(TypedTask):
+    INPUTS = ("schema", "question", "issue", "evidence", "db_id", "ready_prompt")
+    TARGET = ("gold_sql", "other_golds")
+    METADATA = ("db_path", "gold_columns_kept")
+
+    environment: str = "sql"
+    evidence: str = ""
+    schema: str = ""
+    ready_prompt: str | None = None
+    db_id: str | None = None
+    db_path: str | None = None  # absolute
+    gold_sql: str | None = None
+    other_golds: list[str] = field(default_factory=list)  # further queries whose result is right too
+    gold_columns_kept: bool | None = None  # by `schema_text.max_columns`; None where that was not checked
+
+    @property
+    def issue(self) -> str:
+        return self.question
+
+    @property
+    def golds(self) -> list[str]:
+        return [self.gold_sql, *self.other_golds] if self.gold_sql else []
+
+    @property
+    def target_key(self) -> object:
+        return self.golds if self.other_golds else self.gold_sql
+
 
 EXPLANATIONS = {
     "missing_database": "Its database file was not found.",
@@ -14,7 +48,6 @@ EXPLANATIONS = {
     "unstable_gold": "The gold query reads the clock or draws a random number, so its result can change.",
     "broken_alternative": "One of its gold queries fails, so answers are compared with the others alone.",
     "hard_coded": "The answer is right, but its result is written into it and not read from the data.",
-    "heldout_gold": "A held-out task on this database has the same gold query, so it would leak the test.",
     "heldout_sql_shape": "A held-out gold query differs from its own only in values, aliases or spelling.",
     "heldout_database": "A held-out split uses this database too.",
     "wrong_table": "It reads another table in place of one that the gold query reads.",

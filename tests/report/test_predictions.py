@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rollmill.core.config.data import DataSource
 from rollmill.core.plan import Plan
 from rollmill.dag.files import Dag
-from rollmill.environments.sql.predictions.one_line import one_line
+from rollmill.environments.sql.lexer import one_line
 from rollmill.report import Results
 from rollmill.report.predictions import write_predictions
 from support.project import question

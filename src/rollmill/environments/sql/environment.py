@@ -23,9 +23,9 @@ from rollmill.environments.sql.databases import content_digests, locate, mention
 from rollmill.environments.sql.executor import SQLITE_VERSION, Executor
 from rollmill.environments.sql.extraction import final_sql, first_sql, submitted_sql
 from rollmill.environments.sql.grader import Attempt, grade, grading_of, open_probes, suite_of
+from rollmill.environments.sql.lexer import one_line
 from rollmill.environments.sql.messages import Database, Query
 from rollmill.environments.sql.overlap import Overlap
-from rollmill.environments.sql.predictions.one_line import one_line
 from rollmill.environments.sql.preview import describe
 from rollmill.environments.sql.ready_prompts import ReadyPrompts
 from rollmill.environments.sql.task import SqlTask

@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rollmill import TaskRewarder, read_tasks
-from rollmill.environments.sql.overlap import Overlap
+from rollmill.environments.sql.audit import Overlap
 from rollmill.environments.sql.standard import ordering
 
 RULES = ("bird", "spider", "standard")

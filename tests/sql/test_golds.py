@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from rollmill import TaskRewarder, read_tasks
 from rollmill.cli.commands.grade import grade
 from rollmill.core.errors import RollmillError
-from rollmill.environments.sql.golds import alternatives
+from rollmill.environments.sql.rows import alternatives
 from support.shop import SCRIPT, make_database, sql_task
 from support.task_files import write_jsonl
 

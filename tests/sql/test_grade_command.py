@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 from rollmill.cli.commands.grade import grade
 from rollmill.core.errors import InputError
-from rollmill.environments.sql.hardness import spider_hardness
 from rollmill.environments.sql.predictions.reading import read_answers
+from rollmill.environments.sql.syntax import spider_hardness
 from support.shop import ENDLESS, sql_task
 
 QUESTIONS = [

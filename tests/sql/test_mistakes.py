@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from rollmill.environments.sql.mistakes import find_mistakes
-from rollmill.environments.sql.summary import summarise
+from rollmill.environments.sql.rules import summarise
 from rollmill.environments.sql.task import EXPLANATIONS
 from support.shop import numbers, sql_task
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from rollmill.core.config.grading import Grading
 from rollmill.environments.sql import grader, rules
-from rollmill.environments.sql.column_matching import match_in_any_order, match_in_order
 from rollmill.environments.sql.databases import content_digests, locate
 from rollmill.environments.sql.executor import Executor
-from rollmill.environments.sql.summary import summarise
+from rollmill.environments.sql.rules import summarise
+from rollmill.environments.sql.standard import match_in_any_order, match_in_order
 from support.shop import make_database, sql_task
 
 CELLS = st.sampled_from([None, 0, -0.0, 1, 1.0, "1", "", b"1", 0.5, 2**53 + 1, float(2**53), 1e300, "\u02cb"])

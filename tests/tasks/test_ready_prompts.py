@@ -129,7 +129,7 @@ def test_a_hub_data_set_is_downloaded_and_then_works_offline(tmp_path):
     def fetch(name, **variables):
         code = (
             "import sys; from rollmill.core.errors import exit_on_error\n"
-            "from rollmill.environments.sql.prompt_files import fetch_prompt_files\n"
+            "from rollmill.environments.sql.ready_prompts import fetch_prompt_files\n"
             "with exit_on_error(): print(*(path.read_text() for path in fetch_prompt_files(sys.argv[1])))"
         )
         # The hub's client reads its settings when it is imported, hence a process of its own.

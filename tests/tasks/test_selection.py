@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from rollmill import Environment, read_tasks
-from rollmill.environments.sql.shape import sql_shape
+from rollmill.environments.sql.syntax import sql_shape
 from rollmill.rollout.prepare import audit_table
 from support.task_files import CARS, exclude_missing, make_database, prepare, question, write_jsonl
 

@@ -51,9 +51,9 @@ def grade(
 
     from rollmill.core.config.grading import Grading
     from rollmill.core.cores import usable_cores
-    from rollmill.environments.sql.other_engines import refusal
     from rollmill.environments.sql.predictions.reading import read_benchmark, read_pairs
     from rollmill.environments.sql.predictions.verdicts import judge, scorecard, write_verdicts
+    from rollmill.environments.sql.rows import refusal
 
     given = {
         "timeout_s": timeout,

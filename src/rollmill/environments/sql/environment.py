@@ -18,16 +18,15 @@ from rollmill.core.errors import InputError
 from rollmill.core.task import Shown, Task
 from rollmill.environments.base import Environment, Outcome, Session, Step, TaskRow
 from rollmill.environments.sql import rows as reading
-from rollmill.environments.sql.audit import audit
+from rollmill.environments.sql.audit import Overlap, audit
 from rollmill.environments.sql.databases import content_digests, locate, mention_unused_suites
 from rollmill.environments.sql.executor import SQLITE_VERSION, Executor
 from rollmill.environments.sql.extraction import final_sql, first_sql, submitted_sql
 from rollmill.environments.sql.grader import Attempt, grade, grading_of, open_probes, suite_of
 from rollmill.environments.sql.lexer import one_line
 from rollmill.environments.sql.messages import Database, Query
-from rollmill.environments.sql.overlap import Overlap
 from rollmill.environments.sql.preview import describe
-from rollmill.environments.sql.ready_prompts import ReadyPrompts
+from rollmill.environments.sql.ready_prompts import ReadyPrompts, local_prompt_files
 from rollmill.environments.sql.task import SqlTask
 from rollmill.tasks.rows import Row
 
@@ -69,7 +68,9 @@ class SqlEnvironment(Environment):
         return reading.read_task(self._locators[file], row.cells)
 
     def watched_files(self, rows: Sequence[TaskRow]) -> Iterable[Path]:
-        return reading.watched_files(rows[0].source, [row.cells for row in rows], suite=self._grading.suite)
+        source = rows[0].source
+        yield from reading.watched_files(source, [row.cells for row in rows], suite=self._grading.suite)
+        yield from local_prompt_files(source.prompts) if source.prompts else ()
 
     def identity(self, task: Task) -> tuple[str, ...]:
         task = SqlTask.of(task)
@@ -108,7 +109,7 @@ class SqlEnvironment(Environment):
         if not self._grading.suite:
             mention_unused_suites((task.db_path for task in tasks), "`grading: {suite: true}`")
         if spiders := [task for task in tasks if grading_of(task, self._grading).rule == "spider"]:
-            from rollmill.environments.sql.hardness import with_hardness  # which imports sqlglot
+            from rollmill.environments.sql.syntax import with_hardness  # which imports sqlglot
 
             levelled = {task.task_id: task for task in with_hardness(spiders)}
             tasks = [levelled.get(task.task_id, task) for task in tasks]

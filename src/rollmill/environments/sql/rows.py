@@ -1,24 +1,26 @@
-"""A text-to-SQL row as a task. A database that is absent gets the path where it was expected."""
+"""A text-to-SQL row as a task: its gold queries, its database, and the rule of its benchmark.
+
+A database that is absent gets the path where it was expected.
+"""
 
 import itertools
 import json
 import os
+import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rollmill.core.config.data import DataSource
+from rollmill.core.config.grading import Rule
 from rollmill.core.errors import ConfigError
-from rollmill.environments.sql.benchmarks import rule_of_question
 from rollmill.environments.sql.databases import suite_files
-from rollmill.environments.sql.golds import MAX_GOLDS, alternatives
-from rollmill.environments.sql.other_engines import refusal
-from rollmill.environments.sql.prompt_files import local_prompt_files
 from rollmill.environments.sql.read_only import database_files
 from rollmill.environments.sql.schema.descriptions import description_files
 from rollmill.environments.sql.task import SqlTask
-from rollmill.tasks.files import column_key
+from rollmill.tasks.files import Record, column_key
 from rollmill.tasks.rows import QUESTION_COLUMNS, Row, is_blank, printed, suggesting_fields
 
 DATABASE_SUFFIXES = (".sqlite", ".db", ".sqlite3")
@@ -94,7 +96,6 @@ def watched_files(source: DataSource, rows: Sequence[Row], *, suite: bool) -> It
     for database in map(Path, filter(os.path.isfile, databases)):
         yield from (*map(Path, database_files(database)), *description_files(database))
         yield from map(Path, suite_files(str(database)) if suite else ())
-    yield from local_prompt_files(source.prompts) if source.prompts else ()
 
 
 def _is_parse_tree(value: Any) -> bool:
@@ -191,3 +192,143 @@ def _folded(name: str) -> str:
 def _absolute(file: Path) -> str:
     """A linked database keeps its own name and folder, where its descriptions are."""
     return str(Path(os.path.realpath(file.parent), file.name))
+
+
+# One task's gold queries, where its file gives several in one text.
+
+MAX_GOLDS = 255  # every choice of eight columns
+
+
+def alternatives(text: str) -> Iterable[str]:
+    """`a; b` is either query. `{x, y}` is any choice of those columns, and `{}` repeats the last choice."""
+    if "{" not in text and ";" not in text.rstrip("; \t\r\n"):
+        return [text]
+    statements = list(_statements(text))
+    if len(statements) < 2 and all(len(pieces) == 1 for pieces in statements):
+        return [text]
+    return itertools.chain.from_iterable(map(_choices, statements))
+
+
+def _statements(text: str) -> Iterator[list[str | list[str]]]:
+    """Each as pieces of text and, for each pair of braces, the list of its columns."""
+    from rollmill.environments.sql.syntax import marks
+
+    pieces: list[str | list[str]] = []
+    columns: list[str] | None = None
+    start, depth, is_blank = 0, 0, True
+    for mark, at in [*marks(text), (";", len(text))]:
+        depth += (mark == "(") - (mark == ")")
+        if mark == "{" and columns is None:
+            pieces.append(text[start:at])
+            columns, start, depth = [], at + 1, 0
+        elif columns is not None and depth == 0 and mark in (",", "}"):
+            columns += filter(None, [text[start:at].strip()])
+            start = at + 1
+            if mark == "}":
+                pieces.append(columns)
+                columns = None
+        elif mark == ";":
+            if columns is not None:  # never closed, which SQLite will report
+                yield [text]
+                return
+            if not is_blank:
+                yield [*pieces, text[start:at]]
+            pieces, start = [], at + 1
+        is_blank = mark == ";"
+
+
+def _choices(pieces: list[str | list[str]]) -> Iterator[str]:
+    lists = [piece for piece in pieces if isinstance(piece, list) and piece]
+    for chosen in itertools.product(*map(_subsets, lists)):
+        remaining, latest, parts = iter(chosen), "{}", []
+        for piece in pieces:
+            if isinstance(piece, list) and piece:
+                latest = next(remaining)
+            parts.append(piece if isinstance(piece, str) else latest)
+        yield "".join(parts).strip()
+
+
+def _subsets(columns: list[str]) -> list[str]:
+    """The fullest first, as that query is the one that is shown and taught."""
+    sizes = range(len(columns), 0, -1)
+    subsets = (", ".join(subset) for size in sizes for subset in itertools.combinations(columns, size))
+    return list(itertools.islice(subsets, MAX_GOLDS + 1))  # enough to be refused
+
+
+# Recognises the databases that are not SQLite, to refuse them by name.
+
+_URL = re.compile(r"(postgres(?:ql)?|mysql|mariadb|mssql|oracle|snowflake|bigquery|duckdb)(?:\+\w+)?:/", re.I)
+_DUCKDB_MARK = slice(8, 12)
+_WAY_OUT = (
+    "The `sql` environment runs only SQLite files. Convert it, or write an environment of your own "
+    "(the `environments` key; see docs/environments.md) that runs the queries there."
+)
+
+
+def refusal(place: Path) -> str | None:
+    """The rest of a sentence about it. A URL is never repeated, as it may hold a password."""
+    if url := _URL.search(str(place)):
+        return f"is a {'PostgreSQL' if url[1].lower().startswith('postgres') else url[1]} URL. {_WAY_OUT}"
+    if os.path.isfile(place):  # noqa: PTH113, never raises
+        with suppress(OSError), place.open("rb") as file:
+            if file.read(_DUCKDB_MARK.stop)[_DUCKDB_MARK] == b"DUCK":
+                return f"is {place}, a DuckDB file. {_WAY_OUT}"
+    return None
+
+
+# Tells a row of BIRD's or Spider's files from anyone else's, so that it gets its benchmark's rule.
+
+_BIRD_FIELDS = frozenset({"db_id", "question", "evidence", "SQL"})
+_BIRD_DEV = frozenset(
+    """
+    california_schools card_games codebase_community debit_card_specializing european_football_2 financial
+    formula_1 student_club superhero thrombosis_prediction toxicology
+    """.split()  # noqa: SIM905
+)
+_SPIDER = frozenset(
+    """
+    academic activity_1 aircraft allergy_1 apartment_rentals architecture assets_maintenance baseball_1
+    battle_death behavior_monitoring bike_1 body_builder book_2 browser_web candidate_poll car_1 chinook_1
+    cinema city_record climbing club_1 coffee_shop college_1 college_2 college_3 company_1 company_employee
+    company_office concert_singer county_public_safety course_teach cre_Doc_Control_Systems
+    cre_Doc_Template_Mgt cre_Doc_Tracking_DB cre_Docs_and_Epenses cre_Drama_Workshop_Groups cre_Theme_park
+    csu_1 culture_company customer_complaints customer_deliveries customers_and_addresses
+    customers_and_invoices customers_and_products_contacts customers_campaigns_ecommerce
+    customers_card_transactions debate decoration_competition department_management department_store device
+    document_management dog_kennels dorm_1 driving_school e_government e_learning election
+    election_representative employee_hire_evaluation entertainment_awards entrepreneur epinions_1 farm
+    film_rank flight_1 flight_2 flight_4 flight_company formula_1 game_1 game_injury gas_company geo gymnast
+    hospital_1 hr_1 icfp_1 imdb inn_1 insurance_and_eClaims insurance_fnol insurance_policies
+    journal_committee loan_1 local_govt_and_lot local_govt_in_alabama local_govt_mdm machine_repair
+    manufactory_1 manufacturer match_season medicine_enzyme_interaction mountain_photos movie_1 museum_visit
+    music_1 music_2 music_4 musical network_1 network_2 news_report orchestra party_host party_people
+    performance_attendance perpetrator pets_1 phone_1 phone_market pilot_record poker_player product_catalog
+    products_for_hire products_gen_characteristics program_share protein_institute race_track railway
+    real_estate_properties restaurant_1 restaurants riding_club roller_coaster sakila_1 scholar school_bus
+    school_finance school_player scientist_1 ship_1 ship_mission shop_membership singer small_bank_1
+    soccer_1 soccer_2 solvency_ii sports_competition station_weather store_1 store_product storm_record
+    student_1 student_assessment student_transcripts_tracking swimming theme_gallery
+    tracking_grants_for_research tracking_orders tracking_share_transactions tracking_software_problems
+    train_station tvshow twitter_1 university_basketball voter_1 voter_2 wedding wine_1 workshop_paper
+    world_1 wrestler wta_1 yelp
+    """.split()  # noqa: SIM905
+)
+
+
+def rule_of_question(record: Record, db_path: str) -> Rule:
+    """A copy that has lost some fields is known by one that is left, together with its database."""
+    fields = record.by_key()
+    if "querytoks" in fields or isinstance(fields.get("sql"), dict):
+        return "spider"
+    if record.fields.keys() >= _BIRD_FIELDS:
+        return "bird"
+    rule = rule_of_database(db_path)
+    return rule if {"bird": "evidence", "spider": "query"}.get(rule) in fields else "standard"
+
+
+def rule_of_database(db_path: str) -> Rule:
+    """For a file of queries without questions. Both benchmarks have a formula_1."""
+    name, described = Path(db_path).stem, Path(db_path).with_name("database_description")
+    if name in _BIRD_DEV and (name not in _SPIDER or described.is_dir()):
+        return "bird"
+    return "spider" if name in _SPIDER else "standard"

@@ -27,7 +27,7 @@ from rollmill.environments.sql.messages import (
     WorkerReply,
     WorkerRequest,
 )
-from rollmill.environments.sql.summary import summarise
+from rollmill.environments.sql.rules import summarise
 from rollmill.environments.workers import Channel
 
 Read = TypeVar("Read")

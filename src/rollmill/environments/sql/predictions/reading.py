@@ -11,10 +11,14 @@ from rollmill.core.config.grading import Rule, stored_grading
 from rollmill.core.errors import InputError
 from rollmill.core.progress import say
 from rollmill.environments.reading import read_questions
-from rollmill.environments.sql.benchmarks import rule_of_database, rule_of_question
-from rollmill.environments.sql.extraction import extract_sql
-from rollmill.environments.sql.prose import starts_query
-from rollmill.environments.sql.rows import GOLD_COLUMNS, Locator, gold_queries
+from rollmill.environments.sql.extraction import extract_sql, starts_query
+from rollmill.environments.sql.rows import (
+    GOLD_COLUMNS,
+    Locator,
+    gold_queries,
+    rule_of_database,
+    rule_of_question,
+)
 from rollmill.environments.sql.task import SqlTask
 from rollmill.tasks.files import HEADER_WITHIN_LINES, Record, column_key, read_records
 from rollmill.tasks.replies import REPLY_COLUMNS, StoredReply, match_replies, reply_column, reply_rows
@@ -70,7 +74,7 @@ def read_benchmark(
     tasks = _gold_file_tasks(source) if is_gold_file else list(map(SqlTask.of, read_questions([source])))
     rules = [stored_grading(task.grading).rule or rule_of_database(task.db_path or "") for task in tasks]
     if is_spider or set(rules) == {"spider"}:
-        from rollmill.environments.sql.hardness import with_hardness  # which imports sqlglot
+        from rollmill.environments.sql.syntax import with_hardness  # which imports sqlglot
 
         tasks = with_hardness(tasks)
     predictions = []

@@ -17,7 +17,7 @@ from pathlib import Path
 from rollmill.core.config.models import Model
 from rollmill.core.generation import Request, Sampling
 from rollmill.engines.fetching import fetch_model
-from rollmill.engines.registry import open_engine
+from rollmill.engines.pool import open_engine
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.scripted_server import Reply, ScriptedServer

@@ -13,8 +13,8 @@ from rollmill.core.errors import InfrastructureError
 from rollmill.core.generation import Request, Sampling
 from rollmill.core.ids import digest
 from rollmill.engines.fetching import fetch_model
+from rollmill.engines.pool import open_engine
 from rollmill.engines.protocol import Storage
-from rollmill.engines.registry import open_engine
 from rollmill.engines.server.meter import CostLimitError
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.replies import ToolCall, parse_reply

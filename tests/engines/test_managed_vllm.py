@@ -19,8 +19,8 @@ from rollmill.core.config.models import Model
 from rollmill.core.errors import InfrastructureError
 from rollmill.core.generation import ModelFiles, Request, Sampling
 from rollmill.engines.gpus import lease_gpus, visible_gpus
-from rollmill.engines.registry import open_engine
-from rollmill.engines.vllm.command import slots
+from rollmill.engines.pool import open_engine
+from rollmill.engines.vllm.managed import slots
 from support.fake_vllm import COMMAND, read_journal
 from support.project import Project
 from support.tiny_model import make_tokenizer
@@ -31,7 +31,7 @@ JOB = """
 import asyncio, pathlib, sys
 from rollmill.core.config.models import Model
 from rollmill.core.generation import ModelFiles
-from rollmill.engines.registry import open_engine
+from rollmill.engines.pool import open_engine
 
 async def main(model):
     files = ModelFiles(folder=model.model, fingerprint="")
@@ -228,7 +228,7 @@ def test_a_killed_job_frees_its_gpus(station, ending):
     assert asyncio.run(lease_both()) == []
 
 
-def test_the_job_cleans_up_after_a_killed_warden(station):
+def test_the_job_cleans_up_after_a_killed_supervisor(station):
     async def main():
         async with station.open(station.model()):
             os.kill(station.events("start")[0]["parent"], signal.SIGKILL)

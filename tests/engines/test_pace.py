@@ -10,8 +10,7 @@ import pytest
 from rollmill.core.config.models import Model
 from rollmill.core.errors import InfrastructureError
 from rollmill.engines.server import dispatch, pace
-from rollmill.engines.server.transport import Busy
-from rollmill.engines.server.wire import Refusal
+from rollmill.engines.server.transport import Busy, Refusal
 
 ROUND_TRIP_S = 0.005
 IN_FLIGHT = 384

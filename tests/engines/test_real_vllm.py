@@ -11,7 +11,7 @@ from rollmill.core.config.models import Model
 from rollmill.core.generation import Request, Sampling
 from rollmill.engines.fetching import fetch_model
 from rollmill.engines.gpus import visible_gpus
-from rollmill.engines.registry import open_engine
+from rollmill.engines.pool import open_engine
 
 COMMAND = os.environ.get("ROLLMILL_VLLM_COMMAND")
 pytestmark = [pytest.mark.opt_in, pytest.mark.skipif(not COMMAND, reason="ROLLMILL_VLLM_COMMAND is not set")]

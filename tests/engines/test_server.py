@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from rollmill.core.config.models import Model
 from rollmill.core.errors import InfrastructureError
 from rollmill.core.generation import Completion, ModelFiles, Request, Sampling
-from rollmill.engines.registry import open_engine
-from rollmill.engines.server import wire
-from rollmill.engines.server.routing import Router, proxy_for
-from rollmill.engines.server.transport import Busy
+from rollmill.engines.pool import open_engine
+from rollmill.engines.server import client
+from rollmill.engines.server.dispatch import Router
+from rollmill.engines.server.transport import Busy, Fault, Refusal, proxy_for
 from support.scripted_server import LOGPROB, Reply, ScriptedServer
 from support.tiny_model import make_tokenizer
 
@@ -222,12 +222,12 @@ def test_a_server_that_wants_room_for_max_tokens_still_gives_a_short_reply():
     ],
 )
 def test_each_servers_wording_of_an_overflow_is_known(message, may_fit, limit):
-    refusal = wire.Refusal.read(400, json.dumps({"object": "error", "message": message}).encode())
+    refusal = Refusal.read(400, json.dumps({"object": "error", "message": message}).encode())
     assert (refusal.overflows, refusal.prompt_may_fit, refusal.context_length) == (True, may_fit, limit)
 
 
 def test_a_context_that_other_requests_filled_is_no_outcome():
-    refusal = wire.Refusal(500, "Context size has been exceeded.")
+    refusal = Refusal(500, "Context size has been exceeded.")
     assert refusal.crowded and not refusal.overflows
 
 
@@ -293,7 +293,7 @@ def test_refusals_for_a_quota_use_up_no_retries():
     ("header", "seconds"), [("3", 3), ("0.5", 0.5), ("soon", 0), ("Fri, 31 Dec 2100 23:59:59 GMT", 120)]
 )
 def test_retry_after_is_read_in_each_form(header, seconds):
-    assert Busy(wire.Refusal(429, ""), header).wait_s == seconds
+    assert Busy(Refusal(429, ""), header).wait_s == seconds
 
 
 def test_waiting_in_a_moving_queue_is_not_a_stall():
@@ -406,8 +406,8 @@ JSON = st.recursive(
 
 @given(st.binary() | JSON.map(lambda value: json.dumps(value).encode()) | st.just(b'{"x":' * 100_000))
 def test_any_bytes_are_completions_or_a_fault(content):
-    with suppress(wire.Fault):
-        assert len(wire.read_completions(content, 1)) == 1
-    assert isinstance(wire.read_cards(content), list)
-    assert isinstance(wire.read_capacity(content), wire.Capacity)
-    assert str(wire.Refusal.read(400, content)).isprintable()
+    with suppress(Fault):
+        assert len(client.read_completions(content, 1)) == 1
+    assert isinstance(client.read_cards(content), list)
+    assert isinstance(client.read_capacity(content), client.Capacity)
+    assert str(Refusal.read(400, content)).isprintable()

@@ -10,7 +10,7 @@ from rollmill.core.config.models import Model
 from rollmill.core.errors import InfrastructureError, InputError
 from rollmill.core.generation import Request, Sampling
 from rollmill.engines.fetching import fetch_model
-from rollmill.engines.registry import open_engine
+from rollmill.engines.pool import open_engine
 from support.tiny_model import make_tiny_model, make_tokenizer
 
 GREEDY = Sampling(temperature=0, max_tokens=12)
@@ -89,7 +89,7 @@ def test_every_packed_architecture_and_some_others_match_the_model(tmp_path, sub
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    from rollmill.engines.local.packed import ARCHITECTURES
+    from rollmill.engines.local.runners import ARCHITECTURES
 
     sizes = {"vocab_size": 448, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
@@ -221,7 +221,7 @@ def test_a_gpu_that_was_asked_for_is_not_silently_a_cpu(tiny, monkeypatch):
 def test_tokens_are_drawn_in_proportion(settings, expected):
     import torch
 
-    from rollmill.engines.local.group import Distribution
+    from rollmill.engines.local.decoding import Distribution
 
     distribution = Distribution(
         torch.tensor([0.1, 0.5, 0.15, 0.25]).log(), Sampling(max_tokens=1, **settings)

@@ -65,7 +65,7 @@ def test_torch_without_its_packed_products_is_refused(monkeypatch):
     torch = pytest.importorskip("torch")
     if not torch.backends.mkldnn.is_available():
         pytest.skip("this build of torch has no oneDNN")
-    from rollmill.engines.local.loading import prepack_linear_layers
+    from rollmill.engines.local.decoding import prepack_linear_layers
 
     monkeypatch.setattr(torch.ops, "mkldnn", SimpleNamespace())
     with refusal("torch", "_reorder_linear_weight"):

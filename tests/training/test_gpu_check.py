@@ -52,7 +52,7 @@ def test_a_missing_package_is_named_and_nothing_is_installed(tmp_path):
 
 @pytest.mark.slow
 def test_each_kind_of_check_catches_its_fault(tmp_path, monkeypatch):
-    from rollmill.engines.local.packed import _Memory
+    from rollmill.engines.local.runners import _Memory
     from rollmill.gpu_check import sampling, training
     from rollmill.gpu_check.sampling import CheckError
     from rollmill.training import fit

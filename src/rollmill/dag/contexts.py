@@ -11,7 +11,7 @@ import msgspec
 
 from rollmill.core.plan import Plan
 from rollmill.core.progress import say
-from rollmill.engines.registry import known_context_length
+from rollmill.engines.pool import known_context_length
 from rollmill.store.atomic import write_text
 from rollmill.store.layout import Layout
 

@@ -1,8 +1,13 @@
-"""The engines of one job. Stages that share a model share its engine, which starts at its first request."""
+"""The engines of one job. Stages that share a model share its engine, which starts at its first request.
+
+An engine's module is imported only when it is opened.
+"""
 
 import asyncio
+import sys
 from collections.abc import Coroutine, Sequence
-from contextlib import AsyncExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -11,7 +16,6 @@ from rollmill.core.config.models import Model
 from rollmill.core.generation import ModelFiles
 from rollmill.engines.gpus import Lease, lease_gpus, place_on_gpus, visible_gpus
 from rollmill.engines.protocol import Engine, Storage
-from rollmill.engines.registry import open_engine
 
 Value = TypeVar("Value")
 
@@ -100,3 +104,45 @@ class EnginePool:
             engine: replace(lease, devices=[lease.devices[gpu] for gpu in place])
             for engine, place in zip(engines, places, strict=True)
         }
+
+
+def open_engine(
+    model: Model,
+    files: ModelFiles,
+    *,
+    log: Path,
+    threads: int,
+    lease: Lease | None = None,
+    storage: Storage | None = None,
+) -> AbstractAsyncContextManager[Engine]:
+    """Entering loads or reaches the model. A managed server appends its output to `log`.
+
+    Without a `lease`, the engine waits for GPUs of its own. Without `storage`, it keeps nothing.
+    """
+    match model.engine:
+        case "server" if model.is_chat:
+            from rollmill.engines.server.chat import open_chat
+
+            return open_chat(model, files.fingerprint, storage)
+        case "server":
+            from rollmill.engines.server.client import open_server
+
+            return open_server(model, files.folder)
+        case "vllm":
+            from rollmill.engines.vllm.managed import open_vllm
+
+            return open_vllm(model, files, log, lease)
+        case _:
+            from rollmill.engines.local.engine import open_transformers
+
+            return open_transformers(model, files, threads, lease)
+
+
+def known_context_length(model: Model) -> int | None:
+    """It opens no engine. 0 for a server whose length nothing states, and None for one that is down."""
+    if model.engine != "server":
+        return model.context_length or sys.maxsize  # the model's own limit, which nothing exceeds
+    from rollmill.engines.server.client import ask_context_length
+
+    with ThreadPoolExecutor(1) as thread:  # the caller's may be running an event loop
+        return thread.submit(asyncio.run, ask_context_length(model)).result()

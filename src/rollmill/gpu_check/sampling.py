@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from rollmill.core.config.models import Model
 from rollmill.core.generation import Completion, ModelFiles, Request, Sampling
-from rollmill.engines.registry import open_engine
+from rollmill.engines.pool import open_engine
 from rollmill.gpu_check.tiny_model import PAD, make_tiny_model
 from rollmill.prompts.renderer import Renderer
 

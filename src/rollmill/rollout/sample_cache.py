@@ -18,7 +18,7 @@ from rollmill.core.generation import Completion
 from rollmill.core.ids import digest
 from rollmill.core.records import Prompt
 from rollmill.core.task import Task
-from rollmill.engines.registry import known_context_length
+from rollmill.engines.pool import known_context_length
 from rollmill.environments.base import Environment, defines
 from rollmill.environments.blame import blaming
 from rollmill.environments.episode_code import episode_code

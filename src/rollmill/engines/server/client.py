@@ -1,33 +1,196 @@
-"""The engine for running servers. It shapes each request to what the server takes."""
+"""The engine for running servers: what `/v1/completions` is sent and answers, and the client that shapes
+each request to what its server takes. The client of a chat API builds on this one.
+"""
 
 import asyncio
 import time
 from bisect import bisect_left
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+import msgspec
+
 from rollmill.core.config.models import Model
 from rollmill.core.errors import ConfigError, InfrastructureError, RefusedPromptError, suggest
-from rollmill.core.generation import Completion, Request, Sampling
+from rollmill.core.generation import Completion, FinishReason, Request, Sampling
 from rollmill.core.progress import say
 from rollmill.engines.availability import api_key
-from rollmill.engines.server import wire
 from rollmill.engines.server.dispatch import Dispatcher
-from rollmill.engines.server.routing import Server, pause_s
-from rollmill.engines.server.transport import Busy, allow_connections
-from rollmill.engines.server.wire import Blank, Capacity, Fault, Refusal
+from rollmill.engines.server.transport import (
+    Blank,
+    Busy,
+    Fault,
+    Refusal,
+    Server,
+    allow_connections,
+    expected,
+    parsed,
+    pause_s,
+)
 from rollmill.prompts.renderer import Renderer
 
+# A server fills any field that a request leaves out from the model's own generation config.
+_NEUTRAL = {
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "add_special_tokens": False,
+    # Otherwise a stop string that is a special token never matches, and the text strays from the ids.
+    "skip_special_tokens": False,
+    "spaces_between_special_tokens": False,
+    "return_token_ids": True,
+}
+_FINISH_REASONS: dict[str | None, FinishReason] = {"stop": "stop", "eos_token": "stop", "length": "length"}
 USUAL_SLOTS = 256  # vLLM's, which does not say how many it has
 REQUESTS_PER_SLOT = 1.5  # so that one always waits
 FIRST_CONTACT_S, BRIEF_PATIENCE_S = 15.0, 10.0
 BLANKS_TO_BELIEVE = 3
 ONE_TOKEN = Sampling(temperature=0, max_tokens=1)
+MOST_STOPS = 4  # that vLLM and OpenAI take in a request
 
 Decode = Callable[[Sequence[int]], str]
+
+
+class _Logprobs(msgspec.Struct, gc=False):
+    token_logprobs: list[float | None] | None = None
+
+
+class _Choice(msgspec.Struct, gc=False):
+    text: str
+    index: int = 0
+    finish_reason: str | None = None
+    token_ids: list[int] | None = None
+    logprobs: _Logprobs | None = None
+
+
+class Usage(msgspec.Struct, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    total_tokens: int | None = None
+
+
+class _Answer(msgspec.Struct, gc=False):
+    choices: list[_Choice]
+    usage: Usage | None = None
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
+class Card(msgspec.Struct):
+    """One model of `/v1/models`."""
+
+    id: str
+    owned_by: str | None = None
+    max_model_len: int | None = None
+
+
+class _Cards(msgspec.Struct):
+    data: list[Card]
+
+
+class _LlamaSlot(msgspec.Struct):
+    n_ctx: int | None = None
+
+
+class _Settings(msgspec.Struct):
+    total_slots: int | None = None
+    default_generation_settings: _LlamaSlot | None = None
+    max_running_requests: int | None = None
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a server says of itself."""
+
+    slots: int | None = None  # samples decoded at once
+    context_length: int | None = None
+    most_n: int | None = None
+
+
+# By a card's `owned_by`. vLLM has no such route.
+SETTINGS_ROUTES = {"llamacpp": "/props", "sglang": "/get_server_info"}
+
+
+def request_body(request: Request, served_name: str, *, logprobs: bool) -> dict[str, Any]:
+    sampling = request.sampling
+    return {
+        "model": served_name,
+        "prompt": request.prompt,
+        "n": request.n,
+        "seed": request.seed,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": sampling.top_k or -1,
+        "max_tokens": sampling.max_tokens,
+        "stop": sampling.stop[:MOST_STOPS],
+        "logprobs": 0 if logprobs else None,
+        **_NEUTRAL,
+    }
+
+
+def read_completions(content: bytes, n: int, *, trust_blanks: bool = False) -> list[Completion]:
+    answer = expected(content, _Answer, "completions")
+    if len(answer.choices) != n:
+        raise Fault(f"sent {len(answer.choices)} choices for a request of {n}")
+    completions = []
+    for choice in sorted(answer.choices, key=lambda choice: choice.index):
+        if choice.finish_reason not in _FINISH_REASONS:
+            raise Fault(f"ended a reply with the finish reason {choice.finish_reason!r}")
+        if not choice.text:
+            counted = _tokens_counted(choice, answer)
+            if counted == 0:
+                raise Fault("sent a reply with no text and no tokens")
+            if counted is None and not trust_blanks:
+                raise Blank("sent a reply with no text")
+        completions.append(
+            Completion(
+                text=choice.text,
+                finish_reason=_FINISH_REASONS[choice.finish_reason],
+                token_ids=choice.token_ids,
+                logprobs=_aligned_logprobs(choice),
+                prompt_tokens=answer.usage.prompt_tokens if answer.usage else None,
+            )
+        )
+    return completions
+
+
+def _tokens_counted(choice: _Choice, answer: _Answer) -> int | None:
+    """A model that ends its turn at once has still sampled a token."""
+    if choice.token_ids is not None:
+        return len(choice.token_ids)
+    total = answer.usage.completion_tokens if answer.usage else None
+    return total if total == 0 or len(answer.choices) == 1 else None
+
+
+def _aligned_logprobs(choice: _Choice) -> list[float] | None:
+    """One for each token id, or none at all."""
+    given = choice.logprobs.token_logprobs if choice.logprobs else None
+    if given is None or choice.token_ids is None or len(given) != len(choice.token_ids) or None in given:
+        return None
+    return given  # type: ignore[return-value]
+
+
+def read_tokens(content: bytes) -> list[int] | None:
+    """None for another server's route of the same name: llama.cpp's ignores messages and answers nothing."""
+    return (parsed(content, _Tokens) or _Tokens([])).tokens or None
+
+
+def read_cards(content: bytes) -> list[Card]:
+    return (parsed(content, _Cards) or _Cards([])).data
+
+
+def read_capacity(content: bytes) -> Capacity:
+    settings = parsed(content, _Settings) or _Settings()
+    if slot := settings.default_generation_settings:
+        # llama.cpp refuses an `n` above its slots, and can crash when the prompt of any group overflows.
+        return Capacity(settings.total_slots, slot.n_ctx, most_n=1)
+    return Capacity(settings.max_running_requests)
 
 
 def client_for(model: Model, folder: str | None = None) -> "Client":
@@ -72,6 +235,9 @@ class Client:
     async def complete(self, request: Request) -> list[Completion]:
         if request.n > 1 and not request.sampling.temperature:  # vLLM refuses to repeat a greedy reply
             return await self.complete(replace(request, n=1)) * request.n
+        return await self._draw(request)
+
+    async def _draw(self, request: Request) -> list[Completion]:
         while True:
             if (most := self._most_n) and request.n > most:
                 return await self._in_parts(request, most)
@@ -82,7 +248,7 @@ class Client:
                 if isinstance(answer, Refusal) and answer.prompt_may_fit:
                     server, answer = await self._ask_for_what_fits(request, answer)
             if not isinstance(answer, Refusal):
-                stops = request.sampling.stop[wire.MOST_STOPS :]
+                stops = request.sampling.stop[MOST_STOPS:]
                 return [cut_at_stops(each, stops, self._decode) for each in answer] if stops else answer
             if answer.overflows:
                 return [Completion(text="", finish_reason="context")] * request.n
@@ -92,7 +258,7 @@ class Client:
 
     async def tokenize(self, body: dict[str, Any]) -> list[int] | None:
         named = {"model": self._name, **body}
-        server, answer = await self._dispatcher.post("/tokenize", named, "", wire.read_tokens)
+        server, answer = await self._dispatcher.post("/tokenize", named, "", read_tokens)
         if not isinstance(answer, Refusal):
             return answer
         if answer.status in (404, 405, 501):
@@ -130,8 +296,8 @@ class Client:
         """Empty where the server does not say. Raises `Fault` where it is not up."""
         return [card.id for card in await self._cards(server)]
 
-    async def _cards(self, server: Server) -> list[wire.Card]:
-        return wire.read_cards(await self._get(server, f"{self._model.route_prefix}/models"))
+    async def _cards(self, server: Server) -> list[Card]:
+        return read_cards(await self._get(server, f"{self._model.route_prefix}/models"))
 
     async def _get(self, server: Server, route: str) -> bytes:
         patience_s = min(self._model.timeout_s, FIRST_CONTACT_S)
@@ -156,9 +322,9 @@ class Client:
             say(f"{server.url} does not list the model '{self._name}'. {suggest(self._name, names[:20])}")
         card = next((card for card in cards if card.id == self._name), cards[0])
         capacity = Capacity()
-        if route := wire.SETTINGS_ROUTES.get(card.owned_by or ""):
+        if route := SETTINGS_ROUTES.get(card.owned_by or ""):
             with suppress(Fault):
-                capacity = wire.read_capacity(await self._get(server, route))
+                capacity = read_capacity(await self._get(server, route))
         return replace(capacity, context_length=capacity.context_length or card.max_model_len)
 
     async def _in_parts(self, request: Request, most: int) -> list[Completion]:
@@ -169,12 +335,12 @@ class Client:
         return [completion for part in await asyncio.gather(*parts) for completion in part]
 
     async def _ask(self, request: Request) -> tuple[Server, list[Completion] | Refusal]:
-        body = wire.request_body(request, self._name, logprobs=self._model.logprobs)
+        body = request_body(request, self._name, logprobs=self._model.logprobs)
         post = partial(self._dispatcher.post, "/v1/completions", body, request.prompt)
         for _ in range(BLANKS_TO_BELIEVE - 1):
             with suppress(Blank):
-                return await post(partial(wire.read_completions, n=request.n))
-        return await post(partial(wire.read_completions, n=request.n, trust_blanks=True))
+                return await post(partial(read_completions, n=request.n))
+        return await post(partial(read_completions, n=request.n, trust_blanks=True))
 
     async def _ask_for_what_fits(
         self, request: Request, refusal: Refusal
@@ -184,13 +350,12 @@ class Client:
         if isinstance(answer, Refusal):
             return server, answer
         limit, used = refusal.context_length or self.context_length, answer[0].prompt_tokens
-        room = request.sampling.max_tokens
+        allowed = request.sampling.max_tokens
         sizes = [limit - used, limit - used - 1] if limit and used else []  # SGLang keeps one token spare
-        for size in [*sizes, *(room >> halvings for halvings in range(1, room.bit_length()))]:
-            if 0 < size < room:
-                room = size
-                shorter = replace(request, sampling=replace(request.sampling, max_tokens=room))
-                server, answer = await self._ask(shorter)
+        for size in [*sizes, *(allowed >> halvings for halvings in range(1, allowed.bit_length()))]:
+            if 0 < size < allowed:
+                allowed = size
+                server, answer = await self._ask(shortened(request, allowed))
                 if not (isinstance(answer, Refusal) and answer.prompt_may_fit):
                     return server, answer
         return server, refusal
@@ -211,6 +376,10 @@ class Client:
                     hint = f" Correct `served_name`. {suggest(self._name, names[:20])}"
         kind = RefusedPromptError if refusal.status in (400, 413, 422, 451) else InfrastructureError
         return kind(f"{server.url} {refusal}.{hint}")
+
+
+def shortened(request: Request, max_tokens: int) -> Request:
+    return replace(request, sampling=replace(request.sampling, max_tokens=max_tokens))
 
 
 def cut_at_stops(reply: Completion, stops: Sequence[str], decode: Decode | None) -> Completion:

@@ -1,4 +1,4 @@
-"""Gets a request answered: routed, paced and sent again."""
+"""Gets a request answered: routed to one of several servers, paced and sent again."""
 
 import asyncio
 import random
@@ -14,15 +14,57 @@ from rollmill.core.errors import InfrastructureError, RefusedPromptError
 from rollmill.core.progress import REPORT_EVERY_S, say
 from rollmill.engines.in_flight import see_through
 from rollmill.engines.server.pace import Permit
-from rollmill.engines.server.routing import Router, Server, pause_s
-from rollmill.engines.server.transport import Busy, Silent, Transport
-from rollmill.engines.server.wire import Blank, Fault, Refusal
+from rollmill.engines.server.transport import (
+    Blank,
+    Busy,
+    Fault,
+    Refusal,
+    Server,
+    Silent,
+    Transport,
+    pause_s,
+    proxy_for,
+)
 
+PREFIX_CHARACTERS, PREFIX_TOKENS = 2048, 512
+PREFIXES_REMEMBERED = 100_000
+# A server keeps its prefix until it holds this much more than the idlest one does.
+IMBALANCE_RATIO, IMBALANCE_REQUESTS = 1.25, 2
 HEALTH_TIMEOUT_S = 15.0
 LONGEST_STRETCH = 8  # of `timeout_s`, for a server that is alive
 QUOTA_WAIT_S = 15.0  # for each of `retries`, so that the default outlasts a quota by the minute
 UNPRICED_WAIT_S = 10.0  # for an answer that nobody awaits any more, unless a chat API charges for it
 T = TypeVar("T")
+
+
+class Router:
+    """Prompts arrive sorted, so a new one shares most with the one before; a later turn, with its first."""
+
+    def __init__(self, urls: Sequence[str]) -> None:
+        self.servers = [Server(url, proxy_for(url)) for url in urls]
+        self._latest = self.servers[0]
+        self._homes: dict[int, Server] = {}
+
+    def choose(self, prompt: str | list[int], tried: Sequence[Server] = ()) -> Server:
+        if len(self.servers) == 1:
+            return self._latest
+        now = time.monotonic()
+        # A server that keeps failing is tried with one request at a time.
+        working = [s for s in self.servers if s.benched_until <= now and not (s.failures and s.in_flight)]
+        usable = [s for s in working if s not in tried] or working
+        usable = usable or [min(self.servers, key=lambda server: (tried.count(server), server.failures))]
+        prefix = hash(prompt[:PREFIX_CHARACTERS] if isinstance(prompt, str) else (*prompt[:PREFIX_TOKENS],))
+        server = self._homes.get(prefix, self._latest)
+        idlest = min(usable, key=lambda server: server.in_flight)
+        if (
+            server not in usable
+            or server.in_flight >= idlest.in_flight * IMBALANCE_RATIO + IMBALANCE_REQUESTS
+        ):
+            server = idlest
+        if len(self._homes) >= PREFIXES_REMEMBERED:
+            self._homes.clear()
+        self._homes[prefix] = self._latest = server
+        return server
 
 
 class Dispatcher:

@@ -1,22 +1,145 @@
-"""One HTTP exchange, with every way that it can go wrong turned into a `Fault` or a `Refusal`."""
+"""One HTTP exchange with a server. Every way that it can go wrong becomes a `Fault` or a `Refusal`."""
 
 import asyncio
 import contextlib
+import ipaddress
 import re
 import resource
 import time
-from dataclasses import replace
+import urllib.request
+from dataclasses import dataclass, field, replace
 from email.utils import parsedate_to_datetime
+from typing import TypeVar
+from urllib.parse import urlsplit
 
 import aiohttp
+import msgspec
 
-from rollmill.engines.server.routing import Server
-from rollmill.engines.server.wire import Fault, Refusal, holds_only_an_error
+from rollmill.engines.server.pace import Pace
+
+Shape = TypeVar("Shape")
 
 CONNECT_TIMEOUT_S = 30
 KEEPALIVE_S = 4  # vLLM closes a connection after 5 idle seconds
 SPARE_FILES = 512
 LONGEST_WAIT_S = 120.0
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 30.0
+_OVERFLOW = re.compile(
+    "|".join(
+        [
+            "context (length|size|window)",  # vLLM, SGLang and llama.cpp
+            "maximum model length",  # vLLM's engine
+            r"maximum allowed length \(\d+ tokens",  # SGLang's scheduler
+            "max_tokens must be at least 1",  # vLLM, when a prompt fills the context exactly
+            "prompt is too long|input token count.* exceeds|maximum prompt length",  # hosted models
+        ]
+    ),
+    re.IGNORECASE,
+)
+_BLAMES_REPLY = re.compile(r"(in|for) the completion|'max_tokens'.* is too large|[1-9]\d* output tokens")
+_CONTEXT_LENGTH = re.compile(r"context length (?:is|of)(?: only)? (\d+)")
+_BLAMES_N = re.compile(r"(?<![\w\\])n\b|n_cmpl|number of slots")
+# llama.cpp's slots share one context, which the samples in flight can fill between them.
+_CROWDED = "Context size has been exceeded"
+_UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+MESSAGE_CHARACTERS = 400
+
+
+@dataclass(eq=False, slots=True)
+class Server:
+    url: str
+    proxy: str | None
+    pace: Pace = field(default_factory=Pace)
+    in_flight: int = 0  # with those that its pace holds back
+    answered_at: float = 0.0
+    failures: int = 0  # in a row, counting a burst as one
+    benched_until: float = 0.0
+
+    def succeeded(self) -> None:
+        self.answered_at, self.failures, self.benched_until = time.monotonic(), 0, 0.0
+
+    def failed(self) -> None:
+        if (now := time.monotonic()) >= self.benched_until:
+            self.benched_until = now + pause_s(self.failures + 1)
+            self.failures += 1
+
+
+def pause_s(failures: int) -> float:
+    return min(FIRST_PAUSE_S * (1 << min(failures, 16)), LONGEST_PAUSE_S)
+
+
+def proxy_for(url: str) -> str | None:
+    """The environment's proxy, except for this machine and its own network, which a proxy cannot reach."""
+    parts = urlsplit(url)
+    host = parts.hostname or ""
+    try:
+        local = not ipaddress.ip_address(host).is_global
+    except ValueError:
+        local = "." not in host or host.endswith((".localhost", ".local", ".internal"))
+    if local or urllib.request.proxy_bypass(parts.netloc):
+        return None
+    proxy = urllib.request.getproxies().get(parts.scheme)
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """An answer that reports an error."""
+
+    status: int
+    message: str
+    param: object = None
+    code: object = None
+
+    @classmethod
+    def read(cls, status: int, content: bytes) -> "Refusal":
+        text, param, code = content.decode(errors="replace"), None, None
+        error = parsed(content, object)
+        if isinstance(error, dict):
+            error = error.get("error") or error.get("detail") or error
+        if isinstance(error, dict):
+            param, code, error = error.get("param"), error.get("code"), error.get("message")
+        if status == 200 and isinstance(code, int) and 400 <= code < 600:
+            status = code
+        return cls(status, error if isinstance(error, str) else text, param, code)
+
+    @property
+    def overflows(self) -> bool:
+        blames_length = (
+            self.param == "input_tokens"
+            or self.code == "context_length_exceeded"
+            or _OVERFLOW.search(self.message)
+        )
+        return self.status in (400, 413, 422) and bool(blames_length) and not self.crowded
+
+    @property
+    def crowded(self) -> bool:
+        return _CROWDED in self.message
+
+    @property
+    def blames_n(self) -> bool:
+        return self.status in (400, 422) and (self.param == "n" or bool(_BLAMES_N.search(self.message)))
+
+    @property
+    def context_length(self) -> int | None:
+        return int(found[1]) if (found := _CONTEXT_LENGTH.search(self.message)) else None
+
+    @property
+    def prompt_may_fit(self) -> bool:
+        """SGLang and older vLLMs refuse a prompt that leaves less than `max_tokens` of room."""
+        return self.overflows and bool(_BLAMES_REPLY.search(self.message))
+
+    def __str__(self) -> str:
+        words = "".join(c if c.isprintable() else " " for c in self.message[:MESSAGE_CHARACTERS]).split()
+        return f"answered {self.status}: {' '.join(words).rstrip('.') or 'no reason given'}"
+
+
+class Fault(Exception):
+    """A failure that another attempt may not meet. Its text follows the server's URL in a sentence."""
+
+
+class Blank(Fault):
+    """An empty reply from a server that counts no tokens, so the model may really have written nothing."""
 
 
 class Busy(Fault):
@@ -80,7 +203,7 @@ class Transport:
             alarm.cancel()
             del check_silence  # it refers to itself, and would keep the answer until the next full collection
         # A gateway may send its 200 before its provider fails. Other routes are ones that a server may lack.
-        if response.status == 200 and not (route.endswith("/completions") and holds_only_an_error(content)):
+        if response.status == 200 and not (route.endswith("/completions") and _is_only_an_error(content)):
             return content
         refusal = Refusal.read(response.status, content)
         refusal = replace(refusal, message=self._hide_key(refusal.message))
@@ -91,6 +214,32 @@ class Transport:
     def _hide_key(self, text: str) -> str:
         """Some servers quote a wrong key back."""
         return text.replace(self._api_key, "<API key>") if self._api_key else text
+
+
+def parsed(content: bytes, shape: type[Shape]) -> Shape | None:
+    """None for what is not JSON of this shape."""
+    try:
+        return msgspec.json.decode(content, type=shape)
+    except _UNREADABLE:
+        return None
+
+
+def expected(content: bytes | str, shape: type[Shape], what: str) -> Shape:
+    try:
+        return msgspec.json.decode(content, type=shape)
+    except _UNREADABLE as error:
+        raise Fault(f"sent something other than {what} ({error})") from None
+
+
+class _Envelope(msgspec.Struct):
+    choices: object = None
+    error: object = None
+    kind: object = msgspec.field(name="object", default=None)
+
+
+def _is_only_an_error(content: bytes) -> bool:
+    envelope = parsed(content, _Envelope) if b'"error"' in content else None  # spares most a second parse
+    return bool(envelope and not envelope.choices and (envelope.error or envelope.kind == "error"))
 
 
 def _seconds_until(retry_after: str) -> float:

@@ -1,29 +1,174 @@
 """The `vllm` engine: lease GPUs, start a server, hand out its client, and stop it whatever happens."""
 
 import asyncio
+import itertools
+import json
 import os
+import re
 import secrets
+import shlex
+import signal
 import socket
+import subprocess
+import sys
 import time
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from rollmill.core.config.models import Model
-from rollmill.core.errors import InfrastructureError
+from rollmill.core.errors import InfrastructureError, InputError
 from rollmill.core.generation import ModelFiles
 from rollmill.core.progress import say
-from rollmill.engines.gpus import Lease, lease_gpus
+from rollmill.engines.availability import find_program
+from rollmill.engines.checkpoints import ADAPTER_CONFIG
+from rollmill.engines.gpus import Lease, lease_gpus, query_gpus
 from rollmill.engines.server.client import Client
 from rollmill.engines.server.dispatch import Dispatcher
-from rollmill.engines.server.routing import Server
-from rollmill.engines.server.wire import Fault
-from rollmill.engines.vllm.command import copies, serve_command, slots
-from rollmill.engines.vllm.process import Process, running
+from rollmill.engines.server.transport import Fault, Server
+from rollmill.engines.vllm import supervisor
 from rollmill.engines.vllm.toolchain import search_path
+from rollmill.store.secrets import masked
 
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the only limits that vLLM accepts
+CPU_SLOTS, GPU_SLOTS, LARGE_GPU_SLOTS, LARGE_GPU_MIB = 128, 256, 1024, 70 * 1024
+TAIL_LINES, LINE_CHARACTERS, SEARCHED_BYTES = 15, 400, 16 << 20
+# What vLLM puts before a line: the process, then the level, time and place of a log record.
+_PREFIX = re.compile(r"^(\([^)]*pid=\d+\) ?)*((?P<level>[A-Z]+) [\d: -]+\[[^]]*\] ?)?")
+_RAISED = re.compile(r"[\w.]*(Error|Exception)(: |$)")
+_COMPILER_ERROR = re.compile(r"\bfatal( error)? ?: ")
+CAUSES, CAUSE_CHARACTERS = 3, 1000
 POLL_S = 0.2
 _DEFAULT_ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
+def copies(model: Model) -> int:
+    return (
+        model.job_gpus // model.tensor_parallel_size if model.job_gpus and model.tensor_parallel_size else 1
+    )
+
+
+def slots(model: Model) -> int:
+    """The samples that one copy decodes at once. vLLM does not say, so this follows its own defaults."""
+    if (given := "".join(model.flags.get("--max-num-seqs", ()))).isdecimal():
+        return int(given)
+    if not model.job_gpus:
+        return CPU_SLOTS
+    cards = (line.rpartition(", ") for line in query_gpus("name,memory.total"))
+    large = (mib.isdecimal() and int(mib) >= LARGE_GPU_MIB and "A100" not in name for name, _, mib in cards)
+    return LARGE_GPU_SLOTS if any(large) else GPU_SLOTS
+
+
+def serve_command(model: Model, files: ModelFiles, name: str, port: int) -> list[str]:
+    """Requests for `name` reach the adapter where there is one, and the model otherwise."""
+    program = find_program(model.command[0])
+    if program is None:
+        raise InfrastructureError(
+            f"There is no program '{model.command[0]}' on this node. Correct `command`."
+        )
+    options: dict[str, object] = {
+        "--host": "127.0.0.1",
+        "--port": port,
+        "--served-model-name": f"{name}-base" if files.adapter else name,
+        "--generation-config": "vllm",  # the model's own may cap the length of replies
+        "--dtype": model.dtype,
+        "--max-model-len": model.context_length,
+        "--chat-template": model.chat_template and model.chat_template.absolute(),
+    }
+    if model.job_gpus:
+        options["--gpu-memory-utilization"] = model.gpu_memory_share
+        options["--tensor-parallel-size"] = model.job_gpus // copies(model)
+        options["--data-parallel-size"] = copies(model) if copies(model) > 1 else None
+    if files.adapter:
+        options["--max-lora-rank"] = _rank_limit(Path(files.adapter))
+        options["--lora-modules"] = json.dumps({"name": name, "path": files.adapter})
+    words = [program, *model.command[1:], str(files.folder), *(["--enable-lora"] if files.adapter else [])]
+    for flag, value in options.items():
+        if value is not None and flag not in model.flags:
+            words += [flag, str(value)]
+    return [*words, *model.args]
+
+
+def _rank_limit(adapter: Path) -> int:
+    try:
+        settings = json.loads((adapter / ADAPTER_CONFIG).read_bytes())
+        rank = max([settings["r"], *(settings.get("rank_pattern") or {}).values()])
+        return min(limit for limit in LORA_RANKS if limit >= rank)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(
+            f"{adapter / ADAPTER_CONFIG} gives no LoRA rank `r` up to {LORA_RANKS[-1]}."
+        ) from None
+
+
+@dataclass(frozen=True)
+class Process:
+    supervisor: subprocess.Popen[bytes]
+    log: Path
+    log_start: int
+
+    def require_running(self) -> None:
+        if (status := self.supervisor.poll()) is not None:
+            killed = ", as when memory runs out" if status == 128 + signal.SIGKILL else ""
+            raise self.failure(f"exited with status {status}{killed}")
+
+    def failure(self, problem: str) -> InfrastructureError:
+        content = b""
+        with suppress(OSError), self.log.open("rb") as file:
+            file.seek(max(self.log_start, self.log.stat().st_size - SEARCHED_BYTES))
+            content = file.read()
+        text = re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", content.decode(errors="replace"))
+        lines = [line for line in text.splitlines() if line.strip()]
+        causes = [f"    {cause[:CAUSE_CHARACTERS]}" for cause in _causes(lines)[:CAUSES]]
+        tail = [f"    {line[:LINE_CHARACTERS]}" for line in lines[-TAIL_LINES:]]
+        opening = f"vLLM {problem}.{' Its first errors:' if causes else ''}"
+        return InfrastructureError("\n".join([opening, *causes, f"The end of {self.log}:", *tail]))
+
+
+def _causes(lines: list[str]) -> list[str]:
+    """A worker's own exception comes long before the one that vLLM ends with, which only points back."""
+    causes = []
+    for line in lines:
+        prefix = _PREFIX.match(line)
+        if prefix is None or prefix["level"] in ("DEBUG", "INFO", "WARNING"):  # those it has survived
+            continue
+        if _RAISED.match(said := line[prefix.end() :]) or _COMPILER_ERROR.search(said):
+            causes.append(said.strip())
+    return list(dict.fromkeys(causes))
+
+
+@contextmanager
+def running(command: list[str], environment: Mapping[str, str], log: Path, lease: int) -> Iterator[Process]:
+    """Stops the server without awaiting anything, so that a second cancellation cannot cut that short."""
+    try:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("ab", buffering=0) as output:
+            named = {
+                flag: value
+                for flag, value in itertools.pairwise(command)
+                if flag.endswith(("-token", "-key"))
+            }
+            named |= dict(word.split("=", 1) for word in command if "=" in word)
+            output.write(os.fsencode(f"$ {masked(shlex.join(command), named)}\n"))
+            log_start = output.tell()
+            child = subprocess.Popen(
+                [sys.executable, "-I", "-S", supervisor.__file__, *command],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=output,
+                env=environment,
+                pass_fds=[lease],
+                start_new_session=True,  # a signal to the job's group must spare the supervisor
+            )
+    except OSError as error:
+        raise InfrastructureError(f"Cannot start vLLM with its log at {log}: {error}.") from None
+    try:
+        yield Process(child, log, log_start)
+    finally:
+        group, _ = child.communicate()
+        if child.returncode < 0 and group:  # the supervisor itself was killed
+            with suppress(ProcessLookupError):
+                os.killpg(int(group), signal.SIGKILL)
 
 
 class ManagedDispatcher(Dispatcher):

@@ -1,15 +1,19 @@
 # rollmill: sample a tree of rollouts, grade it by execution, and turn it into training data.
 
+from snakemake.logging import logger
 from snakemake.utils import min_version
 
-from rollmill.dag.cluster import group_small_jobs
-from rollmill.dag.handlers import Handlers
-from rollmill.dag.startup import start
+from rollmill.dag.handlers import Handlers, start
 
 min_version("9.27")
 
 dag = start(config, workflow)
-layout, handlers = dag.layout, Handlers(dag, workflow)
+layout, handlers = dag.layout, Handlers(dag, workflow, logger)
+
+
+def small(wildcards):
+    """A profile has to ask for this group, since Snakemake refuses one whose rules differ in partition."""
+    return dag.group(wildcards) if "small" in workflow.group_settings.group_components else None
 
 
 wildcard_constraints:
@@ -32,9 +36,6 @@ rule all:
         dag.rl_prompt_files(),
         dag.prediction_files(),
         layout.report,
-
-
-group_small_jobs(dag, workflow)
 
 
 onstart:

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from rollmill.dag.slurm import JobMemory, keep_up
+from rollmill.dag.patches import keep_up
+from rollmill.dag.slurm import JobMemory
 
 
 @pytest.mark.parametrize(
@@ -27,9 +28,9 @@ def test_no_job_is_forgotten_between_two_looks(monkeypatch, seconds, has_account
 
     monkeypatch.setattr(asyncio, "sleep", sleep)
     settings = SimpleNamespace(init_seconds_before_status_checks=10, status_command="squeue")
-    executor = SimpleNamespace(workflow=SimpleNamespace(executor_settings=settings))
+    executor = SimpleNamespace(next_seconds_between_status_checks=10)
     executor.sleep = lambda: sleep(executor.next_seconds_between_status_checks)
-    keep_up(executor, JobMemory(seconds, has_accounting))
+    keep_up(executor, settings, JobMemory(seconds, has_accounting))
     for wanted in (settings.init_seconds_before_status_checks, 180):  # the plugin's first and longest
         executor.next_seconds_between_status_checks = wanted
         asyncio.run(executor.sleep())

@@ -1,4 +1,4 @@
-"""Where rollmill relies on a package's private parts, the range is pinned and a loss is an error."""
+"""Where rollmill relies on a package's private parts, a loss is an error, or a note if the run can go on."""
 
 import runpy
 import tomllib
@@ -9,7 +9,8 @@ import pytest
 from packaging.specifiers import SpecifierSet
 
 from rollmill.core.errors import TESTED_RANGES, InfrastructureError
-from rollmill.dag.slurm import plugin_executor
+from rollmill.dag import patches
+from rollmill.dag.slurm import JobMemory
 from support.project import CHECKOUT
 
 
@@ -25,25 +26,17 @@ def test_the_range_is_pinned_and_is_what_the_tests_run_on(package, tested):
     assert version(package) in SpecifierSet(tested)
 
 
-def on_slurm(**scheduler):
-    plugin = SimpleNamespace(name="slurm")
-    return SimpleNamespace(
-        non_local_exec=True, executor_plugin=plugin, scheduler=SimpleNamespace(**scheduler)
-    )
+@pytest.mark.parametrize("lost", ["error_callback", "keepgoing"])
+def test_a_changed_scheduler_is_left_alone_with_a_note(capsys, lost):
+    parts = {name: object() for name in ("error_callback", "keepgoing") if name != lost}
+    patches.retry_only_what_may_pass(None, scheduler := SimpleNamespace(**parts), [])
+    assert vars(scheduler) == parts and "a faulty input is retried" in capsys.readouterr().err
+    assert patches.slurm_executor(scheduler) is None and "in the queue" in capsys.readouterr().err
 
 
-def test_a_scheduler_without_its_executor_is_refused():
-    with refusal("snakemake", "_executor"):
-        plugin_executor(on_slurm())
-
-
-@pytest.mark.parametrize("lost", ["run_uuid", "sleep", "next_seconds_between_status_checks"])
-def test_a_changed_slurm_plugin_is_refused(lost):
-    executor = SimpleNamespace(run_uuid="run", sleep=None, next_seconds_between_status_checks=10)
-    assert plugin_executor(on_slurm(_executor=executor)) is executor
-    delattr(executor, lost)
-    with refusal("snakemake-executor-plugin-slurm", lost):
-        plugin_executor(on_slurm(_executor=executor))
+def test_a_changed_slurm_plugin_is_left_alone_with_a_note(capsys):
+    patches.keep_up(executor := SimpleNamespace(), SimpleNamespace(), JobMemory(30, False))
+    assert not vars(executor) and "MinJobAge" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

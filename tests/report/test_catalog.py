@@ -209,7 +209,7 @@ def test_the_command_prints_text_as_text_in_each_format(worked):
 
 
 def test_what_the_snakefile_imports_loads_no_table_library():
-    modules = "rollmill.dag.startup, rollmill.report.terminal, rollmill.environments.sql.environment"
+    modules = "rollmill.dag.handlers, rollmill.report.terminal, rollmill.environments.sql.environment"
     check = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", check], capture_output=True, text=True, check=True)
     assert not {"duckdb", "pyarrow", "polars", "numpy"} & set(loaded.stdout.split())

@@ -30,6 +30,8 @@ rule grade:
         dag.written("grades"),
     log:
         layout.attempt_log("grade", *dag.place()),
+    group:
+        small
     conda:
         dag.conda()
     threads: lambda wildcards: dag.grade_threads(wildcards)
@@ -51,6 +53,8 @@ rule credit:
         layout.tree_table("{tree}", "scores", "{shard}"),
     log:
         layout.attempt_log("credit", "{tree}", "{shard}"),
+    group:
+        small
     conda:
         dag.conda()
     script:

@@ -11,6 +11,8 @@ if dag.config.pairs:
             dag.pair_tables("{tree}", "{shard}"),
         log:
             layout.attempt_log("choose_pairs", "{tree}", "{shard}"),
+        group:
+            small
         conda:
             dag.conda()
         params:

@@ -7,11 +7,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from rollmill.dag.shipped import workflow_folder as workflow_folder  # users' Snakefiles import it here
-from rollmill.dag.switches import DISPLAY_IS_WANTED
+from rollmill.dag import DISPLAY_IS_WANTED
+from rollmill.dag import workflow_folder as workflow_folder  # users' Snakefiles import it here
 
 _SETS_CORES = re.compile(r"-[cj]|--(cores|jobs|profile|executor)(=|$)")
-_STAGE_TABLE = re.compile(r"/stages/[^/]+/[^/]+/\d+\.parquet$")
 
 
 def snakemake_command(arguments: Sequence[str], configfiles: Sequence[Path] = ()) -> list[str]:
@@ -21,11 +20,6 @@ def snakemake_command(arguments: Sequence[str], configfiles: Sequence[Path] = ()
         command += ["--configfile", *map(str, configfiles)]
     if not any(_SETS_CORES.match(argument) for argument in arguments):
         command += ["--cores", "all"]
-    if any(map(_STAGE_TABLE.search, arguments)):  # a job for all stages would sample more than was asked for
-        command += ["--config", "fuse=False"]
-        arguments = [
-            part for each in arguments for part in [each, *["fuse=False"] * (each in ("--config", "-C"))]
-        ]
     command += ["--scheduler", "greedy"]  # the default starts a solver for every choice of jobs
     return [*command, "--rerun-incomplete", "--snakefile", str(workflow_folder() / "Snakefile"), *arguments]
 

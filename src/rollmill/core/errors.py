@@ -7,8 +7,6 @@ from contextlib import contextmanager
 
 # The packages whose private parts rollmill relies on. pyproject.toml pins the same ranges.
 TESTED_RANGES = {
-    "snakemake": ">=9.27,<9.28",
-    "snakemake-executor-plugin-slurm": ">=2.8,<2.9",
     "torch": ">=2.13,<2.14",
     "trl": ">=1.20,<1.21",
 }

@@ -14,7 +14,7 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.errors import exit_on_error
 from rollmill.core.ids import digest
 from rollmill.core.plan import Plan, Tree
-from rollmill.dag.conda import environment_file
+from rollmill.dag import workflow_folder
 from rollmill.dag.contexts import context_mark
 from rollmill.dag.triggers import Triggers
 from rollmill.engines.gpus import SHARED_CAPACITY, place_on_gpus
@@ -75,17 +75,29 @@ class Dag:
         names = self.stages_of({"stage": "{stage}"})
         return [self.layout.stage_table("{tree}", name, each, "{shard}") for name in names for each in tables]
 
+    def group(self, job: Mapping[str, str]) -> str:
+        """A shard's short jobs queue together. Groups end at `generate`, as none can wait for it midway."""
+        after = self._depths.get(job.get("stage", "")) or max(self._depths.values())
+        return f"small-{job['tree'].replace('/', '-')}-{job['shard']}-{after}"
+
+    @cached_property
+    def _depths(self) -> dict[str, int]:
+        depths: dict[str, int] = {}
+        for stage in self.config.stages:
+            depths[stage.name] = 1 + max((depths[e.name] for e in ancestors(self.config, stage)), default=0)
+        return depths
+
     def rule_name(self, step: str, subject: str) -> str:
         return f"{step}_{subject}".replace("/", "_")
 
     def conda(self, *stages: Stage) -> str:
         """For a job that samples these stages. Only a model in the job's own process needs torch."""
         engines = {self.config.models[stage.model].engine for stage in stages}
-        return environment_file("train" if "transformers" in engines else "rollmill")
+        return _environment_file("train" if "transformers" in engines else "rollmill")
 
     @property
     def training_conda(self) -> str:
-        return environment_file("train")
+        return _environment_file("train")
 
     def memory_marker(self) -> Path:
         """As old as Snakemake's memory of this output.
@@ -212,6 +224,12 @@ class Dag:
 
     def _shards(self, shard: str | None) -> list[str]:
         return [str(index) for index in range(self.config.shards)] if shard is None else [shard]
+
+
+def _environment_file(name: str) -> str:
+    """For `--sdm conda`: the one that `rollmill init` wrote here, or else the one that ships."""
+    own = Path("envs", f"{name}.yaml")
+    return str(own.absolute() if own.is_file() else workflow_folder() / own)
 
 
 def _go_together(models: Sequence[Model]) -> bool:

@@ -1,42 +1,111 @@
-"""What happens just before the first job and after the last. A dry run calls none of it."""
+"""A run from its start to its end: from Snakemake's `config` to a checked `Dag`, and then its handlers."""
 
 import csv
+import gc
 import io
 import json
+import logging
 import os
+import re
 import signal
+import sys
 import threading
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from importlib.metadata import distribution
+from pathlib import Path
+from typing import Any
 
 from rollmill.core.config import Config
-from rollmill.core.config.references import ancestors
-from rollmill.core.errors import MANY_FAULTS, InfrastructureError, RollmillError, exit_on_error
+from rollmill.core.config.loading import DEFAULT_CONFIG, parse_config, read_settings
+from rollmill.core.config.references import advice, ancestors
+from rollmill.core.errors import MANY_FAULTS, ConfigError, InfrastructureError, RollmillError, exit_on_error
 from rollmill.core.ids import digest
+from rollmill.core.plan import Plan
 from rollmill.core.progress import say
-from rollmill.dag import cluster, conda, slurm
+from rollmill.dag import DISPLAY_IS_WANTED, PACKAGE, PARENT, patches, slurm
+from rollmill.dag.contexts import notice_raised_contexts
 from rollmill.dag.files import Dag
-from rollmill.dag.preflight import check_machine
-from rollmill.dag.switches import DISPLAY_IS_WANTED
-from rollmill.dag.watch import Watch, members_of, name_of
-from rollmill.engines.fetching import fetch_template
+from rollmill.dag.preflight import check_inputs, check_machine
+from rollmill.dag.watch import Hush, Watch, settle_last_run
+from rollmill.engines.fetching import fetch_template, note_served_models
 from rollmill.exports.paths import MANIFEST
 from rollmill.report.status import Status
 from rollmill.store.atomic import write_text
+from rollmill.store.layout import Layout
 
-if TYPE_CHECKING:
-    from rollmill.dag.display import Hush
+# As a target. On a node of a cluster, Snakemake names the job instead.
+_STAGE_TABLE = re.compile(r"/stages/[^/]+/[^/]+/\d+\.parquet$")
+_STAGE_JOB = re.compile(r"^\w*(generate|grade):.*\bstage=")
+
+
+def start(settings: dict[str, Any], workflow: Any) -> Dag:
+    """Completes `settings` in place, since Snakemake hands that very mapping to every script."""
+    gc.freeze()  # or each collection would search all that Snakemake has imported
+    _call_python_by_name()
+    os.environ[PARENT] = str(os.getpid())
+    with exit_on_error():
+        # A `configfile:` directive would merge the demo into whatever `--configfile` names.
+        if not workflow.overwrite_configfiles and "stages" not in settings:
+            if not DEFAULT_CONFIG.exists():
+                raise ConfigError(
+                    f"There is no {DEFAULT_CONFIG} in {Path.cwd()}. Write one with `rollmill init`, "
+                    "or name yours with --configfile."
+                )
+            settings.update(_overridden(read_settings(DEFAULT_CONFIG), settings))
+        if any(map((_STAGE_TABLE if workflow.is_main_process else _STAGE_JOB).search, sys.argv)):
+            settings["fuse"] = False  # a job for all stages would sample more than was asked for
+        config = parse_config(settings)
+        if workflow.is_main_process:  # each cluster job reads the Snakefile again
+            check_inputs(config)
+            for note in advice(config):
+                say(f"Note: {note}")
+            note_served_models(config)  # Snakemake deletes a job's old output before it runs
+            notice_raised_contexts(Plan(config))
+            if not workflow.output_settings.dryrun:
+                settle_last_run(Layout(config.output))
+        if _uses_conda(workflow):
+            _lend_rollmill()
+        return Dag(config)
+
+
+def _call_python_by_name() -> None:
+    """Snakemake hands `sys.executable` to a shell unquoted, which fails in a folder such as "My Projects"."""
+    if re.search(r"[^\w/.,+@-]", sys.executable):
+        python = Path(sys.executable)
+        os.environ["PATH"] = os.pathsep.join([str(python.parent), *os.get_exec_path()])
+        sys.executable = python.name
+
+
+def _overridden(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, change in changes.items():
+        nested = isinstance(change, dict) and isinstance(base.get(key), dict)
+        merged[key] = _overridden(base[key], change) if nested else change
+    return merged
+
+
+def _uses_conda(workflow: Any) -> bool:
+    return any(method.name == "CONDA" for method in workflow.deployment_settings.deployment_method)
+
+
+def _lend_rollmill() -> None:
+    """Conda's environments hold rollmill's dependencies. Their post-deploy script finds the rest by this.
+
+    So the jobs run the very code that planned them, however it was installed.
+    """
+    places = (PACKAGE.parent, distribution("rollmill").locate_file(""))
+    os.environ["ROLLMILL_PATH"] = os.pathsep.join(dict.fromkeys(map(str, places)))
 
 
 class Handlers:
-    def __init__(self, dag: Dag, workflow: Any) -> None:
-        self._dag, self._workflow = dag, workflow
-        self._watch: Watch | None = None
-        self._hush: Hush | None = None
-        if os.environ.pop(DISPLAY_IS_WANTED, "") and not workflow.output_settings.dryrun:
-            from rollmill.dag import display
+    """What happens just before the first job and after the last. A dry run calls none of it."""
 
-            self._hush = display.Hush()
+    def __init__(self, dag: Dag, workflow: Any, logger: logging.Logger) -> None:
+        self._dag, self._workflow = dag, workflow
+        is_quiet = os.environ.pop(DISPLAY_IS_WANTED, "") and not workflow.output_settings.dryrun
+        self._hush = Hush(logger) if is_quiet else None
+        self._watch: Watch | None = None
+        self._slurm_name: str | None = None  # of all this run's jobs
 
     def on_start(self) -> None:
         dag, workflow = self._dag, self._workflow
@@ -49,18 +118,31 @@ class Handlers:
                 sampling=[job.wildcards_dict for job in jobs if job.rule.name == "generate"],
                 trains=any(job.rule.name == "train" for job in jobs),
                 on_cluster=workflow.non_local_exec,
-                in_conda=conda.is_used(workflow),
+                in_conda=_uses_conda(workflow),
             )
             if workflow.non_local_exec and any(job.rule.name == "prepare" for job in jobs):
                 _fetch_first_templates(dag.config)
-            if executor := slurm.plugin_executor(workflow):
-                _check_slurm(dag, executor.run_uuid, jobs)
-                _watch_slurm(executor)
-                cluster.keep_cached_jobs_off_gpus(dag, workflow, executor)
-            cluster.retry_only_what_may_pass(dag, workflow)
-            remove_leftovers(dag)
+            if workflow.non_local_exec and workflow.executor_plugin.name == "slurm":
+                self._start_on_slurm(jobs)
+            self._endings = patches.retry_only_what_may_pass(dag, workflow.scheduler, jobs)
+            _remove_leftovers(dag)
             self._watch = Watch(dag, jobs, self._hush)
         _stop_on_hangup()
+
+    def _start_on_slurm(self, jobs: list[Any]) -> None:
+        dag, workflow = self._dag, self._workflow
+        executor = patches.slurm_executor(workflow.scheduler)
+        self._slurm_name = executor and executor.run_uuid
+        _check_slurm(dag, self._slurm_name or "", jobs)
+        if not executor:
+            return
+        patches.keep_cached_jobs_off_gpus(dag, executor, workflow.get_rule("grade"))
+        try:
+            patches.keep_up(executor, workflow.executor_settings, slurm.job_memory())
+        except InfrastructureError as error:
+            say(
+                f"Warning: MinJobAge was not read. If it is 180 s or less, the run may wait for ever. {error}"
+            )
 
     def on_success(self) -> None:
         if self._watch and self._dag.layout.tables_with_faults():  # the targets end before `credit`
@@ -77,9 +159,7 @@ class Handlers:
         if not self._watch:
             return
         states = self._watch.end("failed")
-        failed = [members_of(job) for job in self._workflow.scheduler.failed]
-        explained = {name for name, state in states.items() if state.failure}
-        if not failed or any(explained.isdisjoint(map(name_of, members)) for members in failed):
+        if not (self._endings and all(self._endings)):
             self._watch.show_withheld_errors()  # of a job that was killed, or that could not be submitted
         self._dag.layout.remove_tables_with_faults()
         status = Status(self._watch.run, states)
@@ -92,9 +172,8 @@ class Handlers:
         if faults := status.faults():
             _offer_to_drop(self._dag, faults)
         with suppress(InfrastructureError):
-            if executor := slurm.plugin_executor(self._workflow):
-                for ending in slurm.endings(executor.run_uuid):
-                    say(f"rollmill: {ending}")
+            for ending in slurm.endings(self._slurm_name) if self._slurm_name else ():
+                say(f"rollmill: {ending}")
         say(
             f"The jobs' logs are in {self._dag.layout.logs}, and Snakemake's is in .snakemake/log. "
             "Finished rows are cached, so the same command resumes."
@@ -141,13 +220,6 @@ def _check_slurm(dag: Dag, run: str, jobs: list[Any]) -> None:
     write_text(record, "\n".join([*unsettled, run]))
 
 
-def _watch_slurm(executor: Any) -> None:
-    try:
-        slurm.keep_up(executor, slurm.job_memory())
-    except InfrastructureError as error:
-        say(f"Warning: MinJobAge was not read. If it is 180 s or less, the run may wait for ever. {error}")
-
-
 def _stop_on_hangup() -> None:
     """A lost terminal then acts as Ctrl-C, which cancels the jobs and unlocks. `nohup` still holds."""
     may_handle = threading.current_thread() is threading.main_thread()
@@ -155,7 +227,7 @@ def _stop_on_hangup() -> None:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
 
 
-def remove_leftovers(dag: Dag) -> None:
+def _remove_leftovers(dag: Dag) -> None:
     """Removes results that the configuration no longer asks for and that could pass for current ones.
 
     All of these can be made again from the cache. A file that rollmill did not write is never touched.

@@ -1,7 +1,5 @@
-"""What SLURM says about its partitions and a run's jobs, and how Snakemake's plugin is kept up with them."""
+"""What SLURM says about its partitions and a run's jobs."""
 
-import asyncio
-import math
 import os
 import re
 import subprocess
@@ -9,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rollmill.core.errors import ConfigError, InfrastructureError, InputError, require_private, suggest
+from rollmill.core.errors import ConfigError, InfrastructureError, InputError, suggest
 
 PATIENCE_S = 20
 DEFAULT_MIN_JOB_AGE_S = 300
@@ -18,8 +16,6 @@ _ENDINGS = {
     "TIMEOUT": "ran out of time. Raise its `runtime` in the profile, or raise `retries` or `shards`",
     "OUT_OF_MEMORY": "ran out of memory. Raise its `mem_mb` in the profile, or raise `shards`",
 }
-
-LOOKS = 3  # while SLURM remembers a job. The plugin turns to `sacct` if its first pause allows fewer
 
 
 @dataclass(frozen=True)
@@ -168,35 +164,3 @@ def _minutes(limit: str) -> int | None:
         return None
     days, hours, minutes = (int(part or 0) for part in parts.groups())
     return (days * 24 + hours) * 60 + minutes
-
-
-def plugin_executor(workflow: Any) -> Any:
-    """None unless this run submits to SLURM. Snakemake has no public way to ask for it."""
-    if not (workflow.non_local_exec and workflow.executor_plugin.name == "slurm"):
-        return None
-    require_private("snakemake", workflow.scheduler, "_executor")
-    executor = workflow.scheduler._executor
-    require_private(
-        "snakemake-executor-plugin-slurm", executor, "run_uuid", "sleep", "next_seconds_between_status_checks"
-    )
-    return executor
-
-
-def keep_up(executor: Any, memory: JobMemory) -> None:
-    """Keeps the plugin from missing the end of a job.
-
-    `squeue` forgets a job `MinJobAge` seconds after it ends, and the plugin then waits for it for ever. The
-    plugin's pause between two looks grows to 180 s, and it has no setting for that.
-    """
-    settings = executor.workflow.executor_settings
-    first_s = settings.init_seconds_before_status_checks
-    if memory.has_accounting and (settings.status_command == "sacct" or memory.seconds < LOOKS * first_s):
-        return
-    longest_s = memory.seconds / LOOKS or math.inf
-    # Without accounting, `sacct` never answers.
-    settings.init_seconds_before_status_checks = min(first_s, memory.seconds // LOOKS)
-
-    async def sleep() -> None:
-        await asyncio.sleep(min(max(executor.next_seconds_between_status_checks, first_s), longest_s))
-
-    executor.sleep = sleep

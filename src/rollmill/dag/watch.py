@@ -1,20 +1,27 @@
-"""Keeps the record of a run while it lasts, and its display if it has one."""
+"""Keeps the record of a run while it lasts, and shows it in place of Snakemake's own output.
+
+The next run reads that record, to clear up after one that was killed.
+"""
 
 import atexit
+import logging
 import os
 import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
 
 from rollmill.core.errors import InfrastructureError
-from rollmill.core.progress import JobState, log, say
-from rollmill.dag import slurm
+from rollmill.core.progress import JobState, is_due, log, say
+from rollmill.dag import JOBS_ARE_WATCHED, slurm
 from rollmill.dag.files import Dag
-from rollmill.dag.switches import JOBS_ARE_WATCHED
-from rollmill.report.status import named_jobs
+from rollmill.report.status import Status, named_jobs
 from rollmill.store.atomic import write_json
 from rollmill.store.layout import Layout
 from rollmill.store.runs import (
@@ -30,23 +37,46 @@ from rollmill.store.runs import (
 )
 from rollmill.store.secrets import hidden, keep_secrets
 
-if TYPE_CHECKING:
-    from rollmill.dag.display import Display, Hush
-
 LOOK_EVERY_S, SIGN_OF_LIFE_S = 1.0, 15.0
 SNAKEMAKE_LOCKS = Path(".snakemake/locks")
+FIRST_LINE_AFTER_S = 30
+_PREAMBLE = (
+    *("Assuming unrestricted", "Building DAG", "Conda environments: ignored", "Group jobs: inactive"),
+    *("Provided ", "Rules claiming", "Using profile", "Using shell", "Using workflow specific profile"),
+)
 
 
 def name_of(job: Any) -> str:
     return job_name(job.rule.name, *job.wildcards)
 
 
-def members_of(job: Any) -> list[Any]:
-    return list(job) if job.is_group() else [job]
+class Hush(logging.Filter):
+    """Keeps Snakemake's narration off the terminal. Its log file still gets all of it.
+
+    This is no logger plugin, since `--logger` would displace those that a user's profile names.
+    """
+
+    def __init__(self, logger: logging.Logger) -> None:
+        super().__init__()
+        self.withheld: list[str] | None = None  # errors, from the first job on
+        for handler in logger.handlers:
+            if isinstance(handler, logging.StreamHandler) and not isinstance(handler, logging.FileHandler):
+                handler.addFilter(self)
+                self._format = handler.format
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        is_trouble = record.levelno >= logging.WARNING
+        if self.withheld is None:
+            return is_trouble or not (hasattr(record, "event") or str(record.msg).startswith(_PREAMBLE))
+        if record.levelno >= logging.ERROR:
+            self.withheld.append(self._format(record))
+        elif is_trouble:
+            log(self._format(record))  # which goes above the live lines
+        return False
 
 
 class Watch:
-    def __init__(self, dag: Dag, jobs: Iterable[Any], hush: "Hush | None") -> None:
+    def __init__(self, dag: Dag, jobs: Iterable[Any], hush: Hush | None) -> None:
         self._layout, self._hush, root = dag.layout, hush, dag.layout.root
         outputs = {
             name_of(job): [os.path.relpath(path, root) for path in job.output] for job in jobs if job.output
@@ -59,10 +89,8 @@ class Watch:
         write_json(self._layout.run_record, self.run)
         self._display: Display | None = None
         if hush:
-            from rollmill.dag import display
-
             hush.withheld, os.environ[JOBS_ARE_WATCHED] = [], "1"
-            self._display = display.Display(self.run)
+            self._display = Display(self.run)
         self._states = read_states(self._layout, self.run)
         self._is_over = threading.Event()
         self._thread = threading.Thread(target=self._keep_up, daemon=True)
@@ -123,6 +151,54 @@ def _stages(dag: Dag, jobs: dict[str, list[str]]) -> Iterator[StageJobs]:
             sampled = all(dag.layout.stage_table(tree, stage, "samples", each).exists() for each in shards)
             if sampled or jobs.keys() & set(sampling):
                 yield StageJobs(tree, stage, sampling, grading)
+
+
+class Display:
+    """What is over gets a line for good. What is at work is redrawn on a terminal, and sparse in a log."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._console = run, Console(stderr=True, highlight=False)
+        self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
+        self._width = max((len(each.label) for each in run.stages), default=0)
+        # Stages that an earlier run finished are no news.
+        self._shown = {each.label for each in run.stages if run.jobs.keys().isdisjoint(each.names)}
+        self._heard: set[str] = set()
+        self._reported = run.started
+        if self._console.is_interactive:
+            self._live.start()
+
+    def update(self, states: dict[str, JobState]) -> None:
+        status, now = Status(self._run, states), time.time()
+        for job in self._run.jobs:
+            self._pass_on(states[job].said if job in states else [])
+        stages = status.stages()
+        for line in stages:
+            if line.phase == "done" and line.label not in self._shown:
+                self._shown.add(line.label)
+                self._print(line.text(self._width))
+        active = [line.text(self._width) for line in (*stages, *status.other_jobs()) if line.is_active]
+        if self._console.is_interactive:
+            lines = Text("\n".join([*active, status.headline]), no_wrap=True, overflow="ellipsis")
+            self._live.update(lines, refresh=True)
+        elif now - self._reported >= FIRST_LINE_AFTER_S and is_due(
+            now - self._run.started, now - self._reported
+        ):
+            self._reported = now
+            self._print("\n".join(active or [status.headline]))
+
+    def close(self) -> None:
+        if self._console.is_interactive:
+            self._live.stop()
+
+    def _pass_on(self, messages: list[str]) -> None:
+        """Once, however many jobs say the same."""
+        for message in messages:
+            if message not in self._heard:
+                self._heard.add(message)
+                self._print(message)
+
+    def _print(self, text: str) -> None:
+        self._console.print(Text(text), soft_wrap=True)
 
 
 def settle_last_run(layout: Layout) -> None:

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from rollmill.core.config.grading import Grading
-from rollmill.core.memory import set_requested_mb
+from rollmill.core.resources import set_requested_mb
 from rollmill.environments.sql.executor import Executor
 from rollmill.environments.sql.messages import Database, Query
 from support.project import Project

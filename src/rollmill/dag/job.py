@@ -27,9 +27,9 @@ from rollmill.core.errors import (
     RollmillError,
     UserCodeError,
 )
-from rollmill.core.memory import set_requested_mb
 from rollmill.core.plan import Plan, Round, Tree
 from rollmill.core.progress import JobState, begin_job, log
+from rollmill.core.resources import set_requested_mb
 from rollmill.dag import JOBS_ARE_WATCHED, PARENT
 from rollmill.store.atomic import write_json
 from rollmill.store.layout import Layout

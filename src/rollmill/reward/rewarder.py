@@ -13,8 +13,8 @@ from typing import Any
 import msgspec
 
 from rollmill.core.config.grading import Grading, stored_grading
-from rollmill.core.cores import usable_cores
 from rollmill.core.errors import InputError, suggest
+from rollmill.core.resources import usable_cores
 from rollmill.core.soundness import ends_well, floor
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.base import Outcome, Setup

@@ -14,7 +14,7 @@ def estimate(
     from rich.table import Column, Table
 
     from rollmill.core.config import load_config
-    from rollmill.core.cores import usable_cores
+    from rollmill.core.resources import usable_cores
     from rollmill.dag.preflight import check_inputs
     from rollmill.report.findings import bills, same_account
     from rollmill.report.wording import money

@@ -50,7 +50,7 @@ def grade(
     from rich.console import Console
 
     from rollmill.core.config.grading import Grading
-    from rollmill.core.cores import usable_cores
+    from rollmill.core.resources import usable_cores
     from rollmill.environments.sql.predictions.reading import read_benchmark, read_pairs
     from rollmill.environments.sql.predictions.verdicts import judge, scorecard, write_verdicts
     from rollmill.environments.sql.rows import refusal

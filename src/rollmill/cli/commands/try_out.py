@@ -18,8 +18,8 @@ def try_out(
     from rich.console import Console
 
     from rollmill.core.config import load_config
-    from rollmill.core.cores import usable_cores
     from rollmill.core.progress import say
+    from rollmill.core.resources import usable_cores
     from rollmill.dag.files import Dag
     from rollmill.dag.preflight import check_inputs, check_machine
     from rollmill.report.so_far import exchanges_view

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from rollmill.core.config.sandbox import Sandbox
-from rollmill.core.cores import usable_cores
+from rollmill.core.resources import usable_cores
 from rollmill.environments.base import Session, Step
 from rollmill.environments.bash.files import EXECUTABLE, File
 from rollmill.environments.bash.inside.supervisor import MAX_WRITTEN_BYTES

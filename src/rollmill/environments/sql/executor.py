@@ -14,8 +14,8 @@ import msgspec
 from rollmill.core.config.grading import Grading
 from rollmill.core.errors import InfrastructureError
 from rollmill.core.ids import digest
-from rollmill.core.memory import requested_mb
 from rollmill.core.progress import say
+from rollmill.core.resources import requested_mb
 from rollmill.environments.memo import Memo
 from rollmill.environments.sql.messages import (
     Database,

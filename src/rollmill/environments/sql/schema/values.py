@@ -20,8 +20,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rollmill.core.ids import digest
-from rollmill.core.memory import requested_mb
 from rollmill.core.progress import Progress
+from rollmill.core.resources import requested_mb
 from rollmill.environments.sql.schema.credentials import credential_columns
 from rollmill.environments.sql.schema.structure import Column, Table, quoted, reading, skipping_unusable
 from rollmill.environments.sql.schema.words import search_terms, words

@@ -1,4 +1,12 @@
-"""The memory that this process's job asked a scheduler for."""
+"""The cores and the memory that this process may use."""
+
+import os
+
+
+def usable_cores() -> int:
+    """Under SLURM or `taskset`, those granted rather than the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
 
 _requested_mb: float | None = None
 

@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+# Which tests `make test` runs. `MARKS=` is all of them.
+MARKS ?= not slow
 # The pinned torch and numpy have no builds for Python 3.15, so it takes the newest versions.
 PINS = $(shell $(PYTHON) -c 'import sys; print("--constraint constraints.txt" * (sys.version_info < (3, 15)))')
 
@@ -22,7 +24,7 @@ demo: install
 	$(BIN)/rollmill run
 
 test: install
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m '$(MARKS)'
 
 test-slow: install
 	$(PYTEST) -m slow

@@ -102,7 +102,7 @@ def test_the_queue_is_spared_cached_small_and_hopeless_jobs(tmp_path, cluster):
     )
     project.settings["stages"].append({"name": "fixer", "model": "coder", "prompt": "faulty.jinja"})
     project.settings["fuse"] = False
-    project.snakemake(SAMPLES, env={"CUDA_VISIBLE_DEVICES": "0"})
+    project.run(SAMPLES, env={"CUDA_VISIBLE_DEVICES": "0"})
     (tmp_path / SAMPLES).unlink()
 
     failed = project.snakemake("rollouts", "--profile", "profile", env=cluster, check=False)
@@ -150,7 +150,7 @@ def test_a_cancelled_job_is_resubmitted_and_samples_only_the_rest(tmp_path, clus
 def test_a_long_job_is_watched_closely_where_slurm_soon_forgets_it(tmp_path, cluster):
     """Left alone, the plugin would ask `sacct` here, or else take 13 minutes over these 13 looks."""
     project, looks = vllm_project(tmp_path, latency_s=600), tmp_path / "looks"
-    project.snakemake("prepare", "results/models/fetched/coder.json")
+    project.run("prepare", "results/models/fetched/coder.json")
     looks.touch()
     (tmp_path / "squeue").write_text(f'#!/bin/sh\necho >>{looks}\nexec {shutil.which("squeue")} "$@"\n')
     (tmp_path / "squeue").chmod(0o755)
@@ -183,7 +183,7 @@ def test_a_misspelt_partition_is_found_before_any_job(tmp_path, cluster):
 
 def test_a_lost_session_never_leaves_two_jobs_on_one_shard_and_a_time_limit_is_named(tmp_path, cluster):
     project, log = vllm_project(tmp_path, latency_s=600, gpus=2), tmp_path / "output"
-    project.snakemake("prepare", "results/models/fetched/coder.json")
+    project.run("prepare", "results/models/fetched/coder.json")
     arguments = (SAMPLES, "--profile", "profile", "--retries", 0, "--rerun-incomplete")
 
     def queue(fields="%i"):

@@ -69,6 +69,6 @@ def test_snakemakes_own_report_holds_ours(tmp_path):
     with ScriptedServer(by_seed) as server:
         project = Project(tmp_path, **pipeline(server) | {"pairs": []})
         del project.settings["stages"][1:]
-        project.snakemake("report")
+        project.run("report")
     project.snakemake("report", "--report", "bundle.zip")
     assert b"/report.html" in (tmp_path / "bundle.zip").read_bytes().replace(b"bundle/report.html", b"")

@@ -9,12 +9,8 @@ import yaml
 
 from rollmill.core.config import load_config
 from rollmill.core.errors import ConfigError
-from rollmill.core.plan import Plan
 from rollmill.exports.paths import check_exports
-from rollmill.exports.write import write_exports
-from rollmill.report.catalog import write_catalog
 from rollmill.report.figures import read_summary
-from rollmill.report.summary import write_summary
 from rollmill.rollout.estimate import estimate
 from support.cast import by_seed, pipeline
 from support.chat_server import PROMPT_TOKENS, REPLY_TOKENS, ChatServer
@@ -47,11 +43,11 @@ def test_the_example_stops_at_max_cost_and_resumes_once_it_is_raised(tmp_path):
 
     with ChatServer(thoughtful, api_key=KEY, refuse=refuse) as server:
         teacher |= {"url": f"{server.url}/v1", "max_cost": 2.5 * each}
-        stopped = project.snakemake(check=False, env=environment)
+        stopped = project.run(check=False, env=environment)
         assert (stopped.returncode, len(server.served)) == (1, 2), stopped.stdout
         assert "Raise `max_cost` and run again" in stopped.stdout and "Traceback" not in stopped.stdout
         teacher["max_cost"] = 1
-        done = project.snakemake(env=environment)
+        done = project.run(env=environment)
     assert len(server.served) == 4
     assert read_summary(project.results).cost == pytest.approx(4 * each)
     assert "teacher has cost 0.0026, for 400 input and 160 output tokens in 4 requests." in done.stdout
@@ -77,13 +73,10 @@ def test_every_stage_runs_and_a_filtered_sample_is_in_no_export(tmp_path, fuse):
         settings = pipeline(server, k=(3, 1, 1)) | {"exports": {"kto": ["planner"]}, "fuse": fuse}
         settings["models"] = {name: server.model(served_name=name) for name in settings["models"]}
         project = Project(tmp_path, **settings)
-        config = project.grow()
-        asked = len(server.requests)
         project.grow()
+        asked = len(server.requests)
+        project.grow("all")
         assert len(server.requests) == asked
-        write_exports(config, Plan(config).train_trees[0])
-        write_catalog(config)
-        write_summary(config)
     summary = read_summary(project.results)
     planner, _, fixer = summary.trees[0].stages
     assert planner.outcomes["content_filter"] == planner.finish_reasons["content_filter"] == 2
@@ -104,10 +97,8 @@ def test_a_filtered_critique_has_that_outcome(tmp_path):
     with ChatServer(censored) as server, contextlib.chdir(tmp_path):
         settings = pipeline(server, k=(1, 2, 1))
         settings["models"] = {name: server.model(served_name=name) for name in settings["models"]}
-        config = (project := Project(tmp_path, train=1, **settings)).grow()
-        write_catalog(config)
-        write_summary(config)
-    assert read_summary(config.output).trees[0].stages[1].outcomes == {"content_filter": 2}
+        (project := Project(tmp_path, train=1, **settings)).grow("all")
+    assert project.summary()["trees"][0]["stages"][1]["outcomes"] == {"content_filter": 2}
     step = project.lines("round0/train/trajectories.jsonl")[0]["trajectories"][0]["steps"][1]
     assert (step["finish_reason"], step["verdict"]) == ("content_filter", None)
 

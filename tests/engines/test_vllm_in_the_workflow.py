@@ -16,7 +16,7 @@ def test_a_server_starts_only_for_missing_rows_or_new_weights(tmp_path):
 
     def run(*flags):
         machine = {"CUDA_VISIBLE_DEVICES": "3", "ROLLMILL_LEASE_DIR": str(tmp_path / "leases")}
-        project.snakemake("rollouts", *flags, env=machine)
+        project.run("rollouts", *flags, env=machine)
         return len(read_journal(journal, "start")), len(read_journal(journal, "choice"))
 
     assert run() == (1, 4)

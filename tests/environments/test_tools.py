@@ -22,7 +22,7 @@ from rollmill.training.examples import Encoder
 from support.cast import fenced
 from support.chat_server import ChatServer
 from support.chats import TEMPLATES, renderer_of, said, with_template
-from support.exported import export, right
+from support.exported import right
 from support.project import CHECKOUT, Project, served
 from support.repositories import needs_bubblewrap
 from support.scripted_server import Reply, ScriptedServer
@@ -97,7 +97,7 @@ def turns_of(project, stage="clerk"):
 def test_an_episode_is_exact_to_the_token_and_exports_as_messages(tmp_path, template):
     tokenizer = tokenizer_for(tmp_path / "tokenizer", template)
     with ScriptedServer(actor := Actor(tokenizer, SHOPPING), tokenizer=tokenizer) as server:
-        export(project := shop(tmp_path, server, tokenizer))
+        (project := shop(tmp_path, server, tokenizer)).grow()
     renderer = actor.renderer
     (row,) = (each for each in project.lines("export/round0/groups/clerk.jsonl") if each["reward"])
     assert [message["role"] for message in row["messages"]] == [
@@ -144,7 +144,7 @@ def test_several_calls_in_one_turn(tmp_path, template, reply):
     with ScriptedServer(
         actor := Actor(tokenizer, [reply, said("assistant", "204")]), tokenizer=tokenizer
     ) as server:
-        export(project := shop(tmp_path, server, tokenizer))
+        (project := shop(tmp_path, server, tokenizer)).grow()
     assert [turn["content"] for turn in turns_of(project)[1:]] == ["17 coins", "2 coins", "204"]
     assert re.search("17 coins.*2 coins", actor.prompts[-1], re.DOTALL)
 
@@ -158,7 +158,7 @@ def test_mistakes_come_back_as_text_are_counted_and_are_not_taught(tmp_path):
         said("assistant", "204"),
     ]
     with ScriptedServer(Actor(tokenizer, script), tokenizer=tokenizer) as server:
-        export(project := shop(tmp_path, server, tokenizer))
+        (project := shop(tmp_path, server, tokenizer)).grow()
         summary = summarised(project)
     told = [turn["content"] for turn in turns_of(project) if turn["role"] != "assistant"]
     assert (
@@ -273,7 +273,7 @@ def test_trl_scores_replies_and_no_observation_and_parity_holds(tmp_path, templa
     with ScriptedServer(actor := Actor(model, SHOPPING), tokenizer=model) as server:
         project = shop(tmp_path, server, model)
         project.settings["exports"] = {"sft": ["clerk"], "kto": ["clerk"]}
-        export(project)
+        project.grow()
     folder = project.results / "export/round0"
     for method, file in [("SFT", "sft"), ("KTO", "kto"), ("SFT", "groups"), ("EpisodeDPO", "pairs")]:
         trainer = trl_trainer(method, model, folder / file / "clerk.jsonl")
@@ -312,7 +312,7 @@ def test_a_teacher_behind_a_chat_api_calls_tools_and_its_reasoning_is_taught(tmp
     with ChatServer(teacher) as server:
         project = shop(tmp_path, server, None, k=1)
         project.settings["models"]["small"] = server.model()
-        export(project)
+        project.grow()
     _, asked, *results = server.served[-1]["messages"]
     assert [(each["tool_call_id"], each["content"]) for each in results] == [
         (call["id"], text) for call, text in zip(asked["tool_calls"], ["17 coins", "2 coins"], strict=True)

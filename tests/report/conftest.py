@@ -8,7 +8,7 @@ from support.project import Project, question
 from support.repositories import FIX, fenced, make_task
 from support.scripted_server import ScriptedServer
 from support.tiny_model import make_tokenizer
-from support.worked_run import finish, rounds, three_stages
+from support.worked_run import rounds, three_stages
 
 
 @pytest.fixture(scope="session")
@@ -58,7 +58,7 @@ def agents(tmp_path_factory):
         )
         bug = {"task_id": "calc", "environment": "bash", "issue": task.question, "repo": task.repo}
         project.write_questions("dev", [question(1), bug | {"test_command": task.test_command}])
-        return finish(project.grow())
+        return project.grow("all")
 
 
 @pytest.fixture

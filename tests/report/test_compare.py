@@ -12,9 +12,7 @@ from typer.testing import CliRunner
 from rollmill.cli.app import app
 from rollmill.core.config import Config
 from rollmill.core.errors import InputError
-from rollmill.report.catalog import write_catalog
 from rollmill.report.compare import changed_settings, read_finished_run, stored_settings
-from rollmill.report.summary import write_summary
 from support.chat_server import ChatServer
 from support.manual import blocks
 from support.project import CHECKOUT, Project, question, served
@@ -32,12 +30,6 @@ def rows_of(output):
     return [line.split() for line in output.splitlines()]
 
 
-def summed_up(config):
-    write_catalog(config)
-    write_summary(config)
-    return config.output
-
-
 def numbers(wanted):
     return [
         {"task_id": f"n{n}", "question": f"Say number {n}.", "sql": f"SELECT {n}", "db_id": "shop"}
@@ -50,7 +42,7 @@ def run(folder, known, questions, **settings):
         number = int(re.search(r"number (\d+)", prompt)[1])
         return f"SELECT {number if number in known else -1}"
 
-    return summed_up(planner_alone(folder, answer, questions, **settings)[1])
+    return planner_alone(folder, answer, questions, target="all", **settings)[1].output
 
 
 @pytest.fixture(scope="module")
@@ -140,7 +132,7 @@ def test_an_environment_s_code_is_compared_by_content_and_a_priced_model_has_its
                 },
                 "stages": [{"name": "say", "model": "big", "prompt": "ask.jinja", "environment": "echo"}],
             }
-            return summed_up(project.grow())
+            return project.grow("all").output
 
     first, copy, edited = echo("first", 1), echo("copy", 1), echo("edited", 0)
     assert rollmill("compare", first, copy).stderr == ""
@@ -175,7 +167,7 @@ def test_a_folder_of_the_first_format_works_on_either_side(tmp_path):
             "stages": [{"name": "planner", "model": "planner", "prompt": "planner", "k": 2}],
             "grading": {"rule": "bird", "probes": 0},
         }
-        new = summed_up(project.grow())
+        new = project.grow("all").output
     for folders, points in (((old, new), "+50.0"), ((new, old), "\N{MINUS SIGN}50.0")):
         result = rollmill("compare", *folders)
         assert f"in B: {points} points" in result.stdout

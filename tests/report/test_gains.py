@@ -2,10 +2,8 @@
 
 import re
 
-from rollmill.report.terminal import print_summary
 from support.project import Project, served
 from support.scripted_server import ScriptedServer
-from support.worked_run import finish
 
 SOLVED = {"planner": range(4), "fixer": range(1, 16), "polisher": range(1, 16)}
 
@@ -27,7 +25,7 @@ def test_a_gain_is_paired_with_the_stage_before_and_counts_paraphrases_once(tmp_
     with ScriptedServer(reply) as server:
         project.settings["models"] = {name: served(server, name) for name in SOLVED}
         project.settings["stages"] = [{"name": name, "model": name, "prompt": "planner"} for name in SOLVED]
-        config = finish(project.grow())
+        config = project.grow("all")
     planner, fixer, polisher = (stage["gain"] for stage in summary_of(config)["trees"][0]["stages"])
     assert planner is None
     counts = [fixer[key] for key in ("difference", "finding", "tasks", "clusters", "improved", "worsened")]
@@ -35,7 +33,6 @@ def test_a_gain_is_paired_with_the_stage_before_and_counts_paraphrases_once(tmp_
     assert fixer["interval"] == [0.3, 0.8]  # 1.96 standard errors of 20 clusters are 0.26
     assert (polisher["difference"], polisher["finding"]) == (0, "cannot_tell")
 
-    print_summary(config.output)
     words = "hanged the accuracy by +55.0 points (95% interval +30.0 to +80.0"
     assert f"In round0/dev, fixer c{words})." in capsys.readouterr().out
     page = " ".join(re.sub("</?b>", "", (config.output / "report.html").read_text("utf-8")).split())

@@ -12,7 +12,7 @@ from rollmill.report.page import TEXT_CHARACTERS
 from support.browsing import in_a_browser, open_all
 from support.project import CHECKOUT, Project, question, served
 from support.scripted_server import ScriptedServer
-from support.worked_run import MARKUP, finish
+from support.worked_run import MARKUP
 
 pytestmark = in_a_browser("worked", "arms", "own", "selected")
 
@@ -56,7 +56,7 @@ def own(tmp_path_factory):
         project.write_questions(
             "dev", [{"question": each, "answer": "4"} for each in ("2 + 2?", "Impossible?")]
         )
-        return finish(project.grow())
+        return project.grow("all")
 
 
 @pytest.fixture(scope="session")
@@ -84,7 +84,7 @@ def selected(tmp_path_factory):
         )
         asked = [question(1) | {"task_id": name, "question": f"Is it {name}?"} for name in ("found", "lost")]
         project.write_questions("dev", asked)
-        return finish(project.grow())
+        return project.grow("all")
 
 
 def test_it_opens_with_the_answer_and_draws_it_to_scale(arms, visit):

@@ -7,7 +7,6 @@ from typer.testing import CliRunner
 from rollmill.cli.app import app
 from rollmill.core.errors import InputError
 from rollmill.report import Results
-from rollmill.report.catalog import write_catalog
 from support.exported import exported
 from support.repositories import FIX, needs_bubblewrap
 from support.tiny_model import make_tokenizer
@@ -39,7 +38,6 @@ def test_a_group_shows_advantages_and_its_pairs_by_any_name(worked):
 def test_a_right_reply_that_was_cut_off_shows_the_exported_advantage(tmp_path):
     project, config, _ = exported(tmp_path, make_tokenizer(tmp_path / "model"), train=1)
     with contextlib.chdir(tmp_path):
-        write_catalog(config)
         table = show(config, project.lines("export/round0/groups/planner.jsonl")[0]["group_id"])
     assert sorted(re.findall(r"correct +1.00 +(\S+)", table)) == ["+0.75", "-0.25"]
 

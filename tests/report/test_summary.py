@@ -9,8 +9,6 @@ import json
 import pytest
 
 from rollmill.core.errors import InputError
-from rollmill.report.catalog import write_catalog
-from rollmill.report.summary import write_summary
 from rollmill.report.terminal import print_summary
 from support.cast import pipeline
 from support.project import Project, question, served
@@ -160,9 +158,7 @@ def test_a_family_that_no_stage_takes_is_not_counted_as_wrong(tmp_path):
         stage = {"name": "planner", "model": "m", "prompt": "planner", "families": ["sampled"]}
         project = Project(tmp_path, models={"m": served(server)}, stages=[stage])
         project.write_questions("train", [question(1) | {"family": "sampled"}, question(2)])
-        config = project.grow()
-    write_catalog(config)
-    write_summary(config)
+        project.grow("all")
     assert json.loads((project.results / "summary.json").read_text())["trees"][0]["accuracy_of_all"] == 1
 
 
@@ -176,8 +172,8 @@ def test_a_family_that_no_stage_takes_is_not_counted_as_wrong(tmp_path):
 )
 def test_a_run_that_teaches_nothing_says_what_to_try(tmp_path, summary_of, reply, advice):
     asked = [{"question": "Say one.", "sql": "SELECT 1", "db_id": "shop"}]
-    _, config = planner_alone(tmp_path, lambda *_: reply, asked)
-    notes = summary_of(finish(config))["notes"]
+    _, config = planner_alone(tmp_path, lambda *_: reply, asked, target="all")
+    notes = summary_of(config)["notes"]
     assert all(words in note for words, note in zip(advice, notes, strict=True))
 
 
@@ -185,9 +181,5 @@ def test_a_run_that_teaches_nothing_says_what_to_try(tmp_path, summary_of, reply
 def test_a_set_of_only_cross_prompt_pairs_is_pointed_out(tmp_path, capsys, server, fixes, warned):
     project = Project(tmp_path, train=2, **pipeline(server, k=(1, 4, fixes)))
     project.settings["pairs"] = [{"name": "fixer", "stage": "fixer", "within": "draft"}]
-    config = project.grow()
-    write_catalog(config)
-    write_summary(config)
-    capsys.readouterr()
-    print_summary(config.output)
+    project.grow("all")
     assert ("is cross-prompt" in capsys.readouterr().out) == warned

@@ -20,7 +20,7 @@ from rollmill.rollout.credit import Sequels
 from rollmill.rollout.duel import duel_for, luck
 from rollmill.rollout.estimate import estimate
 from support.cast import by_seed, pipeline, spent
-from support.exported import WRONG, export, item_in, right
+from support.exported import WRONG, item_in, right
 from support.project import Project, served
 from support.scripted_server import Reply, ScriptedServer
 from support.tiny_model import make_tokenizer
@@ -107,7 +107,7 @@ def test_the_rule_of_mats_pairs_any_difference_and_draws_no_more(tmp_path, prese
         project.settings["preset"] = preset
         project.settings["pairs"] = [{"name": "set", "stage": "validator", "signal": "value"}]
         project.settings["pairs"][0] |= {} if preset else {"confidence": 0}
-        export(project)
+        project.grow()
         assert spent(server) == {"planner": 30, "validator": 60, "fixer": 120}
     values = project.table("round0/train/credit/*").filter(stage="validator").group_by("group_id")
     differing = (values.n_unique()["value"] > 1).sum()
@@ -152,7 +152,7 @@ def test_a_killed_run_resumes_to_the_same_pairs(tmp_path):
             run.wait()
         spent(server)
         server.faults = ()
-        killed.snakemake("--rerun-incomplete")
+        killed.run("--rerun-incomplete")
         assert 0 < sum(spent(server).values()) <= needed - half
     assert rows(calm, "pairs/set") and rows(killed, "pairs/set") == rows(calm, "pairs/set")
 
@@ -176,7 +176,7 @@ def test_confident_pairs_are_truly_ordered_and_carry_their_evidence(tmp_path):
 def test_few_groups_are_paired_on_noise_and_none_of_those_pairs_is_exported(tmp_path):
     with ScriptedServer(World(base=0.5)) as server:
         summary = summarised(project := planted(tmp_path, server, 300))
-        export(project)
+        project.grow()
     (figures,) = summary["trees"][0]["pair_sets"]
     assert 0 < figures["pairs"] <= 0.05 * figures["groups"] and figures["withheld"]
     assert project.lines("export/round0/pairs/set.jsonl") == []
@@ -210,7 +210,7 @@ def test_a_false_verdict_is_not_chosen_though_it_leads_to_right_fixes(tmp_path, 
         project = Project(tmp_path, train=3, **pipeline(server, k=(1, 2, 2)))
         own = {"name": "set", "stage": "validator", "signal": "value"}
         project.settings["pairs"] = [own if true_verdict is None else own | {"true_verdict": true_verdict}]
-        export(project)
+        project.grow()
     assert len(project.lines("export/round0/pairs/set.jsonl")) == pairs
 
 
@@ -312,7 +312,7 @@ def test_grpo_groups_hold_extra_draws_only_on_request(tmp_path, extra_draws, exp
         project.settings["models"]["m"] |= {"model": tokenizer, "chat_format": None}
         if extra_draws:
             project.settings["pairs"] = []
-        export(project)
+        project.grow()
     groups = [
         list(g)
         for _, g in itertools.groupby(

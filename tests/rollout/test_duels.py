@@ -8,7 +8,6 @@ from rollmill.core.config.references import advice
 from rollmill.dag.files import Dag
 from rollmill.rollout.estimate import estimate
 from support.cast import pipeline, spent
-from support.exported import export
 from support.fake_vllm import COMMAND, read_journal
 from support.project import Project
 from support.scripted_server import ScriptedServer
@@ -26,7 +25,7 @@ def test_a_repeated_critique_does_not_multiply_the_fixers_training_data(tmp_path
         project = planted(tmp_path, server, 8, stage="planner", planner={"k": 2})
         project.settings["pairs"].append({"name": "fixes", "stage": "fixer", "max_per_group": 1})
         project.settings["exports"] = {"sft": ["fixer"], "sft_per_group": 1}
-        export(project)
+        project.grow()
         assert spent(server)["validator"] > 8 * 2 * 2
     for name in ("pairs/fixes", "sft/fixer"):
         prompts = Counter(str(row["prompt"]) for row in project.lines(f"export/round0/{name}.jsonl"))
@@ -90,6 +89,6 @@ def test_no_export_approves_of_a_constant_that_happens_to_be_right(tmp_path):
 
     with ScriptedServer(reply) as server:
         project = Project(tmp_path, train=1, **pipeline(server, k=(1, 2, 1)), exports={"sft": ["validator"]})
-        export(project)
+        project.grow()
     rows = project.lines("export/round0/sft/validator.jsonl")
     assert [row["completion"][0]["content"] for row in rows] == ["Conclude: incorrect."]

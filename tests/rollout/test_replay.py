@@ -1,6 +1,5 @@
 """Replies made elsewhere, from their file to the exports."""
 
-import contextlib
 import json
 import shutil
 
@@ -11,10 +10,7 @@ from rollmill.core.errors import ConfigError, InputError
 from rollmill.core.plan import Plan
 from rollmill.dag.files import Dag
 from rollmill.dag.preflight import check_inputs
-from rollmill.exports.write import write_exports
 from rollmill.prompts.replies import parse_reply
-from rollmill.report.catalog import write_catalog
-from rollmill.report.summary import write_summary
 from rollmill.rollout.estimate import estimate
 from rollmill.rollout.generate import generate
 from rollmill.rollout.replay import as_sampled
@@ -23,6 +19,7 @@ from rollmill.tasks.replies import StoredReply
 from support.cast import spent
 from support.project import CHECKOUT, Project, question, served
 from support.tiny_model import make_tokenizer
+from support.worlds import summarised
 
 
 def right(item, mark=0):
@@ -49,16 +46,6 @@ def replaying(folder, replies, *, dev=0, **stage):
     project.write_questions("train", [question(n) | {"task_id": f"t{n}"} for n in range(1, 5)])
     write_replies(project, replies)
     return project
-
-
-def finish(project):
-    """Returns the summary."""
-    config = project.grow()
-    with contextlib.chdir(project.folder):
-        write_exports(config, Plan(config).train_trees[0])
-        write_catalog(config)
-        write_summary(config)
-    return json.loads((project.results / "summary.json").read_text())
 
 
 def texts(project, stage="planner"):
@@ -97,7 +84,7 @@ def test_uneven_groups_weigh_the_same(tmp_path):
     }
     project = replaying(tmp_path, replies, dev=1)
     project.settings["models"]["old"]["model"] = str(make_tokenizer(tmp_path / "tokenizer"))
-    summary = finish(project)
+    summary = summarised(project)
     scores = summary["trees"][0]["scores"]
     assert scores["pass_at_k"] == pytest.approx({"1": (1 / 2 + 1 / 4 + 1) / 3, "2": (1 + 1 / 2 + 1) / 3})
     assert scores["accuracy"] == scores["pass_at_k"]["1"]
@@ -212,7 +199,7 @@ def test_real_samples_give_their_known_scores_and_real_pairs(tmp_path, shared_da
         {"split": "train", "path": path, "databases": shared_data / "bird/dev_databases"}
     ]
     project.settings["schema_text"] = {"values": 0}
-    scores = finish(project)["trees"][0]["scores"]
+    scores = summarised(project)["trees"][0]["scores"]
     assert (scores["tasks"], scores["pass_at_k"]["1"]) == (140, pytest.approx(0.551, abs=0.005))
     assert scores["oracle"] == pytest.approx(0.843, abs=0.01)
     samples = {row["task_id"]: row["samples"] for row in map(json.loads, path.read_text().splitlines())}

@@ -10,16 +10,10 @@ import pytest
 
 from rollmill.core.config import parse_config
 from rollmill.core.errors import ConfigError
-from rollmill.core.plan import Plan
 from rollmill.environments.sql.task import SqlTask
 from rollmill.exports.paths import check_exports
-from rollmill.exports.write import write_exports
 from rollmill.prompts.templates import check_templates
-from rollmill.report.catalog import write_catalog
-from rollmill.report.page import write_report
-from rollmill.report.predictions import write_predictions
 from rollmill.report.results import Results
-from rollmill.report.summary import write_summary
 from rollmill.rollout.estimate import estimate
 from rollmill.rollout.knockout import read_choice
 from support.cast import by_seed, pipeline, spent
@@ -27,6 +21,7 @@ from support.project import Project, question, served
 from support.repositories import FIX, fenced, make_task
 from support.scripted_server import ScriptedServer
 from support.tiny_model import make_tokenizer
+from support.worlds import summarised
 
 SELECTOR = {"name": "selector", "model": "selector", "prompt": "selector", "output": "choice"}
 PLANNER = {"name": "planner", "model": "selector", "prompt": "planner", "k": 2}
@@ -62,17 +57,6 @@ def choosing(folder, server, replies, split="train", **selector):
     return project
 
 
-def finish(project):
-    config = project.grow()
-    with contextlib.chdir(project.folder):
-        for tree in Plan(config).trees:
-            (write_exports if tree.split == "train" else write_predictions)(config, tree)
-        write_catalog(config)
-        write_summary(config)
-        write_report(config)
-    return json.loads((project.results / "summary.json").read_text())
-
-
 def plausible(tasks):
     """Ten samples a task, of which about half are right and the rest scatter."""
     chance = random.Random(1)
@@ -86,7 +70,7 @@ def plausible(tasks):
 def test_a_selector_that_is_told_the_truth_reaches_the_oracle(tmp_path):
     with ScriptedServer(truthful) as server:
         project = choosing(tmp_path, server, plausible(40), "dev", max_candidates=3)
-        tree = finish(project)["trees"][0]
+        tree = summarised(project)["trees"][0]
     (figures,) = tree["selectors"]
     assert figures["pass_at_1"] < figures["vote"] < figures["accuracy"] == figures["oracle"] < 1
     assert tree["scores"]["accuracy"] == figures["accuracy"]
@@ -109,7 +93,7 @@ def test_a_blind_selector_does_not_beat_the_vote_and_a_bias_is_told(tmp_path, ha
         return "1" if habit == "first" else str(random.Random(seed).randint(1, len(shown(prompt))))
 
     with ScriptedServer(blind) as server:
-        summary = finish(choosing(tmp_path, server, plausible(40), "dev"))
+        summary = summarised(choosing(tmp_path, server, plausible(40), "dev"))
     (figures,) = summary["trees"][0]["selectors"]
     assert figures["accuracy"] < figures["vote"]
     assert (figures["favoured"], figures["fallbacks"]) == (favoured, 0)
@@ -126,7 +110,7 @@ def test_unreadable_choices_give_the_vote_and_a_lone_candidate_needs_no_call(tmp
     ]
     with ScriptedServer(lambda model, prompt, seed: ["Hm.", "7", "<think>1"][seed % 3]) as server:
         project = choosing(tmp_path, server, replies, max_candidates=2)
-        summary = finish(project)
+        summary = summarised(project)
     scores = project.table("round0/train/scores/*").filter("is_final").sort("task_id")
     assert scores["chosen_id"].to_list() == scores["voted_id"].to_list()
     assert scores.select("candidates", "accuracy").rows() == [(5, 1), (3, 0), (1, 1), (0, 0)]
@@ -237,7 +221,7 @@ def test_it_chooses_among_patches_and_leaves_other_tasks_alone(tmp_path):
         project = Project(tmp_path, train=0, dev=1, models=models, stages=stages)
         bug = {"environment": "bash", "issue": task.question, "repo": task.repo}
         project.write_questions("dev", [question(1), bug | {"test_command": task.test_command}])
-        tree = finish(project)["trees"][0]
+        tree = summarised(project)["trees"][0]
     (figures,) = tree["selectors"]
     assert [figures[key] for key in ("tasks", "pass_at_1", "vote", "accuracy")] == [1, 0.5, None, 1]
     assert (tree["scores"]["tasks"], tree["scores"]["accuracy"]) == (2, 1)
@@ -251,7 +235,7 @@ def test_training_rows_need_no_sampling_and_put_the_right_one_everywhere_equally
         spent(server)
         project.settings["exports"] = {"sft": ["selector"], "sft_per_group": 4, "tinker": True}
         project.settings["pairs"] = [{"name": "picks", "stage": "selector", "max_per_group": 4}]
-        summary = finish(project)
+        summary = summarised(project)
         assert spent(server) == {}
     for name, side in (("sft/selector", "completion"), ("pairs/picks", "chosen")):
         places = defaultdict(Counter)

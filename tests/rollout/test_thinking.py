@@ -1,18 +1,13 @@
 """A run under a real chat template that opens the reasoning itself."""
 
-import contextlib
-
 import pyarrow.parquet as pq
 import pytest
 
 from rollmill import TaskRewarder, load_tasks
-from rollmill.report.catalog import write_catalog
-from rollmill.report.figures import read_summary
-from rollmill.report.summary import write_summary
 from rollmill.reward.verl import compute_score
 from support.cast import fenced
 from support.chats import said, with_template
-from support.exported import export, item_in, right
+from support.exported import item_in, right
 from support.project import Project, served
 from support.scripted_server import Reply, ScriptedServer
 
@@ -49,10 +44,7 @@ def run(tmp_path_factory):
     with ScriptedServer(thinker, tokenizer=tokenizer) as server:
         project = thinking_project(folder, server, tokenizer, stages)
         project.settings["pairs"] = [{"name": "plans", "stage": "planner"}]
-        config = export(project)
-    with contextlib.chdir(folder):
-        write_catalog(config)
-        write_summary(config)
+        project.grow("all")
     return project
 
 
@@ -74,7 +66,7 @@ def test_later_stages_see_reasoning_only_by_asking(run):
 
 
 def test_the_summary_names_max_tokens(run):
-    note = read_summary(run.results).notes[0]
+    note = run.summary()["notes"][0]
     assert note.startswith("2 of 4 replies of 'planner'") and "`max_tokens`, which is 900" in note
 
 

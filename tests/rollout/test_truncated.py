@@ -138,7 +138,7 @@ def test_a_server_that_is_down_leaves_the_rows_as_they_are(tmp_path):
 
 def test_a_plain_rerun_notices_a_raised_context_and_nothing_else(tmp_path):
     def run():
-        return project.snakemake(f"results/{SAMPLES}.parquet").stdout
+        return project.run(f"results/{SAMPLES}.parquet").stdout
 
     with ScriptedServer(lambda *_: LONG_REPLY, models=["model"]) as server:
         server.context_length = context_with_room(-5, tmp_path, server)

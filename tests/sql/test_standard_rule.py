@@ -20,7 +20,6 @@ from support.project import Project, served
 from support.scripted_server import ScriptedServer
 from support.shop import SCRIPT, make_database, numbers
 from support.task_files import write_jsonl
-from support.worked_run import finish
 
 NAMES = "SELECT name FROM item"
 BY_PRICE = f"{NAMES} ORDER BY price"  # nut, bolt, and then a;b and gear, which tie
@@ -160,7 +159,7 @@ def test_each_file_of_a_run_has_its_own_rule_and_the_summary_names_them(tmp_path
     with ScriptedServer(lambda *_: f"{gold} DESC") as server:
         project.settings["models"] = {"model": served(server)}
         project.settings["stages"] = [{"name": "planner", "model": "model", "prompt": "planner"}]
-        print_summary(finish(project.grow()).output)
+        print_summary(project.grow("all").output)
     for split, expected in {"train": ("standard", 0), "dev": ("bird", 1)}.items():
         assert project.table(f"round0/{split}/stages/*/grades/*").select("rule", "reward").rows() == [
             expected

@@ -1,10 +1,7 @@
 """A small tree with known rewards, grown against a scripted server and exported."""
 
-import contextlib
 import re
 
-from rollmill.core.plan import Plan
-from rollmill.exports.write import write_exports, write_rl_prompts
 from support.project import Project, served
 from support.scripted_server import Reply, ScriptedServer
 
@@ -27,12 +24,7 @@ def planner(model, prompt, seed):
 
 
 def export(project):
-    config = project.grow()
-    with contextlib.chdir(project.folder):
-        for tree in Plan(config).train_trees:
-            write_exports(config, tree)
-        write_rl_prompts(config)
-    return config
+    return project.grow("all")
 
 
 def exported(folder, tokenizer, *, model=None, stage=None, script=planner, minimal=False, **settings):

@@ -22,7 +22,7 @@ from snakemake.executors import local
 from snakemake.script import PythonScript
 
 
-def run_snakemake(arguments):
+def run_snakemake(arguments, env=None):
     """Returns the exit status, and the first exception that ended a job or the Snakefile."""
     errors = []
 
@@ -41,6 +41,7 @@ def run_snakemake(arguments):
         stack.enter_context(patch.object(cli, "parse_args", lambda words: _parse_args(tuple(words))))
         stack.enter_context(patch.object(workflow, "parse", _parse_snakefile))
         _undo_later(stack)
+        os.environ.update(env or {})
         try:
             cli.main(arguments)
         except SystemExit as ending:
@@ -66,7 +67,7 @@ _translated = {}
 
 
 def _parse_snakefile(path, workflow, linemap, rulecount):
-    """Parsing the same words and rules again would be a third of a small run."""
+    """Parsing the same words and rules again for each run would add up."""
     key = Path(path.get_path_or_uri(secret_free=True)).read_text(), rulecount
     if key not in _translated:
         lines = {}

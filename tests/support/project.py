@@ -78,7 +78,7 @@ class Project:
     def snakemake_command(self, *arguments, cores=2):
         return [sys.executable, "-m", "snakemake", *self.snakemake_arguments(*arguments, cores=cores)]
 
-    def run(self, *arguments, check=True):
+    def run(self, *arguments, check=True, env=None):
         """As `snakemake`, but within this process, which is several times quicker."""
         words, said = self.snakemake_arguments(*arguments), io.StringIO()
         with (
@@ -86,7 +86,7 @@ class Project:
             contextlib.redirect_stdout(said),
             contextlib.redirect_stderr(said),
         ):
-            status, _ = run_snakemake(words)
+            status, _ = run_snakemake(words, env)
         assert not check or status == 0, said.getvalue()[-6000:]
         return subprocess.CompletedProcess(words, status, said.getvalue())
 
@@ -127,6 +127,9 @@ class Project:
     def table(self, pattern):
         """Such as "round0/train/stages/planner/samples/*"."""
         return pl.read_parquet(sorted(self.results.glob(f"{pattern}.parquet")), glob=False)
+
+    def summary(self):
+        return json.loads((self.results / "summary.json").read_text(encoding="utf-8"))
 
     def lines(self, name):
         return [json.loads(line) for line in (self.results / name).read_text(encoding="utf-8").splitlines()]

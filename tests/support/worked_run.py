@@ -40,6 +40,7 @@ def reply(model, prompt, seed):
 
 
 def finish(config):
+    """Reports on tables that a test has changed, which Snakemake would make again."""
     write_catalog(config)
     write_summary(config)
     write_report(config)
@@ -74,10 +75,10 @@ def three_stages(folder):
             {"name": "indep", "stage": "planner", "max_per_group": 9},
             {"name": "collab", "stage": "planner", "signal": "value", "max_per_group": 9, "confidence": 0},
         ]
-        return project, finish(project.grow())
+        return project, project.grow("all")
 
 
-def planner_alone(folder, answer, questions, *, split="dev", stage=None, **settings):
+def planner_alone(folder, answer, questions, *, split="dev", stage=None, target="rollouts", **settings):
     """Grows one stage, whose replies are `answer(prompt, seed)`."""
     project = Project(folder, train=0, **settings)
     project.write_questions(split, questions)
@@ -87,7 +88,7 @@ def planner_alone(folder, answer, questions, *, split="dev", stage=None, **setti
         project.settings["stages"] = [
             {"name": "planner", "model": "model", "prompt": "planner"} | (stage or {})
         ]
-        return project, project.grow()
+        return project, project.grow(target)
 
 
 def rounds(folder, solved, *, tasks=40, paraphrases=1):

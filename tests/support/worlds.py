@@ -1,13 +1,9 @@
 """Scripted pipelines in which it is known how much each plan and each critique truly helps."""
 
-import contextlib
-import json
 import random
 import re
 from dataclasses import dataclass
 
-from rollmill.report.catalog import write_catalog
-from rollmill.report.summary import write_summary
 from support.project import Project, served
 
 EFFECTS = (-1, 0, 0, 1)  # a quarter harm, a quarter help
@@ -71,11 +67,8 @@ def planted(folder, server, questions, *, stage="validator", confidence=None, **
 
 
 def summarised(project):
-    config = project.grow()
-    with contextlib.chdir(project.folder):
-        write_catalog(config)
-        write_summary(config)
-    return json.loads((project.results / "summary.json").read_text())
+    project.grow("all")
+    return project.summary()
 
 
 def true_margins(project, world, stage):

@@ -188,7 +188,7 @@ def test_a_run_prompts_with_the_cut_text_and_counts_what_it_kept(tmp_path):
         del project.settings["stages"][1:], project.settings["pairs"][1:]
         needs_three = question(2) | {"sql": "SELECT price FROM item WHERE id = 2 AND name = 'nut'"}
         project.write_questions("train", [row | {"evidence": "price"} for row in (question(1), needs_three)])
-        said = " ".join(project.snakemake().stdout.split())
+        said = " ".join(project.run().stdout.split())
         assert len(server.requests) == 2
         assert all("price REAL" in r["prompt"] and "name TEXT" not in r["prompt"] for r in server.requests)
     assert "every gold column kept 1 " in said
@@ -200,5 +200,5 @@ def test_a_run_prompts_with_the_cut_text_and_counts_what_it_kept(tmp_path):
     assert "keeps every gold column for 1 of 2 tasks" in page
 
     project.settings["schema_text"]["max_columns"] = 3
-    project.snakemake("prepare")
+    project.run("prepare")
     assert [task.gold_columns_kept for task in load_tasks(project.results)] == [True, True]

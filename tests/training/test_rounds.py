@@ -9,9 +9,7 @@ import yaml
 
 from rollmill.core.config import load_config
 from rollmill.core.plan import Plan
-from rollmill.exports.write import write_exports
 from rollmill.rollout.stored import Shard, model_files
-from rollmill.training.job import train_stage
 from support.project import CHECKOUT, Project, question
 from support.tiny_model import make_tiny_model
 
@@ -61,7 +59,7 @@ def test_round_one_samples_from_the_weights_trained_on_round_zero(tmp_path, monk
     project.settings["train"] = {"planner": orpo | {"families": ["rollouts"]}}
     project.write_questions("train", tasks("warm", QUERIES) + tasks("rollouts", QUERIES[:1] * 3))
     project.write_questions("dev", tasks("dev", QUERIES[:1]))
-    project.snakemake()
+    project.run()
 
     config = load_config("experiment.yaml")
     plan, right = Plan(config), {}
@@ -83,12 +81,11 @@ def test_round_one_samples_from_the_weights_trained_on_round_zero(tmp_path, monk
     assert sample.logprobs == pytest.approx(new, abs=1e-3)
     assert sample.logprobs != pytest.approx(old, abs=0.05)
 
-    again = project.snakemake("results/models/round1/planner.json", "--forcerun", "train").stdout
+    again = project.run("results/models/round1/planner.json", "--forcerun", "train").stdout
     assert again.count("trained before and are reused") == 2
 
 
 def test_the_example_of_two_arms_runs_at_tiny_size(bench, monkeypatch):
-    """Its jobs run in this process, since under Snakemake some twenty of them would each import torch."""
     prompts = ["Guess.", *QUERIES]
     bench.write_questions("train", [question(1) | {"question": text} for text in prompts for _ in QUERIES])
     bench.replies = [(sql, None) for _ in prompts for sql in QUERIES]
@@ -105,18 +102,11 @@ def test_the_example_of_two_arms_runs_at_tiny_size(bench, monkeypatch):
     for stage, template in zip(example["stages"], ["Guess.", "Guess.", "{{ draft.sql }}"], strict=True):
         stage |= {"prompt": f"{stage['name']}.jinja", "max_tokens": 8}
         Path(stage["prompt"]).write_text(template)
-    assert re.search(r"^train +8$", project.snakemake("--dry-run").stdout, re.MULTILINE)
+    assert re.search(r"^train +8$", project.run("--dry-run").stdout, re.MULTILINE)
 
-    training = {key: project.settings.pop(key) for key in ("rounds", "train", "arms")}
-    project.grow()
-    project.settings |= training | {"rounds": 2}
-    config = load_config(project.write_config())
-    plan = Plan(config)
-    write_exports(config, plan.tree("round0/train"))
-    for round_ in plan.rounds:
-        for stage in plan.recipes(round_):
-            train_stage(config, round_, stage, threads=1)
-    project.grow()
+    project.settings["rounds"] = 2
+    project.run("rollouts", "pairs")
+    plan = Plan(load_config("experiment.yaml"))
 
     def sampled_from(stage):
         tables = (project.table(f"{each.name}/dev.greedy/stages/{stage}/samples/*") for each in plan.rounds)

@@ -63,7 +63,7 @@ def finished(tmp_path_factory):
         project = Project(tmp_path_factory.mktemp("agents"), **settings | {"models": {"small": model}})
         for name in ("demo", "examples"):
             (project.folder / name).symlink_to(CHECKOUT / name)
-        project.snakemake()
+        project.run()
         yield project, server, Renderer(Model(model=str(tokenizer)), str(tokenizer))
 
 
@@ -146,7 +146,7 @@ def test_a_plain_rerun_follows_a_repair_and_nothing_else(tmp_path):
         project.write_questions("train", rows)
 
         def rerun():
-            project.snakemake("rollouts")
+            project.run("rollouts")
             grades = project.table("round0/train/stages/agent/grades/*")
             return server.generations, dict(zip(grades["task_id"], grades["reward"], strict=True))
 
@@ -155,7 +155,7 @@ def test_a_plain_rerun_follows_a_repair_and_nothing_else(tmp_path):
         assert rerun() == (3, {"healthy": 1, "needy": 1})
         (repo / "check.sh").chmod(0o755)
         assert rerun() == (4, {"healthy": 1, "needy": 1, "locked": 1})
-        assert "Nothing to be done" in project.snakemake("rollouts").stdout
+        assert "Nothing to be done" in project.run("rollouts").stdout
 
 
 def test_one_grpo_step_on_the_exported_groups_favours_the_better_episodes(finished, tmp_path):

@@ -23,21 +23,21 @@ def project(tmp_path):
 
 @pytest.mark.slow
 def test_a_setting_survives_a_run_that_stopped_before_the_job_that_reads_it(project):
-    project.snakemake(SAMPLES)
+    project.run(SAMPLES)
     spent(project.server)
     project.settings["data"][0]["limit"] = 1
     project.settings["models"]["planner"]["chat_format"] = "llama3"
-    project.snakemake("prepare")
-    project.snakemake(SAMPLES)
+    project.run("prepare")
+    project.run(SAMPLES)
     (request,) = project.server.requests
     assert request["prompt"].startswith("<|begin_of_text|>")
 
 
 def test_a_task_file_replaced_by_an_older_one_is_read(project):
-    project.snakemake("results/questions.parquet")
+    project.run("results/questions.parquet")
     project.write_questions("train", [question(3)])
     os.utime(project.folder / "train.jsonl", (1e9, 1e9))
-    project.snakemake("results/questions.parquet")
+    project.run("results/questions.parquet")
     assert project.table("questions")["question"].to_list() == [question(3)["question"]]
 
 
@@ -47,22 +47,22 @@ def test_a_corrected_encoding_reads_the_file_again(project):
     )
     for encoding, read in (("cp1252", "£ódŸ?"), ("cp1250", "Łódź?")):
         project.settings["data"][0]["encoding"] = encoding
-        project.snakemake("results/questions.parquet")
+        project.run("results/questions.parquet")
         assert project.table("questions")["question"].to_list() == [read]
 
 
 @pytest.mark.slow
 def test_what_is_held_out_later_leaves_the_exports(project):
-    project.snakemake("pairs")
+    project.run("pairs")
     assert len(project.lines("export/round0/pairs/planner-indep.jsonl")) == 2
     project.write_questions("dev", [question(1)])
     project.settings["data"].append({"split": "dev", "path": "dev.jsonl", "databases": "databases"})
-    project.snakemake("results/round0/train/trajectories.jsonl")
-    project.snakemake("pairs")
+    project.run("results/round0/train/trajectories.jsonl")
+    project.run("pairs")
     (pair,) = project.lines("export/round0/pairs/planner-indep.jsonl")
     assert "item 2" in pair["prompt"][0]["content"]
 
     project.settings["data"][0]["split"] = "test"
     (project.results / "export/round0/notes.txt").write_text("mine")
-    project.snakemake("results/questions.parquet")
+    project.run("results/questions.parquet")
     assert [path.name for path in project.results.glob("export/**/*.*")] == ["notes.txt"]

@@ -76,7 +76,7 @@ def test_one_run_names_every_faulty_task_and_its_advice_drops_them(tmp_path, fus
         assert not [*project.results.glob("round0/**/credit/*"), *project.results.glob("round0/**/grades/*")]
         asked = len(server.requests)
         project.settings |= yaml.safe_load(re.search(r"add `(.*)` to the config", failed.stdout)[1])
-        project.snakemake()
+        project.run()
         assert len(server.requests) == asked
     assert project.table("round0/train/stages/second/grades/*")["task_id"].n_unique() == 25
     assert project.table("tasks")["excluded"].drop_nulls().len() == 5
@@ -89,10 +89,10 @@ def test_a_table_that_lacks_a_task_fails_its_run_and_the_task_is_tried_again(tmp
         echo, refuse=lambda body: (422, {"message": "No"}) if number_in(body) else None
     ) as server:
         project = sums(tmp_path, server, 2, fuse=False)
-        failed = project.snakemake(target, check=False)
+        failed = project.run(target, check=False)
         assert failed.returncode == 1 and "  t1: " in failed.stdout and "Traceback" not in failed.stdout
         server.refuse = None
-        project.snakemake(target)
+        project.run(target)
     assert project.table("round0/train/stages/first/samples/*").height == server.generations == 4
 
 

@@ -121,5 +121,5 @@ def test_a_missing_vllm_stops_sampling_before_any_job_but_not_a_dry_run(tmp_path
     assert failed.returncode != 0 and "Traceback" not in failed.stdout
     assert "rollmill: models.m.command: there is no program 'no-such-vllm'" in failed.stdout
     assert not project.results.exists()
-    assert "rule generate" in project.snakemake("-n").stdout
-    project.snakemake("results/questions.parquet")
+    assert "rule generate" in project.run("-n").stdout
+    project.run("results/questions.parquet")

@@ -9,7 +9,7 @@ def test_one_tiny_job_on_smollm2(tmp_path):
     models = {"small": {"engine": "transformers", "model": model}}
     stage = {"name": "planner", "model": "small", "prompt": "planner", "k": 2, "max_tokens": 24}
     project = Project(tmp_path, train=1, models=models, stages=[stage])
-    project.snakemake("results/round0/train/stages/planner/grades/0.parquet")
+    project.run("results/round0/train/stages/planner/grades/0.parquet")
     (prompt,) = project.table("round0/train/stages/planner/prompts/*").rows(named=True)
     assert prompt["text"] == AutoTokenizer.from_pretrained(model).apply_chat_template(
         prompt["messages"], add_generation_prompt=True, tokenize=False

@@ -36,7 +36,7 @@ def test_the_example_with_a_selector_that_knows_the_answers(project):
 
     with ScriptedServer(knowing) as server:
         project.settings["models"]["small"] = served(server)
-        project.snakemake()
+        project.run()
     dev = selector_figures(project)["round0/dev"]
     assert dev["vote"] < dev["accuracy"] == dev["oracle"] == 1
     assert project.lines("export/round0/pairs/selector.jsonl")
@@ -50,7 +50,7 @@ def test_a_round_of_training_teaches_a_selector_to_name_a_candidate(project):
     project.settings["stages"][1] |= {"prompt": "short.jinja", "max_candidates": 4}
     recipe = {"method": "sft", "weights": "full", "learning_rate": 0.01, "epochs": 20, "accumulation": 1}
     project.settings |= {"fuse": True, "rounds": 2, "train": {"selector": recipe}}
-    project.snakemake()
+    project.run()
     figures = selector_figures(project)
     assert figures.keys() == {"round0/train", "round0/dev", "round1/dev"}
     assert figures["round1/dev"]["fallbacks"] < figures["round0/dev"]["fallbacks"]

@@ -37,7 +37,7 @@ def project(finished):
 
 def planned(project, *arguments):
     """Jobs by rule."""
-    output = project.snakemake(*arguments, "-n", "--quiet", "rules").stdout
+    output = project.run(*arguments, "-n", "--quiet", "rules").stdout
     return {rule: int(count) for rule, count in re.findall(r"^(\S+) +(\d+)$", output, re.MULTILINE)}
 
 
@@ -96,7 +96,7 @@ def test_the_run_ends_with_its_summary(finished):
 
 def test_a_second_run_does_nothing_even_with_the_server_elsewhere(project):
     project.settings["models"]["planner"] |= {"url": "http://127.0.0.1:1", "concurrency": 2}
-    assert "Nothing to be done" in project.snakemake().stdout
+    assert "Nothing to be done" in project.run().stdout
 
 
 def test_a_new_pair_rule_reruns_no_rollout_job(project):
@@ -115,7 +115,7 @@ def test_with_a_job_for_each_stage_a_change_reruns_from_its_stage(tmp_path, serv
     project = Project(tmp_path, train=1, fuse=False, **pipeline(server))
     template = shutil.copy(CHECKOUT / "src/rollmill/environments/sql/templates/fixer.jinja", tmp_path)
     project.settings["stages"][2]["prompt"] = "fixer.jinja"
-    project.snakemake("rollouts")
+    project.run("rollouts")
     Path(template).write_text("{{ question }} {{ critique }}")
     assert planned(project)["generate"] == 1
     project.settings["models"]["validator"]["revision"] = "2"
@@ -182,6 +182,6 @@ def test_a_config_mistake_is_one_line_and_the_demo_fills_no_gap(project):
 
 def test_rl_prompts_of_a_held_out_split_are_refused(project):
     project.settings["data"] = project.settings["data"][1:]
-    failed = project.snakemake("rl_prompts", "-n", check=False)
+    failed = project.run("rl_prompts", "-n", check=False)
     assert failed.returncode != 0
     assert "Held-out splits are never exported" in failed.stdout and "Traceback" not in failed.stdout

@@ -15,8 +15,7 @@ from rollmill.core.config import parse_config
 from rollmill.core.errors import ConfigError, UserCodeError
 from rollmill.dag.preflight import check_inputs
 from rollmill.environments.toolbox import Toolbox, specs_of
-from rollmill.exports.check import check_export
-from rollmill.exports.trainers import TRAINERS
+from rollmill.exports.check import TRAINERS, check_export
 from rollmill.prompts.replies import ToolCall, open_thought
 from rollmill.training.examples import Encoder
 from support.cast import fenced

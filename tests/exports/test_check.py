@@ -8,8 +8,7 @@ from typer.testing import CliRunner
 
 from rollmill.cli.app import app
 from rollmill.core.errors import InputError
-from rollmill.exports.check import check_export
-from rollmill.exports.trainers import TRAINERS
+from rollmill.exports.check import TRAINERS, check_export
 from rollmill.store.atomic import write_jsonl
 from support.chats import renderer_of, said, with_template
 from support.tiny_model import BOS, make_tokenizer

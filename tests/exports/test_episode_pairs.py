@@ -13,8 +13,7 @@ from rollmill.core.config import load_config
 from rollmill.core.errors import InputError
 from rollmill.core.plan import Round
 from rollmill.engines.fetching import fetch_model
-from rollmill.exports.check import check_export
-from rollmill.exports.trainers import TRAINERS
+from rollmill.exports.check import TRAINERS, check_export
 from rollmill.store.atomic import write_json, write_jsonl
 from rollmill.store.layout import Layout
 from rollmill.training.job import train_stage

@@ -6,8 +6,7 @@ import math
 import pytest
 
 from rollmill import TaskRewarder, load_tasks
-from rollmill.exports.check import check_export
-from rollmill.exports.trainers import TRAINERS, sequences_of
+from rollmill.exports.check import TRAINERS, check_export, sequences_of
 from support.chats import TEMPLATES, renderer_of
 from support.exported import exported, item_in, right
 from support.tiny_model import CHATML, EOS, make_tiny_model

@@ -16,7 +16,7 @@ from rollmill.core.plan import Tree
 from rollmill.core.progress import log, say
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.exports import rows as makers
-from rollmill.exports.check import check_export
+from rollmill.exports.check import TRAINERS, check_export
 from rollmill.exports.paths import (
     MANIFEST,
     Dataset,
@@ -32,7 +32,6 @@ from rollmill.exports.paths import (
 from rollmill.exports.rl import fill_rl_folder, write_validation
 from rollmill.exports.rows import REPLY_COLUMNS, ExportRow, RowSource, trainable_tasks
 from rollmill.exports.tokens import EPISODE_COLUMNS
-from rollmill.exports.trainers import TRAINERS
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.stored import model_files
 from rollmill.store.atomic import read_jsonl, write_json, write_jsonl

@@ -23,9 +23,8 @@ def check_export(
 ) -> None:
     """Show what a trainer would drop, cut or tokenise wrongly in a file. Exits 1 if anything."""
     from rollmill.exports import check
-    from rollmill.exports.trainers import TRAINERS
 
     _, renderer = model_and_renderer(model, chat_template=chat_template, chat_format=chat_format)
-    findings = check.check_export(file, TRAINERS[trainer], renderer, max_length)
+    findings = check.check_export(file, check.TRAINERS[trainer], renderer, max_length)
     print("\n".join(findings.describe()))
     raise typer.Exit(1 if findings.problems else 0)

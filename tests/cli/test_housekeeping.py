@@ -92,7 +92,7 @@ def test_pruning_deletes_only_what_is_chosen(project, server):
     rollmill("cache", "prune")
     rollmill("cache", "prune", "--older-than", "0", "--dry-run")
     assert re.findall(r"\w+/\S+", rollmill("cache", "show")) == re.findall(r"\w+/\S+", listed)
-    with pytest.raises(InputError, match="matches 3 shelves"):
+    with pytest.raises(InputError, match="matches 3 namespaces"):
         rollmill("cache", "prune", "samples/")
 
     fixer = project.table("round0/train/stages/fixer/samples/*")["model"][0]

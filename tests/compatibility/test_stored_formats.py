@@ -14,8 +14,7 @@ from rollmill import load_tasks
 from rollmill.core import records
 from rollmill.report import Results
 from rollmill.report.figures import read_summary
-from rollmill.store.tables import read_rows
-from rollmill.store.versions import VERSION_KEY
+from rollmill.store.tables import VERSION_KEY, read_rows
 from support.chat_server import ChatServer
 from support.project import Project
 from support.scripted_server import ScriptedServer

@@ -20,7 +20,7 @@ from rollmill.environments import judges
 from rollmill.environments.base import Setup
 from rollmill.environments.judges import Judge, Submission
 from rollmill.environments.loader import Definition
-from rollmill.store.upkeep import shelves
+from rollmill.store.cache import namespaces
 from support.waiting import wait_until
 
 DICE = """\
@@ -129,13 +129,15 @@ def test_a_killed_job_keeps_the_grades_that_it_finished():
     assert calls("score").count("a") == 1
 
 
-def test_pruning_an_environments_shelf_has_only_its_answers_graded_again():
+def test_pruning_an_environments_namespace_has_only_its_answers_graded_again():
     names = ["loaded-dice", "loaded-dice-2"]
     for name in names:
         job(said(name), name=name)
     assert "grades/loaded-dice-2" in CliRunner().invoke(cache, ["--cache", "cache"]).output
     assert CliRunner().invoke(cache, ["prune", "grades/loaded-dice", "--cache", "cache"]).exit_code == 0
-    assert [(shelf.name, shelf.rows) for shelf in shelves(Path("cache"))] == [("grades/loaded-dice-2", 1)]
+    assert [(namespace.name, namespace.rows) for namespace in namespaces(Path("cache"))] == [
+        ("grades/loaded-dice-2", 1)
+    ]
     for name in names:
         job(said(name), name=name)
     assert calls("score") == [*names, "loaded-dice"]

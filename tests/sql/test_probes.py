@@ -6,7 +6,7 @@ import pytest
 
 from rollmill import TaskRewarder
 from rollmill.environments.sql import copies, probes
-from rollmill.store.upkeep import shelves, tidy
+from rollmill.store.cache import namespaces, tidy
 from support.shop import make_database, numbers, sql_task
 
 STAFF = f"""
@@ -130,9 +130,9 @@ def test_copies_are_built_once_in_the_cache_and_the_original_is_untouched(
     assert not any(each[1] for each in outcomes(environment(cache, probes=2), staff, HARD_CODED).values())
     assert (staff.read_bytes(), staff.stat().st_mtime_ns) == before
     assert list(staff.parent.iterdir()) == [staff]
-    (shelf,) = (each for each in shelves(cache) if each.name.startswith("probes/"))
-    tidy(shelf)
-    assert (shelf.label, len(list(shelf.folder.glob("*.sqlite")))) == ("staff.sqlite", 3)
+    (namespace,) = (each for each in namespaces(cache) if each.name.startswith("probes/"))
+    tidy(namespace)
+    assert (namespace.label, len(list(namespace.folder.glob("*.sqlite")))) == ("staff.sqlite", 3)
 
 
 def rows(path, query):

@@ -27,11 +27,11 @@ def test_rows_and_weights_are_stored_on_a_file_system_without_locks(tmp_path, mo
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(fcntl, "flock", unsupported)
-    with RowCache(tmp_path, "samples", "model", int) as shelf:
-        shelf.put("a", 1)
-        shelf.flush()
-        shelf.put("b", 2)
-    assert dict(shelf.get(["a", "b"])) == {"a": 1, "b": 2}
+    with RowCache(tmp_path, "samples", "model", int) as namespace:
+        namespace.put("a", 1)
+        namespace.flush()
+        namespace.put("b", 2)
+    assert dict(namespace.get(["a", "b"])) == {"a": 1, "b": 2}
 
     folder = cached_weights(tmp_path, "key", lambda space: (space.output / "w").touch(), label="train")
     assert (folder / "w").exists()

@@ -7,8 +7,6 @@ a new mark, which is in the job's params. The mark stays after the rerun, so the
 import uuid
 from pathlib import Path
 
-import msgspec
-
 from rollmill.core.plan import Plan
 from rollmill.core.progress import say
 from rollmill.engines.pool import known_context_length
@@ -26,7 +24,7 @@ def notice_raised_contexts(plan: Plan) -> None:
             if stage.model == name and model.engine == "server"
             for tree in plan.trees
             for shard in range(config.shards)
-            if (path := layout.walls(tree.name, stage.name, shard)).exists()
+            if (path := layout.context_limit(tree.name, stage.name, shard)).exists()
         ]
         length = (notes and known_context_length(model)) or 0
         if stale := [path for path in notes if length > _noted_length(path)]:
@@ -37,14 +35,14 @@ def notice_raised_contexts(plan: Plan) -> None:
 
 
 def context_mark(layout: Layout, tree: str, stage: str, shard: str) -> str:
-    mark = _mark(layout.walls(tree, stage, shard))
+    mark = _mark(layout.context_limit(tree, stage, shard))
     return mark.read_bytes().hex() if mark.exists() else ""
 
 
 def _noted_length(note: Path) -> int:
     try:
-        return min(msgspec.json.decode(note.read_bytes(), type=list[int]))
-    except (ValueError, msgspec.DecodeError):
+        return int(note.read_bytes())
+    except ValueError:
         return 0  # the job writes it anew
 
 

@@ -27,8 +27,7 @@ from rollmill.store.atomic import replacing
 from rollmill.store.layout import Layout, StageTable
 from rollmill.store.legacy import upgraded_task
 from rollmill.store.secrets import hidden
-from rollmill.store.tables import open_table, schema_of, write_rows
-from rollmill.store.versions import FORMAT_VERSION, refuse_newer
+from rollmill.store.tables import FORMAT_VERSION, open_table, refuse_newer, schema_of, write_rows
 
 Connection = duckdb.DuckDBPyConnection
 

@@ -13,7 +13,7 @@ from rollmill.core.errors import MANY_FAULTS, FaultyTasksError, TaskFault
 from rollmill.core.progress import log, share_fault
 from rollmill.rollout.stored import Shard
 from rollmill.store.atomic import write_json
-from rollmill.store.layout import StageTable, faults_beside
+from rollmill.store.layout import StageTable, faults_beside, remove_if_faulty
 
 
 class Faults:
@@ -23,9 +23,7 @@ class Faults:
         stages = list(stages)
         self._outputs = [shard.stage_path(stage.name, table) for stage in stages for table in tables]
         for output in self._outputs:
-            if faults_beside(output).exists():
-                output.unlink(missing_ok=True)
-                faults_beside(output).unlink()
+            remove_if_faulty(output)
         # Every list takes in those before it, so the grades above say all that came before this stage.
         own = {stage.name for stage in stages}
         above = {each.name for stage in stages for each in ancestors(shard.config, stage)} - own

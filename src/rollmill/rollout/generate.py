@@ -250,12 +250,14 @@ def _report(
             f"{label}: {identical:,} of {variety.total():,} groups hold only identical samples{hint}"
         )
     # This file tells the next run to ask the server whether its context has grown.
-    path = shard.layout.walls(shard.tree.name, stage.name, shard.index)
-    if walls := sampler.shelf.walls:
-        write_json(path, list(walls.values()))
+    path = shard.layout.context_limit(shard.tree.name, stage.name, shard.index)
+    limit = sampler.stored.context_limit
+    if limit is not None and shard.config.models[stage.model].engine == "server":
+        write_json(path, limit)
         say(
             f"{label}: the server's context was too small for some rows. "
-            "Raise it and run again, and those rows will be drawn again."
+            f"Raise it{'' if limit else ', give the new one as `context_length`,'} and run again, "
+            "and those rows will be drawn again."
         )
     else:
         path.unlink(missing_ok=True)

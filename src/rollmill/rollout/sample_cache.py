@@ -61,11 +61,6 @@ class SampleCache:
             self._code = environment.setup.code
             self._code_digest = self._code and episode_code(environment, self._code)
 
-    @property
-    def walls(self) -> dict[int, int]:
-        is_served = self._model.engine == "server"
-        return {0: self.context_limit} if is_served and self.context_limit is not None else {}
-
     def draws(self, task: Task, prompts: Sequence[Prompt]) -> list[WantedSample]:
         draws = draws_of(
             prompts, self._stage, stops=self._renderer.stop, model=self._fingerprint, seed=self._seed
@@ -105,9 +100,10 @@ class SampleCache:
 
     def _worlds(self, task: Task, *, has_tools: bool) -> list[str | None]:
         """A digest of all that shapes an episode's observations, and then the one that 0.4 took for it."""
-        code, row = self._code, (task.inputs_json, task.target_json)
-        if not code or not (has_tools or defines(self._environment, "session")):
-            return [digest(task.content_digest, *row, []) if has_tools else task.content_digest]
+        if not (code := self._code) or not (has_tools or defines(self._environment, "session")):
+            # A built-in environment's episode depends only on its prompt and its database or repository.
+            return [digest(task.content_digest, None, None, []) if has_tools else task.content_digest]
+        row = (task.inputs_json, task.target_json)
         libraries = other_files(tools_of(self._environment, task), code.sources) if has_tools else None
         world = digest(task.content_digest, *row, self._code_digest, libraries)
         if has_tools or task.content_digest:

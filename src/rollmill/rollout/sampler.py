@@ -54,7 +54,7 @@ class Sampler:
         self._engine, self._fingerprint = engine, engine.files.fingerprint
         source = ReplayedSamples if engine.model.path else SampleCache
         self.stored = source(config, stage, engine.model, self._fingerprint, renderer, environment, cache)
-        self.shelf, self.draws = self.stored, self.stored.draws
+        self.draws = self.stored.draws
         self._timeout_s = config.grading.timeout_s
         self.counts = Counter[str]()  # of rows `reused` and `new`, and of the new ones `drawn` so far
         self._started: asyncio.Task[tuple[Engine, asyncio.Semaphore]] | None = None
@@ -100,11 +100,8 @@ class Sampler:
         for part in self._parts(draws):
             rows = self.stored.find(part)
             for draw in part:
-                row = rows.get(draw.key)
-                yield (
-                    draw,
-                    row and replace(self._sample_of(draw, row), token_ids=None, logprobs=None, segments=None),
-                )
+                sample = self._sample_of(draw, rows[draw.key]) if draw.key in rows else None
+                yield draw, sample and replace(sample, token_ids=None, logprobs=None, segments=None)
 
     def _parts(self, draws: Sequence[WantedSample]) -> Sequence[Sequence[WantedSample]]:
         """An episode is large, so only one at a time is read."""

@@ -22,6 +22,13 @@ def faults_beside(table: Path) -> Path:
     return table.with_name(table.name + FAULTS_SUFFIX)
 
 
+def remove_if_faulty(table: Path) -> None:
+    """The table goes before its list, so that it never passes for whole."""
+    if faults_beside(table).exists():
+        table.unlink(missing_ok=True)
+        faults_beside(table).unlink()
+
+
 @dataclass(frozen=True)
 class Layout:
     root: Path
@@ -71,12 +78,11 @@ class Layout:
     def remove_tables_with_faults(self) -> None:
         """So that their jobs run again, and try those tasks again."""
         for table in self.tables_with_faults():
-            table.unlink(missing_ok=True)
-            faults_beside(table).unlink()
+            remove_if_faulty(table)
 
-    def walls(self, tree: str, stage: str, shard: int | str) -> Path:
-        """Exists while a server's context has cramped some of the shard's samples."""
-        return self.root / tree / "stages" / stage / "walls" / f"{shard}.json"
+    def context_limit(self, tree: str, stage: str, shard: int | str) -> Path:
+        """Exists while a server's context has truncated some of the shard's samples, and holds its length."""
+        return self.root / tree / "stages" / stage / "context_limit" / f"{shard}.json"
 
     def tree_table(self, tree: str, table: TreeTable, shard: int | str) -> Path:
         return self.root / tree / table / f"{shard}.parquet"

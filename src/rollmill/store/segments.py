@@ -22,7 +22,7 @@ from rollmill.core.errors import InputError
 from rollmill.core.progress import say
 from rollmill.store.atomic import replacing, scratch_file
 from rollmill.store.locks import try_lock
-from rollmill.store.versions import require_readable, stamped
+from rollmill.store.tables import require_readable, stamped
 
 SCHEMA = stamped(pa.schema([("key", pa.string()), ("value", pa.large_binary())]))
 ROW_GROUP_ROWS = 256  # a lookup reads a whole group, and a damaged one is lost whole

@@ -1,13 +1,20 @@
-"""Typed parquet tables. A record class is its table's schema."""
+"""Typed parquet tables. A record class is its table's schema.
+
+Every table carries the format's version, and a CRC of the whole file in its own footer.
+Parquet's page checksums leave out page headers and the footer, where one flipped bit can rename a column.
+DuckDB does not read them either.
+"""
 
 import dataclasses
 import itertools
+import os
 import types
 import typing
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import Any, BinaryIO, Generic, Literal, Self, TypeVar
 
 import msgspec
 import pyarrow as pa
@@ -16,12 +23,15 @@ import pyarrow.parquet as pq
 from rollmill.core.errors import InputError
 from rollmill.core.task import Task
 from rollmill.store.atomic import replacing
-from rollmill.store.checksums import BLANK_CHECKSUM, fails_checksum, fill_checksum
 from rollmill.store.legacy import upgraded_task
-from rollmill.store.versions import require_readable, stamped
 
 Stored = TypeVar("Stored")
 
+FORMAT_VERSION = 2
+VERSION_KEY = b"rollmill.format"
+_MARK, _DIGITS = b"rollmill-crc32:", 8
+_TAIL_BYTES = 1 << 16  # a footer ends with its keys and values, and then a few bytes for each column
+_BLANK_CHECKSUM = {b"rollmill.checksum": _MARK + b"0" * _DIGITS}
 BATCH_ROWS, BATCH_BYTES = 1024, 4_000_000
 _SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_(), bytes: pa.binary()}
 
@@ -60,8 +70,8 @@ class TableWriter(Generic[Stored]):
                 yield self
                 if self._batch:
                     self._flush()
-                self._writer.add_key_value_metadata(BLANK_CHECKSUM)
-            fill_checksum(scratch)
+                self._writer.add_key_value_metadata(_BLANK_CHECKSUM)
+            _fill_checksum(scratch)
 
 
 def write_rows(path: Path, kind: type[Stored], rows: Iterable[Stored]) -> int:
@@ -109,7 +119,7 @@ def _stretches(batch: pa.RecordBatch, is_kept: Sequence[bool]) -> Iterator[pa.Re
 def open_table(path: Path) -> pq.ParquetFile:
     """Names a file that is missing, damaged or too new."""
     with _naming_damage(path):
-        if fails_checksum(path):
+        if _fails_checksum(path):
             raise ValueError("it has changed since it was written")
         file = pq.ParquetFile(path.absolute())  # pyarrow would read "run:1/x" as a URI
         require_readable(path, file.schema_arrow)
@@ -156,3 +166,54 @@ def _arrow_type(hint: Any) -> pa.DataType:
     if dataclasses.is_dataclass(hint) or typing.is_typeddict(hint):
         return pa.struct(_fields(typing.cast(type, hint)))
     return _SCALARS[hint]
+
+
+def stamped(schema: pa.Schema) -> pa.Schema:
+    return schema.with_metadata({**(schema.metadata or {}), VERSION_KEY: str(FORMAT_VERSION).encode()})
+
+
+def require_readable(path: Path, schema: pa.Schema) -> None:
+    refuse_newer(path, int((schema.metadata or {}).get(VERSION_KEY, FORMAT_VERSION)))
+
+
+def refuse_newer(path: Path, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} is in format {version}, and this rollmill reads formats up to {FORMAT_VERSION}. "
+            "Upgrade rollmill to open it."
+        )
+
+
+def _fill_checksum(path: Path) -> None:
+    """Completes a file that was written with `_BLANK_CHECKSUM` in its footer."""
+    with path.open("r+b") as file:
+        place = _place(file)
+        assert place is not None
+        checksum = _checksum(file, place)
+        file.seek(place)
+        file.write(checksum)
+
+
+def _fails_checksum(path: Path) -> bool:
+    """False also for a file that has none, as older tables and other programs' files do."""
+    with path.open("rb") as file:
+        if (place := _place(file)) is None:
+            return False
+        file.seek(place)
+        return file.read(_DIGITS) != _checksum(file, place)
+
+
+def _place(file: BinaryIO) -> int | None:
+    start = file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
+    found = file.read().rfind(_MARK)
+    return None if found < 0 else start + found + len(_MARK)
+
+
+def _checksum(file: BinaryIO, place: int) -> bytes:
+    """Of everything but the digits at `place`."""
+    file.seek(0)
+    crc = 0
+    while block := file.read(min(1 << 20, place - file.tell())):
+        crc = zlib.crc32(block, crc)
+    file.seek(place + _DIGITS)
+    return b"%08x" % zlib.crc32(file.read(), crc)

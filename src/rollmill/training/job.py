@@ -32,10 +32,10 @@ from rollmill.exports.paths import training_file
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.stored import model_files
 from rollmill.store.atomic import read_jsonl, write_json, write_jsonl
+from rollmill.store.cache import RECORD_NAME
 from rollmill.store.layout import Layout
 from rollmill.store.secrets import hidden
 from rollmill.store.tables import read_rows
-from rollmill.store.upkeep import RECORD_NAME
 from rollmill.training.examples import Encoder, Example, within_length
 from rollmill.training.settings import Settings, resolve
 from rollmill.training.weights import (

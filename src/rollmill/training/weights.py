@@ -19,8 +19,8 @@ from rollmill.engines.checkpoints import TOKENIZER, file_names, model_config, te
 from rollmill.exports.tokens import end_of_turn
 from rollmill.prompts.renderer import Renderer
 from rollmill.store.atomic import write_json
+from rollmill.store.cache import LOCK_SUFFIX, TRAINING_SUFFIX, USERS_SUFFIX, note_user
 from rollmill.store.locks import locked
-from rollmill.store.upkeep import LOCK_SUFFIX, TRAINING_SUFFIX, USERS_SUFFIX, note_user
 from rollmill.training.settings import INSTALL_COMMAND
 
 

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from rollmill import TaskRewarder
-from rollmill.environments.sql import copies, probes
+from rollmill.environments.sql import probes
 from rollmill.store.cache import namespaces, tidy
 from support.shop import make_database, numbers, sql_task
 
@@ -142,11 +142,11 @@ def rows(path, query):
 
 def test_a_copy_is_seeded_altered_and_keeps_its_keys(staff, tmp_path):
     for name, copy_number in (("a", 1), ("b", 1), ("c", 2)):
-        copies.write_altered_copy(str(staff), tmp_path / name, copy_number)
+        probes.write_altered_copy(str(staff), tmp_path / name, copy_number)
     first, again, other = (rows(tmp_path / name, "SELECT * FROM person") for name in "abc")
     assert first == again != other
     assert len(first) < 40 and set(first) - set(rows(staff, "SELECT * FROM person"))
-    copies.write_invented_copy(str(staff), tmp_path / "d")
+    probes.write_invented_copy(str(staff), tmp_path / "d")
     assert [rows(tmp_path / name, "PRAGMA foreign_key_check") for name in "acd"] == [[], [], []]
 
 
@@ -160,7 +160,7 @@ def test_a_copy_of_a_large_database_is_small_even_with_an_endless_chain_and_long
         INSERT INTO file {numbers(8, "i * 20000, zeroblob(1000000)")};
         """,
     )
-    copies.write_altered_copy(str(large), copy := tmp_path / "copy", 1)
+    probes.write_altered_copy(str(large), copy := tmp_path / "copy", 1)
     assert copy.stat().st_size < large.stat().st_size / 50
     assert rows(copy, "PRAGMA foreign_key_check") == []
     assert rows(copy, "SELECT count(*) FROM file JOIN event ON id = file.event") == [(6,)]
@@ -201,7 +201,7 @@ def test_a_key_with_a_collation_that_sqlite_lacks_is_passed_over(tmp_path, envir
             INSERT INTO parent {numbers(8)};
             INSERT INTO child SELECT name FROM parent;
         """)
-    copies.write_altered_copy(str(path), tmp_path / "copy", 1)
+    probes.write_altered_copy(str(path), tmp_path / "copy", 1)
     assert rows(tmp_path / "copy", "SELECT count(*) FROM child") == [(6,)]
     gold = "SELECT max(rowid) FROM parent NOT INDEXED"
     graded = outcomes(environment(), path, [(gold, "SELECT 8"), (gold, f"{gold} WHERE 1")])
@@ -221,5 +221,5 @@ def test_copies_of_real_databases_break_no_key(shared_data, tmp_path):
     )
     assert len(originals) > 100
     for original in originals:
-        copies.write_altered_copy(str(original), tmp_path / "copy", 1)
+        probes.write_altered_copy(str(original), tmp_path / "copy", 1)
         assert broken(tmp_path / "copy") <= broken(f"file:{original}?immutable=1"), original

@@ -1,4 +1,7 @@
-"""Runs each distinct query once: from memory if it can, else from the row cache, else in a worker."""
+"""Runs queries, and scores answers against their golds.
+
+Each distinct query runs once: its result is remembered, or in the row cache, or else made by a worker.
+"""
 
 import functools
 import math
@@ -7,16 +10,19 @@ import sqlite3
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from rollmill.core.config.grading import Grading
 from rollmill.core.errors import InfrastructureError
 from rollmill.core.ids import digest
 from rollmill.core.progress import say
+from rollmill.core.records import Status
 from rollmill.core.resources import requested_mb
 from rollmill.environments.memo import Memo
+from rollmill.environments.sql import rules
 from rollmill.environments.sql.messages import (
     Database,
     Execution,
@@ -101,7 +107,7 @@ class Executor:
             advance(1)
         return found | {query: known[key] for query, key in keys.items()}
 
-    def compare(self, pairs: Sequence[QueryPair]) -> dict[QueryPair, Score | Execution]:
+    def side_by_side(self, pairs: Sequence[QueryPair]) -> dict[QueryPair, Score | Execution]:
         return dict(self._ask(pairs))
 
     def close(self) -> None:
@@ -146,3 +152,50 @@ def _unfit(sql: str) -> Execution | None:
     except UnicodeEncodeError:
         return Execution("error", "the query is not valid Unicode")
     return None
+
+
+class ScoredPair(NamedTuple):
+    gold: Execution
+    answer: Execution
+    status: Status
+    score: Score
+
+
+def compare(
+    executor: Executor,
+    pairs: Iterable[QueryPair],
+    digests: Mapping[Database, str],
+    advance: Callable[[float], None] = lambda share: None,
+) -> dict[QueryPair, ScoredPair]:
+    """Runs answers beside their golds, and scores each pair under its rule."""
+    sides = {pair: (Query(pair.database, pair.gold_sql), Query(pair.database, pair.sql)) for pair in pairs}
+    ran = executor.run((query for both in sides.values() for query in both), digests, advance)
+    ties = {
+        pair: [
+            Query(pair.database, sql)
+            for sql in rules.tie_queries(pair.rule, pair.gold_sql, ran[gold], ran[answer])
+        ]
+        for pair, (gold, answer) in sides.items()
+        if ran[gold].status == ran[answer].status == "ok"
+    }
+    ran |= executor.run((query for queries in ties.values() for query in queries), digests)
+    results: dict[QueryPair, Score | Execution | None] = {pair: ran[sides[pair][1]] for pair in sides}
+    side_by_side = {}
+    for pair, queries in ties.items():
+        (gold, answer), tied = sides[pair], queries if all(ran[q].status == "ok" for q in queries) else []
+        results[pair] = rules.score(pair.rule, pair.gold_sql, ran[gold], ran[answer], [ran[q] for q in tied])
+        if results[pair] is None:
+            side_by_side[replace(pair, tie_queries=tuple(query.sql for query in tied))] = pair
+    results |= {
+        side_by_side[sent]: result for sent, result in executor.side_by_side(list(side_by_side)).items()
+    }
+    return {
+        pair: _comparison(ran[gold], ran[answer], results[pair]) for pair, (gold, answer) in sides.items()
+    }
+
+
+def _comparison(gold: Execution, answer: Execution, result: Score | Execution | None) -> ScoredPair:
+    if isinstance(result, Score):
+        return ScoredPair(gold, answer, "ok", result)
+    assert result
+    return ScoredPair(gold, answer, result.status if gold.status == "ok" else "gold_error", rules.WRONG)

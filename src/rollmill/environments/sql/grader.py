@@ -13,9 +13,8 @@ from rollmill.core.config.grading import Grading, Rule, stored_grading
 from rollmill.core.progress import Progress
 from rollmill.environments.base import Outcome
 from rollmill.environments.sql import rules
-from rollmill.environments.sql.comparison import Comparison, compare
 from rollmill.environments.sql.databases import locate, suite_files
-from rollmill.environments.sql.executor import SQLITE_VERSION, Executor
+from rollmill.environments.sql.executor import SQLITE_VERSION, ScoredPair, Executor, compare
 from rollmill.environments.sql.messages import Database, Query, QueryPair, RuleName, Score
 from rollmill.environments.sql.preview import describe
 from rollmill.environments.sql.schema.structure import column_names, tables_in
@@ -111,10 +110,9 @@ def _grade_chunk(
     digests: Mapping[Database, str],
     advance: Callable[[float], None],
     probes: "Probes | None",
-) -> Iterator[tuple[Outcome, dict[QueryPair, Comparison]]]:
+) -> Iterator[tuple[Outcome, dict[QueryPair, ScoredPair]]]:
     """Each outcome is that against the gold which suits the answer best."""
-    settled = {own: grading.following(own) for own in {each.rule for each in attempts}}
-    pairs = {each: _pairs(each, settled[each.rule], official) for each in attempts}
+    pairs = {each: _pairs(each, _following(grading, each.rule), official) for each in attempts}
     compared = compare(executor, itertools.chain(*pairs.values()), digests, advance)
     suites = {pair: each.suite for each in attempts if each.suite for pair in pairs[each]}
     _hold_to_suites(executor, compared, suites, digests)
@@ -141,7 +139,7 @@ def _grade_chunk(
             error=shown.error,
             preview=preview,
             result_digest=rules.result_digest(pair.rule, attempt.gold_sql, shown),
-            rule=settled[attempt.rule].rule_label,
+            rule=_following(grading, attempt.rule).rule_label,
             sqlite_version=SQLITE_VERSION,
             flags=(HARD_CODED,) if hard_coded else (),
             fragile=fragile,
@@ -158,7 +156,7 @@ def _pairs(attempt: Attempt, grading: Grading, official: bool) -> list[QueryPair
 
 def _hold_to_suites(
     executor: Executor,
-    compared: dict[QueryPair, Comparison],
+    compared: dict[QueryPair, ScoredPair],
     suites: Mapping[QueryPair, Sequence[Database]],
     digests: Mapping[Database, str],
 ) -> None:
@@ -179,7 +177,7 @@ def _hold_to_suites(
             compared[pair] = own._replace(score=score, status=status)
 
 
-def _mistakes(compared: Mapping[QueryPair, Comparison]) -> tuple[str, ...]:
+def _mistakes(compared: Mapping[QueryPair, ScoredPair]) -> tuple[str, ...]:
     """Against the gold that the answer is nearest to."""
     from rollmill.environments.sql.mistakes import find_mistakes  # which imports sqlglot
 

@@ -44,13 +44,16 @@ def make_up(config, tasks, characters):
     import duckdb
     import pyarrow.parquet as pq
 
-    from rollmill.core.task import Task
+    from rollmill.core.task import Shown, Task
+    from rollmill.environments.sql.task import SqlTask
     from rollmill.rollout.stored import shards
     from rollmill.store.tables import BATCH_BYTES, BATCH_ROWS, write_rows
 
     def task(n):
         fields = {"split": "train", "family": "sql", "db_id": f"db{n % 150}", "gold_sql": f"SELECT {n // 2}"}
-        return Task(task_id=f"{n:016}", question=f"Question {n}?", schema="x" * 2400, **fields)
+        shown = Shown(answer_name="SQL", subject=fields["db_id"], golds=[fields["gold_sql"]])
+        fields |= {"question": f"Question {n}?", "schema": "x" * 2400, "cluster": str(n // 2)}
+        return SqlTask(task_id=f"{n:016}", shown=shown, **fields)
 
     write_rows(Layout(config.output).tasks, Task, map(task, range(tasks)))
     duck, words = duckdb.connect(config={"threads": 1}), WORDS.split()
@@ -59,9 +62,10 @@ def make_up(config, tasks, characters):
         f"SELECT i, string_agg({words}[1 + (hash(i, j) % {len(words)})::INT], ' ') AS line "
         "FROM range(20000) a(i), range(110) b(j) GROUP BY i"
     )
+    replies = min(20_000, 50_000_000 // characters)
     duck.execute(
         f"CREATE TABLE replies AS SELECT i AS reply, left(string_agg(line, ' '), {characters}) AS said "
-        f"FROM range({min(20_000, 50_000_000 // characters)}) a(i), range({characters // 500 + 1}) b(j), "
+        f"FROM range({replies}) a(i), range({characters // 500 + 1}) b(j), "
         "(SELECT i AS n, line FROM prose) WHERE n = hash(i, j) % 20000 GROUP BY i"
     )
 
@@ -92,7 +96,7 @@ def make_up(config, tasks, characters):
                 FROM level
             """)
             credit.append(f"FROM {stage}")
-            for table, query in stage_tables(stage != "validator").items():
+            for table, query in stage_tables(stage != "validator", replies).items():
                 save(shard.stage_path(stage, table), query)
         nodes = " UNION ALL ".join(credit)
         save(shard.tree_path("standings"), nodes)
@@ -113,7 +117,7 @@ def make_up(config, tasks, characters):
         )
 
 
-def stage_tables(answers):
+def stage_tables(answers, replies):
     keys, worded = "task_id, stage, group_id", "FROM level JOIN prose USING (i)"
     prompt = "repeat(md5(task_id) || ' INTEGER, -- a column\n', 45) || line"
     graded = (
@@ -129,11 +133,11 @@ def stage_tables(answers):
         "prompts": f"SELECT {keys}, {prompt} AS text, [{{'role': 'user', 'content': text}}] AS messages "
         f"{worded} WHERE index = 0",
         "samples": f"SELECT {keys}, sample_id, index, 0.7::DOUBLE AS temperature, "
-        "md5(sample_id) AS cache_key, said || sample_id AS text, 'stop' AS finish_reason, "
+        "'m' AS model, md5(sample_id) AS cache_key, said || sample_id AS text, 'stop' AS finish_reason, "
         "false AS extra, "
-        "750 AS prompt_tokens, 150 AS completion_tokens, "
+        "750 AS prompt_tokens, length(said) // 4 AS completion_tokens, "
         f"[i] AS token_ids, [0.0::DOUBLE] AS logprobs, NULL::INT[] AS segments "
-        "FROM level JOIN replies ON reply = i % (SELECT count(*) FROM replies) ORDER BY task_id, path",
+        f"FROM level JOIN replies ON reply = i % {replies}",
         "grades": f"SELECT {keys}, sample_id, {graded if answers else verdict} {worded}",
     }
 

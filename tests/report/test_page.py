@@ -115,16 +115,16 @@ def test_the_charts_follow_the_chosen_rollouts(worked, visit):
 
 def test_tasks_are_filtered_searched_and_opened(worked, visit):
     page = visit(worked)
-    stories = page.locator(".story")
-    expect(stories).to_have_count(7)
+    tasks = page.locator(".task")
+    expect(tasks).to_have_count(7)
     page.fill("#search", '"ITEM 4"')
-    expect(stories).to_have_count(2)
+    expect(tasks).to_have_count(2)
     page.select_option("#filter-difficulty", "simple")
-    expect(stories).to_have_count(0)
+    expect(tasks).to_have_count(0)
     page.fill("#search", "")
     page.select_option("#filter-difficulty", "")
     page.select_option("#filter-result", "made pairs")
-    stories.locator("summary").click()
+    tasks.locator("summary").click()
     rollout = page.locator(".rollout", has_text="SELECT name FROM item").filter(has_text="planner")
     rollout.locator("> summary").click()
     rollout.get_by_text("Prompt").click()
@@ -145,7 +145,7 @@ def test_tasks_are_filtered_searched_and_opened(worked, visit):
 
 def test_markup_stays_text_and_nothing_overflows_a_phone(worked, visit):
     page = visit(worked, width=340, color_scheme="dark")
-    open_all(page, (".story", ".rollout", ".prompt", ".pair"))
+    open_all(page, (".task", ".rollout", ".prompt", ".pair"))
     assert MARKUP in page.locator(".pair .body").first.text_content()
     assert MARKUP in page.locator(".rollout .body").first.text_content()
     assert MARKUP in page.locator("#stages").text_content()
@@ -162,7 +162,7 @@ def test_a_count_of_one_round_and_arm_opens_that_rounds_tasks(arms, visit):
     page.click("#more")
     numbers = {int(text.split()[2].rstrip(",")) for text in page.locator(".question").all_text_contents()}
     assert numbers == set(range(40)) - set(range(2, 19))
-    expect(page.locator(".story > summary").nth(20)).to_be_focused()
+    expect(page.locator(".task > summary").nth(20)).to_be_focused()
     expect(page.locator("#more")).to_be_hidden()
 
 

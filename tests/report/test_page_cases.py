@@ -18,7 +18,7 @@ HELD = 8
 CLICK_EVERY_COUNT = """links => links.map(link => {
     link.click();
     const said = document.querySelector("#case p").textContent;
-    return [link.textContent, said, document.querySelectorAll(".story").length];
+    return [link.textContent, said, document.querySelectorAll(".task").length];
 })"""
 
 
@@ -35,7 +35,7 @@ def sampled(tmp_path_factory):
         return "SELECT nope" if "broken" in prompt else "SELECT 2.5" if "café" in prompt else "SELECT 3"
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("rollmill.report.page.MOST_STORIES", HELD)
+        patch.setattr("rollmill.report.page.MOST_TASKS", HELD)
         return finish(planner_alone(tmp_path_factory.mktemp("sampled"), answer, questions)[1])
 
 
@@ -66,14 +66,14 @@ def test_a_count_marks_what_it_counted_in_its_tasks(worked, visit, case, items, 
     page.locator(f'a[href$="{case}"]').press("Enter")
     expect(questions(page)).to_have_text([f"What does item {item} cost?" for item in items])
     expect(questions(page)).to_be_in_viewport()
-    open_all(page, [".story"])
+    open_all(page, [".task"])
     expect(page.locator(".rollout:has(.counted) .excerpt")).to_have_text(drafts)
 
 
 def test_an_inverted_pair_shows_its_sides_together_with_the_differences(worked, visit):
     page = visit(worked)
     page.locator('a[href$="collab:inverted"]').click()
-    page.click(".story > summary")
+    page.click(".task > summary")
     page.click(".pair:has(.counted) > summary")
     page.reload()
     chosen, rejected = page.locator(".side").all()
@@ -96,7 +96,7 @@ def test_a_wrong_result_stands_beside_the_golds_and_its_link_survives_reload_and
     page = visit(worked)
     page.select_option("#stages-tree", "round0/dev")
     page.locator('a[href$="round0/dev:fixer:broken"]').click()
-    page.click(".story > summary")
+    page.click(".task > summary")
     page.locator(".rollout:has(.counted) > summary").first.press("Enter")
     results = page.locator(".rollout[open] .beside .result")
     expected = ["name cog (1 row)", "golden 7.5 (1 row)"]
@@ -124,7 +124,7 @@ def test_flagged_and_excluded_tasks_open_with_their_reasons(worked, sampled, vis
     page = visit(worked)
     page.get_by_role("link", name="excluded gold_error 1").click()
     expect(questions(page)).to_have_text(["What does item 3 cost?"])
-    page.click(".story > summary")
+    page.click(".task > summary")
     expect(page.locator(".finding")).to_contain_text("Its gold query fails")
     expect(page.locator(".finding")).to_contain_text("no such table: missing")
 
@@ -132,14 +132,14 @@ def test_flagged_and_excluded_tasks_open_with_their_reasons(worked, sampled, vis
     expect(page.locator("#audit")).to_contain_text("The gold query returns no rows")
     page.get_by_role("link", name="flagged empty_gold 1").click()
     expect(questions(page)).to_have_text(["What does nothing cost?"])
-    page.click(".story > summary")
+    page.click(".task > summary")
     expect(page.locator(".finding")).to_contain_text("The gold query returns no rows")
 
 
 def test_search_takes_words_in_any_order_and_leaves_the_task_open(sampled, visit):
     page = visit(sampled)
     page.fill("#search", "CAFE bolt's")
-    page.click(".story > summary")
+    page.click(".task > summary")
     page.click(".rollout > summary")
     page.fill("#search", "money  what")
     expect(questions(page)).to_have_count(1)

@@ -22,5 +22,5 @@ def test_an_agents_count_marks_the_episode_that_failed(agents, visit):
     page = visit(agents)
     page.locator('a[href$="agent:outcome:wrong"]').click()
     open_all(page)
-    expect(page.locator(".story")).to_have_count(1)
+    expect(page.locator(".task")).to_have_count(1)
     expect(page.locator(".rollout:has(.counted) > .body")).to_contain_text("The patch is empty.")

@@ -9,7 +9,7 @@ pytestmark = in_a_browser("marked", "arms")
 
 
 def open_counted(page):
-    open_all(page, [".story"])
+    open_all(page, [".task"])
     page.locator(".rollout:has(.counted) > summary").first.click()
     return page.locator(".rollout[open]")
 
@@ -48,7 +48,7 @@ def test_a_disputed_task_opens_with_both_queries_and_both_results(marked, visit)
     expect(page.locator("#review")).to_contain_text("a list to review, not a filter")
     page.click("#review a.count")
     expect(page.locator(".question")).to_have_text(["What does item 1 cost?"])
-    open_all(page, [".story"])
+    open_all(page, [".task"])
     expect(page.locator(".finding")).to_contain_text("75% of the final answers agree")
     gold = "SELECT price AS golden FROM item WHERE id = 1"
     shown = [ANSWERS[1][0], gold, OTHER_GOLD, "name bolt (1 row)", "golden 2.5 (1 row)"]

@@ -22,8 +22,8 @@ def test_tasks_are_listed_and_one_opens_as_its_tree(worked):
     tree = show(worked, "fi")
     assert "round0/dev ·" in tree
     assert len(re.findall(r"^\d planner", tree, re.MULTILINE)) == 4
-    assert len(re.findall(r"── \d\.0\.\d fixer  correct  reward 1.00", tree)) == 4
-    assert "planner  error  reward 0.00  value 1.00" in tree
+    assert len(re.findall(r"── \d\.0\.\d fixer: correct, reward 1.00", tree)) == 4
+    assert "planner: error, reward 0.00, value 1.00" in tree
     assert ".0.- fixer skipped" in tree
     assert show(worked, "five", "--tree", "round0/dev.greedy").count("planner") == 1
 
@@ -55,8 +55,8 @@ def test_episodes_show_as_a_group_and_turn_by_turn(agents):
     path = re.search(r"(\d) +correct +1.00 +\+0.71 +2 +\+1 -1 lines +submitted", group)[1]
     assert re.search(r"0.00 +-0.71 +1 +none", group)
     rollout = show(agents, "calc", path)
-    authors = re.findall(r"^[\d ]+(prompt|model|environment)\b", rollout, re.MULTILINE)
-    assert authors[-4:] == ["prompt", "model", "environment", "model"]
+    authors = re.findall(r"^(Prompt|Model|Environment)\b", rollout, re.MULTILINE)
+    assert authors[-4:] == ["Prompt", "Model", "Environment", "Model"]
     assert f"ran: {FIX}" in rollout and "+    return a + b" in rollout
 
 

@@ -41,7 +41,7 @@ def test_a_task_is_disputed_when_over_half_of_several_samples_agree_on_a_wrong_r
 def test_show_names_them_and_explains_an_opened_one(marked):
     results = Results(marked.output)
     tree = repr(results.show("item2"))
-    assert [tree.count(each) for each in ("wrong filter value", "fragile  hard coded", OTHER_GOLD)] == [
+    assert [tree.count(each) for each in ("wrong filter value", "fragile, hard coded", OTHER_GOLD)] == [
         2,
         1,
         1,

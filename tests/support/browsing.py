@@ -47,7 +47,7 @@ def visiting(browser, folder):
     assert trouble == []
 
 
-def open_all(page, levels=(".story", ".rollout", ".prompt")):
+def open_all(page, levels=(".task", ".rollout", ".prompt")):
     """Each level is built when the one above it opens."""
     for level in levels:
         page.eval_on_selector_all(level, "all => all.forEach(each => { each.open = true })")

@@ -25,7 +25,7 @@ from rollmill.report.figures import (
     Summary,
     TreeFigures,
 )
-from rollmill.report.wording import counted, decoding, percent, points, round_label, share
+from rollmill.report.wording import capital, counted, decoding, percent, points, round_label, share
 from rollmill.store.accounts import account_file, read_account
 from rollmill.store.atomic import read_jsonl
 from rollmill.store.layout import Layout
@@ -100,7 +100,7 @@ def _last_round(series: Sequence[TreeFigures], comparisons: Sequence[Comparison]
         title = "No arm of {subject} shows a gain."
     elif not agreed and any(step.finding == "cannot_tell" for step in steps):
         decided = [step for step in steps if step.finding in ("better", "worse")]
-        title = " ".join(_capital(_TITLES[s.finding].format(subject=round_label(s.round))) for s in decided)
+        title = " ".join(capital(_TITLES[s.finding].format(subject=round_label(s.round))) for s in decided)
     accuracy = {tree.round: tree.scores.accuracy for tree in series if tree.scores}
     details = [
         f"{decoding(last.greedy).capitalize()} accuracy on {last.split} went from "
@@ -116,7 +116,7 @@ def _last_round(series: Sequence[TreeFigures], comparisons: Sequence[Comparison]
     details.append(f"{power_in_words(steps)} Each round was trained with one seed.")
     return Headline(
         finding=steps[0].finding if agreed else "mixed",
-        title=_capital(title.format(subject=subject)),
+        title=capital(title.format(subject=subject)),
         details=details,
         tree=last.tree,
     )
@@ -140,10 +140,6 @@ def power_in_words(steps: Sequence[Difference]) -> str:
 
 def _arm(round_name: str) -> str:
     return round_name.partition("-")[2]
-
-
-def _capital(text: str) -> str:
-    return text[0].upper() + text[1:]
 
 
 def notes(config: Config, trees: Sequence[TreeFigures]) -> Iterator[str]:

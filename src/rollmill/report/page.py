@@ -11,11 +11,12 @@ import jinja2
 import msgspec
 
 from rollmill.core.config import Config
-from rollmill.environments.loader import FRAGILE, explain
+from rollmill.core.generation import Message
+from rollmill.environments.loader import explain
 from rollmill.report import wording
 from rollmill.report.catalog import Connection, literal, open_catalog, records
 from rollmill.report.figures import StageFigures, Summary, TreeFigures, read_summary
-from rollmill.report.stories import read_disputes, read_prompts, read_stories, read_unsampled
+from rollmill.report.shown import ShownTask, among, read_prompts, read_rollouts, read_tasks
 from rollmill.report.wording import CASES, OUTCOMES, counted, spaced, tree_label
 from rollmill.store.atomic import write_text
 from rollmill.store.layout import Layout
@@ -23,14 +24,15 @@ from rollmill.store.layout import Layout
 _STEPS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.25, 0.5, 1.0)
 MOST_STEPS = 5
 # The trees of a run share each of these equally.
-MOST_STORIES = 600
+MOST_TASKS = 600
 MOST_NODES = 8_000
 MOST_BYTES = 6_000_000
-MOST_TOKENS = 7_000_000  # of the replies that are read whole, and then clipped
 # For the tasks that never ran.
 MOST_UNSAMPLED = 200
 MOST_UNSAMPLED_BYTES = 500_000
 TEXT_CHARACTERS = 20_000
+# Texts are read whole, and then clipped.
+FIRST_READ, READ_BYTES = 8, 40_000_000
 NO_TREE = ""  # stands for the tree of a task that never ran
 _EXPLAINED = ("excluded", "flagged", "doubted", "wrong_by", "probed")
 _SLICES = ("family", "difficulty", "database")
@@ -149,23 +151,32 @@ def _is_analysed(rounds: list[tuple[TreeFigures, StageFigures]]) -> bool:
 
 
 class Embedded:
-    """Prompts repeat their schema, so each is a list of places in `lines`."""
+    """The tasks that the page's browser holds, and the counts that lead to them (the catalog's `cases`)."""
 
     def __init__(self, connection: Connection, output: Path, summary: Summary) -> None:
-        self._connection, self._output, self._cases = connection, output, Cases(connection)
-        self._stories: list[dict[str, Any]] = []
-        self._lines: dict[str, int] = {}
+        self._connection, self._output = connection, output
+        self._tasks: list[dict[str, Any]] = []
+        self._lines: dict[str, int] = {}  # prompts repeat their schema, so each is a list of places in this
+        self._findings: set[str] = set()
         self._bytes = 0
-        self.counts: Counter[str] = Counter()  # of stories, by tree
-        self.cases = self._cases.described()
-        ran = [tree for tree in summary.trees if tree.scores]
-        for tree in ran:
-            task_ids = self._cases.telling_tasks(tree.tree, _wanted(tree, len(ran)))
-            self._add(tree.tree, task_ids, self._told(tree.tree, task_ids), MOST_BYTES // len(ran))
-        if task_ids := self._cases.telling_tasks(NO_TREE, MOST_UNSAMPLED):
-            blank = dict[str, Any](tree=NO_TREE, accuracy=None, places=[], samples={}, pairs=[])
-            entries = (_clipped(task) | blank for task in read_unsampled(connection, task_ids))
-            self._add(NO_TREE, task_ids, entries, MOST_UNSAMPLED_BYTES)
+        self.counts: Counter[str] = Counter()  # of tasks, by tree
+        connection.execute(
+            "CREATE TEMP TABLE case_tasks AS SELECT case_id, scope, subject, kind, name, "
+            f"coalesce(tree, {literal(NO_TREE)}) AS tree, task_id, count(*) AS count FROM cases GROUP BY ALL"
+        )
+        cases = records(
+            connection,
+            "SELECT case_id, scope, subject, kind, name, sum(count) AS count, count(*) AS tasks "
+            "FROM case_tasks GROUP BY ALL ORDER BY case_id",
+        )
+        self.cases = {row.pop("case_id"): _case(**row) for row in cases}
+        ran = [(tree.tree, tree.scores.tasks, tree.stages) for tree in summary.trees if tree.scores]
+        for tree, tasks, stages in ran:
+            nodes_each = sum(stage.nodes for stage in stages) / tasks
+            most = max(1, int(min(MOST_TASKS, MOST_NODES / nodes_each) / len(ran)))
+            self._embed(tree, self._telling(tree, most), MOST_BYTES // len(ran))
+        if task_ids := self._telling(NO_TREE, MOST_UNSAMPLED):
+            self._embed(NO_TREE, task_ids, MOST_UNSAMPLED_BYTES)
 
     @property
     def task_trees(self) -> int:
@@ -173,63 +184,74 @@ class Embedded:
 
     def as_script(self) -> str:
         """JSON in which no text can end the script element that holds it."""
-        kinds = {kind for story in self._stories for kind in _findings(story)}
         data = {
-            "stories": self._stories,
+            "tasks": self._tasks,
             "lines": list(self._lines),
             "cases": self.cases,
             "outcomes": OUTCOMES,
-            "explanations": [(kind, explain(kind)) for kind in sorted(kinds)],
+            "explanations": [(kind, explain(kind)) for kind in sorted(self._findings)],
         }
         return msgspec.json.encode(data).decode().replace("<", "\\u003c")
 
-    def _add(self, tree: str, task_ids: Sequence[str], entries: Iterator[dict[str, Any]], room: int) -> None:
-        marks, end = self._cases.marks(tree, task_ids), self._bytes + room
-        for entry in entries:
-            self._stories.append(entry | {"cases": marks[entry["task_id"]]})
+    def _telling(self, tree: str, most: int) -> list[str]:
+        """Each count takes a task in turn, the rarest first, so that a common one crowds out no other."""
+        rows = self._connection.execute(
+            "SELECT task_id FROM (SELECT task_id, "
+            "row_number() OVER (own ORDER BY md5(task_id)) AS turn, count(*) OVER own AS size "
+            f"FROM case_tasks WHERE tree = {literal(tree)} AND kind NOT IN {_SLICES} "
+            "WINDOW own AS (PARTITION BY case_id)"
+            f") GROUP BY task_id ORDER BY min((turn, size)), md5(task_id) LIMIT {most}"
+        ).fetchall()
+        return [task_id for (task_id,) in rows]
+
+    def _embed(self, tree: str, task_ids: Sequence[str], room: int) -> None:
+        """As many of the tasks as fit in so many bytes."""
+        in_tree = "tree IS NULL" if tree == NO_TREE else f"tree = {literal(tree)}"
+        wanted = f"{in_tree} AND {among(task_ids)}"
+        # By task and count, what was counted: a path, a sample's id, or a pair's two ids.
+        marks: dict[str, dict[str, list[str]]] = defaultdict(dict)
+        for task_id, case_id, mark in self._connection.execute(
+            "SELECT DISTINCT task_id, case_id, concat_ws(' ', path, sample_id, chosen_id, rejected_id) "
+            f"FROM cases WHERE {wanted} ORDER BY ALL"
+        ).fetchall():
+            marks[task_id].setdefault(case_id, []).extend([mark] if mark else [])
+        disputed = records(self._connection, f"SELECT task_id, share, sample_id FROM disputed WHERE {wanted}")
+        disputes, end = {row.pop("task_id"): row for row in disputed}, self._bytes + room
+        for task, prompts in self._read(tree, task_ids):
+            entry = _clipped(msgspec.to_builtins(task))
+            entry["prompts"] = {
+                group_id: [{"role": each["role"], "lines": self._places(each["content"])} for each in prompt]
+                for group_id, prompt in prompts.items()
+            }
+            self._tasks.append(entry | {"cases": marks[task.task_id], "dispute": disputes.get(task.task_id)})
+            self._findings.update(task.flags, *(sample.findings for sample in task.samples.values()))
+            self._findings.update([task.excluded.partition(":")[0]] if task.excluded else [])
             self.counts[tree] += 1
-            self._bytes += len(msgspec.json.encode(self._stories[-1]))
+            self._bytes += len(msgspec.json.encode(self._tasks[-1]))
             if self._bytes >= end:
                 return
 
-    def _told(self, tree: str, task_ids: Sequence[str]) -> Iterator[dict[str, Any]]:
-        disputes = read_disputes(self._connection, tree, task_ids)
-        prompts = read_prompts(self._connection, self._output, tree, task_ids)
-        for story in read_stories(self._connection, tree, task_ids):
-            own = {
-                group_id: [
-                    {"role": message["role"], "lines": self._places(message["content"])}
-                    for message in prompts.get(group_id, ())
-                ]
-                for group_id in dict.fromkeys(sample.group_id for sample in story.samples.values())
-            }
-            yield _clipped(msgspec.to_builtins(story)) | {
-                "prompts": own,
-                "dispute": disputes.get(story.task_id),
-            }
+    def _read(
+        self, tree: str, task_ids: Sequence[str]
+    ) -> Iterator[tuple[ShownTask, dict[str, list[Message]]]]:
+        """Each task with its prompts. The first few tell how many more can be held at once."""
+        if tree == NO_TREE:
+            yield from ((task, {}) for task in read_tasks(self._connection, task_ids))
+            return
+        count, largest = FIRST_READ, 1
+        while task_ids:
+            some, task_ids = task_ids[:count], task_ids[count:]
+            prompts = read_prompts(self._connection, self._output, tree, some)
+            for task in read_rollouts(self._connection, tree, some):
+                own = {each.group_id: prompts.get(each.group_id, []) for each in task.samples.values()}
+                largest = max(largest, len(msgspec.msgpack.encode((task, own))))
+                yield task, own
+            count = max(READ_BYTES // largest, 1)
 
     def _places(self, text: str) -> list[int]:
         lines = _clipped(text).split("\n")
         self._bytes += sum(len(line) for line in set(lines) if line not in self._lines)
         return [self._lines.setdefault(line, len(self._lines)) for line in lines]
-
-
-def _wanted(tree: TreeFigures, trees: int) -> int:
-    assert tree.scores
-    nodes_each = sum(stage.nodes for stage in tree.stages) / tree.scores.tasks
-    tokens_each = max(sum(stage.completion_tokens for stage in tree.stages), 1) / tree.scores.tasks
-    return max(1, int(min(MOST_STORIES, MOST_NODES / nodes_each, MOST_TOKENS / tokens_each) / trees))
-
-
-def _findings(story: dict[str, Any]) -> Iterator[str]:
-    if excluded := story.get("excluded"):
-        yield excluded.partition(":")[0]
-    for flagged in (story, *story["samples"].values()):
-        yield from flagged["flags"]
-    for sample in story["samples"].values():
-        yield from sample["mistakes"]
-        if sample["fragile"]:
-            yield FRAGILE
 
 
 def _clipped(value: Any) -> Any:
@@ -251,46 +273,6 @@ class Case:
     explanation: str | None
     count: str  # with its unit
     tasks: int
-
-
-class Cases:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        connection.execute(
-            "CREATE TEMP TABLE case_tasks AS SELECT case_id, scope, subject, kind, name, "
-            f"coalesce(tree, {literal(NO_TREE)}) AS tree, task_id, count(*) AS count FROM cases GROUP BY ALL"
-        )
-
-    def described(self) -> dict[str, Case]:
-        rows = records(
-            self._connection,
-            "SELECT case_id, scope, subject, kind, name, sum(count) AS count, count(*) AS tasks "
-            "FROM case_tasks GROUP BY ALL ORDER BY case_id",
-        )
-        return {row.pop("case_id"): _case(**row) for row in rows}
-
-    def telling_tasks(self, tree: str, most: int) -> list[str]:
-        """Each count takes a task in turn, the rarest first, so that a common one crowds out no other."""
-        rows = self._connection.execute(
-            "SELECT task_id FROM (SELECT task_id, "
-            "row_number() OVER (own ORDER BY md5(task_id)) AS turn, count(*) OVER own AS size "
-            f"FROM case_tasks WHERE tree = {literal(tree)} AND kind NOT IN {_SLICES} "
-            "WINDOW own AS (PARTITION BY case_id)"
-            f") GROUP BY task_id ORDER BY min((turn, size)), md5(task_id) LIMIT {most}"
-        ).fetchall()
-        return [task_id for (task_id,) in rows]
-
-    def marks(self, tree: str, task_ids: Sequence[str]) -> dict[str, dict[str, list[str]]]:
-        """By task and count, what was counted: a path, a sample's id, or a pair's two ids."""
-        in_tree = "tree IS NULL" if tree == NO_TREE else f"tree = {literal(tree)}"
-        rows = self._connection.execute(
-            "SELECT DISTINCT task_id, case_id, concat_ws(' ', path, sample_id, chosen_id, rejected_id) "
-            f"FROM cases WHERE {in_tree} AND task_id IN ({', '.join(map(literal, task_ids))}) ORDER BY ALL"
-        ).fetchall()
-        marks: dict[str, dict[str, list[str]]] = defaultdict(dict)
-        for task_id, case_id, mark in rows:
-            marks[task_id].setdefault(case_id, []).extend([mark] if mark else [])
-        return marks
 
 
 def _case(scope: str, subject: str | None, kind: str, name: str | None, count: int, tasks: int) -> Case:

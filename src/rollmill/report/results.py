@@ -5,7 +5,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
@@ -30,9 +30,9 @@ from rollmill.report.catalog import (
     refuse_damage,
     write_catalog,
 )
-from rollmill.report.stories import Story, read_prompts, read_stories
+from rollmill.report.shown import ShownTask, read_prompts, read_rollouts
 from rollmill.report.terminal import plain_table, printable
-from rollmill.report.views import View, group_view, sample_view, task_list, task_view
+from rollmill.report.views import View, exchanges_view, group_view, sample_view, task_list, task_view
 from rollmill.store.layout import Layout
 from rollmill.store.runs import Run, awaited_files, read_run
 from rollmill.store.secrets import revealed
@@ -88,19 +88,19 @@ class Results:
             if name is None:
                 return _listing(connection, trees)
             found, task_id, kind = _find(connection, name, trees)
-            (story,) = read_stories(connection, found, [task_id])
+            (task,) = read_rollouts(connection, found, [task_id])
             ((scale,),) = connection.execute(
                 "SELECT config.exports.scale_advantages::BOOL FROM run"
             ).fetchall()
             if kind == "group":
-                return group_view(story, name, scale=scale)
+                return group_view(task, name, scale=scale)
             if kind == "task" and path is None and not group:
-                return task_view(story, scale=scale)
-            sample = story.samples[name if kind == "sample" else _sample_at(story, str(path or 0))]
+                return task_view(task, scale=scale)
+            sample = task.samples[name if kind == "sample" else _sample_at(task, str(path or 0))]
             if group:
-                return group_view(story, sample.group_id, scale=scale)
+                return group_view(task, sample.group_id, scale=scale)
             prompts = read_prompts(connection, self.folder, found, [task_id])
-            return sample_view(story, sample, prompts.get(sample.group_id, []))
+            return sample_view(task, sample, prompts.get(sample.group_id, []))
 
 
 @contextmanager
@@ -141,7 +141,7 @@ def _trees(connection: Connection, wanted: str | None) -> list[str]:
 
 def _early(connection: Connection, run: Run, folder: Path, name: str | None, trees: list[str]) -> View | None:
     """The list of tasks, or a task's exchanges, unless a finished tree has them."""
-    from rollmill.report.so_far import cached_view
+    from rollmill.rollout.dry_run import dry_run, files_at_hand
 
     named = f"starts_with(task_id, {literal(name or '')})"
     if connection.execute(f"FROM scores WHERE {named} AND tree IN {literal(trees)} LIMIT 1").fetchall():
@@ -163,7 +163,9 @@ def _early(connection: Connection, run: Run, folder: Path, name: str | None, tre
     (task,) = (each for each in read_rows(Layout(folder).tasks, Task) if each.task_id == task_id)
     directory = Path(run.directory) if Path(run.directory).is_dir() else Path.cwd()
     config = replace(run, settings=revealed(run.settings, directory)).config(folder.absolute())
-    return cached_view(config, Plan(config).tree(rows[0][2]), task, directory)
+    with chdir(directory):  # where the config's relative paths start
+        grown = dry_run(config, Plan(config).tree(rows[0][2]), [task], files_at_hand(config))
+    return exchanges_view(grown, most_prompts=None)
 
 
 def _listing(connection: Connection, trees: list[str]) -> View:
@@ -205,11 +207,11 @@ def _find(connection: Connection, name: str, trees: list[str]) -> tuple[str, str
     raise InputError(f"No task, group or sample is named '{name}'. `rollmill show` alone lists tasks.")
 
 
-def _sample_at(story: Story, path: str) -> str:
-    sampled = {place.path: place.sample_id for place in story.places if place.sample_id}
+def _sample_at(task: ShownTask, path: str) -> str:
+    sampled = {node.path: node.sample_id for node in task.nodes if node.sample_id}
     if path not in sampled:
         some = ", ".join(list(sampled)[:8])
-        raise InputError(f"Task {story.task_id} has no sample at '{path}'. Its paths start: {some}.")
+        raise InputError(f"Task {task.task_id} has no sample at '{path}'. Its paths start: {some}.")
     return sampled[path]
 
 

@@ -1,26 +1,27 @@
-"""A task, a group and a sample, drawn for a terminal or a notebook."""
+"""Draws a task, a group, a sample or a task's exact exchanges, for a terminal or a notebook."""
 
 import io
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
+from rich.rule import Rule
 from rich.table import Table
 from rich.text import Text
 from rich.tree import Tree
 
 from rollmill.core.generation import Message
-from rollmill.core.soundness import ends_well, floored, misjudges
-from rollmill.environments.loader import FRAGILE, explain
+from rollmill.core.soundness import floored
+from rollmill.environments.loader import explain
 from rollmill.exports.advantages import advantages
-from rollmill.report.stories import ShownNode, ShownSample, Story
+from rollmill.report.shown import ShownNode, ShownSample, ShownTask, shown_sample, shown_task
 from rollmill.report.terminal import plain_table, printable
-from rollmill.report.wording import ABSENT, OUTCOMES, counted, percent, spaced
+from rollmill.report.wording import ABSENT, capital, counted, excerpt, percent, spaced
+from rollmill.rollout.tree import TaskTree
 
-EXCERPT_CHARACTERS = 200
 NOTEBOOK_COLUMNS = 110
-_COLOURS = {"correct": "green", "wrong": "yellow"}
+_COLOURS = {"correct": "green", "wrong": "yellow", None: "cyan"}
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
 
@@ -52,191 +53,157 @@ def task_list(rows: Sequence[tuple[str, float | None, str]], tree: str, total: i
     table = plain_table("Task", "accuracy", "question", labels=3)
     table.columns[0].no_wrap = True
     for task_id, accuracy, question in rows:
-        table.add_row(_text(task_id), percent(accuracy), _text(_excerpt(question)))
+        table.add_row(_text(task_id), percent(accuracy), _text(excerpt(question)))
     note = f"{len(rows):,} of {counted(total, 'task')} in {tree}. Name one to see its rollouts."
     return View(table, Text(), Text(f"{note}\n`--tree` chooses another round or split.", "dim"))
 
 
-def task_view(story: Story, *, scale: bool) -> View:
+def task_view(task: ShownTask, *, scale: bool) -> View:
     """A lone group of episodes reads better as a table than as a tree."""
-    samples = list(story.samples.values())
-    if all(place.parent is None for place in story.places) and samples[0].turns is not None:
-        return group_view(story, samples[0].group_id, scale=scale)
+    first = next(iter(task.samples.values()))
+    if all(node.parent is None for node in task.nodes) and first.turns is not None:
+        return group_view(task, first.group_id, scale=scale)
     root = Tree("", hide_root=True, guide_style="dim")
     branches: dict[str | None, Tree] = {None: root}
-    for place in story.places:
-        branches[place.path] = branches[place.parent].add(_branch(place, story))
-    hint = Text("Add a path, such as " + story.places[-1].path.rstrip(".-") + ", to read that sample.", "dim")
-    return View(*_heading(story), root, *_pairs(story, set(story.samples)), Text(), hint)
+    for node in task.nodes:
+        branches[node.path] = branches[node.parent].add(_branch(task, node))
+    hint = Text(f"Add a path, such as {task.nodes[-1].path.rstrip('.-')}, to read that sample.", "dim")
+    return View(*_heading(task), root, *_pairs(task, task.samples), Text(), hint)
 
 
-def group_view(story: Story, group_id: str, *, scale: bool) -> View:
-    members = [sample for sample in story.samples.values() if sample.group_id == group_id]
+def group_view(task: ShownTask, group_id: str, *, scale: bool) -> View:
+    members = [sample for sample in task.samples.values() if sample.group_id == group_id]
     first = [member for member in members if not member.extra]
     scores = floored(
-        [member.value if member.reward is None else member.reward for member in first],
-        [_is_sound(story, member) for member in first],
+        [(member.value or 0.0) if member.reward is None else member.reward for member in first],
+        [member.is_sound for member in first],
     )
-    paths, episodes = _paths(story), members[0].turns is not None
-    product = "patch" if story.environment == "bash" else "answer"
-    last = ["commands", product, "stopped"] if episodes else ["value", "reply"]
-    table = plain_table("Path", "outcome", "reward", "advantage", *last, labels=2)
+    paths, episodes = task.paths, members[0].turns is not None
+    last = ["commands", task.shown.answer_name, "stopped"] if episodes else ["value", "reply"]
+    table = plain_table("Path", "outcome", "reward", "advantage", *map(printable, last), labels=2)
     for column in table.columns[-2 if episodes else -1 :]:
         column.justify = "left"
     for member, advantage in itertools.zip_longest(members, advantages(scores, scale=scale)):
         if member.turns is None:
-            details = [_score(member.value), _excerpt(member.answer or member.text)]
+            details = [_score(member.value), member.excerpt]
         else:
-            answer = _patch_size(member.answer) if product == "patch" else _excerpt(member.answer or ABSENT)
-            details = [str(sum(bool(turn.action) for turn in member.turns)), answer, member.finish_reason]
+            commands = sum(bool(turn.action) for turn in member.turns)
+            details = [str(commands), member.excerpt if member.answer else "none", member.finish_reason]
         figures = _score(member.reward), "extra" if member.extra else f"{advantage:+.2f}"
-        table.add_row(
-            paths[member.sample_id],
-            outcome_text(member.outcome, member.verdict),
-            *figures,
-            *map(_text, details),
-        )
+        table.add_row(paths[member.sample_id], _label(member), *figures, *map(_text, details))
     title = Text.assemble((members[0].stage, "bold"), (f"  group {group_id}", "dim"))
-    return View(*_heading(story), title, table, *_pairs(story, {member.sample_id for member in members}))
+    return View(*_heading(task), title, table, *_pairs(task, [member.sample_id for member in members]))
 
 
-def _is_sound(story: Story, sample: ShownSample) -> bool:
-    path = next((place.path for place in story.places if place.sample_id == sample.sample_id), "")
-    above = (
-        story.samples.get(each.sample_id or "") for each in story.places if path.startswith(f"{each.path}.")
+def sample_view(task: ShownTask, sample: ShownSample, prompt: Sequence[Message]) -> View:
+    return View(
+        *_heading(task),
+        _title(task.paths[sample.sample_id], sample),
+        Text(f"sample {sample.sample_id}, {sample.sampling}", "dim"),
+        *(_block(f"Prompt ({each['role']})", _text(each["content"], "dim")) for each in prompt),
+        *_body(task, sample),
+        *_pairs(task, [sample.sample_id]),
     )
-    drafts = [each.outcome == "correct" and not each.flags for each in above if each and each.outcome]
-    is_doubted = sample.flags or misjudges(sample.verdict, drafts[-1] if drafts else None)
-    return ends_well(sample.text, sample.finish_reason, sample.turns) and not is_doubted
 
 
-def sample_view(story: Story, sample: ShownSample, prompt: Sequence[Message]) -> View:
-    table = plain_table("#", "written by", "message", labels=3)
-    table.leading = 1
-    for message in prompt:
-        author = "model" if message["role"] == "assistant" else "prompt"
-        table.add_row("", _text(f"{author} ({message['role']})", "dim"), _text(message["content"], "dim"))
-    if sample.turns is None:
-        table.add_row("1", Text("model", "bold"), _text(sample.text))
-    replies = 0
-    for turn in sample.turns or ():
-        if turn.role == "assistant":
-            replies += 1
-            ran = Text.assemble("\nran: ", _text(turn.action, "bold cyan")) if turn.action else Text()
-            table.add_row(str(replies), Text("model", "bold"), _text(turn.content) + ran)
-        else:
-            table.add_row("", "environment", _text(turn.content))
-    facts = f"sample {sample.sample_id}, temperature {sample.temperature:g}, "
-    facts += f"finish reason: {sample.finish_reason}"
-    title = Group(_scored(_paths(story)[sample.sample_id], sample), Text(facts, "dim"), Text())
-    return View(*_heading(story), title, table, *_product(story, sample), *_pairs(story, {sample.sample_id}))
+def exchanges_view(trees: Sequence[TaskTree], most_prompts: int | None) -> View:
+    """The exact prompts, with the replies that exist so far. `most_prompts` is for each task and stage."""
+    return View(*(part for tree in trees for part in _exchanges(tree, most_prompts)))
 
 
-def _heading(story: Story) -> Iterator[RenderableType]:
-    traits = [story.task_id, story.tree, story.family, story.db_id, story.difficulty, *story.flags]
-    yield _text(story.question, "bold")
-    yield _text(" · ".join(filter(None, traits)), "dim")
+def _exchanges(tree: TaskTree, most_prompts: int | None) -> Iterator[RenderableType]:
+    from rollmill.rollout.dry_run import is_placeholder  # it brings the engines, which `show` does without
+
+    task = shown_task(tree.task)
+    yield Rule(_text(f"Task {task.task_id}", "bold"), characters="=", align="left")
+    yield from _heading(task)
+    for stage in (*tree.stages, *filter(None, [tree.selector])):
+        prompts = [prompt for prompt in tree.prompts.values() if prompt.stage == stage.name]
+        samples = tree.samples_of(stage.name)
+        drawn = list(itertools.filterfalse(is_placeholder, samples))
+        if not prompts:
+            yield Text(f"{stage.name} has nothing to ask.\n", "dim")
+        for number, prompt in enumerate(prompts[:most_prompts], 1):
+            yield Rule(Text(f"{stage.name}, prompt {number} of {len(prompts)}"), characters="-", align="left")
+            yield from (_text(prompt.text, "dim"), Text())
+            for sample in (each for each in drawn if each.group_id == prompt.group_id):
+                shown = shown_sample(sample, tree.grades[sample.sample_id])
+                yield from (_title(f"Reply {sample.index + 1} of", shown), *_body(task, shown), Text())
+        if missing := len(samples) - len(drawn):
+            yield Text(f"{stage.name} has yet to draw {counted(missing, 'sample')} for this task.", "yellow")
+            return  # the prompts below would quote placeholders
+
+
+def _heading(task: ShownTask) -> Iterator[RenderableType]:
+    traits = [task.task_id, task.tree, task.family, task.shown.subject, task.difficulty, *task.flags]
     facts = Table.grid(padding=(0, 2))
     facts.add_column(style="dim")
     facts.add_column(overflow="fold")
     for name, fact in (
-        ("evidence", story.evidence),
-        ("gold", story.gold_sql),
-        *(("or", gold) for gold in story.other_golds),
-        ("target", story.target_json),
-        ("accuracy", percent(story.accuracy)),
+        ("evidence", task.shown.hint),
+        *(("or" if position else "gold", gold) for position, gold in enumerate(task.shown.golds)),
+        ("target", task.target),
+        ("accuracy", task.tree and percent(task.accuracy)),
     ):
         if fact:
             facts.add_row(name, _text(fact))
-    yield facts
-    yield Text()
+    yield from (_text(task.question, "bold"), _text(" · ".join(filter(None, traits)), "dim"), facts, Text())
 
 
-def _branch(place: ShownNode, story: Story) -> RenderableType:
-    if place.sample_id is None:
-        return Text(f"{place.path} {place.stage} skipped", "dim")
-    sample = story.samples[place.sample_id]
-    patch = story.environment == "bash" and sample.outcome
-    said = _patch_size(sample.answer) if patch else _excerpt(sample.answer or sample.text)
-    return Group(_scored(place.path, sample), _text(said, "dim"))
+def _branch(task: ShownTask, node: ShownNode) -> RenderableType:
+    if node.sample_id is None:
+        return Text(f"{node.path} {node.stage} skipped", "dim")
+    sample = task.samples[node.sample_id]
+    return Group(_title(node.path, sample), _text(sample.excerpt, "dim"))
 
 
-def _scored(path: str, sample: ShownSample) -> Text:
-    reward = "" if sample.reward is None else f"  reward {_score(sample.reward)}"
-    cut = "  cut off" if sample.finish_reason in ("length", "context") else ""
-    figures = f"{reward}  {'extra' if sample.extra else f'value {_score(sample.value)}'}{cut}"
-    marks = "".join(f"  {spaced(kind)}" for kind in _findings(sample))
-    return Text.assemble(
-        (path, "bold"),
-        f" {sample.stage}  ",
-        outcome_text(sample.outcome, sample.verdict),
-        figures,
-        _text(marks, "yellow"),
-    )
+def _title(name: str, sample: ShownSample) -> Text:
+    findings = (_text(spaced(kind), "yellow") for kind in sample.findings)
+    facts = Text(", ").join([_label(sample), *map(Text, sample.figures), *findings])
+    return Text.assemble((name, "bold"), f" {sample.stage}: ", facts)
 
 
-def _product(story: Story, sample: ShownSample) -> Iterator[RenderableType]:
-    if story.environment == "bash" and sample.outcome:
-        lines = (sample.answer or "").splitlines()
-        yield Text(f"\nPatch: {_patch_size(sample.answer)}", "bold")
-        yield Text("\n").join(_text(line, _DIFF_COLOURS.get(line[:1], "")) for line in lines)
-    elif sample.answer:
-        yield Text("\nSQL" if story.gold_sql else "\nAnswer", "bold")
-        yield _text(sample.answer)
-    if result := sample.preview or sample.feedback:
-        yield Text("\nResult", "bold")
-        yield _text(result)
-    if sample.mistakes and story.gold_result:
-        yield Text("\nGold result", "bold")
-        yield _text(story.gold_result)
-    for kind in _findings(sample):
-        yield Text.assemble("\n", _text(f"{spaced(kind).capitalize()}. ", "bold"), explain(kind))
+def _body(task: ShownTask, sample: ShownSample) -> Iterator[RenderableType]:
+    """What was said, and what came of it."""
+    if sample.turns is None:
+        yield _block("Model", _text(sample.text))
+    replies = itertools.count(1)
+    for turn in sample.turns or ():
+        ran = Text.assemble("\nran: ", _text(turn.action, "bold cyan")) if turn.action else Text()
+        author = f"Model, turn {next(replies)}" if turn.role == "assistant" else "Environment"
+        yield _block(author, _text(turn.content) + ran)
+    if sample.answer and sample.is_diff:
+        lines = (_text(line, _DIFF_COLOURS.get(line[:1], "")) for line in sample.answer.splitlines())
+        yield _block(f"{capital(task.shown.answer_name)}: {sample.excerpt}", Text("\n").join(lines))
+    elif sample.answer and sample.answer.strip() != sample.text.strip():
+        yield _block(capital(task.shown.answer_name), _text(sample.answer))
+    if sample.result:
+        yield _block("Result", _text(sample.result))
+    if sample.mistakes and task.shown.gold_result:
+        yield _block("Gold result", _text(task.shown.gold_result))
+    for kind in sample.findings:
+        yield Text.assemble("\n", _text(f"{capital(spaced(kind))}. ", "bold"), explain(kind))
 
 
-def _findings(sample: ShownSample) -> list[str]:
-    return [*sample.mistakes, *([FRAGILE] if sample.fragile else []), *sample.flags]
-
-
-def _pairs(story: Story, shown: set[str]) -> Iterator[RenderableType]:
-    table, paths = plain_table("Pair set", "chosen", "rejected", "margin", labels=3), _paths(story)
-    for pair in story.pairs:
-        if shown & {pair.chosen_id, pair.rejected_id}:
+def _pairs(task: ShownTask, sample_ids: Collection[str]) -> Iterator[RenderableType]:
+    table, paths = plain_table("Pair set", "chosen", "rejected", "margin", labels=3), task.paths
+    for pair in task.pairs:
+        if pair.chosen_id in sample_ids or pair.rejected_id in sample_ids:
             table.add_row(pair.pair_set, paths[pair.chosen_id], paths[pair.rejected_id], _score(pair.margin))
     if table.row_count:
         yield Padding(table, (1, 0, 0, 0), expand=False)
 
 
-def _paths(story: Story) -> Mapping[str, str]:
-    """Each sample's first place."""
-    return {place.sample_id: place.path for place in reversed(story.places) if place.sample_id}
+def _block(title: str, content: Text) -> Text:
+    return Text.assemble("\n", _text(title, "bold"), "\n", content)
 
 
-def outcome_text(outcome: str | None, verdict: str | None) -> Text:
-    """A critique has a verdict in place of an outcome."""
-    if outcome is None:
-        return Text(f"says {verdict}" if verdict else "no verdict", "cyan")
-    return Text(OUTCOMES[outcome], _COLOURS.get(outcome, "red"))
-
-
-def _patch_size(patch: str | None) -> str:
-    if not patch:
-        return "none"
-    added = removed = 0
-    in_hunk = False
-    for line in patch.split("\n"):
-        in_hunk = line.startswith("@@") or (in_hunk and not line.startswith("diff "))
-        added += in_hunk and line.startswith("+")
-        removed += in_hunk and line.startswith("-")
-    return f"+{added} -{removed} lines"
+def _label(sample: ShownSample) -> Text:
+    return Text(sample.label, _COLOURS.get(sample.outcome, "red"))
 
 
 def _score(score: float | None) -> str:
     return ABSENT if score is None else f"{score:.2f}"
-
-
-def _excerpt(text: str) -> str:
-    words = " ".join(text.split())
-    return words if len(words) <= EXCERPT_CHARACTERS else words[: EXCERPT_CHARACTERS - 1] + "…"
 
 
 def _text(text: str, style: str = "") -> Text:

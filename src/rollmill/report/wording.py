@@ -47,6 +47,7 @@ CASES = {
     "chosen_shorter": ("Pairs of {subject} whose chosen reply is shorter", "pair"),
 }
 FINDINGS = {"better": "better", "worse": "worse", "no_gain": "no gain", "cannot_tell": "cannot tell"}
+EXCERPT_CHARACTERS = 200
 ABSENT = "\N{EN DASH}"
 
 
@@ -81,6 +82,15 @@ def round_label(name: str) -> str:
 
 def spaced(name: str) -> str:
     return name.replace("_", " ")
+
+
+def capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def excerpt(text: str) -> str:
+    words = " ".join(text.split(maxsplit=EXCERPT_CHARACTERS))
+    return words if len(words) <= EXCERPT_CHARACTERS else words[: EXCERPT_CHARACTERS - 1] + "…"
 
 
 def decoding(greedy: bool) -> str:

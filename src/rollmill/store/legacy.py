@@ -143,7 +143,7 @@ def upgraded_task(row: dict[str, Any]) -> dict[str, Any]:
         "environment": name,
         "cluster": gold and digest(name, [db_id, re.sub(r"[\s;]+", "", gold).lower()])[:16],
         "shown": {
-            "answer_name": "patch" if "repo" in row else "sql",
+            "answer_name": "patch" if "repo" in row else "SQL",
             "subject": db_id,
             "hint": row.get("evidence", ""),
             "golds": [gold, *row.get("other_golds", ())] if gold else [],

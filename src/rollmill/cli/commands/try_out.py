@@ -22,7 +22,7 @@ def try_out(
     from rollmill.core.resources import usable_cores
     from rollmill.dag.files import Dag
     from rollmill.dag.preflight import check_inputs, check_machine
-    from rollmill.report.so_far import exchanges_view
+    from rollmill.report.views import exchanges_view
     from rollmill.rollout import preview
 
     config = load_config(configfile)

@@ -121,7 +121,7 @@ class SqlEnvironment(Environment):
         """The audit has put in the gold's result."""
         task = SqlTask.of(task)
         return replace(
-            task.shown, answer_name="sql", subject=task.db_id, hint=task.evidence, golds=task.golds
+            task.shown, answer_name="SQL", subject=task.db_id, hint=task.evidence, golds=task.golds
         )
 
     def solution(self, task: Task) -> str | None:

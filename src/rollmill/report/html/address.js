@@ -14,9 +14,9 @@ function amendAddress(changes) {
   history.replaceState("seen", "", addressOf({ ...readAddress(), ...changes }));
 }
 
-// `node` is a place's path or a pair's name.
-function viewOf(story, node = "") {
-  return { section: "tasks", task: story.task_id, of: story.tree, node };
+// `node` is a node's path or a pair's name.
+function viewOf(task, node = "") {
+  return { section: "tasks", task: task.task_id, of: task.tree, node };
 }
 
 function linkTo(view, text) {
@@ -24,12 +24,12 @@ function linkTo(view, text) {
 }
 
 // The address follows what the reader opens. Enter and Space on a summary are clicks too.
-function addressed(details, story, node = "") {
+function addressed(details, task, node = "") {
   details.dataset.node = node;
   details.firstChild.addEventListener("click", () => {
     const shown = readAddress();
-    const isShown = shown.task === story.task_id && (shown.of ?? "") === story.tree;
-    if (!details.open) amendAddress(viewOf(story, node));
+    const isShown = shown.task === task.task_id && (shown.of ?? "") === task.tree;
+    if (!details.open) amendAddress(viewOf(task, node));
     else if (isShown && !node) amendAddress({ task: "", of: "", node: "" });
     else if (isShown && shown.node === node) amendAddress({ node: "" });
   });

@@ -1,39 +1,40 @@
 // The list of tasks, its filters, and what it says of the count that led there.
 const PAGE = 20;
-const TRAITS = ["family", "difficulty", "db_id"];
+const TRAITS = ["family", "difficulty", "subject"];
 const FILTERS = [...document.querySelectorAll(".filters [name]")];
 const cases = new Map(Object.entries(data.cases));
-const samplesOf = (story) => Object.values(story.samples);
+const traitOf = (task, trait) => task[trait] ?? task.shown[trait];
+const samplesOf = (task) => Object.values(task.samples);
 const treeLabels = new Map([...byId("filter-tree").options].map((option) => [option.value, option.dataset.label]));
 
 const RESULTS = new Map([
-  ["always right", (story) => story.accuracy === 1],
-  ["sometimes right", (story) => story.accuracy > 0 && story.accuracy < 1],
-  ["never right", (story) => story.accuracy === 0],
-  ["made pairs", (story) => story.pairs.length > 0],
-  ["flagged", (story) => story.flags.length > 0],
-  ["excluded", (story) => story.excluded],
+  ["always right", (task) => task.accuracy === 1],
+  ["sometimes right", (task) => task.accuracy > 0 && task.accuracy < 1],
+  ["never right", (task) => task.accuracy === 0],
+  ["made pairs", (task) => task.pairs.length > 0],
+  ["flagged", (task) => task.flags.length > 0],
+  ["excluded", (task) => task.excluded],
   ...Object.entries(data.outcomes)
     .filter(([outcome]) => outcome !== "correct")
-    .map(([outcome, name]) => [`some ${name}`, (story) => samplesOf(story).some((each) => each.outcome === outcome)]),
+    .map(([outcome, name]) => [`some ${name}`, (task) => samplesOf(task).some((each) => each.outcome === outcome)]),
 ]);
 
 const rows = new Map(); // kept while the reader filters, so that what is open stays open
 let matching = [];
 
-function rowOf(story) {
-  if (!rows.has(story)) rows.set(story, storyRow(story, treeLabels.get(story.tree), story.cases[readAddress().case] ?? []));
-  return rows.get(story);
+function rowOf(task) {
+  if (!rows.has(task)) rows.set(task, taskRow(task, treeLabels.get(task.tree), task.cases[readAddress().case] ?? []));
+  return rows.get(task);
 }
 
 function showFirst(count) {
-  const list = byId("stories");
+  const list = byId("task-list");
   list.append(...matching.slice(list.children.length, count).map(rowOf));
   byId("more").hidden = count >= matching.length;
 }
 
 function showMore() {
-  const shown = byId("stories").children.length;
+  const shown = byId("task-list").children.length;
   showFirst(shown + PAGE);
   rowOf(matching[shown]).firstChild.focus();
 }
@@ -54,20 +55,20 @@ function caseParts(caseId, held) {
 
 // Returns the row of the task that the address names, if it is in the list.
 function showList(view) {
-  const behind = data.stories.filter((story) => !view.case || Object.hasOwn(story.cases, view.case));
+  const behind = data.tasks.filter((task) => !view.case || Object.hasOwn(task.cases, view.case));
   const passes = RESULTS.get(view.result) ?? (() => true);
-  const has = (story) => ["tree", ...TRAITS].every((trait) => !view[trait] || story[trait] === view[trait]);
+  const has = (task) => ["tree", ...TRAITS].every((trait) => !view[trait] || traitOf(task, trait) === view[trait]);
   matching = search(behind.filter(has).filter(passes), view.search ?? "");
-  const isNamed = (story) => story.task_id === view.task && story.tree === (view.of ?? "");
+  const isNamed = (task) => task.task_id === view.task && task.tree === (view.of ?? "");
   const at = matching.findIndex(isNamed);
   const show = command("show", view.task ?? "", ...(view.of ? ["--tree", view.of] : []));
   const notices = [
     ...(view.case ? caseParts(view.case, behind.length) : []),
-    view.task && !data.stories.some(isNamed) && element("p", "", "This page does not hold the linked task. Try ", show),
+    view.task && !data.tasks.some(isNamed) && element("p", "", "This page does not hold the linked task. Try ", show),
   ];
   byId("case").replaceChildren(...notices.filter(Boolean));
   byId("matches").textContent = `${matching.length} of ${behind.length} match`;
-  byId("stories").replaceChildren();
+  byId("task-list").replaceChildren();
   showFirst(Math.max(PAGE, at + 1));
   return at >= 0 ? rowOf(matching[at]) : null;
 }
@@ -89,9 +90,9 @@ function offer(select, values) {
   select.hidden = values.length < 2;
 }
 
-offer(byId("filter-result"), [...RESULTS.keys()].filter((name) => data.stories.some(RESULTS.get(name))));
+offer(byId("filter-result"), [...RESULTS.keys()].filter((name) => data.tasks.some(RESULTS.get(name))));
 for (const trait of TRAITS) {
-  offer(byId(`filter-${trait}`), [...new Set(data.stories.map((story) => story[trait]))].filter(Boolean).sort());
+  offer(byId(`filter-${trait}`), [...new Set(data.tasks.map((task) => traitOf(task, trait)))].filter(Boolean).sort());
 }
 document.querySelector(".filters").addEventListener("input", ({ target }) => {
   amendAddress({ section: "tasks", [target.name]: target.value });

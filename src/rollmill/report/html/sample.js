@@ -2,9 +2,7 @@
 const explanations = new Map(data.explanations);
 
 function badge(sample) {
-  const verdict = sample.verdict ? `says ${sample.verdict}` : "no verdict";
-  const name = sample.outcome ? data.outcomes[sample.outcome] : verdict;
-  return element("span", "key", element("i", sample.outcome ?? "neutral"), name);
+  return element("span", "key", element("i", sample.outcome ?? "neutral"), sample.label);
 }
 
 function finding(verb, kind, detail) {
@@ -12,57 +10,56 @@ function finding(verb, kind, detail) {
   return element("p", "finding", name, explanations.get(kind), detail && element("code", "detail", detail));
 }
 
-function answerTitle(story) {
-  return story.environment === "bash" ? "Patch" : story.gold_sql ? "SQL" : "Answer";
+function answerTitle(task) {
+  return task.shown.answer_name.replace(/^./, (letter) => letter.toUpperCase());
 }
 
-function answerBlock(story, answer) {
+function answerBlock(task, { answer, is_diff }) {
   const tones = { "+": "added", "-": "removed" };
   const lines = () => answer.trimEnd().split("\n").map((line) => element("span", tones[line[0]], `${line}\n`));
-  return answer && block(answerTitle(story), story.environment === "bash" ? lines() : answer);
+  return answer && block(answerTitle(task), is_diff ? lines() : answer);
 }
 
 function resultBlock(title, text) {
   return block(title, text, "observed result");
 }
 
-function otherGolds(story) {
-  return story.other_golds.map((gold) => block("Also accepted", gold));
+function otherGolds(task) {
+  return task.shown.golds.slice(1).map((gold) => block("Also accepted", gold));
 }
 
-function traitsOf(sample) {
-  return [...sample.mistakes.map(spaced), sample.fragile && "fragile", ...sample.flags];
+function goldBlock(task) {
+  return block(`Gold ${task.shown.answer_name}`, task.shown.golds[0]) || block("Target", task.target);
 }
 
 // A wrong or doubted answer stands beside what was wanted.
-function gradedBlocks(story, sample) {
-  const answer = answerBlock(story, sample.answer);
-  const result = resultBlock("Result", sample.preview || sample.feedback);
+function gradedBlocks(task, sample) {
+  const answer = answerBlock(task, sample);
+  const result = resultBlock("Result", sample.result);
   const isRight = sample.outcome === "correct";
-  if (!sample.outcome || (isRight && !sample.fragile && !sample.flags.length)) return [answer, result];
-  const gold = block("Gold SQL", story.gold_sql) || block("Target", story.target_json);
-  const looksRight = !isRight && sample.preview && sample.preview === story.gold_result;
+  if (!sample.outcome || (isRight && !sample.findings.length)) return [answer, result];
+  const gold = goldBlock(task);
+  const looksRight = !isRight && sample.result && sample.result === task.shown.gold_result;
   return [
-    beside(answer, gold && element("div", "", gold, ...otherGolds(story))),
-    beside(result, resultBlock("Gold result", story.gold_result)),
+    beside(answer, gold && element("div", "", gold, ...otherGolds(task))),
+    beside(result, resultBlock("Gold result", task.shown.gold_result)),
     looksRight && element("p", "quiet", "The results differ in something that these previews do not show."),
   ];
 }
 
-function sampleBody(story, sample) {
-  const messages = story.prompts[sample.group_id];
+function sampleBody(task, sample) {
+  const messages = task.prompts[sample.group_id];
   const prompt = () => messages.map((each) => block(each.role, each.lines.map((at) => data.lines[at]).join("\n")));
   const turns = sample.turns?.map((turn) =>
     turn.role === "assistant" ? block("Model", turn.content) : block("Environment", turn.content, "observed"),
   );
-  const tokens = sample.completion_tokens === null ? "" : `${sample.completion_tokens} tokens, `;
   return [
     ...sample.flags.map((flag) => finding("Flagged", flag)),
     sample.fragile && finding("Right, but", "fragile"),
     messages.length && fold("prompt", ["Prompt"], prompt),
     ...(turns ?? [block("Reply", sample.text || "(empty)")]),
-    ...gradedBlocks(story, sample),
+    ...gradedBlocks(task, sample),
     ...sample.mistakes.map((kind) => finding("Mistake", kind)),
-    element("p", "quiet", `${tokens}temperature ${sample.temperature}, finish reason: ${sample.finish_reason}`),
+    element("p", "quiet", sample.sampling),
   ];
 }

@@ -4,18 +4,18 @@ function plain(text) {
   return unaccented.toLowerCase().replace(/[“”„]/g, '"').replace(/\s+/g, " ");
 }
 
-function searchable(story) {
-  if (story.haystack) return story.haystack;
-  const said = (each) => [each.text, each.answer, each.feedback, ...each.flags, ...(each.turns ?? []).map((turn) => turn.content)];
-  const own = [story.task_id, story.question, story.evidence, story.gold_sql, story.target_json, story.db_id, story.excluded];
-  return (story.haystack = plain([...own, ...story.flags, ...Object.values(story.samples).flatMap(said)].join("\n")));
+function searchable(task) {
+  if (task.haystack) return task.haystack;
+  const said = (each) => [each.text, each.answer, each.result, ...each.flags, ...(each.turns ?? []).map((turn) => turn.content)];
+  const own = [task.task_id, task.question, task.shown.hint, ...task.shown.golds, task.target, task.shown.subject, task.excluded];
+  return (task.haystack = plain([...own, ...task.flags, ...Object.values(task.samples).flatMap(said)].join("\n")));
 }
 
 // Those whose question holds every word come first.
-function search(stories, query) {
+function search(tasks, query) {
   const terms = [...plain(query).matchAll(/"([^"]+)"|[^ "]+/g)].map((match) => match[1] ?? match[0]);
-  if (!terms.length) return stories;
+  if (!terms.length) return tasks;
   const holds = (text) => terms.every((term) => text.includes(term));
-  const found = stories.filter((story) => holds(searchable(story)));
-  return [...new Set([...found.filter((story) => holds(plain(story.question))), ...found])];
+  const found = tasks.filter((task) => holds(searchable(task)));
+  return [...new Set([...found.filter((task) => holds(plain(task.question))), ...found])];
 }

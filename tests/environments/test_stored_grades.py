@@ -16,9 +16,9 @@ from rollmill.cli.commands.cache import cache
 from rollmill.core.config.grading import Grading
 from rollmill.core.errors import UserCodeError
 from rollmill.core.task import Task
-from rollmill.environments import judges
+from rollmill.environments import graders
 from rollmill.environments.base import Setup
-from rollmill.environments.judges import Judge, Submission
+from rollmill.environments.graders import Grader, Submission
 from rollmill.environments.loader import Definition
 from rollmill.store.cache import namespaces
 from support.waiting import wait_until
@@ -54,9 +54,9 @@ def folder(tmp_path, monkeypatch):
     Path("dice.py").write_text(DICE)
 
 
-def judge(name="dice", options=None, sandbox=None, cache="cache", **setup):
+def grader(name="dice", options=None, sandbox=None, cache="cache", **setup):
     definition = Definition("dice.py:Dice", options or {}, str(Path.cwd()), sandbox or {})
-    return closing(Judge(name, definition, Setup(cache=Path(cache).absolute(), **setup)))
+    return closing(Grader(name, definition, Setup(cache=Path(cache).absolute(), **setup)))
 
 
 def said(*replies, task=TASK, feedback=False):
@@ -64,7 +64,7 @@ def said(*replies, task=TASK, feedback=False):
 
 
 def job(submissions, **settings):
-    with judge(**settings) as grade:
+    with grader(**settings) as grade:
         return [outcome for _, outcome in grade(submissions)]
 
 
@@ -87,8 +87,8 @@ def test_jobs_share_a_grade_and_add_feedback_without_scoring_again(source):
 
 
 def test_threads_of_one_job_score_an_answer_once(monkeypatch):
-    monkeypatch.setattr(judges, "REMEMBERED_BYTES", 2000)
-    with judge(jobs=2) as grade, ThreadPoolExecutor(4) as threads:
+    monkeypatch.setattr(graders, "REMEMBERED_BYTES", 2000)
+    with grader(jobs=2) as grade, ThreadPoolExecutor(4) as threads:
         first, *others = threads.map(grade, [said(*"abcdef")] * 8)
     assert others == [first] * 7
     assert sorted(calls("score")) == list("abcdef")
@@ -152,7 +152,7 @@ def test_the_reward_stores_nothing_and_asks_for_no_feedback():
 
 @pytest.mark.parametrize(("reply", "differs"), [("a", True), ("", False)])
 def test_a_job_can_tell_that_another_stored_a_different_grade_first(reply, differs):
-    with judge() as slow:
+    with grader() as slow:
         slow(said("b"))
         first = job(said(reply), cache="cache/../cache")  # under one name they would share an index
         ((_, own),) = slow(said(reply))
@@ -162,7 +162,7 @@ def test_a_job_can_tell_that_another_stored_a_different_grade_first(reply, diffe
 
 def test_each_call_has_the_whole_time_limit_and_a_worker_may_wait_between_batches():
     Path("dice.py").write_text(DICE.replace("return random.random()", "return time.sleep(0.3) or 1"))
-    with judge(grading=Grading(timeout_s=1.5)) as grade:
+    with grader(grading=Grading(timeout_s=1.5)) as grade:
         assert len(grade(said(*"abcdefg"))) == 7
         time.sleep(1.6)
         assert grade(said("h"))[0].outcome.correct

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -64,11 +64,6 @@ class Outcome:
     flags: tuple[str, ...] = ()  # reasons to doubt the answer, whatever its reward
     fragile: bool | None = None  # of a right answer that was probed: on altered data it is not right
     mistakes: tuple[str, ...] = ()  # of a wrong answer: how it departs from the target. No model sees them
-
-
-class Judged(NamedTuple):
-    answer: str | None
-    outcome: Outcome
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

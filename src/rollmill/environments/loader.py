@@ -11,7 +11,7 @@ import types
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import msgspec
 
@@ -23,7 +23,6 @@ from rollmill.core.records import UNFINISHED_THOUGHT
 from rollmill.core.task import Task, TypedTask
 from rollmill.environments.base import Environment, Setup
 from rollmill.environments.blame import blaming, describe, is_library
-from rollmill.environments.on_demand import OnDemand
 from rollmill.environments.sources import (
     PICKLED,
     LoadedCode,
@@ -88,6 +87,35 @@ class Definition(msgspec.Struct, frozen=True):
         options = changed["environments"][name]
         place = options.pop("class")
         return msgspec.structs.replace(self, place=place, options=options, sandbox=changed["sandbox"])
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+_Made = TypeVar("_Made", bound=_Closable)
+
+
+class OnDemand(Generic[_Made]):
+    """Things by name, each made when it is first asked for and closed with the rest."""
+
+    def __init__(self) -> None:
+        self._made: dict[str, _Made] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        while self._made:
+            self._made.popitem()[1].close()
+
+    def __getitem__(self, name: str) -> _Made:
+        if name not in self._made:
+            self._made[name] = self._make(name)
+        return self._made[name]
+
+    def _make(self, name: str) -> _Made:
+        raise NotImplementedError
 
 
 class Environments(OnDemand[Environment]):

@@ -18,7 +18,7 @@ from rollmill.core.resources import usable_cores
 from rollmill.core.soundness import ends_well, floor
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.base import Outcome, Setup
-from rollmill.environments.judges import Judge, Submission
+from rollmill.environments.graders import Grader, Submission
 from rollmill.environments.loader import Definition, typed
 from rollmill.prompts.replies import Reply, open_thought, parse_reply
 from rollmill.store.layout import Layout
@@ -31,7 +31,7 @@ MAX_DEFAULT_JOBS = 8
 Settings = tuple[str, str | None, str | None]  # a task's environment, its definition and its grading
 
 # Keyed by process id: a forked child starts its own workers and never touches its parent's pipes or locks.
-_judges: dict[tuple[int, Settings, int | None], Judge] = {}
+_judges: dict[tuple[int, Settings, int | None], Grader] = {}
 
 
 def load_tasks(output: str | PathLike[str], split: str = TRAIN_SPLIT) -> list[Task]:
@@ -170,12 +170,12 @@ def grade_replies(replies: Sequence[tuple[Task, str]], jobs: int | None = None) 
         by_settings[task.environment, task.definition, task.grading].append(position)
     outcomes: dict[int, Outcome] = {}
     for settings, positions in by_settings.items():
-        graded = _judge(settings, jobs)([Submission(*replies[position]) for position in positions])
+        graded = _grader(settings, jobs)([Submission(*replies[position]) for position in positions])
         outcomes |= {position: outcome for position, (_, outcome) in zip(positions, graded, strict=True)}
     return [outcomes[position] for position in range(len(replies))]
 
 
-def _judge(settings: Settings, jobs: int | None) -> Judge:
+def _grader(settings: Settings, jobs: int | None) -> Grader:
     key, (name, definition, grading) = (os.getpid(), settings, jobs), settings
     if key not in _judges:
         setup = Setup(
@@ -186,12 +186,12 @@ def _judge(settings: Settings, jobs: int | None) -> Judge:
             for_reward=True,
         )
         defined = msgspec.json.decode(definition, type=Definition).revealed(name) if definition else None
-        _judges.setdefault(key, Judge(name, defined, setup))
+        _judges.setdefault(key, Grader(name, defined, setup))
     return _judges[key]
 
 
 @atexit.register
 def _stop_workers() -> None:
-    for (owner, _, _), judge in list(_judges.items()):
+    for (owner, _, _), grader in list(_judges.items()):
         if owner == os.getpid():
-            judge.close()
+            grader.close()

@@ -18,7 +18,7 @@ from rollmill.core.task import Task
 from rollmill.engines.fetching import fetch_model, fetch_tokenizer, is_fetched, note_served_models
 from rollmill.engines.pool import EnginePool
 from rollmill.environments.base import Environment
-from rollmill.environments.judges import Judges
+from rollmill.environments.graders import Graders
 from rollmill.environments.loader import Environments
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.draws import WantedSample
@@ -39,8 +39,8 @@ def dry_run(
     config: Config, tree: Tree, tasks: Sequence[Task], fetched: Mapping[str, ModelFiles]
 ) -> list[TaskTree]:
     """The trees of a few tasks, without extra samples. `fetched` has the files of each stage's model."""
-    with Environments.of(config) as environments, Judges(environments) as judges:
-        sources = [CacheAlone(Plan(config), tree, s.name, fetched[s.model], judges) for s in config.stages]
+    with Environments.of(config) as environments, Graders(environments) as graders:
+        sources = [CacheAlone(Plan(config), tree, s.name, fetched[s.model], graders) for s in config.stages]
         with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has an event loop already
             return thread.submit(grow_from_cache, tasks, sources).result()
 
@@ -91,13 +91,13 @@ class CacheAlone:
 
     is_backlogged = False
 
-    def __init__(self, plan: Plan, tree: Tree, name: str, fetched: ModelFiles, judges: Judges) -> None:
+    def __init__(self, plan: Plan, tree: Tree, name: str, fetched: ModelFiles, graders: Graders) -> None:
         config, stage, self.files = plan.config, plan.stage(tree, name), fetched
         if plan.trained_for(tree.round, name):
             is_trained = Layout(config.output).model_for(plan, tree.round, name).exists()
             unknown = replace(fetched, fingerprint=UNKNOWN_WEIGHTS)
             self.files = model_files(config, tree.round, name) if is_trained else unknown
-        model, environment = config.models[stage.model], judges.environments[stage.environment]
+        model, environment = config.models[stage.model], graders.environments[stage.environment]
         has_template = self.files.folder is not None or model.chat_format is not None or model.is_chat
         # Any format is near enough in length.
         self.renderer = Renderer(
@@ -108,7 +108,7 @@ class CacheAlone:
             for each in (stage, stage.model_copy(update={"when": None}))
         )
         self._sampler = idle_sampler(config, stage, self.files, self.renderer, environment)
-        self.stage, self.grader = stage, StageGrader(config, stage, judges)
+        self.stage, self.grader = stage, StageGrader(config, stage, graders)
 
     def branch(self, tree: TaskTree, parents: Sequence[Node] | None) -> tuple[list[Node], list[Prompt]]:
         return (self._brancher if is_whole(tree) else self._unconditional).branch(tree, parents)

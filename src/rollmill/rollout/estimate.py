@@ -16,7 +16,7 @@ from rollmill.core.errors import InputError
 from rollmill.core.plan import Plan, Tree
 from rollmill.core.records import Sample
 from rollmill.core.task import TRAIN_SPLIT
-from rollmill.environments.judges import Judges
+from rollmill.environments.graders import Graders
 from rollmill.environments.loader import Environments
 from rollmill.rollout.dry_run import CacheAlone, files_at_hand, grow_from_cache, is_placeholder, is_whole
 from rollmill.rollout.extra_draws import Allocator
@@ -55,10 +55,10 @@ def estimate(config: Config, jobs: int = 1) -> list[Cost]:
         raise InputError("No task can run. The audit above says why.")
     fetched = files_at_hand(config)
     costs = []
-    with Environments.of(config, jobs) as environments, Judges(environments) as judges:
+    with Environments.of(config, jobs) as environments, Graders(environments) as graders:
         for tree in plan.trees:
             own = [task for task in tasks if task.split == tree.split]
-            sources = [CacheAlone(plan, tree, s.name, fetched[s.model], judges) for s in config.stages]
+            sources = [CacheAlone(plan, tree, s.name, fetched[s.model], graders) for s in config.stages]
             stages = [_StageEstimate(config, tree, source) for source in sources]
             allocator = Allocator(plan, tree, [stage.name for stage in config.stages])
             for start in range(0, len(own), TASKS_AT_ONCE):

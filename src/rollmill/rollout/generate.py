@@ -27,7 +27,7 @@ from rollmill.core.task import Task
 from rollmill.engines import in_flight
 from rollmill.engines.pool import EnginePool
 from rollmill.engines.protocol import Storage
-from rollmill.environments.judges import Judges
+from rollmill.environments.graders import Graders
 from rollmill.environments.loader import Environments
 from rollmill.prompts.templates import builtin_templates
 from rollmill.rollout.dry_run import idle_sampler
@@ -96,7 +96,7 @@ async def _grow(shard: Shard, written: Sequence[Stage], threads: int) -> bool:
         tables = [stack.enter_context(_StageTables(shard, stage)) for stage in written]
         environments = stack.enter_context(Environments.of(config, threads))
         environments.setup = replace(environments.setup, names_mistakes=False)  # too slow to hold a GPU for
-        judges = stack.enter_context(Judges(environments))
+        graders = stack.enter_context(Graders(environments))
         caches: dict[Path, RowCache[Any]] = {}
         pool, levels = EnginePool(threads, Storage(config.cache_folder, shard.layout.spending)), []
         for stage in stages:
@@ -113,9 +113,9 @@ async def _grow(shard: Shard, written: Sequence[Stage], threads: int) -> bool:
             grades = allocator.is_adaptive or is_read_below(config, stage, stages)
             grader = None
             if grades or stage.environment in environments.defined:
-                grader = stack.enter_context(closing(StageGrader(config, stage, judges)))
+                grader = stack.enter_context(closing(StageGrader(config, stage, graders)))
             tally = await stack.enter_async_context(
-                _Tally(config, stage, sampler.counts, judges, is_graded=grades)
+                _Tally(config, stage, sampler.counts, graders, is_graded=grades)
             )
             levels.append(Level(stage, branch, sampler, grader, grades, tally.add))
             samplers.append(sampler)
@@ -150,7 +150,7 @@ async def _grow(shard: Shard, written: Sequence[Stage], threads: int) -> bool:
         )
         await grow_all(trees, levels, allocator, finish, pool.changed, tick, faults, canaries)
         faults.settle()
-        was_raced = judges.was_raced() or any(cache.was_raced() for cache in caches.values())
+        was_raced = graders.was_raced() or any(cache.was_raced() for cache in caches.values())
     for stage, sampler, own in zip(written, samplers, tables, strict=False):
         _report(shard, stage, sampler, own.endings, own.variety)
     if budget:
@@ -164,9 +164,9 @@ class _Tally:
     """Counts how a stage fares. Where a later job grades, a spot check shows a bad prompt early."""
 
     def __init__(
-        self, config: Config, stage: Stage, counts: Counter[str], judges: Judges, *, is_graded: bool
+        self, config: Config, stage: Stage, counts: Counter[str], graders: Graders, *, is_graded: bool
     ) -> None:
-        self._config, self._stage, self._judges = config, stage, judges
+        self._config, self._stage, self._graders = config, stage, graders
         self._counts, self._started = counts, time.monotonic()
         # An episode's tests are too heavy to run on the side.
         is_checked = not is_graded and stage.output == "answer" and not stage.many_turn
@@ -200,7 +200,7 @@ class _Tally:
 
     async def _check(self) -> None:
         with suppress(RollmillError):  # the grade job will meet the same fault, and report it
-            self._grader = self._grader or StageGrader(self._config, self._stage, self._judges)
+            self._grader = self._grader or StageGrader(self._config, self._stage, self._graders)
             while self._unchecked:
                 self._counts.update(count_right(await self._grader.grade_soon(*self._unchecked.pop(0))))
 

@@ -14,7 +14,7 @@ from rollmill.core.errors import TaskFault
 from rollmill.core.progress import share_counts
 from rollmill.core.records import UNFINISHED_THOUGHT, Grade, Sample
 from rollmill.core.task import Task
-from rollmill.environments.judges import Judged, Judges, Submission
+from rollmill.environments.graders import Graded, Graders, Submission
 from rollmill.environments.loader import Environments
 from rollmill.prompts.replies import parse_reply, read_critique
 from rollmill.rollout.faults import Faults
@@ -31,12 +31,12 @@ Waiting = tuple[Task, Sequence[Sample], "asyncio.Future[list[Grade] | None]"]
 
 def grade(shard: Shard, names: Sequence[str], threads: int = 1) -> None:
     """What the generate job executed is found in the cache."""
-    with Environments.of(shard.config, threads) as environments, Judges(environments) as judges:
+    with Environments.of(shard.config, threads) as environments, Graders(environments) as graders:
         for name in names:
-            _grade_stage(shard, name, judges)
+            _grade_stage(shard, name, graders)
 
 
-def _grade_stage(shard: Shard, name: str, judges: Judges) -> None:
+def _grade_stage(shard: Shard, name: str, graders: Graders) -> None:
     stage = shard.stage(name)
     shard = (faults := Faults(shard, [stage], "grades")).shard
     tasks = shard.tasks()
@@ -59,7 +59,7 @@ def _grade_stage(shard: Shard, name: str, judges: Judges) -> None:
             with faults.trying(task_id):
                 yield from grader.grade((tasks[task_id], each) for each in own)
 
-    grader = StageGrader(shard.config, stage, judges)
+    grader = StageGrader(shard.config, stage, graders)
     try:
         grades = grader.grade((tasks[each.task_id], each) for each in samples())
     except TaskFault:
@@ -82,8 +82,8 @@ def _stored_choices(shard: Shard, stage: Stage) -> Iterator[Grade]:
 
 
 class StageGrader:
-    def __init__(self, config: Config, stage: Stage, judges: Judges) -> None:
-        self._stage, self._judge = stage, judges[stage.environment] if stage.output == "answer" else None
+    def __init__(self, config: Config, stage: Stage, graders: Graders) -> None:
+        self._stage, self._grader = stage, graders[stage.environment] if stage.output == "answer" else None
         self._revises = any(above.output == "answer" for above in ancestors(config, stage))
         self._is_followed = is_read_below(config, stage, config.stages)
         self._waiting: list[Waiting] = []
@@ -92,15 +92,15 @@ class StageGrader:
 
     def grade(self, samples: Iterable[tuple[Task, Sample]]) -> list[Grade]:
         read = (self._read(task, sample) for task, sample in samples)
-        if not self._judge:
+        if not self._grader:
             return [self._critique(fields, said.content or "") for fields, said in read]
         rows = list(read)
-        graded = self._judge([said for _, said in rows])
+        graded = self._grader([said for _, said in rows])
         return [_grade_of(fields, each) for (fields, _), each in zip(rows, graded, strict=True)]
 
     async def grade_soon(self, task: Task, samples: Sequence[Sample]) -> list[Grade]:
         """Off the event loop, in one batch with those of the other trees that are waiting."""
-        if not self._judge or not samples:
+        if not self._grader or not samples:
             return self.grade((task, sample) for sample in samples)
         loop = asyncio.get_running_loop()
         graded: asyncio.Future[list[Grade] | None] = loop.create_future()
@@ -124,9 +124,9 @@ class StageGrader:
         if sample.finish_reason == "content_filter":
             content = answer = None
             fields |= {"status": "content_filter"} | (
-                {"reward": 0.0, "correct": False} if self._judge else {}
+                {"reward": 0.0, "correct": False} if self._grader else {}
             )
-        elif self._judge and self._stage.many_turn and sample.finish_reason != "submitted":
+        elif self._grader and self._stage.many_turn and sample.finish_reason != "submitted":
             content = None  # an episode that a limit ended has given no last word, only what it has produced
         return fields, Submission(task, content, answer, self._revises, self._is_followed)
 
@@ -156,8 +156,8 @@ class StageGrader:
         self._lanes.discard(asyncio.current_task())
 
 
-def _grade_of(fields: dict[str, Any], judged: Judged) -> Grade:
-    answer, outcome = judged
+def _grade_of(fields: dict[str, Any], graded: Graded) -> Grade:
+    answer, outcome = graded
     fields["flags"] += outcome.flags
     scored: dict[str, Any] = {"status": outcome.status, "reward": outcome.reward, "correct": outcome.correct}
     return Grade(

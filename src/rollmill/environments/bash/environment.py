@@ -13,7 +13,7 @@ from rollmill.core.ids import digest
 from rollmill.core.task import Shown, Task
 from rollmill.environments.base import Environment, Outcome, TaskRow
 from rollmill.environments.bash.bubblewrap import find_interpreter, installation_digest
-from rollmill.environments.bash.grader import Grader, solves
+from rollmill.environments.bash.grader import PatchGrader, solves
 from rollmill.environments.bash.protection import names_tests
 from rollmill.environments.bash.repository import Repositories, Unusable
 from rollmill.environments.bash.sandbox import check_sandbox
@@ -47,7 +47,9 @@ class BashEnvironment(Environment):
 
     def __init__(self) -> None:
         self._sandbox = self.setup.sandbox
-        self._grader = Grader(self._sandbox, self.setup.grading.timeout_s, self.setup.cache, self.setup.jobs)
+        self._grader = PatchGrader(
+            self._sandbox, self.setup.grading.timeout_s, self.setup.cache, self.setup.jobs
+        )
         self._clones: dict[tuple[str, Path], Clones] = {}  # by split and task file
         self._repositories = Repositories()
         self._schedulers: dict[asyncio.AbstractEventLoop, Scheduler] = {}

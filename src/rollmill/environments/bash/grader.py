@@ -30,7 +30,7 @@ PATIENCE = 10  # tests that nothing has timed yet get this many times `timeout_s
 REMEMBERED = 256  # runs without a patch, for the reward, which has no cache
 
 
-class Grader:
+class PatchGrader:
     def __init__(self, sandbox: Sandbox, timeout_s: float, cache: Path | None, jobs: int) -> None:
         self._sandbox, self._timeout_s, self._cache, self._jobs = sandbox, timeout_s, cache, max(jobs, 1)
         self._repositories, self._threads = Repositories(), ThreadPoolExecutor(self._jobs, "tests")

@@ -5,7 +5,6 @@ says that such code gives the same grade twice, so its grades are stored whole. 
 store what they executed, which outlasts a change of the rule.
 """
 
-import functools
 import pickle
 import sys
 import threading
@@ -22,13 +21,10 @@ from rollmill.core.errors import RollmillError, UserCodeError
 from rollmill.core.ids import digest
 from rollmill.core.task import Task
 from rollmill.environments import blame
-from rollmill.environments.base import Environment, Judged, Outcome, Setup, as_text, defines
-from rollmill.environments.loader import Definition, Environments, make_environment
+from rollmill.environments.base import Environment, Outcome, Setup, as_text, defines
+from rollmill.environments.loader import Definition, Environments, OnDemand, make_environment
 from rollmill.environments.memo import Memo
-from rollmill.environments.on_demand import OnDemand
 from rollmill.environments.workers import Channel, Death, Pool, Program
-
-__all__ = ["Judge", "Judged", "Judges", "Submission"]
 
 MOST_AT_ONCE = 256
 REMEMBERED_BYTES = 2_000_000
@@ -44,14 +40,19 @@ class Submission(NamedTuple):
     wants_feedback: bool = False  # a built-in environment gives it anyway
 
 
-class Judge:
+class Graded(NamedTuple):
+    answer: str | None
+    outcome: Outcome
+
+
+class Grader:
     """Any thread may call it."""
 
     def __init__(self, name: str, definition: Definition | None, setup: Setup) -> None:
         self._own = _InWorkers(name, definition, setup) if definition else None
         self._environment = self._own or make_environment(name, None, setup)
 
-    def __call__(self, submissions: Sequence[Submission]) -> list[Judged]:
+    def __call__(self, submissions: Sequence[Submission]) -> list[Graded]:
         places: dict[tuple[object, ...], int] = {}
         order = [places.setdefault((each.task.task_id, *each[1:]), len(places)) for each in submissions]
         distinct = list(dict(zip(order, submissions, strict=True)).values())
@@ -68,8 +69,8 @@ class Judge:
         self._environment.close()
 
 
-class Judges(OnDemand[Judge]):
-    """A run's judges by environment, each made when it is first asked for."""
+class Graders(OnDemand[Grader]):
+    """A run's graders by environment, each made when it is first asked for."""
 
     def __init__(self, environments: Environments) -> None:
         super().__init__()
@@ -77,10 +78,10 @@ class Judges(OnDemand[Judge]):
 
     def was_raced(self) -> bool:
         """Whether another job has stored a different grade first, so that what used ours must be redone."""
-        return any(judge.was_raced() for judge in self._made.values())
+        return any(grader.was_raced() for grader in self._made.values())
 
-    def _make(self, name: str) -> Judge:
-        return Judge(name, self.environments.defined.get(name), self.environments.setup)
+    def _make(self, name: str) -> Grader:
+        return Grader(name, self.environments.defined.get(name), self.environments.setup)
 
 
 def _answer(environment: Environment, submission: Submission) -> Any:
@@ -91,17 +92,28 @@ def _answer(environment: Environment, submission: Submission) -> Any:
         return extract(submission.content)
 
 
-def _grade(environment: Environment, attempts: Sequence[tuple[Task, Any]]) -> list[Judged]:
+def _grade(environment: Environment, attempts: Sequence[tuple[Task, Any]]) -> list[Graded]:
     with blame.blaming(environment, "grade", f"{len(attempts):,} answers", calls=0):
         return [
-            Judged(None if answer is None else as_text(answer), outcome)
+            Graded(None if answer is None else as_text(answer), outcome)
             for (_, answer), outcome in zip(attempts, environment.grade(attempts), strict=True)
         ]
 
 
-# A submission with its task encoded, and its stored grade if only the feedback is missing. Plain values are
-# pickled several times as fast, and a task only once in a batch. An empty one asks for `_Loaded`.
-_Request = tuple[bytes, str | None, str | None, bool, bool, Judged | None] | tuple[()]
+_Request = tuple[Submission, Graded | None]  # with its stored grade, if only the feedback is missing
+
+
+def _packed(requests: Sequence[_Request | None]) -> bytes:
+    """As plain values, which are pickled several times as fast. None asks for `_Loaded`."""
+    tasks = {each.task.task_id: each.task for each, _ in filter(None, requests)}
+    said = [(each.task.task_id, each[1:], known) for each, known in filter(None, requests)]
+    return pickle.dumps((msgspec.msgpack.encode(tasks), said))
+
+
+def _unpacked(batch: bytes) -> list[_Request]:
+    encoded, requests = pickle.loads(batch)
+    tasks = msgspec.msgpack.decode(encoded, type=dict[str, Task])
+    return [(Submission(tasks[task_id], *said), known) for task_id, said, known in requests]
 
 
 class _Loaded(msgspec.Struct, tag=True, array_like=True):
@@ -114,7 +126,7 @@ class _Loaded(msgspec.Struct, tag=True, array_like=True):
 class _Finished(msgspec.Struct, tag=True, array_like=True, gc=False):
     fingerprint: str  # a worker that starts after an edit runs other code
     has_feedback: bool
-    graded: Judged
+    graded: Graded
 
 
 class _Failed(msgspec.Struct, tag=True, array_like=True):
@@ -134,36 +146,35 @@ class _InWorkers:
             job=f"run environment '{name}'",
             main=f"{__name__}:work",
             settings=pickle.dumps((name, definition, setup)),
-            encode=pickle.dumps,
+            encode=_packed,
             reply=_Loaded | _Finished | _Failed,
             batch_size=MOST_AT_ONCE,
             after_death=after_death,
             folder=definition.folder if Path(definition.folder).is_dir() else None,
         )
-        self._pool = Pool[_Request, Any](program, setup.jobs)
+        self._pool = Pool[_Request | None, Any](program, setup.jobs)
         self._is_cached, self.memo = (
             bool(setup.cache),
-            Memo(setup.cache, "grades", name, Judged, REMEMBERED_BYTES),
+            Memo(setup.cache, "grades", name, Graded, REMEMBERED_BYTES),
         )
         self._loaded: _Loaded | None = None
         self._loading = threading.Lock()
 
-    def grade(self, submissions: Sequence[Submission]) -> list[Judged]:
-        tasks = {each.task.task_id: each.task for each in submissions}
-        encoded = {task_id: msgspec.msgpack.encode(task) for task_id, task in tasks.items()}
+    def grade(self, submissions: Sequence[Submission]) -> list[Graded]:
         if self._is_cached:
-            return self._through_cache(submissions, encoded)
-        finished = self._ask([(encoded[each.task.task_id], *each[1:], None) for each in submissions])
+            return self._through_cache(submissions)
+        finished = self._ask([(each, None) for each in submissions])
         return [finished[position].graded for position in range(len(submissions))]
 
     def close(self) -> None:
         self._pool.close()
         self.memo.close()
 
-    def _through_cache(self, submissions: Sequence[Submission], tasks: dict[str, bytes]) -> list[Judged]:
+    def _through_cache(self, submissions: Sequence[Submission]) -> list[Graded]:
         """A grade has one row without feedback, and another with it once that has been wanted."""
         with self._loading:
-            loaded = self._loaded = self._loaded or self._ask([()])[0]
+            loaded = self._loaded = self._loaded or self._ask([None])[0]
+        tasks = {each.task.task_id: each.task for each in submissions}
         stems = {task_id: digest(loaded.fingerprint, task) for task_id, task in tasks.items()}
         keys = [
             digest(stems[task.task_id], content, answer, revises)
@@ -177,7 +188,7 @@ class _InWorkers:
             missing: dict[str, _Request] = {}
             for key, row, each in zip(keys, rows, submissions, strict=True):
                 if row not in found and (key not in missing or each.wants_feedback):
-                    missing[key] = (tasks[each.task.task_id], *each[1:], found.get(key))
+                    missing[key] = each, found.get(key)
             asked = list(missing)
 
             def hear(position: int, finished: _Finished) -> None:
@@ -189,7 +200,9 @@ class _InWorkers:
         return [found.get(row) or found[key] for key, row in zip(keys, rows, strict=True)]
 
     def _ask(
-        self, requests: Sequence[_Request], hear: Callable[[int, _Finished], None] = lambda *reply: None
+        self,
+        requests: Sequence[_Request | None],
+        hear: Callable[[int, _Finished], None] = lambda *reply: None,
     ) -> dict[int, Any]:
         """The last reply to each. `hear` gets every one as it comes, so that a fault or a kill loses none."""
         last = {}
@@ -215,7 +228,7 @@ def work(channel: Channel, settings: bytes) -> None:
         try:
             scorer = scorer or _Scorer(make_environment(name, definition, setup), definition, channel)
             with nullcontext() if scorer.is_untimed else watchdog.streak():
-                scorer.answer(pickle.loads(batch))
+                scorer.answer(_unpacked(batch))
         except RollmillError as error:
             sys.stdout.flush()
             channel.reply(0, _Failed(pickle.dumps(error)))
@@ -229,44 +242,37 @@ class _Scorer:
         self.is_untimed = defines(environment, "grade")
         self._takes_batches = self.is_untimed or defines(environment, "score_batch")
 
-    def answer(self, requests: Sequence[Any]) -> None:
-        if requests == [()]:
+    def answer(self, requests: Sequence[_Request]) -> None:
+        if not requests:
             self._channel.reply(0, self._loaded)
-            return
-        task_of = functools.cache(msgspec.msgpack.Decoder(Task).decode)
         for part in [list(enumerate(requests))] if self._takes_batches else zip(self._channel.turn(requests)):
-            taken = [
-                (offset, Submission(task_of(task), *said), known) for offset, (task, *said, known) in part
-            ]
-            for offset, has_feedback, graded in self._finish(taken):
+            for offset, has_feedback, graded in self._finish(part):
                 self._channel.reply(offset, _Finished(self._loaded.fingerprint, has_feedback, graded))
 
-    def _finish(
-        self, requests: Sequence[tuple[int, Submission, Judged | None]]
-    ) -> Iterator[tuple[int, bool, Judged]]:
+    def _finish(self, requests: Sequence[tuple[int, _Request]]) -> Iterator[tuple[int, bool, Graded]]:
         """A grade comes before its feedback is made, so that a fault in that does not cost the grade."""
         environment = self._environment
-        answers = {offset: _answer(environment, each) for offset, each, _ in requests}
-        new = {offset: (each.task, answers[offset]) for offset, each, known in requests if not known}
-        grades = {offset: known for offset, _, known in requests if known}
+        answers = {offset: _answer(environment, each) for offset, (each, _) in requests}
+        new = {offset: (each.task, answers[offset]) for offset, (each, known) in requests if not known}
+        grades = {offset: known for offset, (_, known) in requests if known}
         for offset, graded in zip(new, _grade(environment, list(new.values())) if new else (), strict=True):
             grades[offset] = _fitted(environment, graded) if self.is_untimed else graded
             yield offset, False, grades[offset]
-        for offset, each, _ in requests:
+        for offset, (each, _) in requests:
             if each.wants_feedback and self._loaded.gives_feedback:
                 text, outcome = grades[offset]
                 if not outcome.feedback and answers[offset] is not None:
                     with blame.blaming(environment, "feedback", f"task '{each.task.task_id}'"):
                         feedback = environment.feedback(each.task, answers[offset])
                         outcome = replace(outcome, feedback=as_text(feedback or ""))
-                yield offset, True, Judged(text, outcome)
+                yield offset, True, Graded(text, outcome)
 
 
-def _fitted(environment: Environment, graded: Judged) -> Judged:
+def _fitted(environment: Environment, graded: Graded) -> Graded:
     """What a user's own `grade` gave, with numbers of numpy or torch as plain ones."""
     try:
         plain = msgspec.to_builtins(graded.outcome, enc_hook=lambda number: number.item())
-        return Judged(graded.answer, msgspec.convert(plain, Outcome, strict=False))
+        return Graded(graded.answer, msgspec.convert(plain, Outcome, strict=False))
     except (msgspec.ValidationError, AttributeError) as error:
         raise UserCodeError(f"{type(environment).__name__}.grade gave an unfit outcome: {error}.") from None
 

@@ -20,8 +20,9 @@ from rollmill.core.ids import digest
 from rollmill.engines.fetching import fetch_model, local_model, watched_files, write_model_files
 from rollmill.store.atomic import write_json
 from rollmill.store.digests import REHASH_UP_TO_BYTES
+from support import slurm
 from support.cast import by_seed
-from support.project import Project, served
+from support.project import CHECKOUT, Project, served
 from support.scripted_server import ScriptedServer
 from support.tiny_model import make_tokenizer
 
@@ -195,6 +196,25 @@ with exit_on_error():
     files = fetch_model(Model.model_validate_json(sys.argv[1]), pathlib.Path("cache"))
     print(files.fingerprint, *sorted(file.name for file in pathlib.Path(files.folder).iterdir()))
 """
+
+
+@pytest.mark.slow
+def test_the_template_that_prepare_reads_is_fetched_for_a_node_without_a_network(tmp_path):
+    if reason := slurm.why_unavailable():
+        pytest.skip(reason)
+    stage = {"name": "planner", "model": "m", "prompt": "planner"}
+    project = Project(tmp_path, models={"m": SERVER | {"model": "lab/model"}}, stages=[stage])
+    on_slurm = ["--profile", CHECKOUT / "profiles/slurm", "--precommand", "export HF_HUB_OFFLINE=1"]
+    with slurm.cluster() as env, ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env |= {"HF_HOME": str(tmp_path / "hf"), "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
+        project.execute(project.snakemake_command("prepare", *on_slurm), env=env)
+        hub.shutdown()
+    assert {file.name for file in tmp_path.glob("hf/hub/*/snapshots/*/*")} == {
+        "config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    }
 
 
 def test_a_hub_model_is_fetched_sparingly_and_then_needs_no_network(tmp_path, fingerprint):

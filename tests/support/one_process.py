@@ -40,6 +40,7 @@ def run_snakemake(arguments, env=None):
         stack.enter_context(patch.object(local.Executor, "run_single_job", _run_at_once))
         stack.enter_context(patch.object(cli, "parse_args", lambda words: _parse_args(tuple(words))))
         stack.enter_context(patch.object(workflow, "parse", _parse_snakefile))
+        stack.enter_context(patch.object(sys, "argv", ["snakemake", *arguments]))
         _undo_later(stack)
         os.environ.update(env or {})
         try:

@@ -7,7 +7,7 @@ from rollmill.core.config import load_config
 from rollmill.core.plan import Round
 from rollmill.engines.fetching import fetch_model
 from rollmill.exports.paths import training_file
-from rollmill.rollout.prepare import write_questions, write_tasks
+from rollmill.rollout.prepare import write_tasks
 from rollmill.rollout.stored import model_files
 from rollmill.store.atomic import write_json, write_jsonl
 from rollmill.store.layout import Layout
@@ -39,7 +39,6 @@ class Bench(Project):
         config = load_config(self.write_config())
         layout = Layout(config.output)
         if not layout.tasks.exists():
-            write_questions(config)
             write_tasks(config)
         write_json(layout.fetched_model("tiny"), fetch_model(config.models["tiny"], config.cache_folder))
         write_jsonl(training_file(config, round_, "planner"), self.rows(recipe["method"]))

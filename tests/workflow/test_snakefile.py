@@ -125,7 +125,7 @@ def test_with_a_job_for_each_stage_a_change_reruns_from_its_stage(tmp_path, serv
 def test_a_stages_table_as_the_target_samples_no_later_stage(tmp_path, server):
     project = Project(tmp_path, **pipeline(server))
     target = "results/round0/train/stages/planner/grades/0.parquet"
-    project.rollmill("run", target, "--configfile", project.write_config(), "--config", "seed=1")
+    project.snakemake(target)
     assert spent(server) == {"planner": 4}
 
 

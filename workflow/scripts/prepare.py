@@ -1,6 +1,5 @@
 from rollmill.dag.job import running
-from rollmill.rollout.prepare import write_questions, write_tasks
+from rollmill.rollout.prepare import write_tasks
 
 with running(snakemake) as job:
-    write_questions(job.config, output=job.output["questions"])
     write_tasks(job.config, job.threads, questions=job.output["questions"], output=job.output["tasks"])

@@ -1,4 +1,4 @@
-"""The jobs that come before any sampling."""
+"""The job that comes before any sampling: it reads, selects and audits the tasks."""
 
 import functools
 from collections import Counter, defaultdict
@@ -30,16 +30,34 @@ from rollmill.store.tables import read_rows, write_rows
 _EXAMPLE_CHARACTERS = 300
 
 
-def write_questions(config: Config, *, output: Path | None = None) -> None:
-    layout, tasks = Layout(config.output), questions_of(config)
+def write_tasks(
+    config: Config, threads: int = 1, *, questions: Path | None = None, output: Path | None = None
+) -> None:
+    layout = Layout(config.output)
+    layout.unused_replies.unlink(missing_ok=True)
     layout.unread_templates.unlink(missing_ok=True)
+    read = _with_open_thoughts(config, questions_of(config))
+    write_rows(questions or layout.questions, Task, read)
+    supplied, unused = with_replies(config, read)
+    if unused:
+        write_jsonl(layout.unused_replies, unused)
+        say(f"{layout.unused_replies} lists them all.")
+    tasks = _audited(config, supplied, threads, cached=True)
+    write_rows(output or layout.tasks, Task, _shareable(tasks))
+    if (tried := Layout(layout.trial).tasks).exists():  # an earlier release left secrets there too
+        with suppress(RollmillError):
+            write_rows(tried, Task, _shareable(list(read_rows(tried, Task))))
+    print_audit(config, tasks)
+
+
+def _with_open_thoughts(config: Config, tasks: Sequence[Task]) -> list[Task]:
     marks = functools.cache(lambda model: _open_thought(config, model))
 
     def told(task: Task) -> Task:
         stages = config.stages_for(task.environment, task.family)
         return replace(task, open_thought=mark) if stages and (mark := marks(stages[0].model)) else task
 
-    write_rows(output or layout.questions, Task, map(told, tasks))
+    return [told(task) for task in tasks]
 
 
 def _open_thought(config: Config, name: str) -> str:
@@ -52,23 +70,6 @@ def _open_thought(config: Config, name: str) -> str:
         say(f"Warning: models.{name}: rewards cannot know whether its prompts open a thought. {error}")
         write_text(Layout(config.output).unread_templates, f"{error}\n")
         return ""
-
-
-def write_tasks(
-    config: Config, threads: int = 1, *, questions: Path | None = None, output: Path | None = None
-) -> None:
-    layout = Layout(config.output)
-    layout.unused_replies.unlink(missing_ok=True)
-    supplied, unused = with_replies(config, list(read_rows(questions or layout.questions, Task)))
-    if unused:
-        write_jsonl(layout.unused_replies, unused)
-        say(f"{layout.unused_replies} lists them all.")
-    tasks = _audited(config, supplied, threads, cached=True)
-    write_rows(output or layout.tasks, Task, _shareable(tasks))
-    if (tried := Layout(layout.trial).tasks).exists():  # an earlier release left secrets there too
-        with suppress(RollmillError):
-            write_rows(tried, Task, _shareable(list(read_rows(tried, Task))))
-    print_audit(config, tasks)
 
 
 def _shareable(tasks: Sequence[Task]) -> Iterator[Task]:

@@ -7,7 +7,7 @@ from rollmill.engines.fetching import write_model_files
 from rollmill.rollout.dry_run import dry_run, files_at_hand
 from rollmill.rollout.generate import generate
 from rollmill.rollout.grade import grade
-from rollmill.rollout.prepare import write_questions, write_tasks
+from rollmill.rollout.prepare import write_tasks
 from rollmill.rollout.stored import Shard
 from rollmill.rollout.tree import TaskTree
 from rollmill.store.layout import Layout
@@ -38,7 +38,6 @@ def first_tree(config: Config, split: str) -> Tree:
 def try_out(full: Config, tasks: int, split: str, threads: int) -> list[TaskTree]:
     config = narrowed(full, tasks)
     shard = Shard(config, first_tree(config, split), 0)
-    write_questions(config)
     write_tasks(config, threads)
     if not shard.tasks():
         raise InputError(f"No task of '{split}' can run. The audit above says why.")

@@ -9,7 +9,6 @@ import yaml
 
 from rollmill.core.config import load_config
 from rollmill.core.errors import ConfigError
-from rollmill.exports.paths import check_exports
 from rollmill.report.figures import read_summary
 from rollmill.rollout.estimate import estimate
 from support.cast import by_seed, pipeline
@@ -149,4 +148,4 @@ def test_exports_that_need_token_ids_say_why_there_are_none(tmp_path, exports):
     stages = [{"name": "planner", "model": "teacher", "prompt": "planner"}]
     project = Project(tmp_path, models={"teacher": UNCALLED_TEACHER}, stages=stages, exports=exports)
     with pytest.raises(ConfigError, match="a chat API shows neither its template nor its tokens"):
-        check_exports(load_config(project.write_config()))
+        project.check()

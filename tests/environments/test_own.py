@@ -15,12 +15,10 @@ import rollmill
 from rollmill import Environment, TaskRewarder, load_tasks, read_tasks, run_in_sandbox
 from rollmill.core.config import parse_config
 from rollmill.core.errors import ConfigError, InputError, RollmillError, UserCodeError
-from rollmill.dag.preflight import check_inputs
-from rollmill.report.figures import read_summary
+from rollmill.report import Results
 from rollmill.report.statistics import Cluster, accuracy_interval
 from rollmill.reward.verl import compute_score
 from support.cast import by_seed, spent
-from support.exported import export
 from support.manual import blocks
 from support.project import CHECKOUT, Project, question, served
 from support.repositories import FIX, UNITTEST, fenced, make_task, needs_bubblewrap
@@ -82,7 +80,7 @@ def test_from_a_mapping_to_results_and_an_edit_regrades_without_sampling(project
 
 
 def test_both_trainers_rewards_work_in_another_process_and_folder(project, tmp_path_factory):
-    export(project)
+    project.grow("all")
     task = load_tasks("results")[0]
     assert (task.inputs, task.target) == ({"question": SUMS[0]["question"]}, {"answer": SUMS[0]["answer"]})
     program = (
@@ -157,7 +155,7 @@ def test_a_fault_in_score_is_named_and_never_a_zero(project, body, complaint):
 )
 def test_a_wrong_entry_is_refused_before_any_job(project, entry, complaint):
     with pytest.raises(RollmillError, match=complaint):
-        check_inputs(parse_config(project.settings | {"environments": {"maths": entry}}))
+        project.check(environments={"maths": entry})
 
 
 def test_a_template_cannot_name_the_target(project):
@@ -169,7 +167,7 @@ def test_a_template_cannot_name_the_target(project):
 def test_a_stage_that_forgot_its_environment_is_told(project):
     del project.settings["stages"][0]["environment"]
     with pytest.raises(ConfigError, match="no stage has `environment: maths`"):
-        parse_config(project.settings)
+        project.check()
 
 
 def test_rows_can_be_reshaped_and_audited_by_a_class_that_has_no_file(tmp_path, capsys):
@@ -373,7 +371,7 @@ def test_a_warm_start_from_solutions_and_a_round_of_training(project, recipe):
         "train": {"solver": recipe | {"weights": "full", "learning_rate": 1e-3, "epochs": 5}},
         "evaluation": {"greedy": False, "k": 64},
     }
-    rollmill.run(project.settings)
+    project.run()
     right = [
         project.table(f"{name}/test/stages/solver/grades/*")["correct"].sum()
         for name in ("base", "round0", "round1")
@@ -392,10 +390,10 @@ def test_paraphrases_leave_training_and_count_once(project):
             for n, each in enumerate(ids)
         ]
         project.write_questions(split, rows)
-    results = rollmill.run(project.settings, cores=2)
+    results = Results(project.grow("all").output)
     train = results.sql("SELECT flags, trainable FROM tasks WHERE split = 'train' ORDER BY position").rows()
     assert train == [([], True), ([], True), (["heldout_gold"], False)]
-    (held_out,) = (tree for tree in read_summary(project.results).trees if tree.split == "test")
+    (held_out,) = (tree for tree in project.summary()["trees"] if tree["split"] == "test")
     by_problem, by_task = ([Cluster(size / 4, size) for size in sizes] for sizes in ([2, 1, 1], [1] * 4))
-    assert held_out.interval == pytest.approx(accuracy_interval(by_problem), abs=1e-4)
-    assert held_out.interval != pytest.approx(accuracy_interval(by_task), abs=1e-4)
+    assert held_out["interval"] == pytest.approx(accuracy_interval(by_problem), abs=1e-4)
+    assert held_out["interval"] != pytest.approx(accuracy_interval(by_task), abs=1e-4)

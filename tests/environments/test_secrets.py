@@ -22,7 +22,6 @@ from rollmill.reward.verl import compute_score
 from rollmill.store.secrets import hidden, keep_secrets, private_folder, revealed
 from rollmill.store.tables import write_rows
 from support.chat_server import ChatServer
-from support.exported import export
 from support.project import Project
 
 OWN = """
@@ -94,7 +93,7 @@ def test_no_file_of_a_run_holds_a_secret_and_a_changed_option_grades_again(proje
 
 
 def test_the_reward_is_that_of_the_run_or_an_error(project):
-    export(project)
+    project.grow("all")
     original = Path("experiment.yaml").read_text()
     Path("experiment.yaml").write_text(original.replace("s3cret-key", "another"))
     assert rewards() == [WORTH] * 2
@@ -119,7 +118,7 @@ def test_a_pickled_instance_is_a_secret_too(project):
 
     (own := Own()).key = "s3cret-key"
     project.settings["environments"]["own"] = {"class": place_of(own)}
-    export(project)
+    project.grow("all")
     assert leaks("results") == []
     assert rewards() == [10, 10]
 

@@ -10,10 +10,10 @@ import time
 import pytest
 import yaml
 from tokenizers import Tokenizer
+from typer.testing import CliRunner
 
-from rollmill.core.config import parse_config
+from rollmill.cli.app import app
 from rollmill.core.errors import ConfigError, UserCodeError
-from rollmill.dag.preflight import check_inputs
 from rollmill.environments.toolbox import Toolbox, specs_of
 from rollmill.exports.check import TRAINERS, check_export
 from rollmill.prompts.replies import ToolCall, open_thought
@@ -193,7 +193,7 @@ def test_a_template_whose_calls_cannot_be_read_is_refused_before_the_run(
     monkeypatch.chdir(tmp_path)
     project = shop(tmp_path, server, tokenizer_for(tmp_path / "tokenizer", template))
     with pytest.raises(ConfigError, match=complaint):
-        check_inputs(parse_config(json.loads(json.dumps(project.settings, default=str))))
+        project.check()
 
 
 def sample_tool(names: list[str], schema: int = 2, wait: float = 0) -> dict:
@@ -283,7 +283,9 @@ def test_trl_scores_replies_and_no_observation_and_parity_holds(tmp_path, templa
             seen = last["input_ids" if file == "sft" else "chosen_input_ids"]
             assert actor.renderer.decode(seen).startswith(f"{actor.prompts[-1]}204")
             assert trainer.train().training_loss > 0
-            project.rollmill("parity", "--model", model, "--trace", folder / file / "clerk.jsonl")
+            parity = ["parity", "--model", str(model), "--trace", str(folder / file / "clerk.jsonl")]
+            checked = CliRunner().invoke(app, parity, catch_exceptions=False)
+            assert checked.exit_code == 0, checked.output
     assert check_export(folder / "sft/clerk.jsonl", TRAINERS["sft"], actor.renderer).not_prefix == 0
 
 

@@ -1,5 +1,4 @@
 from support.cast import by_seed, pipeline, spent
-from support.exported import export
 from support.project import Project, question
 from support.scripted_server import ScriptedServer
 
@@ -11,6 +10,6 @@ def test_a_family_that_no_stage_samples_still_gives_gold_rows(tmp_path):
         project.write_questions(
             "train", [question(1) | {"family": "warm"}, question(2) | {"family": "sampled"}]
         )
-        export(project)
+        project.grow("all")
     assert spent(server) == {"planner": 2}
     assert [row["family"] for row in project.lines("export/gold/planner.jsonl")] == ["warm", "sampled"]

@@ -14,7 +14,7 @@ from rollmill.exports.paths import export_files, gold_sft_files, rl_prompt_files
 from rollmill.exports.write import write_exports, write_rl_prompts
 from rollmill.store.tables import read_rows, write_rows
 from support.chats import renderer_of, with_template
-from support.exported import WRONG, export, exported, item_in, right
+from support.exported import WRONG, exported, item_in, right
 from support.project import Project, question, served
 from support.scripted_server import LOGPROB, Reply, ScriptedServer
 from support.tiny_model import BOS, make_tokenizer
@@ -253,7 +253,7 @@ def test_episodes_give_a_line_a_segment_and_stay_out_of_rl_prompts(tmp_path, tem
         project.write_questions(
             "train", [question(1) | {"family": "deep"}, question(2) | {"family": "quick"}]
         )
-        export(project)
+        project.grow("all")
         rows = project.lines("export/round0/groups/agent.jsonl")
         assert [(row["segment"], row["reward"]) for row in rows] == [(each, 1) for each in range(segments)]
         learned = [
@@ -285,7 +285,7 @@ def test_episodes_without_sampled_ids_are_reported(tmp_path, tokenizer, server, 
         models = {"m": served(scripted, model=tokenizer, logprobs=False)}
         stages = [{"name": "agent", "model": "m", "prompt": "sql-agent", "max_turns": 2}]
         project = Project(tmp_path, train=1, models=models, stages=stages)
-        export(project)
+        project.grow("all")
     assert [row["retokenized"] for row in project.lines("export/round0/groups/agent.jsonl")] == retokenized
     warnings = [line for line in capsys.readouterr().err.splitlines() if "agent.jsonl" in line][1:]
     assert [warning in line for line in warnings] == ([True] if warning else [])
@@ -300,9 +300,9 @@ def test_families_narrow_the_rl_prompts(tmp_path):
             tmp_path, models={"m": served(server)}, stages=stages, exports={"families": ["hard"]}
         )
         project.write_questions("train", [question(1) | {"family": "easy"}, question(2) | {"family": "hard"}])
-        export(project)
+        project.grow("all")
         for name, items in {"train_prompts": [2], "stages/easy": [], "stages/hard": [2]}.items():
             assert list(map(item_of, project.lines(f"export/rl/{name}.jsonl"))) == items
         project.settings["exports"] = {"families": ["hart"]}
         with pytest.raises(ConfigError, match="Did you mean 'hard'"):
-            export(project)
+            project.grow("all")

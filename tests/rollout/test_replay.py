@@ -5,11 +5,10 @@ import shutil
 
 import pytest
 
-from rollmill.core.config import load_config, parse_config
+from rollmill.core.config import load_config
 from rollmill.core.errors import ConfigError, InputError
 from rollmill.core.plan import Plan
 from rollmill.dag.files import Dag
-from rollmill.dag.preflight import check_inputs
 from rollmill.prompts.replies import parse_reply
 from rollmill.rollout.estimate import estimate
 from rollmill.rollout.generate import generate
@@ -166,11 +165,10 @@ STAGE = {"name": "planner", "model": "old", "prompt": "planner"}
         ({"exports": {"rendered": True}}, "it needs a chat template"),
     ],
 )
-def test_what_cannot_be_replayed_is_refused_with_the_reason(tmp_path, monkeypatch, change, complaint):
+def test_what_cannot_be_replayed_is_refused_with_the_reason(tmp_path, change, complaint):
     project = replaying(tmp_path, {1: [right(1)]})
-    monkeypatch.chdir(tmp_path)
     with pytest.raises(ConfigError, match=complaint):
-        check_inputs(parse_config(project.settings | change))
+        project.check(**change)
 
 
 @pytest.mark.parametrize("opened", ["", "<think>", "[THINK]"])

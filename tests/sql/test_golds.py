@@ -4,11 +4,10 @@ import json
 
 import duckdb
 import pytest
-import typer
 from typer.testing import CliRunner
 
 from rollmill import TaskRewarder, read_tasks
-from rollmill.cli.commands.grade import grade
+from rollmill.cli.app import app
 from rollmill.core.errors import RollmillError
 from rollmill.environments.sql.rows import alternatives
 from support.shop import SCRIPT, make_database, sql_task
@@ -116,15 +115,14 @@ def test_a_fault_in_the_suite_is_never_the_answers(suite, environment):
 
 
 def test_the_command_grades_suites_and_probes_and_says_what_it_leaves_out(suite, tmp_path):
-    app, out = typer.Typer(), tmp_path / "out.jsonl"
-    app.command()(grade)
+    out = tmp_path / "out.jsonl"
     answers = ["SELECT name FROM item WHERE price = 9", "SELECT 'bolt'"]
     rows = [{"db_id": "shop", "gold_sql": [DEAR, CHEAP], "pred_sql": each} for each in answers]
     file = write_jsonl(tmp_path / "pairs.jsonl", rows)
 
     def run(*flags):
         done = CliRunner().invoke(
-            app, [str(file), "--databases", str(suite.parents[1]), "--out", str(out), *flags]
+            app, ["grade", str(file), "--databases", str(suite.parents[1]), "--out", str(out), *flags]
         )
         return done.output, [
             (row["correct"], row["reward"]) for row in map(json.loads, out.read_text().splitlines())

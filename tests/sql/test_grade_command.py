@@ -2,12 +2,11 @@ import json
 from collections import Counter
 
 import pytest
-import typer
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from rollmill.cli.commands.grade import grade
+from rollmill.cli.app import app
 from rollmill.core.errors import InputError
 from rollmill.environments.sql.predictions.reading import read_answers
 from rollmill.environments.sql.syntax import spider_hardness
@@ -35,8 +34,6 @@ def as_json(keys, values=BIRD):
 
 @pytest.fixture
 def run(shop, tmp_path):
-    app = typer.Typer()
-    app.command()(grade)
     (tmp_path / "dev.json").write_text(json.dumps(QUESTIONS))
     for name, ids in (("named.json", "abcd"), ("numbered.json", "3210")):
         rows = [row | {"task_id": task_id} for row, task_id in zip(QUESTIONS, ids, strict=True)]
@@ -48,7 +45,7 @@ def run(shop, tmp_path):
         file.write_bytes(content.encode() if isinstance(content, str) else content)
         arguments = [file, "--databases", shop.parents[1], "--out", out, "--jobs", 1, *options]
         arguments += ["--data", tmp_path / data] if data else []
-        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        result = CliRunner().invoke(app, ["grade", *map(str, arguments)], catch_exceptions=False)
         return list(map(json.loads, out.read_text().splitlines())), " ".join(result.output.split())
 
     return run_on

@@ -4,17 +4,15 @@ from contextlib import closing
 from itertools import permutations
 
 import pytest
-import typer
 from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from rollmill import TaskRewarder, read_tasks
-from rollmill.cli.commands.grade import grade as grade_command
+from rollmill.cli.app import app
 from rollmill.core.config.loading import apply_preset
 from rollmill.core.task import pack
 from rollmill.environments.sql import standard
-from rollmill.report.terminal import print_summary
 from rollmill.reward.verl import compute_score
 from support.project import Project, served
 from support.scripted_server import ScriptedServer
@@ -159,7 +157,7 @@ def test_each_file_of_a_run_has_its_own_rule_and_the_summary_names_them(tmp_path
     with ScriptedServer(lambda *_: f"{gold} DESC") as server:
         project.settings["models"] = {"model": served(server)}
         project.settings["stages"] = [{"name": "planner", "model": "model", "prompt": "planner"}]
-        print_summary(project.grow("all").output)
+        project.grow("all")
     for split, expected in {"train": ("standard", 0), "dev": ("bird", 1)}.items():
         assert project.table(f"round0/{split}/stages/*/grades/*").select("rule", "reward").rows() == [
             expected
@@ -168,9 +166,7 @@ def test_each_file_of_a_run_has_its_own_rule_and_the_summary_names_them(tmp_path
 
 
 def run_grade(*arguments):
-    app = typer.Typer()
-    app.command()(grade_command)
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).output
+    return CliRunner().invoke(app, ["grade", *map(str, arguments)], catch_exceptions=False).output
 
 
 def test_queries_without_questions_get_the_rule_of_their_database(tmp_path):

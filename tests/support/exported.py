@@ -23,10 +23,6 @@ def planner(model, prompt, seed):
     return WRONG if item == 2 else replies[seed % 4]
 
 
-def export(project):
-    return project.grow("all")
-
-
 def exported(folder, tokenizer, *, model=None, stage=None, script=planner, minimal=False, **settings):
     """The project, its config, and the prompts that the server was to answer."""
     with ScriptedServer(script, tokenizer=tokenizer, minimal=minimal) as server:
@@ -40,6 +36,6 @@ def exported(folder, tokenizer, *, model=None, stage=None, script=planner, minim
         project = Project(folder, **defaults | settings)
         return (
             project,
-            export(project),
+            project.grow("all"),
             [each["prompt"] for each in server.requests if each["max_tokens"] > 1],
         )

@@ -124,6 +124,11 @@ class Project:
             config = load_config(self.write_config())
         return config.model_copy(update={"output": self.folder / config.output})
 
+    def check(self, **changes):
+        """Raises what a dry run finds wrong with the settings, once they have these changes."""
+        self.settings |= changes
+        self.grow("all", "--dry-run")
+
     def table(self, pattern):
         """Such as "round0/train/stages/planner/samples/*"."""
         return pl.read_parquet(sorted(self.results.glob(f"{pattern}.parquet")), glob=False)

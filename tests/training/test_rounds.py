@@ -8,8 +8,6 @@ import pytest
 import yaml
 
 from rollmill.core.config import load_config
-from rollmill.core.plan import Plan
-from rollmill.rollout.stored import Shard, model_files
 from support.project import CHECKOUT, Project, question
 from support.tiny_model import make_tiny_model
 
@@ -61,25 +59,29 @@ def test_round_one_samples_from_the_weights_trained_on_round_zero(tmp_path, monk
     project.write_questions("dev", tasks("dev", QUERIES[:1]))
     project.run()
 
-    config = load_config("experiment.yaml")
-    plan, right = Plan(config), {}
+    right = {}
     for name in ("base", "round0", "round1"):
         right[name] = project.table(f"{name}/dev/stages/planner/grades/*")["correct"].sum()
     assert right["base"] == 0 < right["round0"] < right["round1"]
 
-    warm, trained = (model_files(config, plan.round(name), "planner") for name in ("round0", "round1"))
+    warm, trained = (
+        json.loads((project.results / f"models/{name}/planner.json").read_bytes())
+        for name in ("round0", "round1")
+    )
     record = json.loads((project.results / "models/round1/planner/training.json").read_bytes())
-    assert record["base"] == warm.fingerprint
+    assert record["base"] == warm["fingerprint"]
     pairs = project.lines("export/round0/pairs/indep.jsonl")
     assert record["rows"] == sum(pair["family"] == "rollouts" for pair in pairs) < len(pairs)
-    shard = Shard(config, plan.tree("round1/dev"), 0)
-    (prompt,), sample = shard.prompts("planner"), next(shard.samples("planner"))
-    assert sample.model == trained.fingerprint != warm.fingerprint
-    new, old = (
-        reply_log_probabilities(each.folder, prompt.text, sample.token_ids) for each in (trained, warm)
+    (prompt,), sample = (
+        project.table("round1/dev/stages/planner/prompts/*")["text"],
+        project.table("round1/dev/stages/planner/samples/*").row(0, named=True),
     )
-    assert sample.logprobs == pytest.approx(new, abs=1e-3)
-    assert sample.logprobs != pytest.approx(old, abs=0.05)
+    assert sample["model"] == trained["fingerprint"] != warm["fingerprint"]
+    new, old = (
+        reply_log_probabilities(each["folder"], prompt, sample["token_ids"]) for each in (trained, warm)
+    )
+    assert sample["logprobs"] == pytest.approx(new, abs=1e-3)
+    assert sample["logprobs"] != pytest.approx(old, abs=0.05)
 
     again = project.run("results/models/round1/planner.json", "--forcerun", "train").stdout
     assert again.count("trained before and are reused") == 2
@@ -106,10 +108,12 @@ def test_the_example_of_two_arms_runs_at_tiny_size(bench, monkeypatch):
 
     project.settings["rounds"] = 2
     project.run("rollouts", "pairs")
-    plan = Plan(load_config("experiment.yaml"))
 
     def sampled_from(stage):
-        tables = (project.table(f"{each.name}/dev.greedy/stages/{stage}/samples/*") for each in plan.rounds)
+        tables = (
+            project.table(f"{each}/dev.greedy/stages/{stage}/samples/*")
+            for each in ("round0", "round1-indep", "round1-collab")
+        )
         return [table["model"][0] for table in tables]
 
     assert len(set(sampled_from("planner"))) == 3

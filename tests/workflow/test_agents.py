@@ -7,9 +7,8 @@ from pathlib import Path
 
 import pytest
 import yaml
+from tokenizers import Tokenizer
 
-from rollmill.core.config.models import Model
-from rollmill.prompts.renderer import Renderer
 from support.project import CHECKOUT, Project
 from support.repositories import BUGGY, FIX, TEST, fenced, make_python, make_task, needs_bubblewrap
 from support.scripted_server import ScriptedServer
@@ -64,7 +63,7 @@ def finished(tmp_path_factory):
         for name in ("demo", "examples"):
             (project.folder / name).symlink_to(CHECKOUT / name)
         project.run()
-        yield project, server, Renderer(Model(model=str(tokenizer)), str(tokenizer))
+        yield project, server, Tokenizer.from_file(str(tokenizer / "tokenizer.json"))
 
 
 def test_only_the_competent_agent_scores_and_it_does_on_every_task(finished):
@@ -92,12 +91,16 @@ def test_a_pair_masks_what_its_episodes_mask(finished):
 
 @pytest.mark.parametrize("stage", ["planner", "explorer", "agent"])
 def test_the_mask_is_exactly_the_sampled_tokens(finished, stage):
-    project, _, renderer = finished
+    project, _, tokenizer = finished
     exported = project.lines(f"export/round0/groups/{stage}.jsonl")
     assert len(exported) == 3 * (8 if stage == "agent" else 3)
     for row in exported:
         replies = [message["content"] for message in row["messages"] if message["role"] == "assistant"]
-        sampled = [token for reply in replies for token in renderer.encode(reply + EOS)]
+        sampled = [
+            token
+            for reply in replies
+            for token in tokenizer.encode(reply + EOS, add_special_tokens=False).ids
+        ]
         assert list(itertools.compress(row["token_ids"], row["loss_mask"])) == sampled
         assert len(replies) == (1 if stage == "planner" else 2)
         assert stage == "agent" or row["reward"] == 1

@@ -1,5 +1,6 @@
 """What a failure costs: faulty tasks, faults of every task, and the requests that are in flight."""
 
+import json
 import re
 
 import pytest
@@ -7,7 +8,6 @@ import yaml
 
 from rollmill.core.errors import UserCodeError
 from rollmill.engines.server.meter import CostLimitError
-from rollmill.store.accounts import read_account
 from support.chat_server import ChatServer
 from support.project import Project
 
@@ -49,7 +49,9 @@ def sums(
 
 
 def counted(project):
-    return sum(read_account(path).output_tokens for path in project.results.glob("spending/*.json"))
+    return sum(
+        json.loads(path.read_bytes())["output_tokens"] for path in project.results.glob("spending/*.json")
+    )
 
 
 @pytest.mark.parametrize("fuse", [False, True])

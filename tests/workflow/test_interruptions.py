@@ -1,5 +1,6 @@
 """Jobs that fail or are stopped, and the run after."""
 
+import json
 import os
 import signal
 import subprocess
@@ -8,7 +9,6 @@ import threading
 import psutil
 import pytest
 
-from rollmill.store.accounts import read_account
 from support.cast import by_seed, pipeline, spent
 from support.chat_server import ChatServer
 from support.project import Project
@@ -86,7 +86,7 @@ def test_the_job_of_a_killed_run_keeps_what_it_paid_for_and_the_next_run_waits_f
                 server.let_go.set()
     assert again.returncode == 0 and "6 rows reused, 4 new" in log.read_text()
     (account,) = project.results.glob("spending/*.json")
-    assert read_account(account).requests == len(server.requests) == 5
+    assert json.loads(account.read_bytes())["requests"] == len(server.requests) == 5
 
 
 def test_ctrl_c_waits_for_no_paid_request(tmp_path):

@@ -11,18 +11,13 @@ dag = start(config, workflow)
 layout, handlers = dag.layout, Handlers(dag, workflow, logger)
 
 
-def small(wildcards):
-    """A profile has to ask for this group, since Snakemake refuses one whose rules differ in partition."""
-    return dag.group(wildcards) if "small" in workflow.group_settings.group_components else None
-
-
 wildcard_constraints:
     **dag.wildcard_patterns,
 
 
 include: "workflow/rules/prepare.smk"
 include: "workflow/rules/rollouts.smk"
-include: "workflow/rules/signals.smk"
+include: "workflow/rules/exports.smk"
 include: "workflow/rules/training.smk"
 include: "workflow/rules/report.smk"
 
@@ -34,7 +29,6 @@ rule all:
         rules.rollouts.input,
         rules.pairs.input,
         dag.rl_prompt_files(),
-        dag.prediction_files(),
         layout.report,
 
 

@@ -10,11 +10,6 @@ slurm-init-seconds-before-status-checks: 10  # most jobs are short; it asks less
 slurm-jobname-prefix: rollmill
 slurm-keep-successful-logs: true
 
-# The short CPU jobs between two generate jobs share one SLURM job, which asks for the sum of their runtimes.
-# Delete this section to submit each on its own.
-group-components:
-  small: 1
-
 default-resources:
   # slurm_partition: cpu
   # slurm_account: my-project

@@ -50,7 +50,7 @@ def test_plain_snakemake_works_in_a_new_folder_and_has_no_lints(project):
     planned = project.execute(
         [*snakemake, "-n", "--profile", "profiles/slurm", "--config", "shards=2"]
     ).stdout
-    assert "rule generate" in planned and "small-round0-train-1-3" in planned
+    assert "rule generate" in planned and "shard=1" in planned
     assert "in a good condition" in project.execute([*snakemake, "--lint"]).stdout
 
 

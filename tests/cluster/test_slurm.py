@@ -95,7 +95,7 @@ def test_bird_on_a_cluster_as_the_manual_says(tmp_path, cluster):
     ] * 2
 
 
-def test_the_queue_is_spared_cached_small_and_hopeless_jobs(tmp_path, cluster):
+def test_the_queue_is_spared_cached_and_hopeless_jobs(tmp_path, cluster):
     project = vllm_project(tmp_path, latency_s=0)
     (tmp_path / "faulty.jinja").write_text(
         "{{ question }} {{ 1 // (question | length - question | length) }}"
@@ -110,7 +110,7 @@ def test_the_queue_is_spared_cached_small_and_hopeless_jobs(tmp_path, cluster):
     assert failed.returncode and "faulty.jinja" in failed.stdout[-1500:]
     assert submitted(cluster) == [
         ("generate", "cpu", "COMPLETED", "N/A"),
-        ("small", "cpu", "COMPLETED", "N/A"),
+        ("grade", "cpu", "COMPLETED", "N/A"),
         ("generate", "gpu", "FAILED", "gres:gpu:1"),
     ]
 
@@ -133,7 +133,7 @@ def test_a_cancelled_job_is_resubmitted_and_samples_only_the_rest(tmp_path, clus
         ("prepare", "cpu", "COMPLETED", "N/A"),
         ("generate", "gpu", "CANCELLED", "gres:gpu:1"),
         ("generate", "gpu", "COMPLETED", "gres:gpu:1"),
-        ("small", "cpu", "COMPLETED", "N/A"),
+        ("grade", "cpu", "COMPLETED", "N/A"),
     ]
     assert project.table("round0/train/stages/planner/grades/*").height == TASKS * K
     asked = Counter(choice["seed"] for choice in fake_vllm.read_journal(journal, "choice"))

@@ -11,7 +11,6 @@ from rollmill.core.plan import Plan
 from rollmill.dag.files import Dag
 from rollmill.environments.sql.lexer import one_line
 from rollmill.report import Results
-from rollmill.report.predictions import write_predictions
 from support.project import question
 from support.worked_run import finish, planner_alone
 
@@ -19,7 +18,6 @@ from support.worked_run import finish, planner_alone
 def written(config, name="round0/dev"):
     """Both files, parsed the way the official graders do it."""
     tree = Plan(config).tree(name)
-    write_predictions(config, tree)
     bird, spider = Dag(config).prediction_files(tree)
     entries = {key: line.split("\t----- bird -----\t") for key, line in json.loads(bird.read_bytes()).items()}
     with spider.open(encoding="utf-8") as lines:

@@ -20,25 +20,3 @@ rule report:
         settings=dag.triggers.report(),
     script:
         "../scripts/report.py"
-
-
-for tree in dag.plan.trees:
-    if dag.prediction_files(tree):
-
-        rule:
-            name:
-                dag.rule_name("predictions", tree.name)
-            input:
-                layout.questions,
-                layout.tasks,
-                dag.tree_tables(tree.name),
-            output:
-                dag.prediction_files(tree),
-            log:
-                layout.attempt_log(dag.rule_name("predictions", tree.name)),
-            conda:
-                dag.conda()
-            params:
-                tree=tree.name,
-            script:
-                "../scripts/predictions.py"

@@ -30,8 +30,6 @@ rule grade:
         dag.written("grades"),
     log:
         layout.attempt_log("grade", *dag.place()),
-    group:
-        small
     conda:
         dag.conda()
     threads: lambda wildcards: dag.grade_threads(wildcards)
@@ -40,39 +38,6 @@ rule grade:
         settings=lambda wildcards: dag.triggers.grade(dag.stages_of(wildcards)),
     script:
         "../scripts/grade.py"
-
-
-rule credit:
-    input:
-        layout.tasks,
-        lambda wildcards: dag.stage_tables(wildcards.tree, wildcards.shard),
-    output:
-        layout.tree_table("{tree}", "credit", "{shard}"),
-        layout.tree_table("{tree}", "leaves", "{shard}"),
-        layout.tree_table("{tree}", "standings", "{shard}"),
-        layout.tree_table("{tree}", "scores", "{shard}"),
-    log:
-        layout.attempt_log("credit", "{tree}", "{shard}"),
-    group:
-        small
-    conda:
-        dag.conda()
-    script:
-        "../scripts/credit.py"
-
-
-rule trajectories:
-    input:
-        layout.tasks,
-        lambda wildcards: dag.tree_tables(wildcards.tree),
-    output:
-        trajectories=layout.trajectories("{tree}"),
-    log:
-        layout.attempt_log("trajectories", "{tree}"),
-    conda:
-        dag.conda()
-    script:
-        "../scripts/trajectories.py"
 
 
 rule rollouts:

@@ -1,5 +1,5 @@
 from rollmill.dag.job import running
-from rollmill.exports.credit import write_credit
+from rollmill.exports.trees import write_credit
 
 with running(snakemake) as job:
-    write_credit(job.shard)
+    write_credit(job.config, job.tree, trajectories=job.output["trajectories"])

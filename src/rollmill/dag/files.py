@@ -75,18 +75,6 @@ class Dag:
         names = self.stages_of({"stage": "{stage}"})
         return [self.layout.stage_table("{tree}", name, each, "{shard}") for name in names for each in tables]
 
-    def group(self, job: Mapping[str, str]) -> str:
-        """A shard's short jobs queue together. Groups end at `generate`, as none can wait for it midway."""
-        after = self._depths.get(job.get("stage", "")) or max(self._depths.values())
-        return f"small-{job['tree'].replace('/', '-')}-{job['shard']}-{after}"
-
-    @cached_property
-    def _depths(self) -> dict[str, int]:
-        depths: dict[str, int] = {}
-        for stage in self.config.stages:
-            depths[stage.name] = 1 + max((depths[e.name] for e in ancestors(self.config, stage)), default=0)
-        return depths
-
     def rule_name(self, step: str, subject: str) -> str:
         return f"{step}_{subject}".replace("/", "_")
 
@@ -132,16 +120,16 @@ class Dag:
         ]
         return [*own, *(self._above(job) if self.config.stage(names[-1]).selects else ())]
 
-    def stage_tables(self, tree: str, shard: str) -> list[Path]:
-        return self._tables_of(tree, list(self.config.stages), shard)
+    def stage_tables(self, tree: str, shard: str | None = None) -> list[Path]:
+        stages = list(self.config.stages)
+        return [path for each in self._shards(shard) for path in self._tables_of(tree, stages, each)]
+
+    def credit_tables(self, tree: str, shard: str | None = None) -> list[Path]:
+        return [self.layout.tree_table(tree, t, each) for each in self._shards(shard) for t in _TREE_TABLES]
 
     def tree_tables(self, tree: str, shard: str | None = None) -> list[Path]:
         """Everything stored of a finished tree, or of one shard of it."""
-        tables = []
-        for each in self._shards(shard):
-            tables += self.stage_tables(tree, each)
-            tables += [self.layout.tree_table(tree, table, each) for table in _TREE_TABLES]
-        return tables
+        return [*self.stage_tables(tree, shard), *self.credit_tables(tree, shard)]
 
     def pair_tables(self, tree: str, shard: str | None = None) -> list[Path]:
         return [
@@ -164,13 +152,12 @@ class Dag:
     def gold_sft_files(self) -> list[Path]:
         return exports.gold_sft_files(self.config)
 
-    def prediction_files(self, tree: Tree | None = None) -> list[Path]:
+    def prediction_files(self, tree: Tree) -> list[Path]:
         return [
             path
-            for each in ([tree] if tree else self.plan.trees)
             for name in dict.fromkeys(stage.environment for stage in self.config.stages)
             for _, paths in self.layout.predictions(
-                self.config, each, self.environments[name].prediction_suffixes
+                self.config, tree, self.environments[name].prediction_suffixes
             )
             for path in paths
         ]

@@ -11,33 +11,17 @@ from rollmill.exports.evidence import distinct_sequels, noise, pairs_by_luck, sp
 from rollmill.exports.lineups import lineups
 from rollmill.rollout.credit import DIGITS, Ledger
 from rollmill.rollout.groups import ScoredSample, choose_pairs, contest, groups_of, margin, needs_duel
-from rollmill.rollout.stored import Shard
-from rollmill.rollout.tree import task_trees
-from rollmill.store.tables import write_rows
-
-
-def write_pairs(shard: Shard) -> None:
-    builders = [PairBuilder(rules, shard.config.seed) for rules in shard.config.pairs]
-    for tree in task_trees(shard, shard.config.stages):
-        if tree.task.trainable:
-            ledger = Ledger(tree)
-            for builder in builders:
-                builder.add(ledger)
-    for builder in builders:
-        write_rows(shard.pair_path(builder.rules.name, "pairs"), Pair, builder.pairs)
-        write_rows(shard.pair_path(builder.rules.name, "pair_yield"), PairYield, [builder.pair_yield()])
 
 
 class PairBuilder:
     def __init__(self, rules: PairSet, seed: int) -> None:
         self.rules, self._seed = rules, seed
-        self.pairs: list[Pair] = []
         self._counts: dict[str, float] = Counter()  # type: ignore[assignment]
 
-    def add(self, ledger: Ledger) -> None:
+    def pairs_of(self, ledger: Ledger) -> list[Pair]:
         if ledger.tree.selector and ledger.tree.selector.name == self.rules.stage:
-            self._add_lineups(ledger)
-            return
+            return self._from_lineups(ledger)
+        found = []
         groups, leaves = groups_of(ledger, self.rules), {leaf.path: leaf for leaf in ledger.leaves}
         for group in groups:
             signal = len({each.score for each in group}) > 1
@@ -48,9 +32,7 @@ class PairBuilder:
                 single_leaf = self.rules.signal == "reward" or (
                     draws is None and _hangs_on_one_answer(chosen, rejected, leaves)
                 )
-                self.pairs.append(
-                    replace(self._pair(ledger, chosen, rejected, draws), single_leaf=single_leaf)
-                )
+                found.append(replace(self._pair(ledger, chosen, rejected, draws), single_leaf=single_leaf))
                 self._count(
                     pairs=1,
                     chosen_longer=len(chosen.text) > len(rejected.text),
@@ -59,11 +41,12 @@ class PairBuilder:
                     rejected_characters=len(rejected.text),
                     single_leaf=single_leaf,
                     inverted=bool(rejected.grade.correct and not chosen.grade.correct),
-                    cross_prompt=self.pairs[-1].cross_prompt,
+                    cross_prompt=found[-1].cross_prompt,
                 )
         self._count_cost(ledger)
         if self.rules.signal == "value":
             self._count_evidence(ledger, groups)
+        return found
 
     def pair_yield(self) -> PairYield:
         kinds = {name: kind for name, kind in typing.get_type_hints(PairYield).items() if name != "pair_set"}
@@ -71,7 +54,7 @@ class PairBuilder:
             pair_set=self.rules.name, **{name: kind(self._counts[name]) for name, kind in kinds.items()}
         )
 
-    def _add_lineups(self, ledger: Ledger) -> None:
+    def _from_lineups(self, ledger: Ledger) -> list[Pair]:
         """A selector's group is its task's candidates, and each side of a pair is the number of one."""
         found = list(lineups(ledger, self.rules.max_per_group, self._seed))
         signal = len({each.grade.correct for each in ledger.entrants}) > 1
@@ -79,7 +62,7 @@ class PairBuilder:
         self._count(
             **dict.fromkeys(("pairs", "same_length", "chosen_characters", "rejected_characters"), len(found))
         )
-        self.pairs += [
+        return [
             Pair(
                 pair_set=self.rules.name,
                 task_id=ledger.tree.task.task_id,

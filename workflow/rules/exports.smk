@@ -1,24 +1,54 @@
-# Training data. All of it comes from the train split's trainable tasks.
+# What is made of graded trees. Training data comes only from the train split's trainable tasks.
 
+import re
 
-if dag.config.pairs:
+paired = dag.plan.train_trees if dag.config.pairs else []
+
+if paired:
 
     rule choose_pairs:
+        """A train tree's credit, trajectories and pairs."""
         input:
             layout.tasks,
-            lambda wildcards: dag.tree_tables(wildcards.tree, wildcards.shard),
+            lambda wildcards: dag.stage_tables(wildcards.tree),
         output:
-            dag.pair_tables("{tree}", "{shard}"),
+            dag.credit_tables("{tree}"),
+            dag.pair_tables("{tree}"),
+            trajectories=layout.trajectories("{tree}"),
         log:
-            layout.attempt_log("choose_pairs", "{tree}", "{shard}"),
-        group:
-            small
+            layout.attempt_log("choose_pairs", "{tree}"),
+        wildcard_constraints:
+            tree="|".join(re.escape(tree.name) for tree in paired),
         conda:
             dag.conda()
         params:
             settings=dag.triggers.choose_pairs(),
         script:
-            "../scripts/choose_pairs.py"
+            "../scripts/credit.py"
+
+
+# The files of predictions differ from split to split, so each other tree has a rule of its own.
+for tree in (each for each in dag.plan.trees if each not in paired):
+
+    rule:
+        name:
+            dag.rule_name("credit", tree.name)
+        input:
+            layout.questions,
+            layout.tasks,
+            dag.stage_tables(tree.name),
+        output:
+            dag.credit_tables(tree.name),
+            dag.prediction_files(tree),
+            trajectories=layout.trajectories(tree.name),
+        log:
+            layout.attempt_log(dag.rule_name("credit", tree.name)),
+        conda:
+            dag.conda()
+        params:
+            tree=tree.name,
+        script:
+            "../scripts/credit.py"
 
 
 # The files differ from round to round, so each round has a rule of its own.

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import duckdb
 import polars as pl
@@ -15,13 +16,13 @@ from typer.testing import CliRunner
 from rollmill.cli.app import app
 from rollmill.core.errors import InputError
 from rollmill.core.plan import Plan
-from rollmill.core.records import Grade
+from rollmill.core.records import Grade, Sample
 from rollmill.report import Results
 from rollmill.report.catalog import write_catalog
 from rollmill.report.summary import write_summary
 from rollmill.rollout.stored import shards
 from rollmill.rollout.tree import task_trees
-from rollmill.store.tables import write_rows
+from rollmill.store.tables import read_rows, write_rows
 from support.project import CHECKOUT
 from support.worked_run import MARKUP
 
@@ -118,6 +119,17 @@ def test_columns_that_older_tables_lack_get_their_defaults(worked, moved, summar
         for each in (worked, moved)
     )
     assert before == after
+
+
+def test_replies_that_are_longer_together_than_the_memory_limit_are_all_copied(moved, monkeypatch):
+    monkeypatch.setattr("rollmill.report.catalog.MEMORY_LIMIT", "80MB")
+    monkeypatch.setattr("rollmill.report.catalog.ROW_GROUP_BYTES", 8_000_000)
+    paths = moved.output.glob("round0/dev/stages/planner/samples/*")
+    path, sample = next((path, sample) for path in paths for sample in read_rows(path, Sample))
+    write_rows(path, Sample, (replace(sample, text=f"{n:05}" * 50_000) for n in range(401)))
+    write_catalog(moved)
+    found = Results(moved.output).sql("SELECT text[:5]::INT AS n FROM samples WHERE length(text) = 250000")
+    assert sorted(found["n"]) == list(range(401))
 
 
 def flip_a_bit(path, place):

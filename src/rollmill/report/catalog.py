@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import glob
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 from importlib.resources import files
@@ -32,9 +32,11 @@ from rollmill.store.tables import FORMAT_VERSION, open_table, refuse_newer, sche
 Connection = duckdb.DuckDBPyConnection
 
 # DuckDB spills to disk past this. It leaves room under 800 MB for what DuckDB does not count.
-MEMORY_LIMIT = "400MB"
+MEMORY_LIMIT = "300MB"
 # A writer holds a whole row group in memory, and rows of text are wide. DuckDB allows no fewer.
 ROW_GROUP_ROWS = 2048
+# Where even so few would be larger than this, a checkpoint ends the group early.
+ROW_GROUP_BYTES = 32_000_000
 
 # A stored table's columns come from its record.
 _RECORDS: dict[str, type] = {
@@ -100,6 +102,7 @@ def write_catalog(
             connection.execute(f"ATTACH {literal(scratch.absolute())} AS results ({options}); USE results")
             # Trying every codec on each column costs more than the rest of the copy.
             connection.execute("SET force_compression = 'zstd'; SET preserve_insertion_order = false")
+            connection.execute("SET max_vacuum_tasks = 0")  # it would join short row groups again
             connection.execute(";".join(["BEGIN", *_definitions()]))
             source = _task_rows(connection, scan([tasks]))
             connection.execute(f"INSERT INTO tasks {_completed(connection, 'tasks', source)}")
@@ -158,8 +161,39 @@ def _copy_tree(connection: Connection, config: Config, tree: Tree, is_ready: Cal
     for table, wanted in stored.items():
         if paths := list(filter(is_ready, wanted)):
             _insert(connection, "files", [(tree.name, table, p.relative_to(config.output)) for p in paths])
-            source = f"(SELECT {labels}, *{f', {_OUTCOME}' * (table == 'grades')} FROM {scan(paths)})"
-            connection.execute(f"INSERT INTO {table} {_completed(connection, table, source)}")
+            _copy_files(connection, table, paths, f"{labels}, {_OUTCOME}" if table == "grades" else labels)
+
+
+def _copy_files(connection: Connection, table: str, paths: Sequence[Path], added: str) -> None:
+    """A file of long texts is copied in slices, so that neither this nor a reader holds many at once."""
+
+    def copy(rows: str) -> None:
+        source = f"(SELECT {added}, * FROM {rows})"
+        connection.execute(f"INSERT INTO {table} {_completed(connection, table, source)}")
+
+    narrow, columns = [], _columns(table)
+    for path in paths:
+        groups = list(_row_groups(path, columns))
+        if all(size * ROW_GROUP_ROWS <= ROW_GROUP_BYTES * rows for rows, size in groups):
+            narrow.append(path)
+            continue
+        start = end = held = 0
+        for number, (rows, size) in enumerate(groups, 1):
+            end, held = end + rows, held + size
+            if held >= ROW_GROUP_BYTES or number == len(groups):
+                copy(f"{_parquet([path])} WHERE file_row_number >= {start} AND file_row_number < {end}")
+                connection.execute("COMMIT; CHECKPOINT results; BEGIN")
+                start, held = end, 0
+    if narrow:
+        copy(_parquet(narrow))
+
+
+def _row_groups(path: Path, columns: Collection[str]) -> Iterator[tuple[int, int]]:
+    """The rows of each, and the bytes that these columns take in it."""
+    with open_table(path) as file:
+        leaves = [at for at, leaf in enumerate(file.schema) if leaf.path.partition(".")[0] in columns]
+        for group in map(file.metadata.row_group, range(file.num_row_groups)):
+            yield group.num_rows, sum(group.column(at).total_uncompressed_size for at in leaves)
 
 
 def _labels(tree: Tree) -> tuple[object, ...]:
@@ -344,12 +378,15 @@ def literal(value: object) -> str:
     return " || chr(0) || ".join("'" + part.replace("'", "''") + "'" for part in text.split("\0"))
 
 
-def scan(paths: Iterable[Path]) -> str:
-    """Exactly these parquet files, whatever their folders are called."""
-    patterns = []
+def scan(paths: Sequence[Path]) -> str:
     for path in paths:
         open_table(path).close()  # DuckDB would read a damaged or newer file without a word
-        patterns.append(glob.escape(str(path.absolute())))
+    return _parquet(paths)
+
+
+def _parquet(paths: Iterable[Path]) -> str:
+    """Exactly these files, whatever their folders are called."""
+    patterns = [glob.escape(str(path.absolute())) for path in paths]
     return f"read_parquet({literal(patterns)}, hive_partitioning = false, union_by_name = true)"
 
 

@@ -59,7 +59,7 @@ of_slices AS (
         {'kind': 'tasks', 'name': NULL},
         {'kind': 'family', 'name': family},
         {'kind': if(difficulty IS NULL, NULL, 'difficulty'), 'name': difficulty},
-        {'kind': if(db_id IS NULL, NULL, 'database'), 'name': db_id}
+        {'kind': if(shown.subject IS NULL, NULL, 'database'), 'name': shown.subject}
     ], recursive := true)
     FROM scores JOIN tasks USING (task_id) WHERE is_final
 ),

@@ -14,5 +14,5 @@ agreed AS (
 SELECT tree, task_id, db_id, question, evidence, gold_sql, gold_result, target_json,
     answer AS agreed_answer, preview AS agreed_result, share, samples, sample_id
 FROM agreed JOIN grades USING (tree, task_id, sample_id) JOIN tasks USING (task_id)
-WHERE share > 0.5 AND samples > 1 AND coalesce(gold_sql, target_json) IS NOT NULL
+WHERE share > 0.5 AND samples > 1 AND coalesce(shown.golds[1], target_json) IS NOT NULL
 ORDER BY share DESC, task_id, tree

@@ -5,7 +5,7 @@ WITH labelled AS (
         {'trait': 'all', 'label': ''},
         {'trait': 'family', 'label': family},
         {'trait': 'difficulty', 'label': difficulty},
-        {'trait': 'database', 'label': db_id}
+        {'trait': 'database', 'label': shown.subject}
     ]) AS slices (slice)
     WHERE is_final AND slice.label IS NOT NULL
     UNION ALL

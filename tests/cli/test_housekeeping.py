@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from rollmill.cli.app import app
-from rollmill.cli.checkup import Doubt, checks
+from rollmill.cli.doctor import Doubt, checks
 from rollmill.cli.workflow import snakemake_command
 from rollmill.core.config import load_config
 from rollmill.core.errors import InputError

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from rollmill.cli.commands.init import templates
-from rollmill.cli.driver import Driver
+from rollmill.cli.rollouts import Driver
+from rollmill.cli.running import templates
 from rollmill.core.config import parse_config
 from rollmill.core.errors import InputError
 from support.cast import by_seed, spent

@@ -5,7 +5,7 @@ import os
 import pytest
 import yaml
 
-from rollmill.cli.checkup import profile_requests
+from rollmill.cli.doctor import profile_requests
 from rollmill.core.config import parse_config
 from rollmill.core.errors import ConfigError
 from rollmill.dag.slurm import JobRequest, Partition, check_requests, partitions

@@ -13,7 +13,7 @@ from contextlib import AsyncExitStack, suppress
 import psutil
 import pytest
 
-from rollmill.cli.checkup import checks
+from rollmill.cli.doctor import checks
 from rollmill.core.config import load_config
 from rollmill.core.config.models import Model
 from rollmill.core.errors import InfrastructureError

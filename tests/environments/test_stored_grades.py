@@ -12,7 +12,7 @@ import pytest
 from typer.testing import CliRunner
 
 from rollmill import TaskRewarder, read_tasks
-from rollmill.cli.commands.cache import cache
+from rollmill.cli.cache import cache
 from rollmill.core.config.grading import Grading
 from rollmill.core.errors import UserCodeError
 from rollmill.core.task import Task

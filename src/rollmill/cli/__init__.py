@@ -1,1 +1,1 @@
-"""The `rollmill` command."""
+"""The `rollmill` command. Each command imports its layer only when run, so that `--help` answers at once."""

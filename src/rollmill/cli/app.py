@@ -2,22 +2,7 @@
 
 import typer
 
-from rollmill.cli.commands import (
-    cache,
-    check_export,
-    compare,
-    doctor,
-    estimate,
-    grade,
-    init,
-    parity,
-    rollouts,
-    run,
-    show,
-    sql,
-    status,
-    try_out,
-)
+from rollmill.cli import cache, checking, reading, rollouts, running
 from rollmill.core.errors import exit_on_error
 
 app = typer.Typer(
@@ -26,20 +11,20 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(init.init)
-app.command()(doctor.doctor)
-app.command()(estimate.estimate)
-app.command("try")(try_out.try_out)
-app.command(cls=run.ForwardingCommand)(run.run)
-app.command()(status.status)
+app.command()(running.init)
+app.command()(running.doctor)
+app.command()(running.estimate)
+app.command("try")(running.try_out)
+app.command(cls=running.ForwardingCommand)(running.run)
+app.command()(running.status)
 app.command()(rollouts.rollouts)
-app.command()(show.show)
-app.command()(sql.sql)
-app.command()(compare.compare)
-app.command()(grade.grade)
-app.command()(parity.parity)
-app.command()(check_export.check_export)
-app.command()(init.templates)
+app.command()(reading.show)
+app.command()(reading.sql)
+app.command()(reading.compare)
+app.command()(checking.grade)
+app.command()(checking.parity)
+app.command()(checking.check_export)
+app.command()(running.templates)
 app.add_typer(cache.cache, name="cache")
 
 

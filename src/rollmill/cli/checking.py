@@ -1,12 +1,18 @@
-"""`rollmill grade`."""
+"""The commands that check a file, and need no run: grade, parity and check-export."""
 
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from rollmill.cli.options import blaming_flags
-from rollmill.core.errors import InputError
+from rollmill.cli.options import (
+    ChatFormatOption,
+    ChatTemplateOption,
+    ModelName,
+    blaming_flags,
+    model_and_renderer,
+)
+from rollmill.core.errors import InfrastructureError, InputError
 
 
 def grade(
@@ -94,3 +100,67 @@ def _require_writable(out: Path, inputs: list[Path]) -> None:
         raise InputError(f"--out: {out} is also an input, and would be overwritten.")
     with scratch_file(out.parent) as scratch:
         scratch.touch()
+
+
+def parity(
+    model: ModelName,
+    trace: Annotated[Path, typer.Option(help="JSONL rows of `messages` and `tools`, or verifiers' traces.")],
+    chat_template: ChatTemplateOption = None,
+    chat_format: ChatFormatOption = None,
+    url: Annotated[str | None, typer.Option(help="A running vLLM server, to ask its /tokenize too.")] = None,
+    served_name: Annotated[str | None, typer.Option(help="The server's name for the model.")] = None,
+    api_key_env: Annotated[str | None, typer.Option(help="The variable that holds the server's key.")] = None,
+    renderer: Annotated[
+        str | None, typer.Option(help="A renderer of the renderers package, such as qwen3.")
+    ] = None,
+) -> None:
+    """Check that every path renders a trace to the same tokens. Exits 0 if so and 1 if not."""
+    import asyncio
+
+    from rollmill.engines.server.client import open_server
+    from rollmill.prompts.parity.comparison import ParityCheck, Report
+    from rollmill.prompts.parity.trace import read_conversations
+
+    if url is None and (served_name or api_key_env):
+        raise InputError("--served-name and --api-key-env describe a server. Give its address with --url.")
+    conversations = read_conversations(trace)
+    server = {"url": url, "served_name": served_name, "api_key_env": api_key_env}
+    configured, ours = model_and_renderer(
+        model, chat_template=chat_template, chat_format=chat_format, **server
+    )
+    comparison = ParityCheck(configured, ours, renderer)
+
+    async def run() -> Report:
+        if url is None:
+            return await comparison.run(conversations)
+        async with open_server(configured) as client:
+            return await comparison.run(conversations, client.tokenize)
+
+    try:
+        report = asyncio.run(run())
+    except InfrastructureError as error:  # exit status 1 is kept for a mismatch
+        raise InputError(f"--url: {error}") from None
+    print("\n".join(report.describe()))
+    raise typer.Exit(0 if report.agrees else 1)
+
+
+def check_export(
+    file: Annotated[Path, typer.Argument(help="An exported JSONL or parquet file.")],
+    model: ModelName,
+    trainer: Annotated[
+        Literal["sft", "dpo", "orpo", "kto", "grpo", "verl"],
+        typer.Option(help="One of TRL's trainers, or verl."),
+    ],
+    max_length: Annotated[
+        int | None, typer.Option(min=1, help="In tokens. By default, the trainer's.")
+    ] = None,
+    chat_template: ChatTemplateOption = None,
+    chat_format: ChatFormatOption = None,
+) -> None:
+    """Show what a trainer would drop, cut or tokenise wrongly in a file. Exits 1 if anything."""
+    from rollmill.exports import check
+
+    _, renderer = model_and_renderer(model, chat_template=chat_template, chat_format=chat_format)
+    findings = check.check_export(file, check.TRAINERS[trainer], renderer, max_length)
+    print("\n".join(findings.describe()))
+    raise typer.Exit(1 if findings.problems else 0)

@@ -13,6 +13,7 @@ from rollmill.core.errors import InputError
 if TYPE_CHECKING:
     from rollmill.store.cache import Namespace
 
+
 Folder = Annotated[Path | None, typer.Option("--cache", help="The cache. By default, the config's.")]
 
 cache = typer.Typer(help="Show or prune the row cache.")

@@ -11,8 +11,8 @@ from rollmill.core.errors import InfrastructureError
 from rollmill.engines.server.client import open_server
 from rollmill.environments.base import Step
 from rollmill.prompts.renderer import Renderer
+from rollmill.rollout.episode import Transcript
 from rollmill.rollout.episode import play as play_turns
-from rollmill.rollout.transcript import Transcript
 from support.scripted_server import LOGPROB, Reply, ScriptedServer
 from support.tiny_model import CHATML, EOS, make_tokenizer
 

@@ -22,10 +22,9 @@ from rollmill.environments.toolbox import Toolbox
 from rollmill.prompts.parity.comparison import check_server
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.draws import WantedSample
-from rollmill.rollout.episode import play
+from rollmill.rollout.episode import Transcript, play
 from rollmill.rollout.replay import ReplayedSamples
 from rollmill.rollout.sample_cache import Row, SampleCache, tools_of
-from rollmill.rollout.transcript import Transcript
 from rollmill.rollout.tree import TaskTree
 from rollmill.store.cache import RowCache
 

@@ -17,6 +17,7 @@ from rollmill.core.config import parse_config
 from rollmill.core.config.models import Model
 from rollmill.core.errors import InputError
 from rollmill.core.ids import digest
+from rollmill.dag.preflight import check_inputs
 from rollmill.engines.fetching import fetch_model, local_model, watched_files, write_model_files
 from rollmill.store.atomic import write_json
 from rollmill.store.digests import REHASH_UP_TO_BYTES
@@ -96,6 +97,7 @@ def test_samples_filed_under_a_name_alone_serve_the_model_that_results_show_them
     monkeypatch.chdir(tmp_path)
     earlier = digest("server", SERVER["served_name"], SERVER["revision"])
     Path("cache/samples", earlier).mkdir(parents=True)
+    Path("t").touch()
     for number, folder in enumerate(recorded):
         write_json(Path(f"run{number}/models/fetched/m.json"), {"folder": folder, "fingerprint": earlier})
 
@@ -103,6 +105,7 @@ def test_samples_filed_under_a_name_alone_serve_the_model_that_results_show_them
         settings = {"data": [{"split": "train", "path": "t"}], "cache": "cache", "output": "run0"}
         settings["models"] = {"m": SERVER | {"model": write(tmp_path / name, CHECKPOINT) and f"./{name}"}}
         config = parse_config(settings | {"stages": [{"name": "planner", "model": "m", "prompt": "planner"}]})
+        check_inputs(config)
         write_model_files(config, "m")
         return json.loads(Path("run0/models/fetched/m.json").read_text())["fingerprint"]
 
@@ -190,6 +193,7 @@ FETCH = """
 import pathlib, sys
 from rollmill.core.config.models import Model
 from rollmill.core.errors import exit_on_error
+from rollmill.dag.preflight import check_inputs
 from rollmill.engines.fetching import fetch_model
 
 with exit_on_error():

@@ -1,4 +1,4 @@
-"""Rows that a server's context stopped are drawn again once it is raised, and only then."""
+"""Rows that a context stopped are drawn again once it is raised, and only then."""
 
 import shutil
 from dataclasses import replace
@@ -7,11 +7,13 @@ import pytest
 
 from rollmill.core.episode import Episode
 from rollmill.core.generation import Completion
+from rollmill.core.ids import digest
 from rollmill.store import segments
 from rollmill.store.cache import RowCache
+from support.fake_vllm import COMMAND, read_journal
 from support.project import Project, question, served
 from support.scripted_server import Reply, ScriptedServer
-from support.tiny_model import make_tokenizer
+from support.tiny_model import make_tiny_model, make_tokenizer
 
 SAMPLES = "round0/train/stages/planner/samples/0"
 LONG_REPLY = "I ponder. " * 60 + "\n```sql\nSELECT 1\n```"
@@ -51,7 +53,7 @@ def generated(project, server):
     return server.generations - before
 
 
-def store_as(release, project):
+def store_as(release, project, *, is_local=False):
     """Rewrites the cached rows as that release stored them."""
     cache = project.results / "cache"
     for kind, row_type in (("samples", Completion), ("episodes", Episode)):
@@ -63,6 +65,8 @@ def store_as(release, project):
                 for key, row in rows.items():
                     room = {"cramped": True, "context_length": row.context_length}
                     noted = room if release == "0.4" and row.context_length else None
+                    if is_local and row.context_length:
+                        key, noted = digest(key, row.context_length), None
                     rewritten.put(key, replace(row, context_length=None, room=noted))
 
 
@@ -151,3 +155,24 @@ def test_a_plain_rerun_notices_a_raised_context_and_nothing_else(tmp_path):
         assert "2 rows reused, 2 new" in run()
         assert endings(project) == ["stop"] * 4
         assert "Nothing to be done" in run()
+
+
+@pytest.mark.parametrize("release", ["this", "0.4"])
+def test_a_local_model_follows_its_context_length(tmp_path, monkeypatch, release):
+    monkeypatch.setenv("ROLLMILL_LEASE_DIR", str(tmp_path / "leases"))
+    journal, weights = tmp_path / "journal", make_tiny_model(tmp_path / "weights")
+    model = {"engine": "vllm", "model": weights, "command": COMMAND, "gpus": 0, "context_length": 2000}
+    stage = {"name": "planner", "model": "m", "prompt": "planner", "k": 2}
+    project = Project(tmp_path, models={"m": model | {"args": ["--fake-journal", journal]}}, stages=[stage])
+    project.write_questions("train", [question(1), question(2) | {"evidence": "long " * 2000}])
+
+    def starts_and_samples():
+        project.grow()
+        return len(read_journal(journal, "start")), len(read_journal(journal, "choice"))
+
+    assert (starts_and_samples(), endings(project)) == ((1, 2), ["stop", "stop", "context", "context"])
+    store_as(release, project, is_local=True)
+    shutil.rmtree(project.results / "round0")
+    assert starts_and_samples() == (1, 2)
+    project.settings["models"]["m"]["context_length"] = 20_000
+    assert (starts_and_samples(), endings(project)) == ((2, 4), ["stop"] * 4)

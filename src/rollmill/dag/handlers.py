@@ -27,7 +27,7 @@ from rollmill.dag.contexts import notice_raised_contexts
 from rollmill.dag.files import Dag
 from rollmill.dag.preflight import check_inputs, check_machine
 from rollmill.dag.watch import Hush, Watch, settle_last_run
-from rollmill.engines.fetching import fetch_template, note_served_models
+from rollmill.engines.fetching import fetch_template
 from rollmill.exports.paths import MANIFEST
 from rollmill.report.status import Status
 from rollmill.store.atomic import write_text
@@ -59,7 +59,6 @@ def start(settings: dict[str, Any], workflow: Any) -> Dag:
             check_inputs(config)
             for note in advice(config):
                 say(f"Note: {note}")
-            note_served_models(config)  # Snakemake deletes a job's old output before it runs
             notice_raised_contexts(Plan(config))
             if not workflow.output_settings.dryrun:
                 settle_last_run(Layout(config.output))

@@ -18,6 +18,7 @@ from rollmill.exports.paths import check_exports, datasets
 from rollmill.prompts.conversation import check_tool_calls
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.templates import check_templates
+from rollmill.store.legacy import note_served_models
 from rollmill.training.settings import check_training
 
 MAX_LEAVES_PER_TASK = 65_536
@@ -76,6 +77,7 @@ def check_inputs(config: Config) -> None:
             raise ConfigError(f"{key}: {folder} is a file. Name a folder.")
     if set("{}") & set(str(config.output)):
         raise ConfigError("output: Snakemake reads braces as wildcards. Name a folder without them.")
+    note_served_models(config)  # every command comes by here before it fetches a model or starts a job
     check_exports(config)
     with Environments.of(config) as environments:
         check_templates(

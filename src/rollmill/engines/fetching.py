@@ -18,7 +18,7 @@ from rollmill.engines.checkpoints import ADAPTER, MODEL, TOKENIZER, Part, file_n
 from rollmill.store.atomic import write_json
 from rollmill.store.digests import remembered_digest
 from rollmill.store.layout import Layout
-from rollmill.store.legacy import former_fingerprint, note_served_models
+from rollmill.store.legacy import former_fingerprint
 
 # The vLLM flags that alter what the weights compute. The rest only change speed.
 _NUMERIC_FLAGS = ("--quantization", "-q", "--kv-cache-dtype", "--hf-overrides", "--rope-scaling")
@@ -51,7 +51,6 @@ def fetch_model(model: Model, cache: Path) -> ModelFiles:
 
 
 def write_model_files(config: Config, name: str, *, output: Path | None = None) -> None:
-    note_served_models(config)
     files = fetch_model(config.models[name], config.cache_folder)
     write_json(output or Layout(config.output).fetched_model(name), files)
 

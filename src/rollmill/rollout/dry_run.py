@@ -15,7 +15,7 @@ from rollmill.core.plan import Plan, Tree
 from rollmill.core.progress import say
 from rollmill.core.records import Grade, Node, Prompt, Sample
 from rollmill.core.task import Task
-from rollmill.engines.fetching import fetch_model, fetch_tokenizer, is_fetched, note_served_models
+from rollmill.engines.fetching import fetch_model, fetch_tokenizer, is_fetched
 from rollmill.engines.pool import EnginePool
 from rollmill.environments.base import Environment
 from rollmill.environments.graders import Graders
@@ -135,7 +135,6 @@ def _placeholder(draw: WantedSample, files: ModelFiles) -> tuple[Sample, Grade]:
 
 
 def files_at_hand(config: Config) -> dict[str, ModelFiles]:
-    note_served_models(config)
     return {name: _files(config, name) for name in dict.fromkeys(stage.model for stage in config.stages)}
 
 

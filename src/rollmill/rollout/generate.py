@@ -24,9 +24,8 @@ from rollmill.core.plan import Plan
 from rollmill.core.progress import Progress, log, say, share_counts
 from rollmill.core.records import Node, Prompt, Sample
 from rollmill.core.task import Task
-from rollmill.engines import in_flight
 from rollmill.engines.pool import EnginePool
-from rollmill.engines.protocol import Storage
+from rollmill.engines.protocol import Storage, drop_requests
 from rollmill.environments.graders import Graders
 from rollmill.environments.loader import Environments
 from rollmill.prompts.templates import builtin_templates
@@ -271,7 +270,7 @@ def _run_until_signalled(work: Coroutine[Any, Any, None]) -> None:
 
         def stop(number: int) -> None:
             if number == signal.SIGINT:
-                in_flight.drop_all()
+                drop_requests()
             if not task.cancelling():
                 task.cancel()
 

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from rollmill.core.config.stages import Stage
 from rollmill.core.records import Node, Prompt, Sample
-from rollmill.engines.in_flight import announcing_wait
+from rollmill.engines.protocol import announcing_wait
 from rollmill.rollout.extra_draws import Allocator, SampleRequest
 from rollmill.rollout.faults import Faults
 from rollmill.rollout.grade import StageGrader

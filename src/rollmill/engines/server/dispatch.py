@@ -12,7 +12,7 @@ import msgspec
 from rollmill.core.config.models import Model
 from rollmill.core.errors import InfrastructureError, RefusedPromptError
 from rollmill.core.progress import REPORT_EVERY_S, say
-from rollmill.engines.in_flight import see_through
+from rollmill.engines.protocol import see_through
 from rollmill.engines.server.pace import Permit
 from rollmill.engines.server.transport import (
     Blank,

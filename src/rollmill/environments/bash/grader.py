@@ -58,9 +58,9 @@ class PatchGrader:
         """
         installed = installation_digest(self._sandbox)
         keys = [self._key(*run, installed) for run in runs]
-        shelf = RowCache(self._cache, "tests", "bash", TestRun) if self._cache else None
-        with shelf or nullcontext():
-            found: dict[str, TestRun | Unusable] = dict(shelf.get(set(keys)) if shelf else self._unpatched)
+        cache = RowCache(self._cache, "tests", "bash", TestRun) if self._cache else None
+        with cache or nullcontext():
+            found: dict[str, TestRun | Unusable] = dict(cache.get(set(keys)) if cache else self._unpatched)
             unpatched = dict(zip(keys, before, strict=False))
             missing = {key: run for key, run in zip(keys, runs, strict=True) if key not in found}
             progress = Progress("tests", len(missing))
@@ -73,8 +73,8 @@ class PatchGrader:
                     tested = self._run(task, repository, patch, unpatched.get(key))
                 except Unusable as problem:
                     return problem
-                if shelf:
-                    shelf.put(key, tested)
+                if cache:
+                    cache.put(key, tested)
                 elif not patch:
                     self._unpatched = dict([*self._unpatched.items(), (key, tested)][-REMEMBERED:])
                 progress.advance()

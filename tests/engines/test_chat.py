@@ -15,10 +15,9 @@ from rollmill.core.ids import digest
 from rollmill.engines.fetching import fetch_model
 from rollmill.engines.pool import open_engine
 from rollmill.engines.protocol import Storage
-from rollmill.engines.server.meter import CostLimitError
+from rollmill.engines.server.meter import CostLimitError, editing, read_account
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.replies import ToolCall, parse_reply
-from rollmill.store.accounts import editing, read_account
 from support.chat_server import PROMPT_TOKENS, REPLY_TOKENS, ChatServer
 
 ASK = Request("", Sampling(temperature=0.7, max_tokens=50), 10, 1, [{"role": "user", "content": "Hi"}])

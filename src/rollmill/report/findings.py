@@ -14,6 +14,7 @@ from rollmill.core.config.stages import PairSet, Stage
 from rollmill.core.records import UNFINISHED_THOUGHT
 from rollmill.core.task import TRAIN_SPLIT
 from rollmill.engines.fetching import server_fingerprint
+from rollmill.engines.server.meter import account_file, read_account
 from rollmill.exports.paths import no_token_ids, opening_stages
 from rollmill.report.figures import (
     Bill,
@@ -26,7 +27,6 @@ from rollmill.report.figures import (
     TreeFigures,
 )
 from rollmill.report.wording import capital, counted, decoding, percent, points, round_label, share
-from rollmill.store.accounts import account_file, read_account
 from rollmill.store.atomic import read_jsonl
 from rollmill.store.layout import Layout
 

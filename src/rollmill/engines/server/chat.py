@@ -21,10 +21,9 @@ from rollmill.engines.availability import api_key
 from rollmill.engines.protocol import Storage
 from rollmill.engines.server.client import MOST_STOPS, Client, Usage, shortened
 from rollmill.engines.server.dispatch import Dispatcher
-from rollmill.engines.server.meter import Claim, Meter, open_meter
+from rollmill.engines.server.meter import Claim, Meter, account_file, open_meter
 from rollmill.engines.server.transport import Fault, Refusal, Server, expected, parsed
 from rollmill.prompts.tools import Json, reasoning_of, served_tool
-from rollmill.store.accounts import account_file
 from rollmill.store.cache import RowCache
 
 USUAL_SLOTS = 64  # a hosted model's quota is seldom good for more

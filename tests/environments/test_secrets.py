@@ -71,7 +71,7 @@ def leaks(folder):
 def rewards():
     """TRL's and verl's, as a new process would get them."""
     rewarder._stop_workers()
-    rewarder._judges.clear()
+    rewarder._graders.clear()
     (task,) = load_tasks("results")
     (row,) = pq.read_table("results/export/rl/train.parquet").to_pylist()
     verl = compute_score("", "7", row["reward_model"]["ground_truth"])["score"]

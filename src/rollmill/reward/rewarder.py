@@ -31,7 +31,7 @@ MAX_DEFAULT_JOBS = 8
 Settings = tuple[str, str | None, str | None]  # a task's environment, its definition and its grading
 
 # Keyed by process id: a forked child starts its own workers and never touches its parent's pipes or locks.
-_judges: dict[tuple[int, Settings, int | None], Grader] = {}
+_graders: dict[tuple[int, Settings, int | None], Grader] = {}
 
 
 def load_tasks(output: str | PathLike[str], split: str = TRAIN_SPLIT) -> list[Task]:
@@ -177,7 +177,7 @@ def grade_replies(replies: Sequence[tuple[Task, str]], jobs: int | None = None) 
 
 def _grader(settings: Settings, jobs: int | None) -> Grader:
     key, (name, definition, grading) = (os.getpid(), settings, jobs), settings
-    if key not in _judges:
+    if key not in _graders:
         setup = Setup(
             # No model sees these previews, so the cheap kind will do.
             grading=Grading.model_validate_json(grading or "{}").model_copy(update={"preview": "table"}),
@@ -186,12 +186,12 @@ def _grader(settings: Settings, jobs: int | None) -> Grader:
             for_reward=True,
         )
         defined = msgspec.json.decode(definition, type=Definition).revealed(name) if definition else None
-        _judges.setdefault(key, Grader(name, defined, setup))
-    return _judges[key]
+        _graders.setdefault(key, Grader(name, defined, setup))
+    return _graders[key]
 
 
 @atexit.register
 def _stop_workers() -> None:
-    for (owner, _, _), grader in list(_judges.items()):
+    for (owner, _, _), grader in list(_graders.items()):
         if owner == os.getpid():
             grader.close()

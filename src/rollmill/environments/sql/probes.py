@@ -22,7 +22,7 @@ from sqlglot import exp
 
 from rollmill.core.ids import digest, number
 from rollmill.environments.sql.databases import locate
-from rollmill.environments.sql.executor import ScoredPair, Executor, compare
+from rollmill.environments.sql.executor import Executor, ScoredPair, compare
 from rollmill.environments.sql.messages import Cell, Database, Execution, QueryPair, ResultRow, decode_rows
 from rollmill.environments.sql.schema.credentials import credential_columns
 from rollmill.environments.sql.schema.structure import (

@@ -10,10 +10,7 @@ import pytest
 
 from rollmill.core.config import parse_config
 from rollmill.core.errors import ConfigError
-from rollmill.environments.sql.task import SqlTask
-from rollmill.exports.paths import check_exports
-from rollmill.prompts.templates import check_templates
-from rollmill.report.results import Results
+from rollmill.report import Results
 from rollmill.rollout.estimate import estimate
 from rollmill.rollout.knockout import read_choice
 from support.cast import by_seed, pipeline, spent
@@ -277,12 +274,12 @@ def test_the_mats_preset_lists_queries_and_their_results(tmp_path):
 def test_mistakes_are_refused_with_their_cause(tmp_path, change, template, complaint):
     (tmp_path / "own.jinja").write_text(template)
     selector = SELECTOR | {"prompt": str(tmp_path / "own.jinja")}
-    settings = Project(tmp_path, models={"selector": {"model": "any"}}, stages=[PLANNER, selector]).settings
+    project = Project(tmp_path, models={"selector": {"model": "any"}}, stages=[PLANNER, selector])
     with pytest.raises(ConfigError, match=complaint):
-        check_templates(parse_config(settings | change), {"sql": SqlTask.INPUTS})
+        project.check(**change)
 
 
 def test_kto_rows_are_refused_as_they_would_blame_it_for_the_candidates(tmp_path):
-    settings = Project(tmp_path, models={"selector": {"model": "any"}}, stages=[PLANNER, SELECTOR]).settings
+    project = Project(tmp_path, models={"selector": {"model": "any"}}, stages=[PLANNER, SELECTOR])
     with pytest.raises(ConfigError, match="kto: the selector"):
-        check_exports(parse_config(settings | {"exports": {"kto": ["selector"]}}))
+        project.check(exports={"kto": ["selector"]})

@@ -10,10 +10,10 @@ from typing import Any
 import msgspec
 
 from rollmill.core.config.data import DataSource, SchemaText
-from rollmill.core.config.exports import Exports
 from rollmill.core.config.grading import Grading
 from rollmill.core.config.sandbox import Sandbox
 from rollmill.core.config.stages import Stage
+from rollmill.core.config.training import Exports
 from rollmill.core.ids import digest
 from rollmill.core.records import Status
 from rollmill.core.task import Shown, Task

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from rollmill.core.config import Config
-from rollmill.core.config.exports import held_out_refusal
 from rollmill.core.config.references import ancestors, mixed_stages, require_known
 from rollmill.core.config.stages import Stage
-from rollmill.core.config.training import Recipe
+from rollmill.core.config.training import Recipe, held_out_refusal
 from rollmill.core.errors import ConfigError, InputError
 from rollmill.core.plan import Plan, Round, Tree
 from rollmill.core.task import TRAIN_SPLIT

@@ -76,8 +76,8 @@ def test_a_task_shows_no_credential_even_if_its_question_matches_one(users, tmp_
     row = {"question": "Is hunter2 or q7wz81kd Ann's?", "sql": "SELECT * FROM users"}
     path = write_jsonl(tmp_path / "tasks.jsonl", [row])
     (task,) = read_tasks(path, databases=users, schema_text={"style": style})
-    assert leaked(task.schema + task.gold_result) == []
-    assert all("Ann" in text and "api_token" in text for text in (task.schema, task.gold_result))
+    assert leaked(task.schema + task.shown.gold_result) == []
+    assert all("Ann" in text and "api_token" in text for text in (task.schema, task.shown.gold_result))
 
 
 @pytest.mark.parametrize("preview", ["table", "pandas"])

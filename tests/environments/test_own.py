@@ -383,7 +383,7 @@ def test_paraphrases_leave_training_and_count_once(project):
     (example,) = (block for block in blocks("docs/environments.md", "python") if "def cluster" in block)
     (project.folder / "own.py").write_text(example)
     project.settings["environments"]["maths"] = {"class": "own.py:Reworded"}
-    problems = {"train": "aac", "test": "bbcd"}
+    problems = {"train": "a c", "test": "bbc "}  # a blank is no cluster
     for split, ids in problems.items():
         rows = [
             {"question": f"What is {n} in {split}?", "answer": f"#### {2 * n}", "problem_id": each}

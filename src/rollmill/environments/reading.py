@@ -114,13 +114,10 @@ def audited_tasks(
 ) -> list[Task]:
     """The chosen tasks in file order, ready to be sampled. `staged` names the environments in use."""
     questions = list(map(typed, questions))
-    files = [
-        (
-            source,
-            [task for task in questions if (task.source, task.split) == (str(source.path), source.split)],
-        )
-        for source in sources
-    ]
+    by_file = defaultdict[tuple[str, str], list[Task]](list)
+    for task in questions:
+        by_file[task.source, task.split].append(task)
+    files = [(source, by_file[str(source.path), source.split]) for source in sources]
     as_read = {task.task_id: task for task in questions}
     chosen, rows = [], read_corrections(corrections, as_read) if corrections else {}
     for name in {task.environment for task in questions}:
@@ -136,49 +133,50 @@ def audited_tasks(
         chosen += [mended.get(task.task_id, task) for task in selected]
     if corrections:
         _tell_what_changed(corrections, rows, chosen)
+    return _by_environment(
+        chosen, lambda name, tasks: _completed(environments, name, tasks, questions, set(untrainable))
+    )
 
-    def annotate(name: str, tasks: Sequence[Task]) -> list[Task]:
-        definition, grading = environments.definition(name), environments.setup.grading.model_dump_json()
-        encoded = definition.encode() if definition else None
-        every = [
-            replace(task, split=HELDOUT_ROW) if is_heldout_row(task) else task
-            for task in questions
-            if task.environment == name
-        ]
-        environment = environments[name]
-        with blaming(environment, "annotate", "the chosen tasks"):
-            annotated = environment.annotate(tasks, every)
-        # A correction may have changed the cluster of a chosen task.
-        unseen = (task for task in (*every, *annotated) if task.split != TRAIN_SPLIT)
-        held_out = {_cluster(environment, task) for task in unseen} - {None}
 
-        def completed(task: Task) -> Task:
-            cluster, flags = _cluster(environment, task), task.flags
-            if task.split == TRAIN_SPLIT and cluster in held_out and not is_heldout_row(task):
-                flags = list(dict.fromkeys([*flags, "heldout_gold"]))
-            with blaming(environment, "show", f"task '{task.task_id}'"):
-                shown = msgspec.convert(msgspec.to_builtins(environment.show(task)), Shown)
-            return replace(
-                task,
-                flags=flags,
-                cluster=cluster,
-                shown=shown,
-                grading=task.grading or grading,
-                definition=encoded,
-                trainable=task.split == TRAIN_SPLIT
-                and not task.excluded
-                and not set(untrainable) & set(flags),
-            )
+def _completed(
+    environments: Environments, name: str, chosen: Sequence[Task], read: Sequence[Task], untrainable: set[str]
+) -> list[Task]:
+    """One environment's tasks, compared with all that were `read`, and ready for the reward and report."""
+    environment, definition = environments[name], environments.definition(name)
+    encoded, grading = (
+        definition.encode() if definition else None,
+        environments.setup.grading.model_dump_json(),
+    )
+    every = [replace(t, split=HELDOUT_ROW) if is_heldout_row(t) else t for t in read if t.environment == name]
+    with blaming(environment, "annotate", "the chosen tasks"):
+        annotated = environment.annotate(chosen, every)
+    # A correction may have changed the cluster of a chosen task.
+    held_out = {_cluster(environment, task) for task in (*every, *annotated) if task.split != TRAIN_SPLIT}
 
-        return list(map(completed, annotated))
+    def completed(task: Task) -> Task:
+        cluster, flags = _cluster(environment, task), task.flags
+        is_train = task.split == TRAIN_SPLIT and not is_heldout_row(task)
+        if is_train and cluster and cluster in held_out and "heldout_gold" not in flags:
+            flags = [*flags, "heldout_gold"]
+        with blaming(environment, "show", f"task '{task.task_id}'"):
+            shown = msgspec.convert(msgspec.to_builtins(environment.show(task)), Shown)  # checks its types
+        return replace(
+            task,
+            flags=flags,
+            cluster=cluster,
+            shown=shown,
+            grading=task.grading or grading,
+            definition=encoded,
+            trainable=is_train and task.excluded is None and untrainable.isdisjoint(flags),
+        )
 
-    return _by_environment(chosen, annotate)
+    return list(map(completed, annotated))
 
 
 def _cluster(environment: Environment, task: Task) -> str | None:
     with blaming(environment, "cluster", f"task '{task.task_id}'"):
         key = environment.cluster(task)
-        return None if key is None else digest(task.environment, key)[:16]
+        return None if is_blank(key) else digest(task.environment, key)[:16]
 
 
 def _corrected(

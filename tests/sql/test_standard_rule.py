@@ -117,6 +117,12 @@ def test_an_answer_is_right_if_some_order_of_the_ties_gives_it(rows, offset, lim
 
 GOLD = "SELECT name, price FROM item ORDER BY price"
 ANSWERS = [f"{GOLD} DESC", f"{GOLD}, id DESC"]
+REAL = {  # what makes a database the benchmark's, and not a namesake
+    "superhero": "CREATE TABLE hero_attribute (hair_colour_id);",
+    "toxicology": "CREATE TABLE bond (molecule_id, bond_type);",
+    "concert_singer": "CREATE TABLE singer_in_concert (Song_release_year);",
+    "pets_1": "CREATE TABLE Has_Pet (pet_age);",
+}
 REWARDS = {"bird": [1, 1], "spider": [0, 0], "standard": [0, 1]}
 
 
@@ -133,10 +139,12 @@ REWARDS = {"bird": [1, 1], "spider": [0, 0], "standard": [0, 1]}
         ("superhero", {"sql": GOLD, "evidence": ""}, "bird"),
         ("shop", {"query": GOLD, "query_toks": [], "sql": {"select": []}}, "spider"),
         ("concert_singer", {"query": GOLD}, "spider"),
+        ("singer", {"query": GOLD}, "standard"),
+        ("financial", {"sql": GOLD, "evidence": ""}, "standard"),
     ],
 )
 def test_the_rule_follows_the_file_wherever_answers_are_graded(tmp_path, db_id, fields, rule):
-    databases = make_database(tmp_path / "dbs" / f"{db_id}.sqlite", SCRIPT).parent
+    databases = make_database(tmp_path / "dbs" / f"{db_id}.sqlite", SCRIPT + REAL.get(db_id, "")).parent
     path = write_jsonl(tmp_path / "tasks.jsonl", [{"db_id": db_id, "question": "Cheapest first?"} | fields])
     (task,) = read_tasks(path, databases=databases)
     for grading in (None, {"timeout_s": 5}, {"rule": None}):
@@ -172,7 +180,7 @@ def run_grade(*arguments):
 def test_queries_without_questions_get_the_rule_of_their_database(tmp_path):
     rules = {"shop": "standard", "toxicology": "bird", "pets_1": "spider"}
     for name in rules:
-        make_database(tmp_path / "dbs" / f"{name}.sqlite")
+        make_database(tmp_path / "dbs" / f"{name}.sqlite", SCRIPT + REAL.get(name, ""))
     rows = [{"db_id": name, "gold_sql": GOLD, "pred_sql": sql} for name in rules for sql in ANSWERS]
     pairs, out = write_jsonl(tmp_path / "pairs.jsonl", rows), tmp_path / "out.jsonl"
     said = run_grade(pairs, "--databases", tmp_path / "dbs", "--out", out)

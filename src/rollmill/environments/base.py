@@ -17,8 +17,7 @@ from rollmill.core.config.training import Exports
 from rollmill.core.ids import digest
 from rollmill.core.records import Status
 from rollmill.core.task import Shown, Task
-from rollmill.environments.blame import blaming
-from rollmill.environments.sources import LoadedCode
+from rollmill.environments.user_code import LoadedCode, blaming
 from rollmill.tasks.rows import Row, Synonyms
 from rollmill.tasks.selection import overlap_flags
 

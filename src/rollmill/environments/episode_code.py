@@ -18,8 +18,15 @@ from typing import Any
 
 from rollmill.core.ids import digest
 from rollmill.environments.base import Environment, Setup
-from rollmill.environments.blame import is_library
-from rollmill.environments.sources import PICKLED, LoadedCode, class_files, files_of, imported, read_sources
+from rollmill.environments.user_code import (
+    PICKLED,
+    LoadedCode,
+    class_files,
+    files_of,
+    imported,
+    is_library,
+    read_sources,
+)
 
 # No episode runs these. What `read` and `audit` make of a row is in the key as the task itself.
 SCORING = frozenset(

@@ -20,10 +20,11 @@ import msgspec
 from rollmill.core.errors import RollmillError, UserCodeError
 from rollmill.core.ids import digest
 from rollmill.core.task import Task
-from rollmill.environments import blame
+from rollmill.environments import user_code
 from rollmill.environments.base import Environment, Outcome, Setup, as_text, defines
 from rollmill.environments.loader import Definition, Environments, OnDemand, make_environment
 from rollmill.environments.memo import Memo
+from rollmill.environments.user_code import Watchdog, blaming, last_words
 from rollmill.environments.workers import Channel, Death, Pool, Program
 
 MOST_AT_ONCE = 256
@@ -88,12 +89,12 @@ def _answer(environment: Environment, submission: Submission) -> Any:
     if submission.answer is not None or submission.content is None:
         return submission.answer
     extract = environment.extract_revision if submission.revises else environment.extract
-    with blame.blaming(environment, "extract", f"task '{submission.task.task_id}'"):
+    with blaming(environment, "extract", f"task '{submission.task.task_id}'"):
         return extract(submission.content)
 
 
 def _grade(environment: Environment, attempts: Sequence[tuple[Task, Any]]) -> list[Graded]:
-    with blame.blaming(environment, "grade", f"{len(attempts):,} answers", calls=0):
+    with blaming(environment, "grade", f"{len(attempts):,} answers", calls=0):
         return [
             Graded(None if answer is None else as_text(answer), outcome)
             for (_, answer), outcome in zip(attempts, environment.grade(attempts), strict=True)
@@ -139,7 +140,7 @@ class _InWorkers:
     def __init__(self, name: str, definition: Definition, setup: Setup) -> None:
         def after_death(death: Death) -> NoReturn:
             raise UserCodeError(
-                blame.last_words(*death, setup.grading.timeout_s, otherwise=f"Environment '{name}' failed")
+                last_words(*death, setup.grading.timeout_s, otherwise=f"Environment '{name}' failed")
             )
 
         program = Program(
@@ -222,7 +223,7 @@ def _row(key: str, has_feedback: bool) -> str:
 def work(channel: Channel, settings: bytes) -> None:
     """What a worker does."""
     name, definition, setup = pickle.loads(settings)
-    watchdog = blame.watchdog = blame.Watchdog(channel.notes, setup.grading.timeout_s)
+    watchdog = user_code.watchdog = Watchdog(channel.notes, setup.grading.timeout_s)
     scorer = None
     for batch in channel.batches():
         try:
@@ -262,7 +263,7 @@ class _Scorer:
             if each.wants_feedback and self._loaded.gives_feedback:
                 text, outcome = grades[offset]
                 if not outcome.feedback and answers[offset] is not None:
-                    with blame.blaming(environment, "feedback", f"task '{each.task.task_id}'"):
+                    with blaming(environment, "feedback", f"task '{each.task.task_id}'"):
                         feedback = environment.feedback(each.task, answers[offset])
                         outcome = replace(outcome, feedback=as_text(feedback or ""))
                 yield offset, True, Graded(text, outcome)
@@ -281,6 +282,6 @@ def _fingerprint(environment: Environment, definition: Definition) -> str:
     """Of all that decides a grade besides the task and the submission. Empty where none is stored."""
     if not (environment.setup.cache and (code := environment.setup.code)):
         return ""
-    with blame.blaming(environment, "installed", "the key of its grades", calls=0):
+    with blaming(environment, "installed", "the key of its grades", calls=0):
         installed = environment.installed()
     return digest(version("rollmill"), code.place, code.digest, code.options, installed, definition.sandbox)

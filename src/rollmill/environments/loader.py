@@ -22,15 +22,17 @@ from rollmill.core.ids import digest
 from rollmill.core.records import UNFINISHED_THOUGHT
 from rollmill.core.task import Task, TypedTask
 from rollmill.environments.base import Environment, Setup
-from rollmill.environments.blame import blaming, describe, is_library
-from rollmill.environments.sources import (
+from rollmill.environments.user_code import (
     PICKLED,
     LoadedCode,
     Sources,
     absolute,
+    blaming,
     class_files,
+    describe,
     files_of,
     forget_if_edited,
+    is_library,
     read_sources,
 )
 from rollmill.store import secrets

@@ -17,8 +17,8 @@ from rollmill.core.ids import digest
 from rollmill.core.progress import say
 from rollmill.core.task import TRAIN_SPLIT, Shown, Task, TypedTask
 from rollmill.environments.base import Environment, Setup, TaskRow
-from rollmill.environments.blame import blaming
 from rollmill.environments.loader import BUILT_IN, Environments, typed
+from rollmill.environments.user_code import blaming
 from rollmill.tasks.rows import (
     Row,
     is_blank,

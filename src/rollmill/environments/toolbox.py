@@ -22,7 +22,7 @@ from pydantic_core import to_jsonable_python
 from rollmill.core.episode import Mistake
 from rollmill.core.errors import RollmillError, UserCodeError, suggest
 from rollmill.core.ids import file_digest
-from rollmill.environments.blame import PACKAGE, describe
+from rollmill.environments.user_code import PACKAGE, describe
 from rollmill.prompts.replies import ToolCall
 from rollmill.prompts.tools import served_tool
 

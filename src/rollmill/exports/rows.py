@@ -17,8 +17,8 @@ from rollmill.core.plan import Tree
 from rollmill.core.records import Credit, Grade, Prompt, Sample, is_repeated
 from rollmill.core.soundness import deserves_approval, misjudges
 from rollmill.core.task import TRAIN_SPLIT, Task
-from rollmill.environments.blame import blaming
 from rollmill.environments.loader import Environments
+from rollmill.environments.user_code import blaming
 from rollmill.exports.advantages import advantages
 from rollmill.exports.evidence import is_noise
 from rollmill.exports.lineups import lineups

@@ -15,9 +15,9 @@ from rollmill.core.ids import digest, number
 from rollmill.core.records import Node, Prompt, repeated_group, sample_id
 from rollmill.core.task import Task
 from rollmill.environments.base import Environment
-from rollmill.environments.blame import blaming
 from rollmill.environments.loader import Environments
 from rollmill.environments.toolbox import specs_of
+from rollmill.environments.user_code import blaming
 from rollmill.prompts.conversation import check_tool_calls
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.templates import SKIPPED, StageTemplate, ancestor_of, choice_variables, variables

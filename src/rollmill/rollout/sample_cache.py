@@ -20,9 +20,9 @@ from rollmill.core.records import Prompt
 from rollmill.core.task import Task
 from rollmill.engines.pool import known_context_length
 from rollmill.environments.base import Environment, defines
-from rollmill.environments.blame import blaming
 from rollmill.environments.episode_code import episode_code
 from rollmill.environments.toolbox import Tool, other_files
+from rollmill.environments.user_code import blaming
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.replies import open_thought, parse_reply
 from rollmill.rollout.draws import WantedSample, draws_of

@@ -17,8 +17,8 @@ from rollmill.core.task import Task
 from rollmill.engines.pool import SharedEngine
 from rollmill.engines.protocol import Engine, Tokenizing
 from rollmill.environments.base import Environment, Session
-from rollmill.environments.blame import blaming
 from rollmill.environments.toolbox import Toolbox
+from rollmill.environments.user_code import blaming
 from rollmill.prompts.parity.comparison import check_server
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.draws import WantedSample

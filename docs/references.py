@@ -16,7 +16,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from rollmill.cli.app import app
-from rollmill.core import episode, records
+from rollmill.core import generation, records
 from rollmill.core.config import Config
 from rollmill.core.task import Shown, Task
 from rollmill.store.tables import schema_of
@@ -113,9 +113,9 @@ RECORDS = (
         records.PairYield,
         Shown,
         records.CritiqueSection,
-        episode.Turn,
-        episode.Call,
-        episode.Segment,
+        generation.Turn,
+        generation.Call,
+        generation.Segment,
     ),
 )
 

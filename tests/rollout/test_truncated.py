@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from rollmill.core.episode import Episode
-from rollmill.core.generation import Completion
+from rollmill.core.generation import Completion, Episode
 from rollmill.core.ids import digest
 from rollmill.store import segments
 from rollmill.store.cache import RowCache

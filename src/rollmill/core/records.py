@@ -4,8 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rollmill.core.episode import Segment, Turn
-from rollmill.core.generation import Message
+from rollmill.core.generation import Message, Segment, Turn
 
 Status = Literal["ok", "error", "timeout", "too_large", "refused", "no_sql", "gold_error", "content_filter"]
 Verdict = Literal["correct", "incorrect"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rollmill.core.episode import Turn
+from rollmill.core.generation import Turn
 from rollmill.core.records import Grade, Sample
 
 

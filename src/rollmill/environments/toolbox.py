@@ -19,8 +19,8 @@ from typing import Any, NamedTuple, get_type_hints
 import pydantic
 from pydantic_core import to_jsonable_python
 
-from rollmill.core.episode import Mistake
 from rollmill.core.errors import RollmillError, UserCodeError, suggest
+from rollmill.core.generation import Mistake
 from rollmill.core.ids import file_digest
 from rollmill.environments.user_code import PACKAGE, describe
 from rollmill.prompts.replies import ToolCall

@@ -11,8 +11,7 @@ from typing import Any
 from rollmill.core.config import Config
 from rollmill.core.config.references import ancestors
 from rollmill.core.config.stages import Stage
-from rollmill.core.episode import Segment
-from rollmill.core.generation import Message
+from rollmill.core.generation import Message, Segment
 from rollmill.core.plan import Tree
 from rollmill.core.records import Credit, Grade, Prompt, Sample, is_repeated
 from rollmill.core.soundness import deserves_approval, misjudges

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Sequence
 
-from rollmill.core.episode import Turn
 from rollmill.core.errors import ConfigError, InputError
+from rollmill.core.generation import Turn
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.replies import ToolCall, open_thought, parse_reply
 from rollmill.prompts.tools import Json, served_tool

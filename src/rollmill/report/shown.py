@@ -11,8 +11,7 @@ from typing import Any
 
 import msgspec
 
-from rollmill.core.episode import Turn
-from rollmill.core.generation import Message
+from rollmill.core.generation import Message, Turn
 from rollmill.core.records import Grade, Sample
 from rollmill.core.soundness import deserves_approval, is_sound
 from rollmill.core.task import Shown, Task

@@ -9,8 +9,7 @@ from dataclasses import replace
 import msgspec
 
 from rollmill.core.config.stages import Stage
-from rollmill.core.episode import Call, Episode, Segment, StopReason, Turn
-from rollmill.core.generation import Completion, Request, Sampling
+from rollmill.core.generation import Call, Completion, Episode, Request, Sampling, Segment, StopReason, Turn
 from rollmill.core.ids import number
 from rollmill.engines.protocol import Engine
 from rollmill.environments.base import Session

@@ -13,8 +13,7 @@ from typing import Any
 from rollmill.core.config import Config
 from rollmill.core.config.models import Model
 from rollmill.core.config.stages import Stage
-from rollmill.core.episode import Episode
-from rollmill.core.generation import Completion
+from rollmill.core.generation import Completion, Episode
 from rollmill.core.ids import digest
 from rollmill.core.records import Prompt
 from rollmill.core.task import Task

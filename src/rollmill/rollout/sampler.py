@@ -9,8 +9,7 @@ from typing import Any
 
 from rollmill.core.config import Config
 from rollmill.core.config.stages import Stage
-from rollmill.core.episode import Episode
-from rollmill.core.generation import Completion, Request
+from rollmill.core.generation import Completion, Episode, Request
 from rollmill.core.progress import share_reply
 from rollmill.core.records import Prompt, Sample
 from rollmill.core.task import Task

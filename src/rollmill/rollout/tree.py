@@ -11,8 +11,8 @@ from typing import Generic, TypeVar
 import msgspec
 
 from rollmill.core.config.stages import Stage
-from rollmill.core.episode import Segment
 from rollmill.core.errors import InputError
+from rollmill.core.generation import Segment
 from rollmill.core.records import Credit, Grade, Leaf, Node, Pair, Prompt, Sample, TaskScore, sample_id
 from rollmill.core.task import Task
 from rollmill.rollout.stored import Shard

@@ -10,8 +10,7 @@ import msgspec
 
 from rollmill.core.config import Config
 from rollmill.core.config.models import Model
-from rollmill.core.episode import Episode
-from rollmill.core.generation import NO_REPLY, Completion, ModelFiles
+from rollmill.core.generation import NO_REPLY, Completion, Episode, ModelFiles
 from rollmill.core.ids import digest
 from rollmill.store.atomic import write_json
 from rollmill.store.layout import results_near

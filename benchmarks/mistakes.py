@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rollmill.core.config.grading import Grading
+from rollmill.environments.sql.connection import Execution, Query, decode_rows
 from rollmill.environments.sql.databases import locate
 from rollmill.environments.sql.executor import Executor
-from rollmill.environments.sql.messages import Execution, Query, decode_rows
 from rollmill.environments.sql.mistakes import find_mistakes
 
 LABELS = Path(__file__).with_name("mistake_labels.json")

@@ -16,8 +16,8 @@ from grading import read_pairs, timed
 from rollmill.core.config.grading import Grading
 from rollmill.environments.base import Setup
 from rollmill.environments.loader import make_environment
+from rollmill.environments.sql.connection import connect_read_only
 from rollmill.environments.sql.probes import write_altered_copy
-from rollmill.environments.sql.read_only import connect_read_only
 from rollmill.environments.sql.task import SqlTask
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from rollmill.core.config.grading import Grading
 from rollmill.core.resources import set_requested_mb
+from rollmill.environments.sql.connection import Database, Query
 from rollmill.environments.sql.executor import Executor
-from rollmill.environments.sql.messages import Database, Query
 from support.project import Project
 
 # It holds about 40 MB of text at once.

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from rollmill.environments.sql.read_only import connect_read_only
+from rollmill.environments.sql.connection import connect_read_only
 from rollmill.environments.sql.schema.structure import reading
 from support.task_files import PETS, make_database
 

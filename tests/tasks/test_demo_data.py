@@ -5,7 +5,7 @@ import pytest
 
 from rollmill.environments.base import Setup
 from rollmill.environments.loader import make_environment
-from rollmill.environments.sql.read_only import connect_read_only
+from rollmill.environments.sql.connection import connect_read_only
 from support.task_files import make_database, prepare
 
 DEMO = Path(__file__).resolve().parents[2] / "demo"

@@ -6,7 +6,7 @@ import pytest
 
 from rollmill.core.config.data import SchemaText
 from rollmill.core.errors import InputError
-from rollmill.environments.sql.read_only import connect_read_only
+from rollmill.environments.sql.connection import connect_read_only
 from rollmill.environments.sql.schema import structure
 from rollmill.environments.sql.schema.descriptions import Descriptions
 from rollmill.environments.sql.schema.text import estimate_tokens, with_schema_text

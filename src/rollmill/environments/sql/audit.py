@@ -13,10 +13,10 @@ from typing import NamedTuple
 from rollmill.core.config.grading import Grading
 from rollmill.core.errors import InputError
 from rollmill.core.task import TRAIN_SPLIT, Shown
+from rollmill.environments.sql.connection import Cell, Database, Execution, Query, decode_rows
 from rollmill.environments.sql.databases import content_digests, locate, suite_files
 from rollmill.environments.sql.executor import Executor, UnreadableDatabaseError
 from rollmill.environments.sql.grader import chunks, graded_text, grading_of
-from rollmill.environments.sql.messages import Cell, Database, Execution, Query, decode_rows
 from rollmill.environments.sql.preview import PreviewStyle, describe
 from rollmill.environments.sql.rules import summarise
 from rollmill.environments.sql.schema.structure import names_in

@@ -6,8 +6,7 @@ from pathlib import Path
 from rollmill.core.errors import InputError
 from rollmill.core.ids import digest
 from rollmill.core.progress import say
-from rollmill.environments.sql.messages import Database
-from rollmill.environments.sql.read_only import database_files
+from rollmill.environments.sql.connection import Database, database_files
 from rollmill.store.digests import remembered_digest
 
 

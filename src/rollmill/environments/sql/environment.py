@@ -19,12 +19,12 @@ from rollmill.core.task import Shown, Task
 from rollmill.environments.base import Environment, Outcome, Session, Step, TaskRow
 from rollmill.environments.sql import rows as reading
 from rollmill.environments.sql.audit import Overlap, audit
+from rollmill.environments.sql.connection import Database, Query
 from rollmill.environments.sql.databases import content_digests, locate, mention_unused_suites
 from rollmill.environments.sql.executor import SQLITE_VERSION, Executor
 from rollmill.environments.sql.extraction import final_sql, first_sql, submitted_sql
 from rollmill.environments.sql.grader import Attempt, grade, grading_of, open_probes, suite_of
 from rollmill.environments.sql.lexer import one_line
-from rollmill.environments.sql.messages import Database, Query
 from rollmill.environments.sql.preview import describe
 from rollmill.environments.sql.ready_prompts import ReadyPrompts, local_prompt_files
 from rollmill.environments.sql.task import SqlTask

@@ -23,7 +23,7 @@ from rollmill.core.records import Status
 from rollmill.core.resources import requested_mb
 from rollmill.environments.memo import Memo
 from rollmill.environments.sql import rules
-from rollmill.environments.sql.messages import (
+from rollmill.environments.sql.connection import (
     Database,
     Execution,
     Limits,

@@ -13,9 +13,9 @@ from rollmill.core.config.grading import Grading, Rule, stored_grading
 from rollmill.core.progress import Progress
 from rollmill.environments.base import Outcome
 from rollmill.environments.sql import rules
+from rollmill.environments.sql.connection import Database, Query, QueryPair, RuleName, Score
 from rollmill.environments.sql.databases import locate, suite_files
 from rollmill.environments.sql.executor import SQLITE_VERSION, Executor, ScoredPair, compare
-from rollmill.environments.sql.messages import Database, Query, QueryPair, RuleName, Score
 from rollmill.environments.sql.preview import describe
 from rollmill.environments.sql.schema.structure import column_names, tables_in
 from rollmill.environments.sql.task import SqlTask

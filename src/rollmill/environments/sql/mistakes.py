@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sqlglot import exp
 
-from rollmill.environments.sql.messages import Cell, Execution, ResultRow, RuleName, decode_rows
+from rollmill.environments.sql.connection import Cell, Execution, ResultRow, RuleName, decode_rows
 from rollmill.environments.sql.syntax import parse
 
 # What a query reads, tests, computes and returns, with aliases, case and quoting resolved.

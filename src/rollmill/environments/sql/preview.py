@@ -8,8 +8,8 @@ from typing import Literal
 
 import msgspec
 
+from rollmill.environments.sql.connection import Cell, Database, Execution, Query, decode_rows
 from rollmill.environments.sql.lexer import tokens
-from rollmill.environments.sql.messages import Cell, Database, Execution, Query, decode_rows
 from rollmill.environments.sql.rules import SHOWN_CELL_LENGTH, TAIL_ROWS
 from rollmill.environments.sql.schema.credentials import credential_columns
 from rollmill.environments.sql.schema.structure import quoted, read_tables, reading, skipping_unusable

@@ -21,9 +21,9 @@ from msgspec.structs import replace
 from sqlglot import exp
 
 from rollmill.core.ids import digest, number
+from rollmill.environments.sql.connection import Cell, Database, Execution, QueryPair, ResultRow, decode_rows
 from rollmill.environments.sql.databases import locate
 from rollmill.environments.sql.executor import Executor, ScoredPair, compare
-from rollmill.environments.sql.messages import Cell, Database, Execution, QueryPair, ResultRow, decode_rows
 from rollmill.environments.sql.schema.credentials import credential_columns
 from rollmill.environments.sql.schema.structure import (
     ForeignKey,

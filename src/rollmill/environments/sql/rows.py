@@ -18,8 +18,8 @@ from typing import Any
 from rollmill.core.config.data import DataSource
 from rollmill.core.config.grading import Rule
 from rollmill.core.errors import ConfigError
+from rollmill.environments.sql.connection import database_files
 from rollmill.environments.sql.databases import suite_files
-from rollmill.environments.sql.read_only import database_files
 from rollmill.environments.sql.schema.descriptions import description_files
 from rollmill.environments.sql.schema.structure import names_in
 from rollmill.environments.sql.task import SqlTask

@@ -10,8 +10,8 @@ import msgspec
 
 from rollmill.core.ids import digest
 from rollmill.environments.sql import standard
+from rollmill.environments.sql.connection import Cell, Execution, ResultRow, RuleName, Score, decode_rows
 from rollmill.environments.sql.lexer import tokens
-from rollmill.environments.sql.messages import Cell, Execution, ResultRow, RuleName, Score, decode_rows
 from rollmill.environments.sql.standard import SearchTooLongError, match_in_any_order, match_in_order
 
 RIGHT, WRONG = Score(1.0, True), Score(0.0, False)

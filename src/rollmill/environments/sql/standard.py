@@ -11,8 +11,8 @@ from functools import lru_cache
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
+from rollmill.environments.sql.connection import Cell, ResultRow
 from rollmill.environments.sql.lexer import tokens
-from rollmill.environments.sql.messages import Cell, ResultRow
 
 ROWS_PAST_LIMIT = 1000  # that are searched for ties
 MOST_ARRANGEMENTS = 24  # of columns that fit the same tied rows

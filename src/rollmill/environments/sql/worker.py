@@ -14,19 +14,20 @@ from typing import TypeVar
 import msgspec
 
 from rollmill.environments.sql import rules
-from rollmill.environments.sql.connection import ReadOnlyConnection, lenient_text
-from rollmill.environments.sql.lexer import tokens
-from rollmill.environments.sql.messages import (
+from rollmill.environments.sql.connection import (
     Database,
     Execution,
     Limits,
     Query,
     QueryPair,
+    ReadOnlyConnection,
     ResultRow,
     Unreadable,
     WorkerReply,
     WorkerRequest,
+    lenient_text,
 )
+from rollmill.environments.sql.lexer import tokens
 from rollmill.environments.sql.rules import summarise
 from rollmill.environments.workers import Channel
 

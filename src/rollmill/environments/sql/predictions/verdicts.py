@@ -16,10 +16,10 @@ from rollmill.core.config.grading import Grading
 from rollmill.core.errors import InputError
 from rollmill.core.records import Status
 from rollmill.environments.sql.audit import gold_exclusion, open_databases
+from rollmill.environments.sql.connection import Query
 from rollmill.environments.sql.databases import mention_unused_suites
 from rollmill.environments.sql.executor import SQLITE_VERSION, Executor
 from rollmill.environments.sql.grader import HARD_CODED, Attempt, grade, graded_text, open_probes, suite_of
-from rollmill.environments.sql.messages import Query
 from rollmill.environments.sql.predictions.reading import Prediction
 from rollmill.store.atomic import replacing
 

@@ -4,7 +4,7 @@ import re
 import sqlite3
 from collections.abc import Iterator, Sequence
 
-from rollmill.environments.sql.messages import Cell
+from rollmill.environments.sql.connection import Cell
 from rollmill.environments.sql.schema.structure import Table, quoted, skipping_unusable
 
 SAMPLED_ROWS, SAMPLED_CHARACTERS = 200, 200

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 
 from rollmill.core.errors import InputError
-from rollmill.environments.sql.read_only import connect_read_only
+from rollmill.environments.sql.connection import connect_read_only
 
 
 @dataclass(frozen=True, slots=True)

@@ -122,7 +122,7 @@ def test_columns_that_older_tables_lack_get_their_defaults(worked, moved, summar
 
 
 def test_replies_that_are_longer_together_than_the_memory_limit_are_all_copied(moved, monkeypatch):
-    monkeypatch.setattr("rollmill.report.catalog.MEMORY_LIMIT", "80MB")
+    monkeypatch.setattr("rollmill.report.catalog.WRITING_BYTES", 80_000_000)
     monkeypatch.setattr("rollmill.report.catalog.ROW_GROUP_BYTES", 8_000_000)
     paths = moved.output.glob("round0/dev/stages/planner/samples/*")
     path, sample = next((path, sample) for path in paths for sample in read_rows(path, Sample))

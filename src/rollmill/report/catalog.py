@@ -31,8 +31,10 @@ from rollmill.store.tables import FORMAT_VERSION, open_table, refuse_newer, sche
 
 Connection = duckdb.DuckDBPyConnection
 
-# DuckDB spills to disk past this. It leaves room under 800 MB for what DuckDB does not count.
-MEMORY_LIMIT = "300MB"
+# DuckDB spills to disk past these. They leave room under 800 MB for what it does not count.
+WRITING_BYTES, READING_BYTES = 300_000_000, 400_000_000
+# Not all of a join can spill, so past two million nodes a reader gets more, rather than fail.
+NODE_BYTES = 200
 # A writer holds a whole row group in memory, and rows of text are wide. DuckDB allows no fewer.
 ROW_GROUP_ROWS = 2048
 # Where even so few would be larger than this, a checkpoint ends the group early.
@@ -96,6 +98,7 @@ def write_catalog(
     tasks, output = tasks or layout.tasks, output or layout.catalog
     try:
         with replacing(output) as scratch, _connect(threads) as connection:
+            connection.execute(f"SET memory_limit = '{WRITING_BYTES}B'")
             # The system's temporary folder may itself be memory. DuckDB makes and removes this one.
             connection.execute(f"SET temp_directory = {literal(f'{output.absolute()}.tmp')}")
             options = f"TYPE duckdb, ROW_GROUP_SIZE {ROW_GROUP_ROWS}, STORAGE_VERSION 'v1.2.0'"
@@ -220,6 +223,8 @@ def open_catalog(output: Path, threads: int = 1, *, path: Path | None = None) ->
             connection.execute(f"ATTACH {literal(path.absolute())} AS results (TYPE duckdb, READ_ONLY)")
             ((found,),) = connection.execute("USE results; SELECT format FROM run").fetchall()
             refuse_newer(path, found)
+            ((nodes,),) = connection.execute("SELECT count(*) FROM nodes").fetchall()
+            connection.execute(f"SET memory_limit = '{max(READING_BYTES, NODE_BYTES * nodes)}B'")
             _bring_up_to_date(connection)
         except duckdb.Error as error:
             raise InputError(f"{path} cannot be read: {error}") from None
@@ -353,11 +358,10 @@ def stored_files(connection: Connection, output: Path, table: str) -> dict[str, 
 
 @contextmanager
 def _connect(threads: int) -> Iterator[Connection]:
-    """An empty session that keeps to the memory limit and downloads nothing."""
+    """An empty session that spills to a folder of its own and downloads nothing."""
     with tempfile.TemporaryDirectory(prefix="rollmill-") as spill:
         settings: dict[str, Any] = {
             "threads": threads,
-            "memory_limit": MEMORY_LIMIT,
             "temp_directory": spill,
             "autoinstall_known_extensions": False,
         }

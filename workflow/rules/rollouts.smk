@@ -17,7 +17,9 @@ rule generate:
     params:
         stages=lambda wildcards: dag.stages_of(wildcards),
         settings=lambda wildcards: dag.triggers.generate(wildcards.tree, dag.grown(wildcards)),
-        context=lambda wildcards: dag.context_marks(wildcards),
+        context=lambda wildcards: dag.triggers.contexts(
+            wildcards.tree, dag.stages_of(wildcards), wildcards.shard
+        ),
     script:
         "../scripts/generate.py"
 

@@ -15,7 +15,6 @@ from rollmill.core.errors import exit_on_error
 from rollmill.core.ids import digest
 from rollmill.core.plan import Plan, Tree
 from rollmill.dag import workflow_folder
-from rollmill.dag.contexts import context_mark
 from rollmill.dag.triggers import Triggers
 from rollmill.engines.gpus import SHARED_CAPACITY, place_on_gpus
 from rollmill.environments.loader import Environments
@@ -98,9 +97,6 @@ class Dag:
             marker.parent.mkdir(parents=True, exist_ok=True)
             marker.touch()
         return marker
-
-    def context_marks(self, job: Mapping[str, str]) -> list[str]:
-        return [context_mark(self.layout, job["tree"], name, job["shard"]) for name in self.stages_of(job)]
 
     def to_generate(self, job: Mapping[str, str]) -> list[Path]:
         """The models, and the tree that earlier jobs have grown."""

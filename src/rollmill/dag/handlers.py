@@ -23,9 +23,9 @@ from rollmill.core.ids import digest
 from rollmill.core.plan import Plan
 from rollmill.core.progress import say
 from rollmill.dag import DISPLAY_IS_WANTED, PACKAGE, PARENT, patches, slurm
-from rollmill.dag.contexts import notice_raised_contexts
 from rollmill.dag.files import Dag
 from rollmill.dag.preflight import check_inputs, check_machine
+from rollmill.dag.triggers import notice_raised_contexts
 from rollmill.dag.watch import Hush, Watch, settle_last_run
 from rollmill.engines.fetching import fetch_template
 from rollmill.exports.paths import MANIFEST

@@ -6,10 +6,12 @@ that the job itself reads, though: an earlier job's rerun is forgotten if that j
 """
 
 import stat
+import uuid
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
+from pathlib import Path
 
 from pydantic import BaseModel
 
@@ -19,10 +21,13 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.errors import exit_on_error
 from rollmill.core.ids import digest, stat_digest
 from rollmill.core.plan import Plan
+from rollmill.core.progress import say
 from rollmill.engines.fetching import watched_files
+from rollmill.engines.pool import known_context_length
 from rollmill.environments.loader import Environments
 from rollmill.environments.reading import referenced_files
 from rollmill.prompts.templates import template_source
+from rollmill.store.atomic import write_text
 from rollmill.store.layout import Layout
 
 _SAMPLING = {"temperature", "top_p", "top_k", "max_tokens", "stop", "max_episode_tokens", "max_episode_s"}
@@ -120,6 +125,11 @@ class Triggers:
     def generate(self, tree: str, stages: Sequence[Stage]) -> str:
         return digest([(self._prompts(each), self._samples(tree, each, stages)) for each in stages])
 
+    def contexts(self, tree: str, names: Sequence[str], shard: str) -> list[str]:
+        """The marks that `notice_raised_contexts` leaves."""
+        marks = (_mark(Layout(self._config.output).context_limit(tree, name, shard)) for name in names)
+        return [mark.read_bytes().hex() if mark.exists() else "" for mark in marks]
+
     def _prompts(self, stage: Stage) -> str:
         above = [_dump(each, {"name", "section", "subtrees"}) for each in ancestors(self._config, stage)]
         return digest(
@@ -197,3 +207,38 @@ class Triggers:
 
 def _dump(section: BaseModel, keys: Set[str]) -> object:
     return section.model_dump(mode="json", include=set(keys))
+
+
+def notice_raised_contexts(plan: Plan) -> None:
+    """Reruns a generate job when its server's context has been raised, which no setting or file shows.
+
+    The job notes the context length that truncated its rows, and only then is the server asked. Once its
+    length is larger, the note gives way to a new mark, which stays, so that the next run has nothing to do.
+    """
+    config, layout = plan.config, Layout(plan.config.output)
+    for name, model in config.models.items():
+        notes = [
+            path
+            for stage in config.stages
+            if stage.model == name and model.engine == "server"
+            for tree in plan.trees
+            for shard in range(config.shards)
+            if (path := layout.context_limit(tree.name, stage.name, shard)).exists()
+        ]
+        length = (notes and known_context_length(model)) or 0
+        if stale := [path for path in notes if length > _noted_length(path)]:
+            say(f"models.{name}: the context is larger now, so the rows that it cut will be drawn again.")
+        for path in stale:
+            write_text(_mark(path), uuid.uuid4().hex)
+            path.unlink(missing_ok=True)
+
+
+def _noted_length(note: Path) -> int:
+    try:
+        return int(note.read_bytes())
+    except ValueError:
+        return 0  # the job writes it anew
+
+
+def _mark(note: Path) -> Path:
+    return note.with_suffix(".moved")

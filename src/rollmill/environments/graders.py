@@ -154,10 +154,8 @@ class _InWorkers:
             folder=definition.folder if Path(definition.folder).is_dir() else None,
         )
         self._pool = Pool[_Request | None, Any](program, setup.jobs)
-        self._is_cached, self.memo = (
-            bool(setup.cache),
-            Memo(setup.cache, "grades", name, Graded, REMEMBERED_BYTES),
-        )
+        self._is_cached = bool(setup.cache)
+        self.memo = Memo(setup.cache, "grades", name, Graded, REMEMBERED_BYTES)
         self._loaded: _Loaded | None = None
         self._loading = threading.Lock()
 

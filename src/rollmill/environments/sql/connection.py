@@ -7,6 +7,7 @@ import os
 import re
 import sqlite3
 from contextlib import suppress
+from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -118,7 +119,7 @@ def _options(file: str, unchanging: bool) -> str:
 
 def _is_in_wal_mode(file: str) -> bool:
     try:
-        with open(file, "rb") as stream:  # noqa: PTH123
+        with Path(file).open("rb") as stream:
             return stream.read(_WAL_MARK_OFFSET + 1)[_WAL_MARK_OFFSET:] == b"\x02"
     except OSError:
         return False
@@ -126,7 +127,7 @@ def _is_in_wal_mode(file: str) -> bool:
 
 def _has_content(path: str) -> bool:
     try:
-        return os.stat(path).st_size > 0  # noqa: PTH116
+        return Path(path).stat().st_size > 0
     except OSError:
         return False
 

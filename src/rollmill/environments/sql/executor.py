@@ -71,10 +71,8 @@ class Executor:
         job_mb = requested_mb()
         self.workers = max(min(jobs, _workers_that_fit(grading.memory_mb, job_mb)) if job_mb else jobs, 1)
         self._pool = Pool[WorkerRequest, WorkerReply](program, self.workers)
-        self._is_cached, self._memo = (
-            bool(cache),
-            Memo(cache, "executions", "sqlite", Execution, REMEMBERED_BYTES),
-        )
+        self._is_cached = bool(cache)
+        self._memo = Memo(cache, "executions", "sqlite", Execution, REMEMBERED_BYTES)
 
     def run(
         self,

@@ -15,8 +15,8 @@ from rollmill.core.config import parse_config
 from rollmill.core.config.references import advice
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import ConfigError, FaultyTasksError
-from rollmill.exports.evidence import is_found, spread
-from rollmill.rollout.credit import Sequels
+from rollmill.exports.pairs import is_found, spread
+from rollmill.rollout.credit import Descendants
 from rollmill.rollout.duel import duel_for, luck
 from rollmill.rollout.estimate import estimate
 from support.cast import by_seed, pipeline, spent
@@ -404,5 +404,5 @@ def test_plans_that_share_a_group_of_critiques_do_not_wish_for_ever(tmp_path):
 
 
 def test_the_test_for_a_signal_does_not_depend_on_the_scale_of_the_rewards():
-    members = [Sequels([stars] * 2, 2, 2, Stage(name="fixer", model="m", prompt="p")) for stars in (1, 5)]
+    members = [Descendants([stars] * 2, 2, 2, Stage(name="fixer", model="m", prompt="p")) for stars in (1, 5)]
     assert spread(members) == 8

@@ -1,16 +1,28 @@
-"""Builds every pair set of a shard, and counts what tells how far to trust each."""
+"""Builds a pair set, and counts what tells how far to trust it.
 
+A selector's pairs come from sets of candidates: one right answer among wrong ones. For pairs by value, the
+counts say whether samples truly differ in what follows them, and how many pairs luck alone would give.
+"""
+
+import math
+import random
 import typing
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import NormalDist, fmean, variance
 
 from rollmill.core.config.stages import PairSet
+from rollmill.core.ids import number
 from rollmill.core.records import Leaf, Pair, PairYield
-from rollmill.exports.evidence import distinct_sequels, noise, pairs_by_luck, spread
-from rollmill.exports.lineups import lineups
-from rollmill.rollout.credit import DIGITS, Ledger
+from rollmill.rollout.credit import DIGITS, CreditAssignment, Descendants
+from rollmill.rollout.duel import luck_after_a_lead
 from rollmill.rollout.groups import ScoredSample, choose_pairs, contest, groups_of, margin, needs_duel
+from rollmill.rollout.knockout import Entrant, shuffled
+
+SHUFFLES = 3
+FALSE_ALARMS = 0.04  # the share of runs without any effect in which one may be found
+MOST_CANDIDATES = 5
 
 
 class PairBuilder:
@@ -18,21 +30,23 @@ class PairBuilder:
         self.rules, self._seed = rules, seed
         self._counts: dict[str, float] = Counter()  # type: ignore[assignment]
 
-    def pairs_of(self, ledger: Ledger) -> list[Pair]:
-        if ledger.tree.selector and ledger.tree.selector.name == self.rules.stage:
-            return self._from_lineups(ledger)
+    def pairs_of(self, assignment: CreditAssignment) -> list[Pair]:
+        if assignment.tree.selector and assignment.tree.selector.name == self.rules.stage:
+            return self._from_candidate_sets(assignment)
         found = []
-        groups, leaves = groups_of(ledger, self.rules), {leaf.path: leaf for leaf in ledger.leaves}
+        groups, leaves = groups_of(assignment, self.rules), {leaf.path: leaf for leaf in assignment.leaves}
         for group in groups:
             signal = len({each.score for each in group}) > 1
-            pairs, draws = self._choose(ledger, group)
+            pairs, draws = self._choose(assignment, group)
             signal |= bool(pairs)  # a duel reads other draws than the first values do
             self._count(groups=1, groups_without_signal=not signal, groups_with_pairs=bool(pairs))
             for chosen, rejected in pairs:
                 single_leaf = self.rules.signal == "reward" or (
                     draws is None and _hangs_on_one_answer(chosen, rejected, leaves)
                 )
-                found.append(replace(self._pair(ledger, chosen, rejected, draws), single_leaf=single_leaf))
+                found.append(
+                    replace(self._pair(assignment, chosen, rejected, draws), single_leaf=single_leaf)
+                )
                 self._count(
                     pairs=1,
                     chosen_longer=len(chosen.text) > len(rejected.text),
@@ -43,9 +57,9 @@ class PairBuilder:
                     inverted=bool(rejected.grade.correct and not chosen.grade.correct),
                     cross_prompt=found[-1].cross_prompt,
                 )
-        self._count_cost(ledger)
+        self._count_cost(assignment)
         if self.rules.signal == "value":
-            self._count_evidence(ledger, groups)
+            self._count_evidence(assignment, groups)
         return found
 
     def pair_yield(self) -> PairYield:
@@ -54,10 +68,10 @@ class PairBuilder:
             pair_set=self.rules.name, **{name: kind(self._counts[name]) for name, kind in kinds.items()}
         )
 
-    def _from_lineups(self, ledger: Ledger) -> list[Pair]:
+    def _from_candidate_sets(self, assignment: CreditAssignment) -> list[Pair]:
         """A selector's group is its task's candidates, and each side of a pair is the number of one."""
-        found = list(lineups(ledger, self.rules.max_per_group, self._seed))
-        signal = len({each.grade.correct for each in ledger.entrants}) > 1
+        found = list(candidate_sets(assignment, self.rules.max_per_group, self._seed))
+        signal = len({each.grade.correct for each in assignment.entrants}) > 1
         self._count(groups=1, groups_without_signal=not signal, groups_with_pairs=bool(found))
         self._count(
             **dict.fromkeys(("pairs", "same_length", "chosen_characters", "rejected_characters"), len(found))
@@ -65,7 +79,7 @@ class PairBuilder:
         return [
             Pair(
                 pair_set=self.rules.name,
-                task_id=ledger.tree.task.task_id,
+                task_id=assignment.tree.task.task_id,
                 stage=self.rules.stage,
                 group_id=each.right.grade.group_id,
                 chosen_id=each.right.sample_id,
@@ -84,22 +98,24 @@ class PairBuilder:
         ]
 
     def _choose(
-        self, ledger: Ledger, group: Sequence[ScoredSample]
+        self, assignment: CreditAssignment, group: Sequence[ScoredSample]
     ) -> tuple[list[tuple[ScoredSample, ScoredSample]], int | None]:
         """The pairs and, for a duel, the draws that settled it."""
-        if not needs_duel(ledger, group, self.rules):
+        if not needs_duel(assignment, group, self.rules):
             return choose_pairs(group, self.rules, self._seed), None
-        found = contest(ledger, group, self.rules)
+        found = contest(assignment, group, self.rules)
         if not found or found.state != "settled" or margin(*found.sides) < self.rules.min_margin:
             return [], None
         return [found.sides], found.draws
 
-    def _pair(self, ledger: Ledger, chosen: ScoredSample, rejected: ScoredSample, draws: int | None) -> Pair:
+    def _pair(
+        self, assignment: CreditAssignment, chosen: ScoredSample, rejected: ScoredSample, draws: int | None
+    ) -> Pair:
         def evidence(side: ScoredSample) -> list[float]:
             if self.rules.signal == "reward":
                 return [side.score]
-            sequels = ledger.sequels(side.sample.sample_id)
-            return sequels.values[: draws or sequels.first]
+            descendants = assignment.descendants(side.sample.sample_id)
+            return descendants.values[: draws or descendants.first]
 
         won, lost = evidence(chosen), evidence(rejected)
         return Pair(
@@ -122,24 +138,24 @@ class PairBuilder:
             longer_by=len(chosen.text) - len(rejected.text),
         )
 
-    def _count_cost(self, ledger: Ledger) -> None:
-        names = [stage.name for stage in ledger.tree.stages]
+    def _count_cost(self, assignment: CreditAssignment) -> None:
+        names = [stage.name for stage in assignment.tree.stages]
         depth = names.index(self.rules.stage) if self.rules.stage in names else len(names)
         needed = names[depth : None if self.rules.signal == "value" else depth + 1]
-        samples = [sample for sample in ledger.tree.samples.values() if sample.stage in needed]
+        samples = [sample for sample in assignment.tree.samples.values() if sample.stage in needed]
         self._count(samples=len(samples), tokens=sum(sample.completion_tokens or 0 for sample in samples))
 
-    def _count_evidence(self, ledger: Ledger, groups: Sequence[Sequence[ScoredSample]]) -> None:
+    def _count_evidence(self, assignment: CreditAssignment, groups: Sequence[Sequence[ScoredSample]]) -> None:
         total = 0.0
         for group in groups:
-            members = distinct_sequels(ledger, group)
+            members = _distinct_descendants(assignment, group)
             found, certain = spread(members), {each.values[0] for each in members if not each.stage}
             total += found or 0
             self._count(
                 tested_groups=found is not None,
                 noise=0 if found is None else noise(members),
                 certain_differences=len(certain) > 1,
-                chance_pairs=pairs_by_luck(ledger, group, self.rules),
+                chance_pairs=_pairs_by_luck(assignment, group, self.rules),
             )
         self._count(spread=total, spread_squares=total**2, spread_tasks=round(total, 9) != 0)
 
@@ -158,3 +174,112 @@ def _hangs_on_one_answer(chosen: ScoredSample, rejected: ScoredSample, leaves: M
             leverage[leaf.final_id, leaf.reward] += sign * leaf.weight / total
     shifts = (share * (reward if share > 0 else reward - 1) for (_, reward), share in leverage.items())
     return round(max(shifts, default=0), DIGITS - 2) >= round(margin(chosen, rejected), DIGITS - 2)
+
+
+@dataclass(frozen=True, slots=True)
+class CandidateSet:
+    shown: list[Entrant]
+    right: Entrant
+    rival: Entrant  # the wrong one with the most votes
+
+    @property
+    def margin(self) -> float:
+        return round((self.right.grade.reward or 0.0) - (self.rival.grade.reward or 0.0), DIGITS)
+
+    def reply(self, entrant: Entrant) -> str:
+        return str(self.shown.index(entrant) + 1)
+
+
+def candidate_sets(assignment: CreditAssignment, sets: int, seed: int) -> Iterator[CandidateSet]:
+    """Up to `sets` sets of candidates, each of another size, and each in all of its rotations.
+
+    So the right one stands in every position equally often, and so does its rival.
+    """
+    rights = [each for each in assignment.entrants if each.grade.correct and not each.grade.flags]
+    wrongs = [each for each in assignment.entrants if not each.grade.correct]
+    sizes = range(2, min(len(wrongs) + 1, MOST_CANDIDATES) + 1) if rights else ()
+    for size in sorted(sizes, key=lambda each: number(seed, assignment.tree.task.task_id, each))[:sets]:
+        right = shuffled(rights, seed, "right", size)[0]
+        others = shuffled(wrongs, seed, "wrong", size)[: size - 1]
+        order = shuffled([right, *others], seed, "order", size)
+        for turn in range(size):
+            yield CandidateSet(order[turn:] + order[:turn], right, max(others, key=lambda each: each.votes))
+
+
+def _distinct_descendants(assignment: CreditAssignment, group: Sequence[ScoredSample]) -> list[Descendants]:
+    """Of the first `k` members. Those that lead to the same prompts share their luck, and count once."""
+    members = {
+        assignment.endings(each.sample.sample_id): each.sample for each in group if not each.sample.extra
+    }
+    return [assignment.descendants(sample.sample_id) for sample in members.values()]
+
+
+def spread(members: Sequence[Descendants]) -> float | None:
+    """An unbiased estimate of the variance of the members' true values, so 0 on average where none differs.
+
+    It asks whether a member that is ahead in one draw is also ahead in another. None without two draws.
+    """
+    draws = min((each.first for each in members if each.stage), default=2)
+    if len(members) < 2 or draws < 2:
+        return None
+    table = [each.head(draws) for each in members]
+    means = [fmean(column) for column in zip(*table, strict=True)]
+    ahead = [[value - mean for value, mean in zip(row, means, strict=True)] for row in table]
+    agreement = sum(sum(row) ** 2 - sum(each**2 for each in row) for row in ahead)
+    return round(agreement / (draws * (draws - 1) * (len(members) - 1)), 12)
+
+
+def noise(members: Sequence[Descendants]) -> float:
+    """The variance of one draw around its own member's true value. With `spread`, it makes up all of it."""
+    return fmean(variance(each.values[: each.first]) if each.first > 1 else 0.0 for each in members)
+
+
+def is_found(total: float, squares: float, tasks: int, tests: int) -> bool:
+    """From the sum of each task's `spread`, their squares, and the number that are not 0.
+
+    Tasks are independent, so this is a one-sided test of their mean. `tests` share the allowed false alarms.
+    """
+    if not tasks:
+        return False
+    return total / math.sqrt(squares) - 1 / math.sqrt(tasks) > NormalDist().inv_cdf(1 - FALSE_ALARMS / tests)
+
+
+def beats_luck(pairs: int, chance_pairs: float) -> bool:
+    """Whether duels were settled far more often than by luck, even if that was underestimated by half."""
+    expected = 2 * chance_pairs + 1
+    return pairs > expected + 3 * math.sqrt(expected)
+
+
+def is_noise(rules: PairSet, pairs: int, chance_pairs: float) -> bool:
+    """Whether a set that wants sure pairs has no more than luck may give. It then exports none."""
+    return bool(rules.confidence) and 0 < pairs <= chance_pairs + 3 * math.sqrt(chance_pairs)
+
+
+def _pairs_by_luck(assignment: CreditAssignment, group: Sequence[ScoredSample], rules: PairSet) -> float:
+    """How many pairs this group would give on average if its draws had nothing to do with its members."""
+    endings = [assignment.endings(each.sample.sample_id) for each in group]
+    descendants = {
+        ending: assignment.descendants(each.sample.sample_id)
+        for ending, each in zip(endings, group, strict=True)
+    }
+    pool = [value for each in descendants.values() if each.stage for value in each.values[: each.first]]
+    if not pool or len({*pool, *(each.score for each in group)}) == 1:
+        return 0.0
+    if rules.confidence:
+        found = contest(assignment, group, rules)
+        if not (found and found.duel):
+            return 0.0
+        ahead, behind = (sum(side.head(found.duel.first)) for side in found.descendants)
+        low, high = min(0, *pool), max(1, *pool)
+        rate = min(max(round((fmean(pool) - low) / (high - low), 1), 0.1), 0.9)
+        return luck_after_a_lead(found.duel, rate) if ahead > behind else 0.0
+    chance, pairs = random.Random(number(group[0].sample.group_id)), 0
+    for _ in range(SHUFFLES):
+        dealt = iter(chance.sample(pool, len(pool)))
+        scores = {
+            ending: round(fmean(next(dealt) for _ in range(each.first)), 12) if each.stage else each.values[0]
+            for ending, each in descendants.items()
+        }
+        shuffled = [replace(each, score=scores[ending]) for ending, each in zip(endings, group, strict=True)]
+        pairs += len(choose_pairs(shuffled, rules, seed=0))
+    return pairs / SHUFFLES

@@ -14,20 +14,18 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.generation import Message, Segment
 from rollmill.core.plan import Tree
 from rollmill.core.records import Credit, Grade, Prompt, Sample, is_repeated
-from rollmill.core.soundness import deserves_approval, misjudges
+from rollmill.core.soundness import advantages, deserves_approval, misjudges
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.loader import Environments
 from rollmill.environments.user_code import blaming
-from rollmill.exports.advantages import advantages
-from rollmill.exports.evidence import is_noise
-from rollmill.exports.lineups import lineups
+from rollmill.exports.pairs import candidate_sets, is_noise
 from rollmill.exports.tokens import EPISODE_COLUMNS, IGNORED_LABEL, SIDES, packed_pair
 from rollmill.prompts.conversation import messages_of
 from rollmill.prompts.renderer import CHAT_FORMATS, Renderer
 from rollmill.prompts.replies import open_thought, parse_reply
 from rollmill.prompts.templates import StageTemplate, choice_variables
 from rollmill.prompts.tools import EARLIER_THOUGHT, REASONING_FIELDS, Json, reasoning_of
-from rollmill.rollout.credit import Ledger
+from rollmill.rollout.credit import CreditAssignment
 from rollmill.rollout.groups import ScoredSample, group_rewards, is_mixed
 from rollmill.rollout.render import opening_messages, opening_stage
 from rollmill.rollout.replay import as_sampled
@@ -58,7 +56,7 @@ class Group:
 
 @dataclass(frozen=True)
 class RowSource:
-    """What one file's rows are made from. It hands out only tasks that may be trained on."""
+    """What one file's rows are made from."""
 
     config: Config
     tree: Tree | None  # None for rows that need no sampling, and so have no model's files
@@ -75,7 +73,7 @@ class RowSource:
         return shards(self.config, self.tree) if self.tree else ()
 
     def groups(self) -> Iterator[Group]:
-        """Without tokens."""
+        """Those of the tasks that may be trained on, without tokens."""
         config, stage = self.config, self.stage
         answering = [above for above in ancestors(config, stage) if above.output == "answer"]
         for shard in self.shards():
@@ -311,22 +309,22 @@ def _choice_rows(source: RowSource, sets: int, *, as_pairs: bool) -> Iterator[Ex
         task = tree.task
         if not (task.trainable and stage.applies_to(task.environment, task.family)):
             continue
-        for lineup in lineups(Ledger(tree), sets, config.seed):
-            candidates = [each.candidate for each in lineup.shown]
+        for offered in candidate_sets(CreditAssignment(tree), sets, config.seed):
+            candidates = [each.candidate for each in offered.shown]
             messages = template.messages(choice_variables(task, chat_format, candidates))
             text = renderer.render(messages)
             right, wrong = (
-                as_sampled(StoredReply(lineup.reply(each)), open_thought(text))
-                for each in (lineup.right, lineup.rival)
+                as_sampled(StoredReply(offered.reply(each)), open_thought(text))
+                for each in (offered.right, offered.rival)
             )
             replies: ExportRow = {"completion": _assistant(right)}
             if as_pairs:
                 replies = {
                     "chosen": _assistant(right),
                     "rejected": _assistant(wrong),
-                    "margin": lineup.margin,
-                    "chosen_id": lineup.right.sample_id,
-                    "rejected_id": lineup.rival.sample_id,
+                    "margin": offered.margin,
+                    "chosen_id": offered.right.sample_id,
+                    "rejected_id": offered.rival.sample_id,
                 }
             yield {
                 "prompt": messages,
@@ -334,7 +332,7 @@ def _choice_rows(source: RowSource, sets: int, *, as_pairs: bool) -> Iterator[Ex
                 "task_id": task.task_id,
                 "family": task.family,
                 "stage": stage.name,
-                "candidates": [each.sample_id for each in lineup.shown],
+                "candidates": [each.sample_id for each in offered.shown],
                 "sampled_tokens": len(renderer.encode(text + right)) if renderer.has_tokenizer else None,
             }
 

@@ -13,7 +13,7 @@ from rollmill.core.records import Credit, Leaf, Pair, PairYield, Standing, TaskS
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.loader import Environments
 from rollmill.exports.pairs import PairBuilder
-from rollmill.rollout.credit import Ledger
+from rollmill.rollout.credit import CreditAssignment
 from rollmill.rollout.stored import Shard, shards
 from rollmill.rollout.tree import TaskTree, task_trees
 from rollmill.store.atomic import write_jsonl, write_text
@@ -26,18 +26,20 @@ def write_credit(config: Config, tree: Tree, *, trajectories: Path | None = None
 
     def lines(environments: Environments) -> Iterator[dict[str, object]]:
         for shard in shards(config, tree):
-            for ledger, scores in _credit_shard(shard, environments):
-                if tree.split != TRAIN_SPLIT and (answer := _final_answer(ledger.tree, scores)):
-                    answers[ledger.tree.task.task_id] = answer
-                if ledger.leaves:
-                    yield _trajectories(ledger, scores)
+            for assignment, scores in _credit_shard(shard, environments):
+                if tree.split != TRAIN_SPLIT and (answer := _final_answer(assignment.tree, scores)):
+                    answers[assignment.tree.task.task_id] = answer
+                if assignment.leaves:
+                    yield _trajectories(assignment, scores)
 
     with Environments.of(config) as environments:
         write_jsonl(trajectories or Layout(config.output).trajectories(tree.name), lines(environments))
         _write_predictions(config, tree, environments, answers)
 
 
-def _credit_shard(shard: Shard, environments: Environments) -> Iterator[tuple[Ledger, list[TaskScore]]]:
+def _credit_shard(
+    shard: Shard, environments: Environments
+) -> Iterator[tuple[CreditAssignment, list[TaskScore]]]:
     """Writes the shard's tables as its tasks pass."""
     config = shard.config
     pair_sets = config.pairs if shard.tree.split == TRAIN_SPLIT else ()
@@ -53,25 +55,25 @@ def _credit_shard(shard: Shard, environments: Environments) -> Iterator[tuple[Le
             for rules in pair_sets
         }
         for tree in task_trees(shard, config.stages):
-            ledger = Ledger(tree)
-            scores = list(ledger.scores(votes=environments[tree.task.environment].votes))
-            all_standings.add(ledger.standings.values())
-            all_leaves.add(ledger.leaves)
-            all_credit.add(ledger.credit)
+            assignment = CreditAssignment(tree)
+            scores = list(assignment.scores(votes=environments[tree.task.environment].votes))
+            all_standings.add(assignment.standings.values())
+            all_leaves.add(assignment.leaves)
+            all_credit.add(assignment.credit)
             all_scores.add(scores)
             for builder, table in all_pairs.items() if tree.task.trainable else ():
-                table.add(builder.pairs_of(ledger))
-            yield ledger, scores
+                table.add(builder.pairs_of(assignment))
+            yield assignment, scores
     for builder in all_pairs:
         write_rows(shard.pair_path(builder.rules.name, "pair_yield"), PairYield, [builder.pair_yield()])
 
 
-def _trajectories(ledger: Ledger, scores: Sequence[TaskScore]) -> dict[str, object]:
+def _trajectories(assignment: CreditAssignment, scores: Sequence[TaskScore]) -> dict[str, object]:
     """A task's line, with an entry for each leaf."""
-    tree, task = ledger.tree, ledger.tree.task
-    steps = {credit.sample_id: _step(tree, credit) for credit in ledger.credit}
+    tree, task = assignment.tree, assignment.tree.task
+    steps = {credit.sample_id: _step(tree, credit) for credit in assignment.credit}
     chosen = [score.chosen_id for score in scores if score.chosen_id]
-    paths = [leaf.path for leaf in ledger.leaves if leaf.final_id in chosen]
+    paths = [leaf.path for leaf in assignment.leaves if leaf.final_id in chosen]
     return {
         "task_id": task.task_id,
         "family": task.family,
@@ -86,7 +88,7 @@ def _trajectories(ledger: Ledger, scores: Sequence[TaskScore]) -> dict[str, obje
                 "correct": leaf.correct,
                 "steps": [steps[sample_id] for sample_id in leaf.sample_ids],
             }
-            for leaf in ledger.leaves
+            for leaf in assignment.leaves
         ],
         **({"chosen": paths[0]} if paths else {}),
     }

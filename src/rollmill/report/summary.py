@@ -12,7 +12,7 @@ from rollmill.core.config import Config
 from rollmill.core.config.stages import PairSet
 from rollmill.core.plan import Plan, Round, Tree
 from rollmill.core.task import TRAIN_SPLIT
-from rollmill.exports.evidence import beats_luck, is_found, is_noise
+from rollmill.exports.pairs import beats_luck, is_found, is_noise
 from rollmill.report.catalog import Connection, literal, open_catalog, records, statement
 from rollmill.report.figures import (
     Comparison,

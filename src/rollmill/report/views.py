@@ -12,9 +12,8 @@ from rich.text import Text
 from rich.tree import Tree
 
 from rollmill.core.generation import Message
-from rollmill.core.soundness import floored
+from rollmill.core.soundness import advantages, floored
 from rollmill.environments.loader import explain
-from rollmill.exports.advantages import advantages
 from rollmill.report.shown import ShownNode, ShownSample, ShownTask, shown_sample, shown_task
 from rollmill.report.terminal import plain_table, printable
 from rollmill.report.wording import ABSENT, capital, counted, excerpt, percent, spaced

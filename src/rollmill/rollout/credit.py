@@ -20,7 +20,7 @@ DIGITS = 12
 
 
 @dataclass(frozen=True, slots=True)
-class Sequels:
+class Descendants:
     """The independent draws below a sample. Leaves that share a parent are not independent, so each draw is
     one sample of the next stage that chance decides, with the mean reward below it."""
 
@@ -35,16 +35,15 @@ class Sequels:
         return (self.values if self.stage else self.values * count)[:count]
 
 
-class Ledger:
+class CreditAssignment:
     """What one tree, as it stands, says of its samples."""
 
     def __init__(self, tree: TaskTree) -> None:
         self.tree = tree
         self.levels: list[list[Standing]] = []
         self.standings: dict[str, Standing] = {}  # by path
-        self.places: dict[str, list[Standing]] = defaultdict(
-            list
-        )  # by sample, first those that are not extra
+        # By sample, first those that are not extra.
+        self.places: dict[str, list[Standing]] = defaultdict(list)
         self._children: dict[str | None, list[Standing]] = defaultdict(list)
         for stage, level in zip(tree.stages, tree.levels, strict=True):
             self._place(stage, list(level.values()))
@@ -70,13 +69,13 @@ class Ledger:
         known = [value for value in values if value is not None]
         return round(fmean(known), DIGITS) if known else None
 
-    def sequels(self, sample_id: str) -> Sequels:
+    def descendants(self, sample_id: str) -> Descendants:
         node = self.places[sample_id][0]
         while first := self._first_children(node):
             if any(map(self._is_chancy, first)):
                 return self._draws(first)
             node = first[0]  # skipped, or greedy
-        return Sequels([self._values[node.path]])
+        return Descendants([self._values[node.path]])
 
     def endings(self, sample_id: str) -> tuple[str | None, ...]:
         """The final answers below a sample. Samples that lead to the same prompts have the same."""
@@ -218,7 +217,7 @@ class Ledger:
         sample = self.tree.samples[own_id]
         return self.places[sample_id(sample.group_id, 0) if sample.extra else own_id][0].draft_id
 
-    def _draws(self, first: list[Standing]) -> Sequels:
+    def _draws(self, first: list[Standing]) -> Descendants:
         """One that repeats a prompt or a greedy reply, and so the luck, of an earlier one is passed over."""
         stage = self.tree.stages[first[0].path.count(".")]
         chancy = (index for index in range(stage.k, stage.most_draws) if stage.sampling(index).temperature)
@@ -236,7 +235,7 @@ class Ledger:
                 values.append(self._values[node.path])
                 independent += at < len(first)
         following = extra_node(first[0], missing) if missing else None
-        return Sequels(values, independent, len(first) + len(paths), stage, following)
+        return Descendants(values, independent, len(first) + len(paths), stage, following)
 
     def _subtree(self, node: Standing) -> list[Standing]:
         nodes = [node]

@@ -15,7 +15,7 @@ from rollmill.core.config.stages import PairSet, Stage
 from rollmill.core.ids import number
 from rollmill.core.plan import Plan, Tree
 from rollmill.core.records import Node, Sample
-from rollmill.rollout.credit import Ledger
+from rollmill.rollout.credit import CreditAssignment
 from rollmill.rollout.groups import ScoredSample, choose_pairs, contest, groups_of, is_mixed, needs_duel
 from rollmill.rollout.tree import TaskTree, extra_node
 
@@ -38,23 +38,23 @@ class SampleRequest:
 
 def undecided(tree: TaskTree, pair_sets: Sequence[PairSet], mixed: Sequence[str] = ()) -> list[SampleRequest]:
     """`mixed` names the stages whose groups should hold two different rewards, pair or no pair."""
-    stages, ledger, requests = (
+    stages, assignment, requests = (
         {stage.name: stage for stage in tree.stages},
-        Ledger(tree),
+        CreditAssignment(tree),
         list[SampleRequest](),
     )
     for rules in (each for each in pair_sets if each.stage in stages):
         stage = stages[rules.stage]
         is_own = rules.signal == "reward" or stage is tree.stages[-1]
-        for group in _first_groups(ledger, rules):
-            if needs_duel(ledger, group, rules):
-                requests += _for_a_duel(ledger, group, rules)
+        for group in _first_groups(assignment, rules):
+            if needs_duel(assignment, group, rules):
+                requests += _for_a_duel(assignment, group, rules)
             elif not choose_pairs(group, rules, seed=0):
-                requests += _for_more_members(ledger, group, stage, with_descendants=not is_own)
+                requests += _for_more_members(assignment, group, stage, with_descendants=not is_own)
     for name in (each for each in mixed if each in stages):
-        for group in _first_groups(ledger, PairSet(name=name, stage=name)):
+        for group in _first_groups(assignment, PairSet(name=name, stage=name)):
             if not is_mixed(group):
-                requests += _for_more_members(ledger, group, stages[name], with_descendants=False)
+                requests += _for_more_members(assignment, group, stages[name], with_descendants=False)
     return [request for request in requests if not _is_granted(tree, request)]
 
 
@@ -65,30 +65,32 @@ def _is_granted(tree: TaskTree, request: SampleRequest) -> bool:
     return all(node.sample_id in tree.samples for node in request.nodes)
 
 
-def _first_groups(ledger: Ledger, rules: PairSet) -> Iterator[list[ScoredSample]]:
+def _first_groups(assignment: CreditAssignment, rules: PairSet) -> Iterator[list[ScoredSample]]:
     """A group that exists only below an extra sample asks for nothing, or the costs would multiply."""
-    groups = groups_of(ledger, rules)
-    return (group for group in groups if not ledger.places[group[0].sample.sample_id][0].extra)
+    groups = groups_of(assignment, rules)
+    return (group for group in groups if not assignment.places[group[0].sample.sample_id][0].extra)
 
 
 def _for_more_members(
-    ledger: Ledger, group: Sequence[ScoredSample], stage: Stage, *, with_descendants: bool
+    assignment: CreditAssignment, group: Sequence[ScoredSample], stage: Stage, *, with_descendants: bool
 ) -> Iterator[SampleRequest]:
     eldest = {each.sample.group_id: each.sample for each in reversed(group)}
     most = stage.max_k or 0
-    most = ledger.tree.task.first_draws(most) if stage is ledger.tree.stages[0] else most
+    most = assignment.tree.task.first_draws(most) if stage is assignment.tree.stages[0] else most
     for group_id, sample in reversed(eldest.items()):
         drawn = 1 + max(each.sample.index for each in group if each.sample.group_id == group_id)
         indices = range(drawn, min(drawn + max(drawn // DRAWS_PER_STEP, 1), most))
         if indices and sample.finish_reason != "context" and any(stage.temperatures):
-            nodes = tuple(extra_node(ledger.places[sample.sample_id][0], index) for index in indices)
+            nodes = tuple(extra_node(assignment.places[sample.sample_id][0], index) for index in indices)
             chance = len(nodes) / (len(group) + 2)  # by Laplace's rule of succession
             yield SampleRequest(nodes, with_descendants, chance)
 
 
-def _for_a_duel(ledger: Ledger, group: Sequence[ScoredSample], rules: PairSet) -> Iterator[SampleRequest]:
-    if (found := contest(ledger, group, rules)) and found.state == "open":
-        nodes = tuple(s.following for s in found.sequels if s.following and len(s.values) <= found.draws)
+def _for_a_duel(
+    assignment: CreditAssignment, group: Sequence[ScoredSample], rules: PairSet
+) -> Iterator[SampleRequest]:
+    if (found := contest(assignment, group, rules)) and found.state == "open":
+        nodes = tuple(s.following for s in found.descendants if s.following and len(s.values) <= found.draws)
         yield SampleRequest(nodes, with_descendants=True, chance=found.promise)
 
 

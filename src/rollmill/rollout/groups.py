@@ -13,7 +13,7 @@ from rollmill.core.generation import NO_REPLY
 from rollmill.core.ids import number
 from rollmill.core.records import Credit, Grade, Sample, is_repeated
 from rollmill.core.soundness import deserves_approval, floored, is_sound
-from rollmill.rollout.credit import DIGITS, Ledger, Sequels
+from rollmill.rollout.credit import DIGITS, CreditAssignment, Descendants
 from rollmill.rollout.duel import Duel, duel_for
 
 
@@ -41,21 +41,21 @@ class Contest:
     """A group's best member against its worst, as far as the tree has the draws."""
 
     sides: tuple[ScoredSample, ScoredSample]
-    sequels: tuple[Sequels, Sequels]
+    descendants: tuple[Descendants, Descendants]
     duel: Duel | None  # None where both values are certain
     draws: int
     state: Literal["settled", "open", "given_up"]
     promise: float = 0.0
 
 
-def groups_of(ledger: Ledger, rules: PairSet) -> list[list[ScoredSample]]:
+def groups_of(assignment: CreditAssignment, rules: PairSet) -> list[list[ScoredSample]]:
     groups: dict[str | None, list[ScoredSample]] = defaultdict(list)
-    tree, first_only = ledger.tree, rules.signal == "value" and not rules.confidence
+    tree, first_only = assignment.tree, rules.signal == "value" and not rules.confidence
     for row in (
-        each for each in ledger.credit if each.stage == rules.stage and not is_repeated(each.group_id)
+        each for each in assignment.credit if each.stage == rules.stage and not is_repeated(each.group_id)
     ):
-        score = ledger.value(row.sample_id) if rules.signal == "value" else row.reward or 0.0
-        if score is not None and not (first_only and ledger.places[row.sample_id][0].extra):
+        score = assignment.value(row.sample_id) if rules.signal == "value" else row.reward or 0.0
+        if score is not None and not (first_only and assignment.places[row.sample_id][0].extra):
             draft_correct = deserves_approval(tree.grades.get(row.draft_id or ""))
             member = ScoredSample(
                 tree.samples[row.sample_id], tree.grades[row.sample_id], row, score, draft_correct
@@ -73,28 +73,30 @@ def is_mixed(members: Sequence[ScoredSample]) -> bool:
     return len(set(group_rewards(members))) > 1
 
 
-def needs_duel(ledger: Ledger, group: Sequence[ScoredSample], rules: PairSet) -> bool:
+def needs_duel(assignment: CreditAssignment, group: Sequence[ScoredSample], rules: PairSet) -> bool:
     """Whether chance has a say in the members' scores, and the set wants to be sure of them."""
-    return bool(rules.confidence) and any(ledger.sequels(each.sample.sample_id).stage for each in group)
+    return bool(rules.confidence) and any(
+        assignment.descendants(each.sample.sample_id).stage for each in group
+    )
 
 
-def contest(ledger: Ledger, group: Sequence[ScoredSample], rules: PairSet) -> Contest | None:
+def contest(assignment: CreditAssignment, group: Sequence[ScoredSample], rules: PairSet) -> Contest | None:
     """Replays the duel draw by draw, so draws that were made for another purpose change nothing."""
     members = [each for each in group if not each.sample.extra and each.sample.finish_reason not in NO_REPLY]
-    sequels = {each.sample.sample_id: ledger.sequels(each.sample.sample_id) for each in members}
-    drawn = [each for each in sequels.values() if each.stage]
+    descendants = {each.sample.sample_id: assignment.descendants(each.sample.sample_id) for each in members}
+    drawn = [each for each in descendants.values() if each.stage]
     first = min((each.first for each in drawn), default=1)
-    totals = {sample_id: round(sum(each.head(first)), DIGITS) for sample_id, each in sequels.items()}
+    totals = {sample_id: round(sum(each.head(first)), DIGITS) for sample_id, each in descendants.items()}
     ranked = sorted(members, key=lambda each: (-totals[each.sample.sample_id], not each.text))
     best = next(iter(_eligible(ranked, rules)), None)
     others = [each for each in ranked if best and each.text != best.text]
     if not best or not others:
         return None
     sides = best, min(others, key=lambda each: totals[each.sample.sample_id])
-    both = ahead, behind = sequels[best.sample.sample_id], sequels[sides[1].sample.sample_id]
+    both = ahead, behind = descendants[best.sample.sample_id], descendants[sides[1].sample.sample_id]
     if not (chancy := [each for each in both if each.stage]):
         return Contest(sides, both, None, 1, "settled" if margin(*sides) > 0 else "given_up")
-    rivals = len({ledger.endings(each.sample.sample_id) for each in members})
+    rivals = len({assignment.endings(each.sample.sample_id) for each in members})
     duel = duel_for(max(rivals, 2), first, min(each.most for each in chancy), rules.confidence or 0)
     for draws in range(first, min(len(each.values) for each in chancy) + 1):
         won, lost = ahead.head(draws), behind.head(draws)
@@ -105,7 +107,7 @@ def contest(ledger: Ledger, group: Sequence[ScoredSample], rules: PairSet) -> Co
     if state == "open" and any(not each.following and len(each.values) <= draws for each in chancy):
         state = "given_up"
 
-    def scored(side: ScoredSample, own: Sequels) -> ScoredSample:
+    def scored(side: ScoredSample, own: Descendants) -> ScoredSample:
         """A duel ends at a lucky moment for its winner, so each side's mean gets a win and a loss."""
         mean = (sum(own.head(draws)) + high + low) / (draws + 2) if own.stage else own.values[0]
         return replace(side, score=round(mean, DIGITS))

@@ -21,7 +21,7 @@ from rollmill.environments.user_code import blaming
 from rollmill.prompts.conversation import check_tool_calls
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.templates import SKIPPED, StageTemplate, ancestor_of, choice_variables, variables
-from rollmill.rollout.credit import Ledger
+from rollmill.rollout.credit import CreditAssignment
 from rollmill.rollout.draws import SEED_RANGE
 from rollmill.rollout.knockout import next_matches
 from rollmill.rollout.stored import Shard, model_files
@@ -104,7 +104,7 @@ class Brancher:
         """The knockout's next round, or nothing once it is over. With no match at all, a skipped node."""
         stage, task, nodes, prompts = self._stage, tree.task, list[Node](), list[Prompt]()
         node = functools.partial(Node, task_id=task.task_id, stage=stage.name, parent=None)
-        for match in next_matches(tree, Ledger(tree).entrants, stage.match_size, self._seed):
+        for match in next_matches(tree, CreditAssignment(tree).entrants, stage.match_size, self._seed):
             visible = choice_variables(task, self._chat_format, [each.candidate for each in match])
             prompt = self._prompt(task, self._template.messages(visible), ())
             shown = [each.sample_id for each in match]

@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollmill.core.soundness import floored
-from rollmill.exports.advantages import advantages
+from rollmill.core.soundness import advantages, floored
 
 
 @given(st.lists(st.tuples(st.integers(-20, 20).map(lambda n: n / 10), st.booleans())), st.booleans())

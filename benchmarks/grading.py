@@ -20,7 +20,7 @@ from functools import cache
 from pathlib import Path
 from urllib.parse import quote
 
-from rollmill.core.config.grading import Grading
+from rollmill.core.config.environments import Grading
 from rollmill.environments.base import Setup
 from rollmill.environments.loader import make_environment
 from rollmill.environments.sql.task import SqlTask

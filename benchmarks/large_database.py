@@ -29,7 +29,7 @@ QUESTIONS = 200
 # A process for each measurement, so that it has its own code, imports and peak memory.
 MEASURE = """
 import json, resource, sys, time
-from rollmill.core.config.data import SchemaText
+from rollmill.core.config.environments import SchemaText
 from rollmill.core.ids import digest
 from rollmill.environments.sql.task import SqlTask
 from rollmill.environments.sql.schema.text import with_schema_text

@@ -17,7 +17,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from rollmill.core.config.grading import Grading
+from rollmill.core.config.environments import Grading
 from rollmill.environments.sql.connection import Execution, Query, decode_rows
 from rollmill.environments.sql.databases import locate
 from rollmill.environments.sql.executor import Executor

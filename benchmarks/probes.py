@@ -13,7 +13,7 @@ from pathlib import Path
 
 from grading import read_pairs, timed
 
-from rollmill.core.config.grading import Grading
+from rollmill.core.config.environments import Grading
 from rollmill.environments.base import Setup
 from rollmill.environments.loader import make_environment
 from rollmill.environments.sql.connection import connect_read_only

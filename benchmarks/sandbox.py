@@ -16,7 +16,7 @@ from statistics import median
 
 import psutil
 
-from rollmill.core.config.sandbox import Sandbox
+from rollmill.core.config.environments import Sandbox
 from rollmill.environments.base import Setup
 from rollmill.environments.bash.task import BashTask
 from rollmill.environments.loader import make_environment

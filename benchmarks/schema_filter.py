@@ -13,7 +13,7 @@ from contextlib import closing
 from pathlib import Path
 from unittest import mock
 
-from rollmill.core.config.data import SchemaText
+from rollmill.core.config.environments import SchemaText
 from rollmill.environments.sql.schema.narrowing import WEIGHTS
 from rollmill.environments.sql.schema.structure import quoted, tables_in
 from rollmill.environments.sql.schema.text import with_schema_text

@@ -20,7 +20,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from rollmill.core.config import parse_config
-from rollmill.core.config.data import SchemaText
+from rollmill.core.config.environments import SchemaText
 from rollmill.environments.reading import read_questions, referenced_files
 from rollmill.environments.sql.schema.text import STYLES, estimate_tokens, with_schema_text
 from rollmill.environments.sql.task import SqlTask

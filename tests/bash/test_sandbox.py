@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rollmill.core.config.sandbox import Sandbox
+from rollmill.core.config.environments import Sandbox
 from rollmill.core.errors import ConfigError, InfrastructureError
 from rollmill.environments.bash.sandbox import Workspace, check_sandbox
 from support.repositories import FIX, fenced, make_environment, make_task, needs_bubblewrap, play, score
@@ -161,7 +161,7 @@ def test_python_is_the_chosen_interpreter(tmp_path):
 def test_a_sandbox_dies_with_a_killed_job():
     marker = uuid.uuid4().hex
     job = f"""
-from rollmill.core.config.sandbox import Sandbox
+from rollmill.core.config.environments import Sandbox
 from rollmill.environments.bash.sandbox import Workspace
 workspace = Workspace(Sandbox())
 workspace.start({{}})

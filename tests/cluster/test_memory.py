@@ -6,7 +6,7 @@ from contextlib import closing
 import psutil
 import pytest
 
-from rollmill.core.config.grading import Grading
+from rollmill.core.config.environments import Grading
 from rollmill.core.resources import set_requested_mb
 from rollmill.environments.sql.connection import Database, Query
 from rollmill.environments.sql.executor import Executor

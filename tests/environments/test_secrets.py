@@ -11,7 +11,7 @@ import pytest
 import rollmill
 from rollmill import Environment, TaskRewarder, load_tasks, read_tasks
 from rollmill.core.config import parse_config
-from rollmill.core.config.sandbox import Sandbox
+from rollmill.core.config.environments import Sandbox
 from rollmill.core.errors import InputError
 from rollmill.core.task import Task, pack
 from rollmill.environments.bash.sandbox import CommandResult

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from rollmill import TaskRewarder, read_tasks
 from rollmill.cli.cache import cache
-from rollmill.core.config.grading import Grading
+from rollmill.core.config.environments import Grading
 from rollmill.core.errors import UserCodeError
 from rollmill.core.task import Task
 from rollmill.environments import graders

@@ -3,7 +3,7 @@
 import re
 import typing
 
-from rollmill.core.config.data import Flag
+from rollmill.core.config.environments import Flag
 from rollmill.core.task import Task, pack
 from rollmill.environments.loader import explain
 from rollmill.store.layout import Layout

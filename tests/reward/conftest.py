@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from rollmill.core.config.grading import Grading
+from rollmill.core.config.environments import Grading
 from rollmill.core.task import Task
 from rollmill.environments.base import Setup
 from rollmill.environments.loader import make_environment

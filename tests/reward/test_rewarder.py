@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from rollmill import TaskRewarder, load_tasks
-from rollmill.core.config.grading import Grading
+from rollmill.core.config.environments import Grading
 from rollmill.core.errors import InputError
 from rollmill.core.task import pack
 from rollmill.reward import verl

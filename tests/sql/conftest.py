@@ -3,7 +3,7 @@ from contextlib import ExitStack, closing
 import psutil
 import pytest
 
-from rollmill.core.config.grading import Grading
+from rollmill.core.config.environments import Grading
 from rollmill.environments.base import Setup
 from rollmill.environments.loader import make_environment
 from support.shop import make_database, sql_task

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollmill.core.config.grading import Grading
+from rollmill.core.config.environments import Grading
 from rollmill.environments.sql import grader, rules
 from rollmill.environments.sql.databases import content_digests, locate
 from rollmill.environments.sql.executor import Executor

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rollmill.core.config.grading import Grading
-from rollmill.core.config.sandbox import Sandbox
+from rollmill.core.config.environments import Grading, Sandbox
 from rollmill.environments import loader
 from rollmill.environments.base import Setup
 from rollmill.environments.bash.files import REGULAR, File

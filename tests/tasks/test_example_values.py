@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollmill.core import progress
-from rollmill.core.config.data import SchemaText
+from rollmill.core.config.environments import SchemaText
 from rollmill.core.errors import InputError
 from rollmill.environments.sql.schema import values
 from rollmill.environments.sql.schema.structure import read_tables

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from rollmill import load_tasks
-from rollmill.core.config.data import SchemaText
+from rollmill.core.config.environments import SchemaText
 from rollmill.environments.sql.schema.gold_columns import named_in
 from rollmill.environments.sql.schema.structure import read_tables, reading
 from rollmill.environments.sql.schema.text import estimate_tokens, with_schema_text

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from rollmill.core.config.data import SchemaText
+from rollmill.core.config.environments import SchemaText
 from rollmill.core.errors import InputError
 from rollmill.environments.sql.connection import connect_read_only
 from rollmill.environments.sql.schema import structure

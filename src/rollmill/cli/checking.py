@@ -55,7 +55,7 @@ def grade(
     """Grade predicted SQL by running it. BIRD's and Spider's files get their own graders' verdicts."""
     from rich.console import Console
 
-    from rollmill.core.config.grading import Grading
+    from rollmill.core.config.environments import Grading
     from rollmill.core.resources import usable_cores
     from rollmill.environments.sql.predictions.reading import read_benchmark, read_pairs
     from rollmill.environments.sql.predictions.verdicts import judge, scorecard, write_verdicts

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from rollmill.core.config import Config
+from rollmill.core.config.environments import Sandbox
 from rollmill.core.config.loading import read_settings
 from rollmill.core.config.models import Model
-from rollmill.core.config.sandbox import Sandbox
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import ConfigError, InfrastructureError, InputError, RollmillError
 from rollmill.core.generation import ModelFiles, Request, Sampling

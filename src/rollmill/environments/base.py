@@ -9,9 +9,8 @@ from typing import Any
 
 import msgspec
 
-from rollmill.core.config.data import DataSource, SchemaText
-from rollmill.core.config.grading import Grading
-from rollmill.core.config.sandbox import Sandbox
+from rollmill.core.config.data import DataSource
+from rollmill.core.config.environments import Grading, Sandbox, SchemaText
 from rollmill.core.config.stages import Stage
 from rollmill.core.config.training import Exports
 from rollmill.core.ids import digest

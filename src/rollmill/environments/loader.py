@@ -16,7 +16,7 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 import msgspec
 
 from rollmill.core.config import Config
-from rollmill.core.config.sandbox import Sandbox
+from rollmill.core.config.environments import Sandbox
 from rollmill.core.errors import ConfigError, RollmillError, UserCodeError, suggest
 from rollmill.core.ids import digest
 from rollmill.core.records import UNFINISHED_THOUGHT

@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 from rollmill.core.config import Config
-from rollmill.core.config.grading import rules_in_use
+from rollmill.core.config.environments import rules_in_use
 from rollmill.core.config.stages import Stage
 from rollmill.core.ids import digest, file_digest
 from rollmill.core.plan import Tree

@@ -16,7 +16,7 @@ import msgspec
 import pyarrow as pa
 
 from rollmill.core.config import Config
-from rollmill.core.config.grading import rules_in_use
+from rollmill.core.config.environments import rules_in_use
 from rollmill.core.errors import InfrastructureError, InputError
 from rollmill.core.plan import Plan, Tree
 from rollmill.core.records import Credit, Grade, Leaf, Pair, PairYield, Prompt, Sample, Standing, TaskScore

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from rollmill.core.config.grading import Grading, stored_grading
+from rollmill.core.config.environments import Grading, stored_grading
 from rollmill.core.errors import InputError, suggest
 from rollmill.core.resources import usable_cores
 from rollmill.core.soundness import ends_well, floor

@@ -1,34 +1,11 @@
-"""Which tasks to read, how to describe their databases, and which to train on."""
+"""Which tasks to read, and which to train on."""
 
 from typing import Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, PositiveInt, field_validator
 
+from rollmill.core.config.environments import UNTRAINABLE, Flag
 from rollmill.core.config.section import Name, Place, Section
-
-Flag = Literal[
-    "empty_gold",
-    "null_gold",
-    "zero_gold",
-    "tie_at_limit",
-    "unstable_gold",
-    "broken_alternative",
-    "corrected_gold",
-    "repeated_question",
-    "heldout_question",
-    "heldout_gold",
-    "heldout_sql_shape",
-    "heldout_database",
-    "no_ready_prompt",
-    "schema_over_budget",
-    "gold_column_dropped",
-    "tests_hit_limit",
-    "pass_to_pass_fails",
-    "missing_import",
-    "missing_program",
-    "missing_file",
-    "fail_to_pass_missing",
-]
 
 
 class DataSource(Section):
@@ -72,38 +49,10 @@ class DataSource(Section):
         return encoding
 
 
-class SchemaText(Section):
-    """How a database is described in prompts."""
-
-    style: Literal["create_table", "mats", "compact"] = "create_table"
-    """The layout."""
-    values: NonNegativeInt = 2
-    """Example values per column, the best matches to the question first."""
-    descriptions: bool = True
-    """Use BIRD's description files and `tables.json` where they exist."""
-    max_tokens: PositiveInt | None = None
-    """A budget in estimated tokens, met by dropping values and then descriptions."""
-    # Left out of dumps when unset, so that the digests of runs without it stay what they were.
-    max_columns: PositiveInt | None = Field(default=None, exclude_if=lambda limit: limit is None)
-    """Show at most this many columns, keys included: those that the question most likely needs."""
-
-
 class Audit(Section):
     """What follows from the audit's flags, and from your own review."""
 
-    untrainable: tuple[Flag | Name, ...] = (
-        "empty_gold",
-        "null_gold",
-        "zero_gold",
-        "tie_at_limit",
-        "unstable_gold",
-        "heldout_question",
-        "heldout_gold",
-        "missing_import",
-        "missing_program",
-        "missing_file",
-        "fail_to_pass_missing",
-    )
+    untrainable: tuple[Flag | Name, ...] = UNTRAINABLE
     """Flags that keep a task out of every export. Those that your own environment sets may be listed too."""
     corrections: Place | None = None
     """A file whose rows have a `task_id`, and a corrected `sql` or a reason to `drop` the task."""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import get_args
 
-from rollmill.core.config.data import Flag
+from rollmill.core.config.environments import Flag
 from rollmill.core.config.root import Config
 from rollmill.core.config.stages import PairSet, Stage
 from rollmill.core.config.training import Recipe

@@ -5,10 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
-from rollmill.core.config.data import Audit, DataSource, SchemaText
-from rollmill.core.config.grading import Grading
+from rollmill.core.config.data import Audit, DataSource
+from rollmill.core.config.environments import Grading, Sandbox, SchemaText
 from rollmill.core.config.models import Model
-from rollmill.core.config.sandbox import Sandbox
 from rollmill.core.config.section import Name, Place, Section
 from rollmill.core.config.stages import Budget, PairSet, Stage
 from rollmill.core.config.training import Evaluation, Exports, Recipe

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import msgspec
 
-from rollmill.core.config.sandbox import Sandbox
+from rollmill.core.config.environments import Sandbox
 from rollmill.core.errors import ConfigError, InfrastructureError
 from rollmill.core.ids import digest
 from rollmill.environments.bash.files import EXECUTABLE, LINK, REGULAR, File, Files

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
-from rollmill.core.config.sandbox import Sandbox
+from rollmill.core.config.environments import Sandbox
 from rollmill.core.errors import InfrastructureError
 from rollmill.environments.bash import bubblewrap
 from rollmill.environments.bash.bubblewrap import Interpreter, find_interpreter, program

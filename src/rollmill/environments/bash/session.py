@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from rollmill.core.config.sandbox import Sandbox
+from rollmill.core.config.environments import Sandbox
 from rollmill.core.resources import usable_cores
 from rollmill.environments.base import Session, Step
 from rollmill.environments.bash.files import EXECUTABLE, File

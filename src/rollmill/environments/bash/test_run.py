@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from rollmill.core.config.sandbox import Sandbox
+from rollmill.core.config.environments import Sandbox
 from rollmill.core.errors import InfrastructureError
 from rollmill.environments.bash import git
 from rollmill.environments.bash.bubblewrap import find_interpreter, program

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from rollmill.core.config.grading import Grading
+from rollmill.core.config.environments import Grading
 from rollmill.core.errors import InputError
 from rollmill.core.task import TRAIN_SPLIT, Shown
 from rollmill.environments.sql.connection import Cell, Database, Execution, Query, decode_rows

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rollmill.core.config.grading import stored_grading
+from rollmill.core.config.environments import stored_grading
 from rollmill.core.config.training import SQL_PLACEHOLDER
 from rollmill.core.errors import InputError
 from rollmill.core.task import Shown, Task

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from rollmill.core.config.grading import Grading
+from rollmill.core.config.environments import Grading
 from rollmill.core.errors import InfrastructureError
 from rollmill.core.ids import digest
 from rollmill.core.progress import say

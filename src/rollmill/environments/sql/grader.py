@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from rollmill.core.config.grading import Grading, Rule, stored_grading
+from rollmill.core.config.environments import Grading, Rule, stored_grading
 from rollmill.core.progress import Progress
 from rollmill.environments.base import Outcome
 from rollmill.environments.sql import rules

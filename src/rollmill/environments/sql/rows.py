@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from rollmill.core.config.data import DataSource
-from rollmill.core.config.grading import Rule
+from rollmill.core.config.environments import Rule
 from rollmill.core.errors import ConfigError
 from rollmill.environments.sql.connection import database_files
 from rollmill.environments.sql.databases import suite_files

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollmill.core.config.data import DataSource
-from rollmill.core.config.grading import Rule, stored_grading
+from rollmill.core.config.environments import Rule, stored_grading
 from rollmill.core.errors import InputError
 from rollmill.core.progress import say
 from rollmill.environments.reading import read_questions

@@ -12,7 +12,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from rollmill.core.config.grading import Grading
+from rollmill.core.config.environments import Grading
 from rollmill.core.errors import InputError
 from rollmill.core.records import Status
 from rollmill.environments.sql.audit import gold_exclusion, open_databases

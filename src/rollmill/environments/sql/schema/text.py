@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from rollmill.core.config.data import SchemaText
+from rollmill.core.config.environments import SchemaText
 from rollmill.core.progress import Progress, say
 from rollmill.environments.sql.schema.descriptions import ColumnName, Description, Descriptions, column_name
 from rollmill.environments.sql.schema.narrowing import SchemaFilter

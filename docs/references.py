@@ -71,7 +71,7 @@ Everything lies under `output`. A *tree* is one round on one split, such as `rou
 | `<tree>/stages/<stage>/nodes/<shard>.parquet` | [Node](#node) |
 | `<tree>/stages/<stage>/samples/<shard>.parquet` | [Sample](#sample) |
 | `<tree>/stages/<stage>/grades/<shard>.parquet` | [Grade](#grade) |
-| `<tree>/standings/<shard>.parquet` | [Standing](#standing) |
+| `<tree>/standings/<shard>.parquet` | [NodeResult](#noderesult) |
 | `<tree>/scores/<shard>.parquet` | [TaskScore](#taskscore) |
 | `<tree>/leaves/<shard>.parquet` | [Leaf](#leaf) |
 | `<tree>/credit/<shard>.parquet` | [Credit](#credit) |
@@ -107,7 +107,7 @@ SHORT_FORMS = {
 RECORDS = (
     *(Task, records.Prompt, records.Node, records.Sample, records.Grade, records.Leaf, records.Credit),
     *(
-        records.Standing,
+        records.NodeResult,
         records.TaskScore,
         records.Pair,
         records.PairYield,

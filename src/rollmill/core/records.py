@@ -115,7 +115,7 @@ class Grade:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Standing(Node):
+class NodeResult(Node):
     """A node, with the answer that stands there."""
 
     weight: float  # its share of the task, level by level; 0 for an extra node

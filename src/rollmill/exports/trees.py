@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rollmill.core.config import Config
 from rollmill.core.plan import Tree
-from rollmill.core.records import Credit, Leaf, Pair, PairYield, Standing, TaskScore
+from rollmill.core.records import Credit, Leaf, NodeResult, Pair, PairYield, TaskScore
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.loader import Environments
 from rollmill.exports.pairs import PairBuilder
@@ -44,7 +44,7 @@ def _credit_shard(
     config = shard.config
     pair_sets = config.pairs if shard.tree.split == TRAIN_SPLIT else ()
     with ExitStack() as tables:
-        all_standings = tables.enter_context(TableWriter(shard.tree_path("standings"), Standing))
+        all_nodes = tables.enter_context(TableWriter(shard.tree_path("standings"), NodeResult))
         all_leaves = tables.enter_context(TableWriter(shard.tree_path("leaves"), Leaf))
         all_credit = tables.enter_context(TableWriter(shard.tree_path("credit"), Credit))
         all_scores = tables.enter_context(TableWriter(shard.tree_path("scores"), TaskScore))
@@ -57,7 +57,7 @@ def _credit_shard(
         for tree in task_trees(shard, config.stages):
             assignment = CreditAssignment(tree)
             scores = list(assignment.scores(votes=environments[tree.task.environment].votes))
-            all_standings.add(assignment.standings.values())
+            all_nodes.add(assignment.by_path.values())
             all_leaves.add(assignment.leaves)
             all_credit.add(assignment.credit)
             all_scores.add(scores)

@@ -19,7 +19,7 @@ from rollmill.core.config import Config
 from rollmill.core.config.environments import rules_in_use
 from rollmill.core.errors import InfrastructureError, InputError
 from rollmill.core.plan import Plan, Tree
-from rollmill.core.records import Credit, Grade, Leaf, Pair, PairYield, Prompt, Sample, Standing, TaskScore
+from rollmill.core.records import Credit, Grade, Leaf, NodeResult, Pair, PairYield, Prompt, Sample, TaskScore
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.loader import BUILT_IN, task_type
 from rollmill.rollout.stored import shards
@@ -46,7 +46,7 @@ _RECORDS: dict[str, type] = {
     "prompts": Prompt,
     "samples": Sample,
     "grades": Grade,
-    "nodes": Standing,
+    "nodes": NodeResult,
     "scores": TaskScore,
     "leaves": Leaf,
     "credit": Credit,

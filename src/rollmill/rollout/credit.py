@@ -11,7 +11,7 @@ from functools import cached_property
 from statistics import fmean
 
 from rollmill.core.config.stages import Stage
-from rollmill.core.records import Credit, Leaf, Node, Standing, TaskScore, sample_id
+from rollmill.core.records import Credit, Leaf, Node, NodeResult, TaskScore, sample_id
 from rollmill.rollout.knockout import Entrant, entrants_of, survivors
 from rollmill.rollout.tree import TaskTree, extra_node
 
@@ -40,11 +40,11 @@ class CreditAssignment:
 
     def __init__(self, tree: TaskTree) -> None:
         self.tree = tree
-        self.levels: list[list[Standing]] = []
-        self.standings: dict[str, Standing] = {}  # by path
+        self.levels: list[list[NodeResult]] = []
+        self.by_path: dict[str, NodeResult] = {}
         # By sample, first those that are not extra.
-        self.places: dict[str, list[Standing]] = defaultdict(list)
-        self._children: dict[str | None, list[Standing]] = defaultdict(list)
+        self.places: dict[str, list[NodeResult]] = defaultdict(list)
+        self._children: dict[str | None, list[NodeResult]] = defaultdict(list)
         for stage, level in zip(tree.stages, tree.levels, strict=True):
             self._place(stage, list(level.values()))
         self._values: dict[str, float] = {}
@@ -149,7 +149,7 @@ class CreditAssignment:
                 score = self._chosen(score, tree.selector, self._vote(level))
             yield score
 
-    def _chosen(self, last: TaskScore, selector: Stage, voted: Standing) -> TaskScore:
+    def _chosen(self, last: TaskScore, selector: Stage, voted: NodeResult) -> TaskScore:
         """Where no answer ran there is no candidate, and the vote's stands."""
         left = survivors(self.tree, self.entrants)
         chosen = left[0].grade if left else self.tree.grades.get(voted.answer_id or "")
@@ -166,7 +166,7 @@ class CreditAssignment:
     def _place_match(self, node: Node) -> None:
         """It has no weight and no leaves, so a selector changes no other sample's credit."""
         grade = self.tree.grades.get(node.sample_id or "")
-        standing = self.standings[node.path] = Standing(
+        result = self.by_path[node.path] = NodeResult(
             **asdict(node),
             weight=0.0,
             answer_id=node.candidates[grade.choice - 1] if grade and grade.choice else None,
@@ -174,9 +174,9 @@ class CreditAssignment:
             draft_id=None,
             draft_correct=None,
         )
-        self._values[node.path] = self._reward(standing)
+        self._values[node.path] = self._reward(result)
         if node.sample_id:
-            self.places[node.sample_id].append(standing)
+            self.places[node.sample_id].append(result)
 
     def _place(self, stage: Stage, nodes: list[Node]) -> None:
         """Gives each node its share of the task, and the answer that stands there."""
@@ -190,10 +190,10 @@ class CreditAssignment:
         siblings = Counter(node.parent for node in nodes if not node.extra)
         self.levels.append([])
         for node in nodes:
-            above = self.standings[node.parent] if node.parent else None
+            above = self.by_path[node.parent] if node.parent else None
             draft_id = above.answer_id if above else None
             answer_id = node.sample_id if node.sample_id and stage.output == "answer" else draft_id
-            standing = self.standings[node.path] = Standing(
+            result = self.by_path[node.path] = NodeResult(
                 task_id=node.task_id,
                 stage=node.stage,
                 path=node.path,
@@ -207,25 +207,23 @@ class CreditAssignment:
                 draft_id=draft_id,
                 draft_correct=above.correct if above else None,
             )
-            self.levels[-1].append(standing)
-            self._children[node.parent].append(standing)
+            self.levels[-1].append(result)
+            self._children[node.parent].append(result)
             if node.sample_id:
-                self.places[node.sample_id].append(standing)
+                self.places[node.sample_id].append(result)
 
     def _draft_of(self, own_id: str) -> str | None:
         """An extra sample belongs with the first of its group, below whichever node it was drawn."""
         sample = self.tree.samples[own_id]
         return self.places[sample_id(sample.group_id, 0) if sample.extra else own_id][0].draft_id
 
-    def _draws(self, first: list[Standing]) -> Descendants:
+    def _draws(self, first: list[NodeResult]) -> Descendants:
         """One that repeats a prompt or a greedy reply, and so the luck, of an earlier one is passed over."""
         stage = self.tree.stages[first[0].path.count(".")]
         chancy = (index for index in range(stage.k, stage.most_draws) if stage.sampling(index).temperature)
         paths = {index: f"{first[0].parent}.{index}" for index in chancy}
         missing = next((index for index, path in paths.items() if path not in self._values), None)
-        more = [
-            self.standings[path] for index, path in paths.items() if index < (missing or stage.most_draws)
-        ]
+        more = [self.by_path[path] for index, path in paths.items() if index < (missing or stage.most_draws)]
         values, seen, independent = list[float](), set[str](), 0
         for at, node in enumerate([*first, *more]):
             own = [self.tree.samples[each.sample_id] for each in self._subtree(node) if each.sample_id]
@@ -237,7 +235,7 @@ class CreditAssignment:
         following = extra_node(first[0], missing) if missing else None
         return Descendants(values, independent, len(first) + len(paths), stage, following)
 
-    def _subtree(self, node: Standing) -> list[Standing]:
+    def _subtree(self, node: NodeResult) -> list[NodeResult]:
         nodes = [node]
         for each in nodes:
             nodes += self._first_children(each)
@@ -246,11 +244,11 @@ class CreditAssignment:
     def _is_chancy(self, node: Node) -> bool:
         return bool(node.sample_id and self.tree.samples[node.sample_id].temperature)
 
-    def _first_children(self, node: Standing) -> list[Standing]:
+    def _first_children(self, node: NodeResult) -> list[NodeResult]:
         children = self._children.get(node.path, ())
         return [each for each in children if not (each.sample_id and self.tree.samples[each.sample_id].extra)]
 
-    def _vote(self, level: Sequence[Standing]) -> Standing:
+    def _vote(self, level: Sequence[NodeResult]) -> NodeResult:
         """The first node of the result with the most weight. An answer that gave no result has none."""
         grades = (self.tree.grades.get(each.answer_id or "") for each in level)
         results = [grade.result_digest if grade and grade.status == "ok" else None for grade in grades]
@@ -259,5 +257,5 @@ class CreditAssignment:
             support[result] += each.weight if result else 0
         return max(zip(level, results, strict=True), key=lambda pair: round(support[pair[1]], 9))[0]
 
-    def _reward(self, standing: Standing) -> float:
-        return (self.tree.grades[standing.answer_id].reward if standing.answer_id else None) or 0.0
+    def _reward(self, result: NodeResult) -> float:
+        return (self.tree.grades[result.answer_id].reward if result.answer_id else None) or 0.0

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from rollmill.core.ids import number
-from rollmill.core.records import UNFINISHED_THOUGHT, Grade, Node, Standing
+from rollmill.core.records import UNFINISHED_THOUGHT, Grade, Node, NodeResult
 from rollmill.prompts.replies import parse_reply
 from rollmill.prompts.templates import Candidate
 from rollmill.rollout.tree import TaskTree
@@ -31,7 +31,7 @@ class Entrant:
         return Candidate(answer=self.grade.answer or "", result=self.grade.preview or "", votes=self.votes)
 
 
-def entrants_of(tree: TaskTree, ends: Sequence[Standing]) -> list[Entrant]:
+def entrants_of(tree: TaskTree, ends: Sequence[NodeResult]) -> list[Entrant]:
     """The final answers that ran, ranked as the vote ranks them. `ends` holds no extra node."""
     first: dict[str, Grade] = {}
     weights: dict[str, float] = defaultdict(float)

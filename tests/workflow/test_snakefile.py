@@ -148,8 +148,7 @@ def test_without_snakemakes_memory_no_stale_result_is_trusted(project, tmp_path)
 
 
 def test_one_step_can_be_forced_alone(project):
-    target = "results/round0/dev/stages/planner/grades/0.parquet"
-    assert planned(project, target, "--force") == {"grade": 1, "total": 1}
+    assert planned(project, "--forcerun", "grade", "--until", "grade") == {"grade": 2, "total": 2}
 
 
 def test_rl_prompts_need_no_model(project):

@@ -48,5 +48,7 @@ def prepare(*data, auditor=exclude_missing, **settings):
             **settings,
         }
     )
+    if auditor is None:
+        return tasks_of(config, questions_of(config), cached=False)
     with mock.patch("rollmill.environments.sql.environment.audit", lambda _, __, tasks, ___: auditor(tasks)):
         return tasks_of(config, questions_of(config))

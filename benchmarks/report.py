@@ -46,7 +46,7 @@ def make_up(config, tasks, characters):
 
     from rollmill.core.task import Shown, Task
     from rollmill.environments.sql.task import SqlTask
-    from rollmill.rollout.stored import shards
+    from rollmill.rollout.shard import shards
     from rollmill.store.tables import BATCH_BYTES, BATCH_ROWS, write_rows
 
     def task(n):

@@ -16,7 +16,7 @@ from rollmill.core.plan import Plan
 from rollmill.dag.preflight import check_inputs
 from rollmill.engines import availability
 from rollmill.rollout.generate import generate, needs_no_engine
-from rollmill.rollout.stored import shards
+from rollmill.rollout.shard import shards
 from support.cast import by_seed, pipeline, spent
 from support.project import CHECKOUT, Project
 from support.scripted_server import Reply, ScriptedServer

@@ -8,7 +8,7 @@ import pytest
 
 from rollmill.core.errors import ConfigError, InputError
 from rollmill.core.ids import file_digest
-from rollmill.core.plan import Round, Tree
+from rollmill.core.plan import RolloutSet, Round
 from rollmill.core.task import Task
 from rollmill.exports.paths import export_files, gold_sft_files, rl_prompt_files
 from rollmill.exports.write import write_exports, write_rl_prompts
@@ -19,7 +19,7 @@ from support.project import Project, question, served
 from support.scripted_server import LOGPROB, Reply, ScriptedServer
 from support.tiny_model import BOS, make_tokenizer
 
-TRAIN = Tree(Round(0), "train")
+TRAIN = RolloutSet(Round(0), "train")
 EVERYTHING = dict.fromkeys(("sft", "kto", "groups", "gold_sft"), ("planner",)) | {
     "tinker": True,
     "rendered": True,
@@ -147,7 +147,7 @@ def test_held_out_and_untrainable_tasks_reach_no_file(tmp_path, tokenizer):
         text = file.read_text()
         assert [f"item {item} cost" in text for item in (1, 3, 5)] == [False, True, False], file
     with pytest.raises(InputError, match="'dev' is held out"):
-        write_exports(config, Tree(Round(0), "dev"))
+        write_exports(config, RolloutSet(Round(0), "dev"))
 
 
 def test_constant_groups_can_be_dropped_and_advantages_scaled(tmp_path, tokenizer, capsys):

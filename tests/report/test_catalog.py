@@ -20,7 +20,7 @@ from rollmill.core.records import Grade, Sample
 from rollmill.report import Results
 from rollmill.report.catalog import write_catalog
 from rollmill.report.summary import write_summary
-from rollmill.rollout.stored import shards
+from rollmill.rollout.shard import shards
 from rollmill.rollout.tree import task_trees
 from rollmill.store.tables import read_rows, write_rows
 from support.project import CHECKOUT

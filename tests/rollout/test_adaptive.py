@@ -1,4 +1,4 @@
-"""Drawing more than `k`: for a missing pair, for a duel, and within a budget."""
+"""Drawing more than `k`: for a missing pair, for a sequential test, and within a budget."""
 
 import contextlib
 import itertools
@@ -17,8 +17,8 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.errors import ConfigError, FaultyTasksError
 from rollmill.exports.pairs import is_found, spread
 from rollmill.rollout.credit import Descendants
-from rollmill.rollout.duel import duel_for, luck
 from rollmill.rollout.estimate import estimate
+from rollmill.rollout.sequential_test import luck, sequential_test
 from support.cast import by_seed, pipeline, spent
 from support.exported import WRONG, item_in, right
 from support.project import Project, served
@@ -214,7 +214,7 @@ def test_a_false_verdict_is_not_chosen_though_it_leads_to_right_fixes(tmp_path, 
     assert len(project.lines("export/round0/pairs/set.jsonl")) == pairs
 
 
-def test_rewards_of_any_scale_settle_the_same_duels(tmp_path):
+def test_rewards_of_any_scale_settle_the_same_sequential_tests(tmp_path):
     def pairs(low, high):
         (folder := tmp_path / str(high)).mkdir()
         project = planted(folder, server, 40)
@@ -248,18 +248,18 @@ def test_leaves_below_one_lucky_critique_are_one_piece_of_evidence_about_its_pla
 @pytest.mark.parametrize(("members", "first", "most"), [(2, 2, 12), (4, 2, 8), (8, 1, 20), (3, 8, 8)])
 @pytest.mark.parametrize("outcomes", [(0, 1), (0, 0.5, 1), (0, 0.01, 0.99, 1), (0, 0, 1)])
 def test_equal_members_are_seldom_told_apart(members, first, most, outcomes):
-    duel, chance, settled, runs = duel_for(members, first, most, 0.95), random.Random(0), 0, 3000
+    test, chance, settled, runs = sequential_test(members, first, most, 0.95), random.Random(0), 0, 3000
     for _ in range(runs):
         totals = [sum(chance.choices(outcomes, k=first)) for _ in range(members)]
         lead = max(totals) - min(totals)
         for draws in itertools.count(first):
-            if (state := duel.state(draws, lead)) != "open":
+            if (state := test.state(draws, lead)) != "open":
                 break
             lead += chance.choice(outcomes) - chance.choice(outcomes)
         settled += state == "settled"
     assert settled / runs <= 0.05
     if outcomes == (0, 1):
-        assert settled / runs == pytest.approx(luck(duel, 0.5), abs=0.012)
+        assert settled / runs == pytest.approx(luck(test, 0.5), abs=0.012)
 
 
 @pytest.mark.parametrize("tasks", [3, 5, 8, 40, 400])
@@ -333,7 +333,7 @@ def test_answers_with_one_result_can_share_a_subtree(tmp_path, subtrees, critiqu
     assert len(rows(project, "leaves")) == 4
 
 
-def test_a_config_that_cannot_settle_its_duels_or_share_its_budget_says_so(tmp_path, server):
+def test_a_config_that_cannot_settle_its_sequential_tests_or_share_its_budget_says_so(tmp_path, server):
     settings = planted(tmp_path, server, 1).settings
     assert advice(parse_config(settings)) == []
     settings["stages"][2]["max_k"] = 2
@@ -343,7 +343,7 @@ def test_a_config_that_cannot_settle_its_duels_or_share_its_budget_says_so(tmp_p
         parse_config(settings | {"shards": 2, "budget": {"samples": 9}})
 
 
-def test_the_estimate_bounds_what_duels_draw(tmp_path):
+def test_the_estimate_bounds_what_sequential_tests_draw(tmp_path):
     with ScriptedServer(World(plan=0.4, critique=0.3, base=0.5)) as server:
         project = planted(tmp_path, server, 5, planner={"k": 2})
         project.settings["pairs"].append({"name": "plans", "stage": "planner", "signal": "value"})
@@ -369,7 +369,7 @@ def test_a_critique_that_repeats_itself_gets_fixes_of_its_own(tmp_path, effect, 
     assert not effect or all(real > 0 for _, real in margins)
 
 
-def test_a_stage_that_is_paired_with_the_critique_draws_for_its_duel(tmp_path):
+def test_a_stage_that_is_paired_with_the_critique_draws_for_its_sequential_test(tmp_path):
     world = World(critique=0.5, base=0.5)
 
     def reply(model, prompt, seed):

@@ -113,7 +113,7 @@ def test_stages_share_a_job_where_that_takes_no_further_gpu_and_idles_none(plann
     assert Dag(parse_config({"data": data, "models": models, "stages": stages})).is_fused == together
 
 
-def test_duels_give_the_same_tables_in_one_job_as_in_many(tmp_path):
+def test_sequential_tests_give_the_same_tables_in_one_job_as_in_many(tmp_path):
     def grown(fuse):
         project = planted(tmp_path / str(fuse), server, 8, planner={"k": 2})
         project.settings["pairs"].append({"name": "plans", "stage": "planner", "signal": "value"})

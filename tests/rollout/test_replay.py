@@ -13,7 +13,7 @@ from rollmill.prompts.replies import parse_reply
 from rollmill.rollout.estimate import estimate
 from rollmill.rollout.generate import generate
 from rollmill.rollout.replay import as_sampled
-from rollmill.rollout.stored import shards
+from rollmill.rollout.shard import shards
 from rollmill.tasks.replies import StoredReply
 from support.cast import spent
 from support.project import CHECKOUT, Project, question, served

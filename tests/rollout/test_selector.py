@@ -12,7 +12,7 @@ from rollmill.core.config import parse_config
 from rollmill.core.errors import ConfigError
 from rollmill.report import Results
 from rollmill.rollout.estimate import estimate
-from rollmill.rollout.knockout import read_choice
+from rollmill.rollout.tournament import read_choice
 from support.cast import by_seed, pipeline, spent
 from support.project import Project, question, served
 from support.repositories import FIX, fenced, make_task

@@ -7,7 +7,7 @@ import threading
 from rollmill.core.errors import InfrastructureError
 from rollmill.core.plan import Plan
 from rollmill.rollout.grade import StageGrader
-from rollmill.rollout.stored import shards
+from rollmill.rollout.shard import shards
 from support.cast import pipeline
 from support.project import Project
 

@@ -8,7 +8,7 @@ from rollmill.core.plan import Round
 from rollmill.engines.fetching import fetch_model
 from rollmill.exports.paths import training_file
 from rollmill.rollout.prepare import write_tasks
-from rollmill.rollout.stored import model_files
+from rollmill.rollout.shard import model_files
 from rollmill.store.atomic import write_json, write_jsonl
 from rollmill.store.layout import Layout
 from rollmill.training.job import train_stage

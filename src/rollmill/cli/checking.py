@@ -58,7 +58,7 @@ def grade(
     from rollmill.core.config.environments import Grading
     from rollmill.core.resources import usable_cores
     from rollmill.environments.sql.predictions.reading import read_benchmark, read_pairs
-    from rollmill.environments.sql.predictions.verdicts import judge, scorecard, write_verdicts
+    from rollmill.environments.sql.predictions.verdicts import grade_predictions, scorecard, write_verdicts
     from rollmill.environments.sql.rows import refusal
 
     given = {
@@ -83,7 +83,7 @@ def grade(
         predictions = read_pairs(file, databases, extract=extract)
     if drop_distinct and not any(grading.following(row.rule).drop_distinct for row in predictions):
         raise InputError("--drop-distinct: applies only to the spider rule. Add --rule spider.")
-    verdicts = judge(predictions, grading, jobs or usable_cores())
+    verdicts = grade_predictions(predictions, grading, jobs or usable_cores())
     Console().print(scorecard(predictions, verdicts, grading))
     if out:
         write_verdicts(out, predictions, verdicts, grading)

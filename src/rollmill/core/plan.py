@@ -31,7 +31,7 @@ class Round:
 
 
 @dataclass(frozen=True)
-class Tree:
+class RolloutSet:
     """The rollouts of one round on one split."""
 
     round: Round
@@ -54,7 +54,7 @@ class Plan:
         return [*([Round(-1)] if self.config.warm_start else []), Round(0), *later]
 
     @cached_property
-    def trees(self) -> list[Tree]:
+    def trees(self) -> list[RolloutSet]:
         evaluation = self.config.evaluation
         greedy = evaluation.greedy
         if greedy is None:
@@ -64,23 +64,23 @@ class Plan:
             for split in self.config.splits:
                 held_out = split != TRAIN_SPLIT
                 if evaluation.sampled if held_out else self._samples_train(round_):
-                    trees.append(Tree(round_, split))
+                    trees.append(RolloutSet(round_, split))
                 if held_out and greedy:
-                    trees.append(Tree(round_, split, greedy=True))
+                    trees.append(RolloutSet(round_, split, greedy=True))
         return trees
 
     @property
-    def train_trees(self) -> list[Tree]:
+    def train_trees(self) -> list[RolloutSet]:
         """The trees that exports are made from."""
         return [tree for tree in self.trees if tree.split == TRAIN_SPLIT]
 
     def round(self, name: str) -> Round:
         return {round_.name: round_ for round_ in self.rounds}[name]
 
-    def tree(self, name: str) -> Tree:
+    def tree(self, name: str) -> RolloutSet:
         return {tree.name: tree for tree in self.trees}[name]
 
-    def stage(self, tree: Tree, name: str) -> Stage:
+    def stage(self, tree: RolloutSet, name: str) -> Stage:
         """The stage with the sampling settings that hold in this tree."""
         stage, evaluation = self.config.stage(name), self.config.evaluation
         if tree.split == TRAIN_SPLIT:
@@ -93,14 +93,14 @@ class Plan:
             changes["k"] = evaluation.k
         return stage.model_copy(update={key: value for key, value in changes.items() if value is not None})
 
-    def asking_for_more(self, tree: Tree, names: Collection[str]) -> list[PairSet]:
+    def asking_for_more(self, tree: RolloutSet, names: Collection[str]) -> list[PairSet]:
         """The pair sets that can make one of these stages draw more than `k` in this tree."""
         pair_sets = self.config.pairs if tree.split == TRAIN_SPLIT else ()
         return [
             each for each in pair_sets if any(stage.name in names for stage in drawn_for(self.config, each))
         ]
 
-    def grown_for(self, tree: Tree, names: Sequence[str]) -> list[Stage]:
+    def grown_for(self, tree: RolloutSet, names: Sequence[str]) -> list[Stage]:
         """These stages and, if a value decides how much they draw, the stages below that give it."""
         wanted = set(names)
         if any(each.signal == "value" for each in self.asking_for_more(tree, names)):

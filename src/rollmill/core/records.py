@@ -226,7 +226,7 @@ def repeated_group(group_id: str, parent: str) -> str:
 
 
 def is_repeated(group_id: str) -> bool:
-    """Such a group is only a duel's evidence. As training data it would repeat its prompt many times."""
+    """Such a group is only evidence of a value. As training data it would repeat its prompt many times."""
     return "@" in group_id
 
 

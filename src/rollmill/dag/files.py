@@ -13,7 +13,7 @@ from rollmill.core.config.section import NAME_PATTERN
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import exit_on_error
 from rollmill.core.ids import digest
-from rollmill.core.plan import Plan, Tree
+from rollmill.core.plan import Plan, RolloutSet
 from rollmill.dag import workflow_folder
 from rollmill.dag.triggers import Triggers
 from rollmill.engines.gpus import SHARED_CAPACITY, place_on_gpus
@@ -135,7 +135,7 @@ class Dag:
             for table in _PAIR_TABLES
         ]
 
-    def export_files(self, tree: Tree) -> list[Path]:
+    def export_files(self, tree: RolloutSet) -> list[Path]:
         return exports.export_files(self.config, tree)
 
     def rl_prompt_files(self) -> list[Path]:
@@ -148,7 +148,7 @@ class Dag:
     def gold_sft_files(self) -> list[Path]:
         return exports.gold_sft_files(self.config)
 
-    def prediction_files(self, tree: Tree) -> list[Path]:
+    def prediction_files(self, tree: RolloutSet) -> list[Path]:
         return [
             path
             for name in dict.fromkeys(stage.environment for stage in self.config.stages)

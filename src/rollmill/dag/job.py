@@ -27,7 +27,7 @@ from rollmill.core.errors import (
     RollmillError,
     UserCodeError,
 )
-from rollmill.core.plan import Plan, Round, Tree
+from rollmill.core.plan import Plan, RolloutSet, Round
 from rollmill.core.progress import JobState, begin_job, log
 from rollmill.core.resources import set_requested_mb
 from rollmill.dag import JOBS_ARE_WATCHED, PARENT
@@ -36,7 +36,7 @@ from rollmill.store.layout import Layout
 from rollmill.store.runs import is_running, job_name
 
 if TYPE_CHECKING:
-    from rollmill.rollout.stored import Shard
+    from rollmill.rollout.shard import Shard
 
 # Modules and rows hold few cycles, and the default would scan them again and again. Only scripts import this.
 gc.set_threshold(100_000)
@@ -69,12 +69,12 @@ class Job:
         return Plan(self.config).round(self.values["round"])
 
     @property
-    def tree(self) -> Tree:
+    def tree(self) -> RolloutSet:
         return Plan(self.config).tree(self.values["tree"])
 
     @property
     def shard(self) -> "Shard":
-        from rollmill.rollout.stored import Shard
+        from rollmill.rollout.shard import Shard
 
         return Shard(self.config, self.tree, int(self.values["shard"]))
 

@@ -143,7 +143,7 @@ def _is_cached(dag: Dag, job: Any) -> bool:
     if dag.is_fused or not (job.resources.get("gpu") or job.resources.get("gres")):
         return False
     from rollmill.rollout.generate import needs_no_engine
-    from rollmill.rollout.stored import Shard
+    from rollmill.rollout.shard import Shard
 
     place = job.wildcards
     try:

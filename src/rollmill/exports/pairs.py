@@ -16,9 +16,9 @@ from rollmill.core.config.stages import PairSet
 from rollmill.core.ids import number
 from rollmill.core.records import Leaf, Pair, PairYield
 from rollmill.rollout.credit import DIGITS, CreditAssignment, Descendants
-from rollmill.rollout.duel import luck_after_a_lead
-from rollmill.rollout.groups import ScoredSample, choose_pairs, contest, groups_of, margin, needs_duel
-from rollmill.rollout.knockout import Entrant, shuffled
+from rollmill.rollout.groups import ScoredSample, choose_pairs, contest, groups_of, margin, needs_test
+from rollmill.rollout.sequential_test import luck_after_a_lead
+from rollmill.rollout.tournament import Candidate, shuffled
 
 SHUFFLES = 3
 FALSE_ALARMS = 0.04  # the share of runs without any effect in which one may be found
@@ -38,7 +38,7 @@ class PairBuilder:
         for group in groups:
             signal = len({each.score for each in group}) > 1
             pairs, draws = self._choose(assignment, group)
-            signal |= bool(pairs)  # a duel reads other draws than the first values do
+            signal |= bool(pairs)  # a sequential test reads other draws than the first values do
             self._count(groups=1, groups_without_signal=not signal, groups_with_pairs=bool(pairs))
             for chosen, rejected in pairs:
                 single_leaf = self.rules.signal == "reward" or (
@@ -71,7 +71,7 @@ class PairBuilder:
     def _from_candidate_sets(self, assignment: CreditAssignment) -> list[Pair]:
         """A selector's group is its task's candidates, and each side of a pair is the number of one."""
         found = list(candidate_sets(assignment, self.rules.max_per_group, self._seed))
-        signal = len({each.grade.correct for each in assignment.entrants}) > 1
+        signal = len({each.grade.correct for each in assignment.candidates}) > 1
         self._count(groups=1, groups_without_signal=not signal, groups_with_pairs=bool(found))
         self._count(
             **dict.fromkeys(("pairs", "same_length", "chosen_characters", "rejected_characters"), len(found))
@@ -100,8 +100,8 @@ class PairBuilder:
     def _choose(
         self, assignment: CreditAssignment, group: Sequence[ScoredSample]
     ) -> tuple[list[tuple[ScoredSample, ScoredSample]], int | None]:
-        """The pairs and, for a duel, the draws that settled it."""
-        if not needs_duel(assignment, group, self.rules):
+        """The pairs and, for a sequential test, the draws that settled it."""
+        if not needs_test(assignment, group, self.rules):
             return choose_pairs(group, self.rules, self._seed), None
         found = contest(assignment, group, self.rules)
         if not found or found.state != "settled" or margin(*found.sides) < self.rules.min_margin:
@@ -178,16 +178,16 @@ def _hangs_on_one_answer(chosen: ScoredSample, rejected: ScoredSample, leaves: M
 
 @dataclass(frozen=True, slots=True)
 class CandidateSet:
-    shown: list[Entrant]
-    right: Entrant
-    rival: Entrant  # the wrong one with the most votes
+    shown: list[Candidate]
+    right: Candidate
+    rival: Candidate  # the wrong one with the most votes
 
     @property
     def margin(self) -> float:
         return round((self.right.grade.reward or 0.0) - (self.rival.grade.reward or 0.0), DIGITS)
 
-    def reply(self, entrant: Entrant) -> str:
-        return str(self.shown.index(entrant) + 1)
+    def reply(self, candidate: Candidate) -> str:
+        return str(self.shown.index(candidate) + 1)
 
 
 def candidate_sets(assignment: CreditAssignment, sets: int, seed: int) -> Iterator[CandidateSet]:
@@ -195,8 +195,8 @@ def candidate_sets(assignment: CreditAssignment, sets: int, seed: int) -> Iterat
 
     So the right one stands in every position equally often, and so does its rival.
     """
-    rights = [each for each in assignment.entrants if each.grade.correct and not each.grade.flags]
-    wrongs = [each for each in assignment.entrants if not each.grade.correct]
+    rights = [each for each in assignment.candidates if each.grade.correct and not each.grade.flags]
+    wrongs = [each for each in assignment.candidates if not each.grade.correct]
     sizes = range(2, min(len(wrongs) + 1, MOST_CANDIDATES) + 1) if rights else ()
     for size in sorted(sizes, key=lambda each: number(seed, assignment.tree.task.task_id, each))[:sets]:
         right = shuffled(rights, seed, "right", size)[0]
@@ -245,7 +245,7 @@ def is_found(total: float, squares: float, tasks: int, tests: int) -> bool:
 
 
 def beats_luck(pairs: int, chance_pairs: float) -> bool:
-    """Whether duels were settled far more often than by luck, even if that was underestimated by half."""
+    """Whether tests were settled far more often than by luck, even if that was underestimated by half."""
     expected = 2 * chance_pairs + 1
     return pairs > expected + 3 * math.sqrt(expected)
 
@@ -267,12 +267,12 @@ def _pairs_by_luck(assignment: CreditAssignment, group: Sequence[ScoredSample], 
         return 0.0
     if rules.confidence:
         found = contest(assignment, group, rules)
-        if not (found and found.duel):
+        if not (found and found.test):
             return 0.0
-        ahead, behind = (sum(side.head(found.duel.first)) for side in found.descendants)
+        ahead, behind = (sum(side.head(found.test.first)) for side in found.descendants)
         low, high = min(0, *pool), max(1, *pool)
         rate = min(max(round((fmean(pool) - low) / (high - low), 1), 0.1), 0.9)
-        return luck_after_a_lead(found.duel, rate) if ahead > behind else 0.0
+        return luck_after_a_lead(found.test, rate) if ahead > behind else 0.0
     chance, pairs = random.Random(number(group[0].sample.group_id)), 0
     for _ in range(SHUFFLES):
         dealt = iter(chance.sample(pool, len(pool)))

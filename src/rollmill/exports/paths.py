@@ -13,7 +13,7 @@ from rollmill.core.config.references import ancestors, mixed_stages, require_kno
 from rollmill.core.config.stages import Stage
 from rollmill.core.config.training import Recipe, held_out_refusal
 from rollmill.core.errors import ConfigError, InputError
-from rollmill.core.plan import Plan, Round, Tree
+from rollmill.core.plan import Plan, RolloutSet, Round
 from rollmill.core.task import TRAIN_SPLIT
 from rollmill.store.layout import Layout
 
@@ -157,7 +157,7 @@ class Dataset:
         return next((path for form, path in self.forms.items() if form.folder == RENDERED), None)
 
 
-def datasets(config: Config, tree: Tree | None = None) -> list[Dataset]:
+def datasets(config: Config, tree: RolloutSet | None = None) -> list[Dataset]:
     """Those of a train tree or, without one, those that need no sampling."""
     if tree and tree.split != TRAIN_SPLIT:
         raise InputError(f"Refused: {held_out_refusal(tree.split)}")
@@ -254,7 +254,7 @@ class RlFolder:
         return [stage.name for stage in opening_stages(self.config) if _is_bare(self.config, stage)]
 
 
-def export_files(config: Config, tree: Tree) -> list[Path]:
+def export_files(config: Config, tree: RolloutSet) -> list[Path]:
     """Everything that one round's train tree gives."""
     files = [path for dataset in datasets(config, tree) for path in dataset.files]
     mixed = rl_folder(config, tree.round).files if config.exports.mixed_only else []

@@ -9,7 +9,7 @@ from pathlib import Path
 from rollmill.core.config import Config
 from rollmill.core.config.references import require_known
 from rollmill.core.generation import Message
-from rollmill.core.plan import Tree
+from rollmill.core.plan import RolloutSet
 from rollmill.core.progress import log, say
 from rollmill.core.task import TRAIN_SPLIT, Task, pack
 from rollmill.exports.paths import (
@@ -81,7 +81,7 @@ def _row(config: Config, task: Task) -> ExportRow:
     return {"prompt": opening_messages(config, task), "task_id": task.task_id, "family": task.family}
 
 
-def fill_rl_folder(folder: RlFolder, tree: Tree | None = None) -> dict[Path, ExportRow]:
+def fill_rl_folder(folder: RlFolder, tree: RolloutSet | None = None) -> dict[Path, ExportRow]:
     """With a tree, keeps only the tasks whose rewards differed in it. Returns the counts for a manifest."""
     config = folder.config
     tasks, left_out = _select(config, _mixed_tasks(config, tree) if tree else None)
@@ -110,7 +110,7 @@ def fill_rl_folder(folder: RlFolder, tree: Tree | None = None) -> dict[Path, Exp
     return {folder.prompts: {"rows": len(tasks), "families": families, "left_out": left_out}}
 
 
-def _mixed_tasks(config: Config, tree: Tree) -> set[str]:
+def _mixed_tasks(config: Config, tree: RolloutSet) -> set[str]:
     return {
         group.task.task_id
         for stage in opening_stages(config)

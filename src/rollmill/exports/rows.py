@@ -12,7 +12,7 @@ from rollmill.core.config import Config
 from rollmill.core.config.references import ancestors
 from rollmill.core.config.stages import Stage
 from rollmill.core.generation import Message, Segment
-from rollmill.core.plan import Tree
+from rollmill.core.plan import RolloutSet
 from rollmill.core.records import Credit, Grade, Prompt, Sample, is_repeated
 from rollmill.core.soundness import advantages, deserves_approval, misjudges
 from rollmill.core.task import TRAIN_SPLIT, Task
@@ -29,7 +29,7 @@ from rollmill.rollout.credit import CreditAssignment
 from rollmill.rollout.groups import ScoredSample, group_rewards, is_mixed
 from rollmill.rollout.render import opening_messages, opening_stage
 from rollmill.rollout.replay import as_sampled
-from rollmill.rollout.stored import Shard, model_files, shards
+from rollmill.rollout.shard import Shard, model_files, shards
 from rollmill.rollout.tree import ByTask, task_trees
 from rollmill.store.layout import Layout
 from rollmill.store.tables import read_rows
@@ -59,7 +59,7 @@ class RowSource:
     """What one file's rows are made from."""
 
     config: Config
-    tree: Tree | None  # None for rows that need no sampling, and so have no model's files
+    tree: RolloutSet | None  # None for rows that need no sampling, and so have no model's files
     stage: Stage
     name: str = ""  # the file's
     counts: Counter[str] = field(default_factory=Counter)  # what a reader of the rows could not see
@@ -310,7 +310,7 @@ def _choice_rows(source: RowSource, sets: int, *, as_pairs: bool) -> Iterator[Ex
         if not (task.trainable and stage.applies_to(task.environment, task.family)):
             continue
         for offered in candidate_sets(CreditAssignment(tree), sets, config.seed):
-            candidates = [each.candidate for each in offered.shown]
+            candidates = [each.shown for each in offered.shown]
             messages = template.messages(choice_variables(task, chat_format, candidates))
             text = renderer.render(messages)
             right, wrong = (

@@ -8,20 +8,20 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from rollmill.core.config import Config
-from rollmill.core.plan import Tree
+from rollmill.core.plan import RolloutSet
 from rollmill.core.records import Credit, Leaf, NodeResult, Pair, PairYield, TaskScore
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.loader import Environments
 from rollmill.exports.pairs import PairBuilder
 from rollmill.rollout.credit import CreditAssignment
-from rollmill.rollout.stored import Shard, shards
+from rollmill.rollout.shard import Shard, shards
 from rollmill.rollout.tree import TaskTree, task_trees
 from rollmill.store.atomic import write_jsonl, write_text
 from rollmill.store.layout import Layout
 from rollmill.store.tables import TableWriter, read_rows, write_rows
 
 
-def write_credit(config: Config, tree: Tree, *, trajectories: Path | None = None) -> None:
+def write_credit(config: Config, tree: RolloutSet, *, trajectories: Path | None = None) -> None:
     answers: dict[str, str] = {}
 
     def lines(environments: Environments) -> Iterator[dict[str, object]]:
@@ -124,7 +124,7 @@ def _final_answer(tree: TaskTree, scores: Sequence[TaskScore]) -> str | None:
 
 
 def _write_predictions(
-    config: Config, tree: Tree, environments: Environments, answers: Mapping[str, str]
+    config: Config, tree: RolloutSet, environments: Environments, answers: Mapping[str, str]
 ) -> None:
     """As a benchmark's own grader reads them, with an entry for every question of a file."""
     layout = Layout(config.output)

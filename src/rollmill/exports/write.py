@@ -12,7 +12,7 @@ from rollmill.core.config import Config
 from rollmill.core.config.environments import rules_in_use
 from rollmill.core.config.stages import Stage
 from rollmill.core.ids import digest, file_digest
-from rollmill.core.plan import Tree
+from rollmill.core.plan import RolloutSet
 from rollmill.core.progress import log, say
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.exports import rows as makers
@@ -33,7 +33,7 @@ from rollmill.exports.rl import fill_rl_folder, write_validation
 from rollmill.exports.rows import REPLY_COLUMNS, ExportRow, RowSource, trainable_tasks
 from rollmill.exports.tokens import EPISODE_COLUMNS
 from rollmill.prompts.renderer import Renderer
-from rollmill.rollout.stored import model_files
+from rollmill.rollout.shard import model_files
 from rollmill.store.atomic import read_jsonl, write_json, write_jsonl
 
 # A trainer closes a reply with up to this many tokens that the engine did not count.
@@ -42,7 +42,7 @@ CLOSING_TOKENS = 4
 _PACKAGES = ("rollmill", "jinja2", "tokenizers", "transformers", "torch", "trl", "vllm")
 
 
-def write_exports(config: Config, tree: Tree) -> None:
+def write_exports(config: Config, tree: RolloutSet) -> None:
     """Everything that one round's train tree gives."""
     facts = {dataset.path: _write(config, tree, dataset) for dataset in datasets(config, tree)}
     if config.exports.mixed_only:
@@ -72,7 +72,7 @@ def write_rl_prompts(config: Config) -> None:
         _write_manifest(config, gold_folder(config), gold_sft_files(config), facts)
 
 
-def _write(config: Config, tree: Tree | None, dataset: Dataset) -> ExportRow:
+def _write(config: Config, tree: RolloutSet | None, dataset: Dataset) -> ExportRow:
     """Returns the counts for the manifest."""
     source = RowSource(config, tree, dataset.stage, dataset.path.stem)
     rows = write_jsonl(dataset.path, getattr(makers, dataset.export.rows)(source))

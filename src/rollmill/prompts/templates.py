@@ -83,7 +83,7 @@ class Critique:
 
 
 @dataclass(frozen=True, slots=True)
-class Candidate:
+class ShownCandidate:
     """One of a task's distinct final answers, as a selector sees it. It prints as the answer."""
 
     answer: str = ""
@@ -141,7 +141,7 @@ def variables(
 
 
 def choice_variables(
-    task: Task, chat_format: str | None, candidates: Sequence[Candidate]
+    task: Task, chat_format: str | None, candidates: Sequence[ShownCandidate]
 ) -> dict[str, object]:
     """A selector has many drafts above it, and so no `draft`. `inputs` lets one template fit any task."""
     return {"candidates": candidates, "inputs": task.inputs, "chat_format": chat_format} | task.inputs
@@ -273,13 +273,13 @@ def _check(key: str, source: str, visible: Mapping[str, object]) -> None:
                 if isinstance(loop.target, nodes.Name) and access.node == nodes.Name(
                     loop.target.name, "load"
                 ):
-                    _check_attribute(key, loop.target.name, Candidate(), access.attr)
+                    _check_attribute(key, loop.target.name, ShownCandidate(), access.attr)
     for comparison in template.find_all(nodes.Compare):
         _check_comparison(key, comparison)
 
 
 def _check_attribute(key: str, name: str, value: object, attribute: str) -> None:
-    if isinstance(value, Ancestor | Critique | Candidate):
+    if isinstance(value, Ancestor | Critique | ShownCandidate):
         known = dict.fromkeys(field.name for field in dataclasses.fields(value))
         if attribute not in known:
             raise ConfigError(f"{key}: '{name}' has no '{attribute}'. {_fix(attribute, known)}")

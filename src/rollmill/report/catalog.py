@@ -18,11 +18,11 @@ import pyarrow as pa
 from rollmill.core.config import Config
 from rollmill.core.config.environments import rules_in_use
 from rollmill.core.errors import InfrastructureError, InputError
-from rollmill.core.plan import Plan, Tree
+from rollmill.core.plan import Plan, RolloutSet
 from rollmill.core.records import Credit, Grade, Leaf, NodeResult, Pair, PairYield, Prompt, Sample, TaskScore
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.loader import BUILT_IN, task_type
-from rollmill.rollout.stored import shards
+from rollmill.rollout.shard import shards
 from rollmill.store.atomic import replacing
 from rollmill.store.layout import Layout, StageTable
 from rollmill.store.legacy import upgraded_task
@@ -144,7 +144,9 @@ def _describe_run(connection: Connection, config: Config) -> None:
     _insert(connection, "pair_sets", pair_sets)
 
 
-def _copy_tree(connection: Connection, config: Config, tree: Tree, is_ready: Callable[[Path], bool]) -> None:
+def _copy_tree(
+    connection: Connection, config: Config, tree: RolloutSet, is_ready: Callable[[Path], bool]
+) -> None:
     """The config names every file, so those of an earlier config stay out."""
     parts = list(shards(config, tree))
     of_stages: tuple[StageTable, ...] = ("prompts", "samples", "grades")
@@ -199,7 +201,7 @@ def _row_groups(path: Path, columns: Collection[str]) -> Iterator[tuple[int, int
             yield group.num_rows, sum(group.column(at).total_uncompressed_size for at in leaves)
 
 
-def _labels(tree: Tree) -> tuple[object, ...]:
+def _labels(tree: RolloutSet) -> tuple[object, ...]:
     return tree.name, tree.round.name, tree.round.arm, tree.split, tree.greedy
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from rollmill.core.config import Config
 from rollmill.core.config.stages import PairSet
-from rollmill.core.plan import Plan, Round, Tree
+from rollmill.core.plan import Plan, RolloutSet, Round
 from rollmill.core.task import TRAIN_SPLIT
 from rollmill.exports.pairs import beats_luck, is_found, is_noise
 from rollmill.report.catalog import Connection, literal, open_catalog, records, statement
@@ -187,7 +187,7 @@ def _comparisons(connection: Connection, plan: Plan) -> Iterator[Comparison]:
                 "SELECT new.cluster, old.accuracy, new.accuracy "
                 "FROM clustered AS new JOIN clustered AS old USING (task_id) "
                 f"WHERE new.tree = {literal(tree.name)} "
-                f"AND old.tree = {literal(Tree(other, tree.split, tree.greedy).name)}"
+                f"AND old.tree = {literal(RolloutSet(other, tree.split, tree.greedy).name)}"
             ).fetchall()
             if rows:
                 yield Comparison(
@@ -200,7 +200,7 @@ def _comparisons(connection: Connection, plan: Plan) -> Iterator[Comparison]:
                 )
 
 
-def _stage_gains(connection: Connection, tree: Tree) -> dict[str, Difference]:
+def _stage_gains(connection: Connection, tree: RolloutSet) -> dict[str, Difference]:
     """Each later stage against the one that answered the same task before it. Reads `clustered` too."""
     rows = connection.execute(
         "SELECT stage, cluster, lag(scores.accuracy) OVER (PARTITION BY task_id ORDER BY position) AS draft, "

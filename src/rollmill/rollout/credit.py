@@ -12,7 +12,7 @@ from statistics import fmean
 
 from rollmill.core.config.stages import Stage
 from rollmill.core.records import Credit, Leaf, Node, NodeResult, TaskScore, sample_id
-from rollmill.rollout.knockout import Entrant, entrants_of, survivors
+from rollmill.rollout.tournament import Candidate, candidates_of, survivors
 from rollmill.rollout.tree import TaskTree, extra_node
 
 # Equal means must compare equal however their terms were ordered, or noise would make a pair.
@@ -58,9 +58,9 @@ class CreditAssignment:
             self._place_match(node)
 
     @cached_property
-    def entrants(self) -> list[Entrant]:
+    def candidates(self) -> list[Candidate]:
         """What a selector chooses from."""
-        return entrants_of(self.tree, [end for level in self.levels[-1:] for end in level if not end.extra])
+        return candidates_of(self.tree, [end for level in self.levels[-1:] for end in level if not end.extra])
 
     def value(self, sample_id: str) -> float | None:
         """None for an extra sample below which nothing was grown."""
@@ -151,7 +151,7 @@ class CreditAssignment:
 
     def _chosen(self, last: TaskScore, selector: Stage, voted: NodeResult) -> TaskScore:
         """Where no answer ran there is no candidate, and the vote's stands."""
-        left = survivors(self.tree, self.entrants)
+        left = survivors(self.tree, self.candidates)
         chosen = left[0].grade if left else self.tree.grades.get(voted.answer_id or "")
         return replace(
             last,
@@ -159,7 +159,7 @@ class CreditAssignment:
             is_first=False,
             accuracy=float(bool(chosen and chosen.correct)),
             reward=(chosen.reward if chosen else None) or 0.0,
-            candidates=len(self.entrants),
+            candidates=len(self.candidates),
             chosen_id=chosen.sample_id if chosen else None,
         )
 

@@ -11,7 +11,7 @@ from rollmill.core.config.models import Model
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import RollmillError
 from rollmill.core.generation import ModelFiles
-from rollmill.core.plan import Plan, Tree
+from rollmill.core.plan import Plan, RolloutSet
 from rollmill.core.progress import say
 from rollmill.core.records import Grade, Node, Prompt, Sample
 from rollmill.core.task import Task
@@ -23,12 +23,11 @@ from rollmill.environments.loader import Environments
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.draws import WantedSample
 from rollmill.rollout.extra_draws import Allocator, SampleRequest
-from rollmill.rollout.faults import first_of
 from rollmill.rollout.grade import StageGrader
 from rollmill.rollout.loop import Canaries, Level, grow
 from rollmill.rollout.render import Brancher
 from rollmill.rollout.sampler import Sampler, stage_cache
-from rollmill.rollout.stored import model_files
+from rollmill.rollout.shard import first_of, model_files
 from rollmill.rollout.tree import TaskTree
 from rollmill.store.layout import Layout
 
@@ -36,7 +35,7 @@ UNKNOWN_WEIGHTS = "unknown"
 
 
 def dry_run(
-    config: Config, tree: Tree, tasks: Sequence[Task], fetched: Mapping[str, ModelFiles]
+    config: Config, tree: RolloutSet, tasks: Sequence[Task], fetched: Mapping[str, ModelFiles]
 ) -> list[TaskTree]:
     """The trees of a few tasks, without extra samples. `fetched` has the files of each stage's model."""
     with Environments.of(config) as environments, Graders(environments) as graders:
@@ -91,7 +90,9 @@ class CacheAlone:
 
     is_backlogged = False
 
-    def __init__(self, plan: Plan, tree: Tree, name: str, fetched: ModelFiles, graders: Graders) -> None:
+    def __init__(
+        self, plan: Plan, tree: RolloutSet, name: str, fetched: ModelFiles, graders: Graders
+    ) -> None:
         config, stage, self.files = plan.config, plan.stage(tree, name), fetched
         if plan.trained_for(tree.round, name):
             is_trained = Layout(config.output).model_for(plan, tree.round, name).exists()

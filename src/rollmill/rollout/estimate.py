@@ -13,7 +13,7 @@ from rollmill.core.config import Config
 from rollmill.core.config.models import Price
 from rollmill.core.config.references import ancestors, drawn_for, mixed_stages
 from rollmill.core.errors import InputError
-from rollmill.core.plan import Plan, Tree
+from rollmill.core.plan import Plan, RolloutSet
 from rollmill.core.records import Sample
 from rollmill.core.task import TRAIN_SPLIT
 from rollmill.environments.graders import Graders
@@ -73,14 +73,14 @@ def estimate(config: Config, jobs: int = 1) -> list[Cost]:
     return costs
 
 
-def _most(plan: Plan, tree: Tree, generations: Mapping[str, int]) -> Counter[str]:
+def _most(plan: Plan, tree: RolloutSet, generations: Mapping[str, int]) -> Counter[str]:
     """Each stage's generations with the extra ones: its own, and those below an extra one that needs them."""
     config, own, grown = plan.config, Counter[str](), Counter[str]()
     for rules in plan.asking_for_more(tree, generations):
         groups = math.ceil(generations[rules.stage] / config.stage(rules.stage).k)
         for stage in drawn_for(config, rules):
-            is_duel = stage.name != rules.stage
-            extra = 2 * (stage.most_draws - stage.k) if is_duel else stage.most_draws - stage.k
+            is_below = stage.name != rules.stage
+            extra = 2 * (stage.most_draws - stage.k) if is_below else stage.most_draws - stage.k
             if rules.signal == "value":
                 grown[stage.name] += groups * extra
             else:  # sets by reward share their draws
@@ -101,7 +101,7 @@ def _first_samples(tree: TaskTree) -> dict[str, Sample]:
 
 
 class _StageEstimate:
-    def __init__(self, config: Config, tree: Tree, source: CacheAlone) -> None:
+    def __init__(self, config: Config, tree: RolloutSet, source: CacheAlone) -> None:
         self._source, self._stage, self.cost = source, source.stage, Cost(tree.name, source.stage.name)
         self._above = {stage.name for stage in ancestors(config, self._stage)}
         self._price, self._money_for_all = config.models[self._stage.model].price, 0.0  # cached or not

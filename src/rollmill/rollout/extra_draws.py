@@ -13,10 +13,10 @@ from statistics import fmean
 from rollmill.core.config.references import mixed_stages
 from rollmill.core.config.stages import PairSet, Stage
 from rollmill.core.ids import number
-from rollmill.core.plan import Plan, Tree
+from rollmill.core.plan import Plan, RolloutSet
 from rollmill.core.records import Node, Sample
 from rollmill.rollout.credit import CreditAssignment
-from rollmill.rollout.groups import ScoredSample, choose_pairs, contest, groups_of, is_mixed, needs_duel
+from rollmill.rollout.groups import ScoredSample, choose_pairs, contest, groups_of, is_mixed, needs_test
 from rollmill.rollout.tree import TaskTree, extra_node
 
 # One at a time wastes nothing. A long run of failures earns larger steps, which save round trips.
@@ -47,8 +47,8 @@ def undecided(tree: TaskTree, pair_sets: Sequence[PairSet], mixed: Sequence[str]
         stage = stages[rules.stage]
         is_own = rules.signal == "reward" or stage is tree.stages[-1]
         for group in _first_groups(assignment, rules):
-            if needs_duel(assignment, group, rules):
-                requests += _for_a_duel(assignment, group, rules)
+            if needs_test(assignment, group, rules):
+                requests += _for_a_test(assignment, group, rules)
             elif not choose_pairs(group, rules, seed=0):
                 requests += _for_more_members(assignment, group, stage, with_descendants=not is_own)
     for name in (each for each in mixed if each in stages):
@@ -86,12 +86,12 @@ def _for_more_members(
             yield SampleRequest(nodes, with_descendants, chance)
 
 
-def _for_a_duel(
+def _for_a_test(
     assignment: CreditAssignment, group: Sequence[ScoredSample], rules: PairSet
 ) -> Iterator[SampleRequest]:
     if (found := contest(assignment, group, rules)) and found.state == "open":
         nodes = tuple(s.following for s in found.descendants if s.following and len(s.values) <= found.draws)
-        yield SampleRequest(nodes, with_descendants=True, chance=found.promise)
+        yield SampleRequest(nodes, with_descendants=True, chance=found.chance)
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class _Waiting:
 class Allocator:
     """Under a budget it decides only when all `tasks` have ended or wait, so that timing has no say."""
 
-    def __init__(self, plan: Plan, tree: Tree, names: Collection[str], tasks: int = 0) -> None:
+    def __init__(self, plan: Plan, tree: RolloutSet, names: Collection[str], tasks: int = 0) -> None:
         self._names, self._pair_sets = names, plan.asking_for_more(tree, names)
         self._mixed = [n for n in mixed_stages(plan.config) if n in names and plan.stage(tree, n).is_adaptive]
         self.is_adaptive = bool(self._pair_sets or self._mixed)

@@ -31,12 +31,11 @@ from rollmill.environments.loader import Environments
 from rollmill.prompts.templates import builtin_templates
 from rollmill.rollout.dry_run import idle_sampler
 from rollmill.rollout.extra_draws import Allocator
-from rollmill.rollout.faults import Faults, first_of
 from rollmill.rollout.grade import StageGrader, count_right
 from rollmill.rollout.loop import Canaries, Level, grow_all
 from rollmill.rollout.render import brancher_for, renderer_for
 from rollmill.rollout.sampler import Sampler, stage_cache
-from rollmill.rollout.stored import Shard, model_files
+from rollmill.rollout.shard import Faults, Shard, first_of, model_files
 from rollmill.rollout.tree import TaskTree, task_trees
 from rollmill.store.atomic import write_json
 from rollmill.store.cache import RowCache

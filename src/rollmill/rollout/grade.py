@@ -17,9 +17,8 @@ from rollmill.core.task import Task
 from rollmill.environments.graders import Graded, Graders, Submission
 from rollmill.environments.loader import Environments
 from rollmill.prompts.replies import parse_reply, read_critique
-from rollmill.rollout.faults import Faults
-from rollmill.rollout.knockout import grade_choices
-from rollmill.rollout.stored import Shard
+from rollmill.rollout.shard import Faults, Shard
+from rollmill.rollout.tournament import grade_choices
 from rollmill.rollout.tree import ByTask, task_trees
 from rollmill.store.tables import write_rows
 

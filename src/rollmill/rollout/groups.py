@@ -14,7 +14,7 @@ from rollmill.core.ids import number
 from rollmill.core.records import Credit, Grade, Sample, is_repeated
 from rollmill.core.soundness import deserves_approval, floored, is_sound
 from rollmill.rollout.credit import DIGITS, CreditAssignment, Descendants
-from rollmill.rollout.duel import Duel, duel_for
+from rollmill.rollout.sequential_test import SequentialTest, sequential_test
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +42,10 @@ class Contest:
 
     sides: tuple[ScoredSample, ScoredSample]
     descendants: tuple[Descendants, Descendants]
-    duel: Duel | None  # None where both values are certain
+    test: SequentialTest | None  # None where both values are certain
     draws: int
     state: Literal["settled", "open", "given_up"]
-    promise: float = 0.0
+    chance: float = 0.0
 
 
 def groups_of(assignment: CreditAssignment, rules: PairSet) -> list[list[ScoredSample]]:
@@ -73,7 +73,7 @@ def is_mixed(members: Sequence[ScoredSample]) -> bool:
     return len(set(group_rewards(members))) > 1
 
 
-def needs_duel(assignment: CreditAssignment, group: Sequence[ScoredSample], rules: PairSet) -> bool:
+def needs_test(assignment: CreditAssignment, group: Sequence[ScoredSample], rules: PairSet) -> bool:
     """Whether chance has a say in the members' scores, and the set wants to be sure of them."""
     return bool(rules.confidence) and any(
         assignment.descendants(each.sample.sample_id).stage for each in group
@@ -81,7 +81,7 @@ def needs_duel(assignment: CreditAssignment, group: Sequence[ScoredSample], rule
 
 
 def contest(assignment: CreditAssignment, group: Sequence[ScoredSample], rules: PairSet) -> Contest | None:
-    """Replays the duel draw by draw, so draws that were made for another purpose change nothing."""
+    """Replays the test draw by draw, so draws that were made for another purpose change nothing."""
     members = [each for each in group if not each.sample.extra and each.sample.finish_reason not in NO_REPLY]
     descendants = {each.sample.sample_id: assignment.descendants(each.sample.sample_id) for each in members}
     drawn = [each for each in descendants.values() if each.stage]
@@ -97,23 +97,23 @@ def contest(assignment: CreditAssignment, group: Sequence[ScoredSample], rules: 
     if not (chancy := [each for each in both if each.stage]):
         return Contest(sides, both, None, 1, "settled" if margin(*sides) > 0 else "given_up")
     rivals = len({assignment.endings(each.sample.sample_id) for each in members})
-    duel = duel_for(max(rivals, 2), first, min(each.most for each in chancy), rules.confidence or 0)
+    test = sequential_test(max(rivals, 2), first, min(each.most for each in chancy), rules.confidence or 0)
     for draws in range(first, min(len(each.values) for each in chancy) + 1):
         won, lost = ahead.head(draws), behind.head(draws)
-        low, high = min(0, *won, *lost), max(1, *won, *lost)  # a duel counts in wins, whatever the scale
+        low, high = min(0, *won, *lost), max(1, *won, *lost)  # leads count in wins, whatever the scale
         lead = round((sum(won) - sum(lost)) / (high - low), DIGITS)
-        if (state := duel.state(draws, lead)) != "open":
+        if (state := test.state(draws, lead)) != "open":
             break
     if state == "open" and any(not each.following and len(each.values) <= draws for each in chancy):
         state = "given_up"
 
     def scored(side: ScoredSample, own: Descendants) -> ScoredSample:
-        """A duel ends at a lucky moment for its winner, so each side's mean gets a win and a loss."""
+        """A test ends at a lucky moment for its winner, so each side's mean gets a win and a loss."""
         mean = (sum(own.head(draws)) + high + low) / (draws + 2) if own.stage else own.values[0]
         return replace(side, score=round(mean, DIGITS))
 
     return Contest(
-        (scored(best, ahead), scored(sides[1], behind)), both, duel, draws, state, duel.promise(draws, lead)
+        (scored(best, ahead), scored(sides[1], behind)), both, test, draws, state, test.chance(draws, lead)
     )
 
 

@@ -14,10 +14,10 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.records import Node, Prompt, Sample
 from rollmill.engines.protocol import announcing_wait
 from rollmill.rollout.extra_draws import Allocator, SampleRequest
-from rollmill.rollout.faults import Faults
 from rollmill.rollout.grade import StageGrader
-from rollmill.rollout.knockout import grade_choices
 from rollmill.rollout.render import Branch
+from rollmill.rollout.shard import Faults
+from rollmill.rollout.tournament import grade_choices
 from rollmill.rollout.tree import TaskTree
 from rollmill.store.atomic import writing_in
 

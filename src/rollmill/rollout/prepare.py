@@ -44,7 +44,7 @@ def write_tasks(
         say(f"{layout.unused_replies} lists them all.")
     tasks = _audited(config, supplied, threads, cached=True)
     write_rows(output or layout.tasks, Task, _shareable(tasks))
-    if (tried := Layout(layout.trial).tasks).exists():  # an earlier release left secrets there too
+    if (tried := Layout(layout.preview).tasks).exists():  # an earlier release left secrets there too
         with suppress(RollmillError):
             write_rows(tried, Task, _shareable(list(read_rows(tried, Task))))
     print_audit(config, tasks)

@@ -2,13 +2,13 @@
 
 from rollmill.core.config import Config
 from rollmill.core.errors import InputError, suggest
-from rollmill.core.plan import Plan, Tree
+from rollmill.core.plan import Plan, RolloutSet
 from rollmill.engines.fetching import write_model_files
 from rollmill.rollout.dry_run import dry_run, files_at_hand
 from rollmill.rollout.generate import generate
 from rollmill.rollout.grade import grade
 from rollmill.rollout.prepare import write_tasks
-from rollmill.rollout.stored import Shard
+from rollmill.rollout.shard import Shard
 from rollmill.rollout.tree import TaskTree
 from rollmill.store.layout import Layout
 
@@ -22,14 +22,14 @@ def narrowed(config: Config, tasks: int) -> Config:
             ],
             "stages": [stage.model_copy(update={"max_k": None}) for stage in config.stages],
             "cache": config.cache_folder,
-            "output": Layout(config.output).trial,
+            "output": Layout(config.output).preview,
         }
         | {"shards": 1, "fuse": False, "pairs": ()}
         | {"rounds": 1, "warm_start": {}, "train": {}, "arms": {}, "budget": None}
     )
 
 
-def first_tree(config: Config, split: str) -> Tree:
+def first_tree(config: Config, split: str) -> RolloutSet:
     if split not in config.splits:
         raise InputError(f"There is no split named '{split}'. {suggest(split, config.splits)}")
     return next(tree for tree in Plan(config).trees if tree.split == split)
@@ -50,8 +50,8 @@ def try_out(full: Config, tasks: int, split: str, threads: int) -> list[TaskTree
     return dry_run(config, shard.tree, list(shard.tasks().values()), files_at_hand(config))
 
 
-def _share_accounts(full: Layout, trial: Layout) -> None:
-    """So that a trial counts towards `max_cost`."""
+def _share_accounts(full: Layout, preview: Layout) -> None:
+    """So that a preview counts towards `max_cost`."""
     full.spending.mkdir(parents=True, exist_ok=True)
-    if not trial.spending.is_symlink():
-        trial.spending.symlink_to(f"../{full.spending.name}")
+    if not preview.spending.is_symlink():
+        preview.spending.symlink_to(f"../{full.spending.name}")

@@ -23,8 +23,8 @@ from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.templates import SKIPPED, StageTemplate, ancestor_of, choice_variables, variables
 from rollmill.rollout.credit import CreditAssignment
 from rollmill.rollout.draws import SEED_RANGE
-from rollmill.rollout.knockout import next_matches
-from rollmill.rollout.stored import Shard, model_files
+from rollmill.rollout.shard import Shard, model_files
+from rollmill.rollout.tournament import next_matches
 from rollmill.rollout.tree import TaskTree
 
 SKIPPED_STEP = "-"
@@ -101,11 +101,11 @@ class Brancher:
         return nodes, list(prompts.values())
 
     def _matches(self, tree: TaskTree) -> tuple[list[Node], list[Prompt]]:
-        """The knockout's next round, or nothing once it is over. With no match at all, a skipped node."""
+        """The tournament's next round, or nothing once it is over. With no match at all, a skipped node."""
         stage, task, nodes, prompts = self._stage, tree.task, list[Node](), list[Prompt]()
         node = functools.partial(Node, task_id=task.task_id, stage=stage.name, parent=None)
-        for match in next_matches(tree, CreditAssignment(tree).entrants, stage.match_size, self._seed):
-            visible = choice_variables(task, self._chat_format, [each.candidate for each in match])
+        for match in next_matches(tree, CreditAssignment(tree).candidates, stage.match_size, self._seed):
+            visible = choice_variables(task, self._chat_format, [each.shown for each in match])
             prompt = self._prompt(task, self._template.messages(visible), ())
             shown = [each.sample_id for each in match]
             # Two matches can read alike, as under a template that shows only the votes.

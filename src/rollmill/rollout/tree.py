@@ -15,7 +15,7 @@ from rollmill.core.errors import InputError
 from rollmill.core.generation import Segment
 from rollmill.core.records import Credit, Grade, Leaf, Node, Pair, Prompt, Sample, TaskScore, sample_id
 from rollmill.core.task import Task
-from rollmill.rollout.stored import Shard
+from rollmill.rollout.shard import Shard
 
 OfTask = TypeVar("OfTask", Prompt, Node, Sample, Grade, Credit, Leaf, Pair, TaskScore)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from rollmill.core.config import Config
-from rollmill.core.plan import Plan, Round, Tree
+from rollmill.core.plan import Plan, RolloutSet, Round
 from rollmill.core.task import TRAIN_SPLIT
 
 StageTable = Literal["prompts", "nodes", "samples", "grades"]
@@ -94,7 +94,7 @@ class Layout:
         return self.root / tree / "trajectories.jsonl"
 
     def predictions(
-        self, config: Config, tree: Tree, suffixes: Sequence[str]
+        self, config: Config, tree: RolloutSet, suffixes: Sequence[str]
     ) -> Iterator[tuple[Path, list[Path]]]:
         """Each task file of a held-out tree, with the files that hold the answers to it."""
         sources = [source.path for source in config.data if source.split == tree.split != TRAIN_SPLIT]
@@ -107,7 +107,7 @@ class Layout:
             yield source, [folder / f"predict_{tree.split}{suffix}" for suffix in suffixes]
 
     @property
-    def trial(self) -> Path:
+    def preview(self) -> Path:
         """Where `rollmill try` keeps its tables."""
         return self.root / "try"
 

@@ -30,7 +30,7 @@ from rollmill.engines.gpus import Lease, lease_gpus, visible_gpus
 from rollmill.environments.loader import typed
 from rollmill.exports.paths import training_file
 from rollmill.prompts.renderer import Renderer
-from rollmill.rollout.stored import model_files
+from rollmill.rollout.shard import model_files
 from rollmill.store.atomic import read_jsonl, write_json, write_jsonl
 from rollmill.store.cache import RECORD_NAME
 from rollmill.store.layout import Layout

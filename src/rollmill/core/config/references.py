@@ -81,12 +81,12 @@ def is_read_below(config: Config, stage: Stage, among: Iterable[Stage]) -> bool:
 
 
 def drawn_for(config: Config, pair_set: PairSet) -> list[Stage]:
-    """The stages that this set can make draw more than `k`: its own and, for a duel, those below."""
+    """The stages that this set can make draw more than `k`: its own and, to test a value, those below."""
     stage = config.stage(pair_set.stage)
     if pair_set.signal == "value" and not pair_set.confidence:
         return []
     below = [each for each in descendants(config, stage) if any(each.temperatures) and pair_set.confidence]
-    # A duel draws at the first stage that chance decides, and one that is skipped decides nothing.
+    # A sequential test draws at the first stage that chance decides, and one that is skipped decides nothing.
     reach = next((at for at, each in enumerate(below) if _always_runs(each)), len(below))
     own = [stage] if stage.is_adaptive and reach == len(below) else []  # where its values may be certain
     return own + [each for each in below[: reach + 1] if each.most_draws > each.k]

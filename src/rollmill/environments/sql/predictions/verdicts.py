@@ -37,7 +37,9 @@ class PredictionGrade:
     hard_coded: bool = False
 
 
-def judge(predictions: Sequence[Prediction], grading: Grading, jobs: int) -> list[PredictionGrade]:
+def grade_predictions(
+    predictions: Sequence[Prediction], grading: Grading, jobs: int
+) -> list[PredictionGrade]:
     with ExitStack() as opened:
         executor = opened.enter_context(closing(Executor(grading, cache=None, jobs=jobs)))
         if probes := open_probes(grading, None):

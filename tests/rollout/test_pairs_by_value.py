@@ -1,4 +1,4 @@
-"""What the default duels cost and leave behind, beside the other settings of a run."""
+"""What the default sequential tests cost and leave behind, beside the other settings of a run."""
 
 import contextlib
 from collections import Counter
@@ -62,7 +62,7 @@ def test_training_on_pairs_by_value_and_evaluating_takes_one_gpu(tmp_path, serve
     assert set(map(dag.generate_gpus, dag.generate_jobs)) == {1}
 
 
-def test_duels_run_on_one_gpu_that_the_models_take_in_turn(tmp_path, server, monkeypatch):
+def test_sequential_tests_run_on_one_gpu_that_the_models_take_in_turn(tmp_path, server, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setenv("ROLLMILL_LEASE_DIR", str(tmp_path / "leases"))
     project = planted(tmp_path, server, 1)

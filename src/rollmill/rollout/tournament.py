@@ -1,4 +1,4 @@
-"""A selector's knockout: who takes part, who meets whom, and who wins. It is a pure function of the tree."""
+"""A selector's tournament: who takes part, who meets whom, and who wins. A pure function of the tree."""
 
 import re
 from collections import Counter, defaultdict
@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 from rollmill.core.ids import number
 from rollmill.core.records import UNFINISHED_THOUGHT, Grade, Node, NodeResult
 from rollmill.prompts.replies import parse_reply
-from rollmill.prompts.templates import Candidate
+from rollmill.prompts.templates import ShownCandidate
 from rollmill.rollout.tree import TaskTree
 
 _NUMBER = re.compile(r"(?<!\w)-?\d+(?:\.\d+)?", re.ASCII)  # not the 2 of a name, such as SQL's T2
 
 
 @dataclass(frozen=True, slots=True)
-class Entrant:
-    """One distinct result, and the first answer that gave it. A template sees only its `candidate`."""
+class Candidate:
+    """One distinct result, and the first answer that gave it. A template sees only what is `shown`."""
 
     grade: Grade
     votes: int
@@ -26,12 +26,14 @@ class Entrant:
         return self.grade.sample_id
 
     @property
-    def candidate(self) -> Candidate:
+    def shown(self) -> ShownCandidate:
         # Not the feedback, which a user's environment may write with the target in hand.
-        return Candidate(answer=self.grade.answer or "", result=self.grade.preview or "", votes=self.votes)
+        return ShownCandidate(
+            answer=self.grade.answer or "", result=self.grade.preview or "", votes=self.votes
+        )
 
 
-def entrants_of(tree: TaskTree, ends: Sequence[NodeResult]) -> list[Entrant]:
+def candidates_of(tree: TaskTree, ends: Sequence[NodeResult]) -> list[Candidate]:
     """The final answers that ran, ranked as the vote ranks them. `ends` holds no extra node."""
     first: dict[str, Grade] = {}
     weights: dict[str, float] = defaultdict(float)
@@ -42,15 +44,15 @@ def entrants_of(tree: TaskTree, ends: Sequence[NodeResult]) -> list[Entrant]:
             weights[result] += end.weight
     one_vote = min((end.weight for end in ends), default=1)
     ranked = sorted(first, key=lambda result: (not first[result].result_digest, -round(weights[result], 9)))
-    return [Entrant(first[result], round(weights[result] / one_vote)) for result in ranked]
+    return [Candidate(first[result], round(weights[result] / one_vote)) for result in ranked]
 
 
-def shuffled(entrants: Iterable[Entrant], *seed: object) -> list[Entrant]:
+def shuffled(candidates: Iterable[Candidate], *seed: object) -> list[Candidate]:
     """By the answers alone, so that a place says nothing of the votes or the order of sampling."""
-    return sorted(entrants, key=lambda each: number(seed, each.grade.task_id, each.grade.answer))
+    return sorted(candidates, key=lambda each: number(seed, each.grade.task_id, each.grade.answer))
 
 
-def survivors(tree: TaskTree, entrants: Sequence[Entrant]) -> list[Entrant]:
+def survivors(tree: TaskTree, candidates: Sequence[Candidate]) -> list[Candidate]:
     """Those that have lost no match. The vote decides one whose replies are level or cannot be read."""
     picks: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
     for node in (each for each in tree.matches.values() if each.sample_id):
@@ -58,14 +60,16 @@ def survivors(tree: TaskTree, entrants: Sequence[Entrant]) -> list[Entrant]:
         picks[tuple(node.candidates)].update([node.candidates[choice - 1]] if choice else [])
     losers = set[str]()
     for shown, picked in picks.items():
-        ranked = [each.sample_id for each in entrants if each.sample_id in shown]
+        ranked = [each.sample_id for each in candidates if each.sample_id in shown]
         losers |= set(shown) - {max(ranked, key=picked.__getitem__)}
-    return [each for each in entrants if each.sample_id not in losers]
+    return [each for each in candidates if each.sample_id not in losers]
 
 
-def next_matches(tree: TaskTree, entrants: Sequence[Entrant], size: int, seed: int) -> list[list[Entrant]]:
+def next_matches(
+    tree: TaskTree, candidates: Sequence[Candidate], size: int, seed: int
+) -> list[list[Candidate]]:
     """The next round, in the order shown. One that is left over goes through without a match."""
-    left = survivors(tree, entrants)
+    left = survivors(tree, candidates)
     order = shuffled(left, seed, len(left))
     return [order[start : start + size] for start in range(0, len(order) - 1, size)]
 

@@ -1,7 +1,8 @@
-"""Reads what earlier jobs wrote."""
+"""One job's share of a rollout set: the tables that earlier jobs wrote, and the tasks that have failed."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -10,15 +11,18 @@ import msgspec
 import pyarrow as pa
 
 from rollmill.core.config import Config
+from rollmill.core.config.references import ancestors
 from rollmill.core.config.stages import Stage
-from rollmill.core.errors import FaultyTasksError
+from rollmill.core.errors import MANY_FAULTS, FaultyTasksError, TaskFault
 from rollmill.core.generation import ModelFiles
 from rollmill.core.ids import shard_of
-from rollmill.core.plan import Plan, Round, Tree
+from rollmill.core.plan import Plan, RolloutSet, Round
+from rollmill.core.progress import log, share_fault
 from rollmill.core.records import Credit, Grade, Leaf, Node, Pair, PairYield, Prompt, Sample, TaskScore
 from rollmill.core.task import Task
 from rollmill.engines.fetching import fetch_model
-from rollmill.store.layout import Layout, PairTable, StageTable, TreeTable, faults_beside
+from rollmill.store.atomic import write_json
+from rollmill.store.layout import Layout, PairTable, StageTable, TreeTable, faults_beside, remove_if_faulty
 from rollmill.store.tables import read_rows
 
 StageRow = TypeVar("StageRow", Prompt, Node, Sample, Grade)
@@ -29,7 +33,7 @@ class Shard:
     """One job's share of a tree. Every table of it lists its rows in the order of `tasks()`."""
 
     config: Config
-    tree: Tree
+    tree: RolloutSet
     index: int
     without: frozenset[str] = frozenset()  # tasks that have failed in an earlier job
 
@@ -117,7 +121,7 @@ class Shard:
         ]
 
 
-def shards(config: Config, tree: Tree) -> Iterator[Shard]:
+def shards(config: Config, tree: RolloutSet) -> Iterator[Shard]:
     """One at a time, as each keeps its tasks in memory."""
     return (Shard(config, tree, index) for index in range(config.shards))
 
@@ -129,3 +133,55 @@ def model_files(config: Config, round_: Round, stage: str) -> ModelFiles:
         return fetch_model(model, config.cache_folder)
     record = Layout(config.output).model_for(plan, round_, stage)
     return msgspec.json.decode(record.read_bytes(), type=ModelFiles)
+
+
+class Faults:
+    """A task's own fault stops only that task. The run goes on with the others, and fails at its end.
+
+    A table that lacks such tasks has a list of them beside it, which only the jobs of later stages read past.
+    These are of one job, which writes `tables` of `stages`. Its `shard` lacks the tasks that failed before.
+    """
+
+    def __init__(self, shard: Shard, stages: Iterable[Stage], *tables: StageTable) -> None:
+        stages = list(stages)
+        self._outputs = [shard.stage_path(stage.name, table) for stage in stages for table in tables]
+        for output in self._outputs:
+            remove_if_faulty(output)
+        # Every list takes in those before it, so the grades above say all that came before this stage.
+        own = {stage.name for stage in stages}
+        above = {each.name for stage in stages for each in ancestors(shard.config, stage)} - own
+        lists = [shard.faults(name, "grades") for name in sorted(above)]
+        lists += [shard.faults(name, "samples") for name in own if "samples" not in tables]
+        self._earlier = {task: cause for each in lists for task, cause in each.items()}
+        self.shard = replace(shard, without=frozenset(self._earlier))
+        self.causes: dict[str, str] = {}
+        self.tried = 0
+
+    @contextmanager
+    def trying(self, task_id: str) -> Iterator[None]:
+        """Notes the task's own fault, and leaves the block."""
+        try:
+            yield
+        except* TaskFault as faults:
+            self.causes[task_id] = cause = str(first_of(faults))
+            share_fault(task_id, cause)
+            log(f"Task {task_id!r} is faulty: {cause}")
+
+    def start_another(self) -> None:
+        """Raises where the fault seems to be no task's own, like a typo in `score`."""
+        if len(self.causes) >= MANY_FAULTS and 2 * len(self.causes) > self.tried:
+            raise FaultyTasksError(self.causes, is_widespread=True)
+        self.tried += 1
+
+    def settle(self) -> None:
+        """Call it before the tables appear, so that none can pass for whole."""
+        if self.causes and len(self.causes) == len(self.shard.tasks()):
+            raise FaultyTasksError(self._earlier | self.causes, is_widespread=True)
+        for output in self._outputs if self._earlier or self.causes else ():
+            write_json(faults_beside(output), self._earlier | self.causes)
+
+
+def first_of(failure: BaseException) -> BaseException:
+    while isinstance(failure, BaseExceptionGroup):
+        failure = failure.exceptions[0]
+    return failure

@@ -1,7 +1,7 @@
 """When one of two samples has surely led to more reward than the other.
 
 Both get independent draws below them, one more each at a time. A draw is worth 0 to 1. The lead that settles
-a duel is the least that luck alone reaches rarely enough, given that the two were the best and the worst
+the test is the least that luck alone reaches rarely enough, given that the two were the best and the worst
 of their group, and that the lead is looked at after every draw.
 """
 
@@ -21,7 +21,7 @@ _RATES = (0.5, 0.4, 0.3, 0.2)
 
 
 @dataclass(frozen=True)
-class Duel:
+class SequentialTest:
     members: int  # of the group, from which the two were picked
     first: int  # the draws that each member had then
     most: int
@@ -34,8 +34,8 @@ class Duel:
         can_settle = draws < self.most and lead + self.most - draws >= self._needed(self.most)
         return "open" if keeps_pace and can_settle else "given_up"
 
-    def promise(self, draws: int, lead: float) -> float:
-        """Roughly, the chance that an open duel is settled, spread over the steps that it still needs."""
+    def chance(self, draws: int, lead: float) -> float:
+        """Roughly, the chance that an open test is settled, spread over the steps that it still needs."""
         return lead / self._needed(draws) / max(self._needed(draws) - lead, 1) / 2
 
     def _needed(self, draws: int) -> float:
@@ -43,23 +43,23 @@ class Duel:
 
 
 @functools.cache
-def duel_for(members: int, first: int, most: int, confidence: float) -> Duel:
+def sequential_test(members: int, first: int, most: int, confidence: float) -> SequentialTest:
     low, high = 0.0, float(most + 1)
     while high - low > 0.01:
         middle = (low + high) / 2
-        risk = max(luck(Duel(members, first, most, middle), rate) for rate in _RATES)
+        risk = max(luck(SequentialTest(members, first, most, middle), rate) for rate in _RATES)
         low, high = (low, middle) if risk <= SAFETY * (1 - confidence) else (middle, high)
-    return Duel(members, first, most, high)
+    return SequentialTest(members, first, most, high)
 
 
 @functools.lru_cache(maxsize=1024)
-def luck(duel: Duel, rate: float) -> float:
-    """The exact chance that the duel is settled when every draw of every member wins at `rate`."""
-    leads, settled, swing = _first_leads(duel.members, duel.first, rate), 0.0, rate * (1 - rate)
-    for draws in range(duel.first, duel.most + 1):
+def luck(test: SequentialTest, rate: float) -> float:
+    """The exact chance that the test is settled when every draw of every member wins at `rate`."""
+    leads, settled, swing = _first_leads(test.members, test.first, rate), 0.0, rate * (1 - rate)
+    for draws in range(test.first, test.most + 1):
         following = defaultdict[int, float](float)
         for lead, chance in leads.items():
-            if (state := duel.state(draws, lead)) == "settled":
+            if (state := test.state(draws, lead)) == "settled":
                 settled += chance
             elif state == "open":
                 for step, share in ((1, swing), (0, 1 - 2 * swing), (-1, swing)):
@@ -68,9 +68,9 @@ def luck(duel: Duel, rate: float) -> float:
     return settled
 
 
-def luck_after_a_lead(duel: Duel, rate: float) -> float:
+def luck_after_a_lead(test: SequentialTest, rate: float) -> float:
     """The same among the groups whose first draws gave some member a lead."""
-    return luck(duel, rate) / sum(_first_leads(duel.members, duel.first, rate).values())
+    return luck(test, rate) / sum(_first_leads(test.members, test.first, rate).values())
 
 
 @functools.cache

@@ -13,6 +13,7 @@ import pytest
 
 from rollmill import TaskRewarder, read_tasks
 from rollmill.core.errors import UserCodeError
+from rollmill.environments import graders
 from support.waiting import wait_until
 
 HEAD = "import functools, os, time, rollmill\nclass Own(rollmill.Environment):\n"
@@ -153,6 +154,16 @@ def test_slow_answers_that_lie_together_are_shared_among_the_workers(tasks_of):
     scores(reward, "start", "both")
     pids = scores(reward, *(f"{speed} {n}" for speed in ("slow", "quick") for n in range(8)))
     assert len(set(pids[:8])) == 2
+
+
+def test_slow_answers_are_not_all_sent_again_after_each_one(tasks_of, monkeypatch):
+    sent, packed = [], graders._packed
+    monkeypatch.setattr(graders, "_packed", lambda requests: sent.extend(requests) or packed(requests))
+    reward = TaskRewarder(
+        tasks_of("def score(self, task, answer):\n    return time.sleep(0.11) or 1"), jobs=1
+    )
+    assert scores(reward, *map(str, range(12))) == [1] * 12
+    assert len(sent) <= 3 * 12
 
 
 def test_replies_of_any_size_or_spelling_reach_the_scorer(tasks_of):

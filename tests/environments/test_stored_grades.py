@@ -1,5 +1,7 @@
 """A user's grades are computed once, and feedback only where it is read."""
 
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -182,3 +184,13 @@ def test_an_own_grade_method_may_give_numpy_numbers_and_is_told_of_an_unfit_outc
     assert job(said("ok", feedback=True)) == [outcome]
     with pytest.raises(UserCodeError, match=r"unfit outcome.*status"):
         job(said("great"))
+
+
+def test_a_worker_that_starts_after_feedback_was_removed_still_answers():
+    Path("dice.py").write_text(DICE.replace("random.random()", "os.getpid()"))
+    with grader() as grade:
+        ((_, first),) = grade(said("a"))
+        Path("dice.py").write_text(DICE.partition("    def feedback")[0])
+        os.kill(worker := int(first.reward), signal.SIGKILL)
+        os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
+        assert grade(said("a", feedback=True)) == [("a", first)]

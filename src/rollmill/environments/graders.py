@@ -257,8 +257,9 @@ class _Scorer:
         for offset, graded in zip(new, _grade(environment, list(new.values())) if new else (), strict=True):
             grades[offset] = _fitted(environment, graded) if self.is_untimed else graded
             yield offset, False, grades[offset]
-        for offset, (each, _) in requests:
-            if each.wants_feedback and self._loaded.gives_feedback:
+        for offset, (each, known) in requests:
+            # One with a known grade needs its reply, even if an edit has since removed `feedback`.
+            if known or (each.wants_feedback and self._loaded.gives_feedback):
                 text, outcome = grades[offset]
                 if not outcome.feedback and answers[offset] is not None:
                     with blaming(environment, "feedback", f"task '{each.task.task_id}'"):

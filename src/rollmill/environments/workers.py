@@ -71,9 +71,10 @@ class Pool(Generic[Request, Reply]):
     def run(self, requests: Sequence[Request]) -> Generator[tuple[int, Reply], None, None]:
         """Each reply as it arrives, after its request's position. Closing this ends the work in hand."""
         waiting, deaths, busy = deque(range(len(requests))), Counter[int](), list[_Worker]()
+        most = self._program.batch_size
         try:
             while waiting or busy:
-                share = min(self._program.batch_size, math.ceil(len(waiting) / self.size))
+                share = min(most, math.ceil(len(waiting) / self.size))
                 while waiting and self._slots.acquire(blocking=not busy):
                     busy.append(worker := self._borrow())
                     positions = [waiting.popleft() for _ in range(min(share, len(waiting)))]
@@ -84,6 +85,9 @@ class Pool(Generic[Request, Reply]):
                         yield from self._after_death(worker, deaths)
                     if worker.has_died or worker.is_idle:
                         busy.remove(worker)
+                        # What goes back is encoded and sent again, so slow requests go in small batches.
+                        fitted = len(worker.positions) - len(worker.owed) if worker.owed else most
+                        most = min(2 * fitted or 1, self._program.batch_size)
                         waiting.extendleft(reversed(worker.owed))
                         self._give_back(worker)
         finally:
@@ -188,12 +192,12 @@ class _Worker:
         self.socket.setblocking(False)
         self._decode = msgspec.msgpack.Decoder(tuple[list[tuple[int, program.reply]], bool]).decode  # type: ignore[name-defined]
         self.unsent, self._received = bytearray(_framed(program.settings)), bytearray()
-        self._positions: Sequence[int] = ()
+        self.positions: Sequence[int] = ()
         self.owed: dict[int, None] = {}  # the positions that it has yet to answer, in order
         self.is_idle = self.is_reused = self.has_died = False
 
     def give(self, positions: Sequence[int], batch: bytes) -> None:
-        self._positions, self.owed, self.is_idle = positions, dict.fromkeys(positions), False
+        self.positions, self.owed, self.is_idle = positions, dict.fromkeys(positions), False
         self.unsent += _framed(batch)
 
     def exchange(self) -> Iterator[tuple[int, Any]]:
@@ -214,7 +218,7 @@ class _Worker:
             replies, self.is_idle = self._decode(self._received[_HEADER_BYTES:end])
             del self._received[:end]
             for offset, reply in replies:
-                self.owed.pop(position := self._positions[offset], None)
+                self.owed.pop(position := self.positions[offset], None)
                 yield position, reply
 
     def has_exited(self) -> bool:

@@ -219,3 +219,9 @@ def test_any_row_gives_a_storable_task_or_a_message(changes):
         assert "tasks.jsonl, line 1: " in str(error)
     else:
         assert write_rows(Path("tasks.parquet"), Task, tasks) == 1
+
+
+def test_a_benchmarks_database_in_a_place_that_cannot_be_looked_at_is_left_to_the_audit():
+    place = f"{'x' * 300}/singer.sqlite"
+    (task,) = load({"db_path": place, "query": "SELECT 1", "question": "Why?"})
+    assert task.db_path.endswith(place)

@@ -300,7 +300,8 @@ def rule_of_database(db_path: str) -> Rule:
     path = Path(db_path)
     if not (namesakes := _benchmark_databases().get(path.stem)):
         return "standard"
-    names = _names_as_of(db_path, path.stat().st_mtime_ns) if path.is_file() else None
+    is_there = os.path.isfile(path)  # noqa: PTH113, never raises
+    names = _names_as_of(db_path, path.stat().st_mtime_ns) if is_there else None
     # One that cannot be read yet goes by its name alone.
     fitting = {rule for rule, rarest in namesakes.items() if not names or names.issuperset(rarest)}
     if "bird" in fitting and ("spider" not in fitting or path.with_name("database_description").is_dir()):

@@ -15,7 +15,7 @@ from rollmill.core.config import load_config
 from rollmill.core.plan import Plan
 from rollmill.dag.preflight import check_inputs
 from rollmill.engines import availability
-from rollmill.rollout.generate import generate, needs_no_engine
+from rollmill.rollout.generate import generate, starts_cached
 from rollmill.rollout.shard import shards
 from support.cast import by_seed, pipeline, spent
 from support.project import CHECKOUT, Project
@@ -77,13 +77,18 @@ def test_try_prints_what_was_sent_and_the_full_run_reuses_it(project, server, se
     assert spent(server) == {"planner": 2 * tasks, "validator": 4 * tasks, "fixer": 8 * tasks}
 
 
-def test_a_job_is_known_to_need_no_engine_only_when_every_row_is_cached(project):
-    def first_shard(config):
-        return next(shards(config, Plan(config).trees[0]))
+def test_a_job_starts_cached_when_every_sample_of_its_first_stage_is(project):
+    def is_cached(*stages):
+        config = load_config(project.write_config())
+        return starts_cached(next(shards(config, Plan(config).trees[0])), stages)
 
-    assert needs_no_engine(first_shard(project.grow()), "fixer")
+    project.grow()
+    assert is_cached("fixer")
     project.settings["stages"][2]["temperature"] = 0.1
-    assert not needs_no_engine(first_shard(load_config(project.write_config())), "fixer")
+    assert not is_cached("fixer")
+    assert is_cached("planner", "validator", "fixer")
+    project.settings["stages"][0]["k"] += 1
+    assert not is_cached("planner", "validator", "fixer")
 
 
 def test_a_long_generate_job_checks_some_answers_before_the_grade_job(project, server, monkeypatch):

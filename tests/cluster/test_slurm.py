@@ -115,6 +115,26 @@ def test_the_queue_is_spared_cached_and_hopeless_jobs(tmp_path, cluster):
     ]
 
 
+def test_a_job_for_all_stages_regrades_without_a_gpu_and_gets_one_for_a_missing_sample(tmp_path, cluster):
+    project = vllm_project(tmp_path, latency_s=0)
+    project.settings["stages"].append({"name": "fixer", "model": "coder", "prompt": "fixer", "k": 1})
+    project.run("rollouts", env={"CUDA_VISIBLE_DEVICES": "0"})
+    arguments = ("--profile", "profile", "--retries", 0, "--until", "generate")
+
+    project.settings["grading"] = {"timeout_s": 77}
+    project.run("prepare")
+    project.snakemake(*arguments, env=cluster)
+    assert submitted(cluster) == [("generate", "cpu", "COMPLETED", "N/A")]
+
+    project.settings["stages"][1]["k"] = 2
+    project.snakemake(*arguments, env=cluster)
+    assert submitted(cluster)[1:] == [
+        ("generate", "cpu", "FAILED", "N/A"),
+        ("generate", "gpu", "COMPLETED", "gres:gpu:1"),
+    ]
+    assert len(fake_vllm.read_journal(tmp_path / "journal.jsonl", "start")) == 2
+
+
 def test_a_cancelled_job_is_resubmitted_and_samples_only_the_rest(tmp_path, cluster):
     project, journal = vllm_project(tmp_path, latency_s=4), tmp_path / "journal.jsonl"
     target = "results/round0/train/stages/planner/grades/0.parquet"

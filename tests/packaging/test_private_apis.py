@@ -29,7 +29,7 @@ def test_the_range_is_pinned_and_is_what_the_tests_run_on(package, tested):
 @pytest.mark.parametrize("lost", ["error_callback", "keepgoing"])
 def test_a_changed_scheduler_is_left_alone_with_a_note(capsys, lost):
     parts = {name: object() for name in ("error_callback", "keepgoing") if name != lost}
-    patches.retry_only_what_may_pass(None, scheduler := SimpleNamespace(**parts), [])
+    patches.retry_only_what_may_pass(None, scheduler := SimpleNamespace(**parts), [], set())
     assert vars(scheduler) == parts and "a faulty input is retried" in capsys.readouterr().err
     assert patches.slurm_executor(scheduler) is None and "in the queue" in capsys.readouterr().err
 

@@ -7,6 +7,8 @@ DISPLAY_IS_WANTED = "ROLLMILL_DISPLAY"  # from `rollmill run` to Snakemake
 PARENT = "ROLLMILL_PARENT"  # the id of the Snakemake process, here or on a node, that starts the job
 JOBS_ARE_WATCHED = "ROLLMILL_WATCHED"  # from Snakemake to its jobs, which then write only to their logs
 
+OFF_GPUS = "off_gpus"  # a resource that tells a generate job that it was submitted without its GPUs
+
 PACKAGE = Path(__file__).resolve().parents[1]
 
 

@@ -105,6 +105,7 @@ class Handlers:
         self._hush = Hush(logger) if is_quiet else None
         self._watch: Watch | None = None
         self._slurm_name: str | None = None  # of all this run's jobs
+        self._off_gpus: set[Any] = set()  # the generate jobs that are being tried without their GPUs
 
     def on_start(self) -> None:
         dag, workflow = self._dag, self._workflow
@@ -123,7 +124,7 @@ class Handlers:
                 _fetch_first_templates(dag.config)
             if workflow.non_local_exec and workflow.executor_plugin.name == "slurm":
                 self._start_on_slurm(jobs)
-            self._endings = patches.retry_only_what_may_pass(dag, workflow.scheduler, jobs)
+            self._endings = patches.retry_only_what_may_pass(dag, workflow.scheduler, jobs, self._off_gpus)
             _remove_leftovers(dag)
             self._watch = Watch(dag, jobs, self._hush)
         _stop_on_hangup()
@@ -135,7 +136,7 @@ class Handlers:
         _check_slurm(dag, self._slurm_name or "", jobs)
         if not executor:
             return
-        patches.keep_cached_jobs_off_gpus(dag, executor, workflow.get_rule("grade"))
+        patches.keep_cached_jobs_off_gpus(dag, workflow, executor, self._off_gpus)
         try:
             patches.keep_up(executor, workflow.executor_settings, slurm.job_memory())
         except InfrastructureError as error:

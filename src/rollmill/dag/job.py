@@ -30,7 +30,7 @@ from rollmill.core.errors import (
 from rollmill.core.plan import Plan, RolloutSet, Round
 from rollmill.core.progress import JobState, begin_job, log
 from rollmill.core.resources import set_requested_mb
-from rollmill.dag import JOBS_ARE_WATCHED, PARENT
+from rollmill.dag import JOBS_ARE_WATCHED, OFF_GPUS, PARENT
 from rollmill.store.atomic import write_json
 from rollmill.store.layout import Layout
 from rollmill.store.runs import is_running, job_name
@@ -51,6 +51,7 @@ class Job:
     threads: int
     input: dict[str, Path]  # the single files that the rule names
     output: dict[str, Path]
+    is_off_gpus: bool
 
     @property
     def stage(self) -> str:
@@ -89,7 +90,8 @@ def running(snakemake: Any) -> Iterator[Job]:
     name = job_name(snakemake.rule, *wildcards.values())
     with _reporting(Layout(config.output), name, [Path(each) for each in snakemake.log]):
         values = dict(snakemake.params.items()) | wildcards
-        job = Job(config, values, snakemake.threads, _named(snakemake.input), _named(snakemake.output))
+        files = _named(snakemake.input), _named(snakemake.output)
+        job = Job(config, values, snakemake.threads, *files, bool(snakemake.resources.get(OFF_GPUS)))
         _check_outputs(job, snakemake.rule, snakemake.output)
         yield job
     gc.freeze()  # else Python would search every object for cycles on its way out

@@ -11,6 +11,7 @@ from typing import Any
 
 from rollmill.core.errors import MANY_FAULTS, RollmillError
 from rollmill.core.progress import JobState, say
+from rollmill.dag import OFF_GPUS
 from rollmill.dag.files import Dag
 from rollmill.dag.slurm import JobMemory
 from rollmill.dag.watch import name_of
@@ -30,10 +31,13 @@ def _has(*needs: tuple[object, Sequence[str]], otherwise: str) -> bool:
     return False
 
 
-def retry_only_what_may_pass(dag: Dag, scheduler: Any, jobs: Sequence[Any]) -> list[JobState | None]:
+def retry_only_what_may_pass(
+    dag: Dag, scheduler: Any, jobs: Sequence[Any], off_gpus: set[Any]
+) -> list[JobState | None]:
     """Snakemake's `retries` holds for a whole rule, and its `--keep-going` for a run, whatever the fault.
 
     The list grows by the state of each job that fails for good, or by None if it gave no cause.
+    A try among `off_gpus` is not counted as an attempt.
     """
     endings: list[JobState | None] = []
     if not _has(
@@ -52,6 +56,12 @@ def retry_only_what_may_pass(dag: Dag, scheduler: Any, jobs: Sequence[Any]) -> l
             last = job.restart_times + 1
             if any(state.is_permanent for state in failed.values()):
                 job.attempt = last
+            elif job in off_gpus:
+                off_gpus.remove(job)
+                job.attempt -= 1
+                say(f"{names[0]} could not finish from the cache, so it asks for its GPUs.")
+                dag.layout.job_state(names[0]).unlink(missing_ok=True)  # it has not failed, but waits
+                return
             if job.attempt < last:
                 causes = [f"{name} failed: {state.failure}" for name, state in failed.items()]
                 cause = causes[0] if causes else f"{names[0]} ended without giving a cause."
@@ -106,47 +116,52 @@ def keep_up(executor: Any, settings: Any, memory: JobMemory) -> None:
     executor.sleep = sleep
 
 
-def keep_cached_jobs_off_gpus(dag: Dag, executor: Any, grade_rule: Any) -> None:
-    """Such a job goes where `grade` goes. That can be known only once its inputs exist.
+def keep_cached_jobs_off_gpus(dag: Dag, workflow: Any, executor: Any, off_gpus: set[Any]) -> None:
+    """A generate job whose first samples are all cached is tried where `grade` goes, and joins `off_gpus`.
 
+    Whether it needs more depends on grades, which are not to be made on the submitting machine. So it stops
+    at a missing sample, and `retry_only_what_may_pass` sends it to its GPUs, with the grades that it made.
     A function for `gpu` in the rule could not do it, since the profile's partition overrides the rule's.
     """
     run_jobs, format_job_exec = executor.run_jobs, executor.format_job_exec
-    moved: set[tuple[Any, int]] = set()  # by attempt, as a retry asks for its GPU again
+    grade_rule, submitted = workflow.get_rule("grade"), set[Any]()
 
     def run(jobs: list[Any]) -> None:
         for job in jobs:
-            if job.is_group() or job.rule.name != "generate" or job.attempt > 1 or not _is_cached(dag, job):
+            if job.is_group() or job.rule.name != "generate" or job in submitted:
                 continue
-            if _has(
-                (job, ["_resources"]),
+            submitted.add(job)
+            if _starts_cached(dag, job) and _has(
+                (job, ["_resources", "attempt", "restart_times"]),
                 (grade_rule, ["expand_resources"]),
+                (workflow.scheduler, ["error_callback", "keepgoing"]),
                 otherwise="cached jobs ask for GPUs",
             ):
                 on_cpu = grade_rule.expand_resources(job.wildcards_dict, job.input, 1)
                 asked = dict(job.resources.items())
                 placement = {key: on_cpu.get(key) or "" for key in _PLACEMENT if key in asked}
                 job._resources = type(job.resources)(fromdict=asked | placement | {"gpu": 0})
-                moved.add((job, job.attempt))
-                say(f"{name_of(job)} has all its rows in the cache, so it asks for no GPU.")
+                off_gpus.add(job)
+                say(f"{name_of(job)} finds its samples in the cache, so it asks for no GPU.")
         run_jobs(jobs)
 
     def command(job: Any) -> str:
         """On its node, Snakemake works out the resources again, and would ask `srun` for the GPU."""
-        override = " --set-resources generate:gpu=0" if (job, job.attempt) in moved else ""
+        override = f" --set-resources generate:gpu=0 generate:{OFF_GPUS}=1" if job in off_gpus else ""
         return f"{format_job_exec(job)}{override}"
 
     executor.run_jobs, executor.format_job_exec = run, command
 
 
-def _is_cached(dag: Dag, job: Any) -> bool:
-    if dag.is_fused or not (job.resources.get("gpu") or job.resources.get("gres")):
+def _starts_cached(dag: Dag, job: Any) -> bool:
+    if not (job.resources.get("gpu") or job.resources.get("gres")):
         return False
-    from rollmill.rollout.generate import needs_no_engine
+    from rollmill.rollout.generate import starts_cached
     from rollmill.rollout.shard import Shard
 
-    place = job.wildcards
+    place = job.wildcards_dict
+    shard = Shard(dag.config, dag.plan.tree(place["tree"]), int(place["shard"]))
     try:
-        return needs_no_engine(Shard(dag.config, dag.plan.tree(place.tree), int(place.shard)), place.stage)
+        return starts_cached(shard, dag.stages_of(place))
     except RollmillError:  # the job will meet the same fault, and report it
         return False

@@ -122,8 +122,12 @@ class Watch:
 
     def _look(self) -> None:
         for job in self.run.jobs:
-            if not succeeded(self._states.get(job)) and (state := read_state(self._layout, job)):
+            if succeeded(self._states.get(job)):
+                continue
+            if state := read_state(self._layout, job):
                 self._states[job] = state
+            elif not self._layout.job_state(job).exists():  # it is back in the queue
+                self._states.pop(job, None)
         if self._display:
             self._display.update(self._states)
 

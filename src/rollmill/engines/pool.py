@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from rollmill.core.config.models import Model
+from rollmill.core.errors import InfrastructureError
 from rollmill.core.generation import ModelFiles
 from rollmill.engines.gpus import Lease, lease_gpus, place_on_gpus, visible_gpus
 from rollmill.engines.protocol import Engine, Storage
@@ -52,9 +53,10 @@ class SharedEngine:
 
 
 class EnginePool:
-    def __init__(self, threads: int, storage: Storage | None = None) -> None:
+    def __init__(self, threads: int, storage: Storage | None = None, *, may_load: bool = True) -> None:
         self.changed = asyncio.Event()  # set whenever an engine may have room for more
         self._threads, self._storage, self._stack = threads, storage, AsyncExitStack()
+        self._may_load = may_load  # a model's weights
         self._engines: dict[tuple[str, str], SharedEngine] = {}
         self._tasks: list[asyncio.Task[Any]] = []
         self._leasing: asyncio.Task[dict[SharedEngine, Lease]] | None = None
@@ -79,6 +81,10 @@ class EnginePool:
 
     async def start(self, shared: SharedEngine) -> Engine:
         local = [each for each in self._engines.values() if each.model.loads_weights]
+        if shared in local and not self._may_load:
+            raise InfrastructureError(
+                "A sample is not in the cache, and this job was given no GPU to draw it."
+            )
         lease = None
         if shared in local and len(local) > 1:
             self._leasing = self._leasing or self.background(self._lease_together(local))

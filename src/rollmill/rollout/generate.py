@@ -46,24 +46,34 @@ SPOT_CHECK_AFTER_S = 10.0
 SPOT_CHECKED_TASKS = 200
 
 
-def generate(shard: Shard, names: Sequence[str], threads: int = 1) -> None:
-    _run_until_signalled(_grow_until_agreed(shard, [shard.stage(name) for name in names], threads))
+def generate(shard: Shard, names: Sequence[str], threads: int = 1, *, may_load: bool = True) -> None:
+    """Unless it `may_load` weights, it stops at the first sample that it would need them for."""
+    stages = [shard.stage(name) for name in names]
+
+    async def grow_until_agreed() -> None:
+        while await _grow(shard, stages, threads, may_load=may_load):
+            say(
+                "Another run may have sampled the same rows. The first stored counts, so they are read again."
+            )
+
+    _run_until_signalled(grow_until_agreed())
 
 
-def needs_no_engine(shard: Shard, name: str) -> bool:
-    """Whether the cache holds every row. False where the rows that are wanted depend on the replies."""
-    config, stage = shard.config, shard.stage(name)
-    if stage.selects or Allocator(Plan(config), shard.tree, [name]).is_adaptive:
-        return False
-    files, renderer = model_files(config, shard.tree.round, name), renderer_for(shard, stage)
+def starts_cached(shard: Shard, names: Sequence[str]) -> bool:
+    """Whether the cache holds every sample that the job wants before it grades one. This grades nothing."""
+    config = shard.config
     with Environments.of(config) as environments:
-        sampler = idle_sampler(config, stage, files, renderer, environments[stage.environment])
-        brancher = brancher_for(shard, stage, renderer, environments)
-        return all(
-            sample
-            for tree in _trees(shard, [stage])
-            for _, sample in sampler.cached(sampler.draws(tree.task, brancher.branch(tree)[1]))
-        )
+        for stage in map(shard.stage, names):
+            if any(above.name in names for above in ancestors(config, stage)):
+                continue
+            files, renderer = model_files(config, shard.tree.round, stage.name), renderer_for(shard, stage)
+            sampler = idle_sampler(config, stage, files, renderer, environments[stage.environment])
+            brancher = brancher_for(shard, stage, renderer, environments)
+            for tree in _trees(shard, [stage]):
+                draws = sampler.draws(tree.task, brancher.branch(tree)[1])
+                if not all(sample for _, sample in sampler.cached(draws)):
+                    return False
+    return True
 
 
 def _takes(stages: Sequence[Stage], task: Task) -> bool:
@@ -76,12 +86,7 @@ def _trees(shard: Shard, stages: Sequence[Stage]) -> Iterator[TaskTree]:
     return (tree for tree in task_trees(shard, above) if _takes(stages, tree.task))
 
 
-async def _grow_until_agreed(shard: Shard, stages: Sequence[Stage], threads: int) -> None:
-    while await _grow(shard, stages, threads):
-        say("Another run may have sampled the same rows. The first stored counts, so they are read again.")
-
-
-async def _grow(shard: Shard, written: Sequence[Stage], threads: int) -> bool:
+async def _grow(shard: Shard, written: Sequence[Stage], threads: int, *, may_load: bool) -> bool:
     """Returns whether another run stored some of the same rows meanwhile."""
     config, label = shard.config, shard.label("all stages" if len(written) > 1 else written[0].name)
     stages = Plan(config).grown_for(shard.tree, [stage.name for stage in written])
@@ -96,7 +101,8 @@ async def _grow(shard: Shard, written: Sequence[Stage], threads: int) -> bool:
         environments.setup = replace(environments.setup, names_mistakes=False)  # too slow to hold a GPU for
         graders = stack.enter_context(Graders(environments))
         caches: dict[Path, RowCache[Any]] = {}
-        pool, levels = EnginePool(threads, Storage(config.cache_folder, shard.layout.spending)), []
+        pool = EnginePool(threads, Storage(config.cache_folder, shard.layout.spending), may_load=may_load)
+        levels = []
         for stage in stages:
             files, renderer = model_files(config, shard.tree.round, stage.name), renderer_for(shard, stage)
             engine_log = shard.layout.log(f"engine.{shard.tree.name}.{stage.name}.{shard.index}")

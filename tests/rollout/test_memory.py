@@ -4,7 +4,8 @@ import asyncio
 import gc
 import time
 
-from rollmill.rollout import loop
+from rollmill.environments.graders import Grader
+from rollmill.rollout import grade, loop
 from rollmill.rollout.tree import TaskTree
 from support.project import Project, question, served
 from support.scripted_server import Reply, ScriptedServer
@@ -69,3 +70,19 @@ def test_a_servers_answers_are_freed_without_waiting_for_the_collector(tmp_path)
         gc.enable()
     answers = [each.result() for each in ended if not each.cancelled() and not each.exception()]
     assert not any(isinstance(answer, bytes) and b"word" in answer for answer in answers)
+
+
+def test_the_grade_job_holds_only_some_replies_at_once(tmp_path, monkeypatch):
+    held, call = [], Grader.__call__
+
+    def measured(grader, submissions):
+        held.append(sum(len(each.content) for each in submissions))
+        return call(grader, submissions)
+
+    monkeypatch.setattr(grade, "BATCH_CHARACTERS", 100_000)
+    monkeypatch.setattr(Grader, "__call__", measured)
+    with ScriptedServer(lambda model, prompt, seed: long_reply(seed)) as server:
+        (project := long_replies(tmp_path, server)).grow()
+    assert max(held) < 120_000 < sum(held)
+    grades = project.table("round0/train/stages/planner/grades/*")
+    assert grades["sample_id"].to_list() == [each["sample_id"] for each in samples(project)]

@@ -24,6 +24,7 @@ from rollmill.store.tables import write_rows
 
 LANES = 4  # batches at once, so that one slow answer does not hold up every tree
 GATHER_S = 0.01
+BATCH_CHARACTERS = 30_000_000  # of the replies that the grade job holds at once
 
 Waiting = tuple[Task, Sequence[Sample], "asyncio.Future[list[Grade] | None]"]
 
@@ -60,12 +61,25 @@ def _grade_stage(shard: Shard, name: str, graders: Graders) -> None:
 
     grader = StageGrader(shard.config, stage, graders)
     try:
-        grades = grader.grade((tasks[each.task_id], each) for each in samples())
+        grades = []
+        for batch in _batches(samples()):
+            grades += grader.grade((tasks[each.task_id], each) for each in batch)
     except TaskFault:
         grades = list(one_by_one(grader))
     faults.settle()
     share_counts(name, count_right(grade for grade in grades if grade.sample_id not in extra))
     write_rows(shard.stage_path(name, "grades"), Grade, grades)
+
+
+def _batches(samples: Iterable[Sample]) -> Iterator[Iterator[Sample]]:
+    characters = 0
+
+    def number(sample: Sample) -> int:
+        nonlocal characters
+        characters += len(sample.text)
+        return characters // BATCH_CHARACTERS
+
+    return (batch for _, batch in itertools.groupby(samples, number))
 
 
 def count_right(grades: Iterable[Grade]) -> dict[str, int]:

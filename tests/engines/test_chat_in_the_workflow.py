@@ -9,6 +9,7 @@ import yaml
 
 from rollmill.core.config import load_config
 from rollmill.core.errors import ConfigError
+from rollmill.report import Results
 from rollmill.report.figures import read_summary
 from rollmill.rollout.estimate import estimate
 from support.cast import by_seed, pipeline
@@ -83,6 +84,8 @@ def test_every_stage_runs_and_a_filtered_sample_is_in_no_export(tmp_path, fuse):
     assert fixer.samples and [bill.model for bill in summary.bills] == ["planner", "validator", "fixer"]
     grades = project.table("round0/train/stages/planner/grades/*").filter(status="content_filter")
     assert grades["reward"].to_list() == [0, 0]
+    shown = repr(Results(project.results).show(grades["group_id"][0]))
+    assert len(re.findall(r" [+-]\d\.\d\d ", shown)) == 2  # advantages
     assert len(project.lines("export/round0/kto/planner.jsonl")) == 4
     exported = "".join(path.read_text() for path in (project.results / "export").rglob("*.jsonl"))
     assert not re.search("|".join(grades["sample_id"]), exported) and '"content":""' not in exported

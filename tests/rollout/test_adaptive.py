@@ -16,6 +16,7 @@ from rollmill.core.config.references import advice
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import ConfigError, FaultyTasksError
 from rollmill.exports.pairs import is_found, spread
+from rollmill.report import Results
 from rollmill.rollout.credit import Descendants
 from rollmill.rollout.estimate import estimate
 from rollmill.rollout.sequential_test import luck, sequential_test
@@ -312,7 +313,7 @@ def test_grpo_groups_hold_extra_draws_only_on_request(tmp_path, extra_draws, exp
         project.settings["models"]["m"] |= {"model": tokenizer, "chat_format": None}
         if extra_draws:
             project.settings["pairs"] = []
-        project.grow()
+        project.grow("all")
     groups = [
         list(g)
         for _, g in itertools.groupby(
@@ -321,6 +322,9 @@ def test_grpo_groups_hold_extra_draws_only_on_request(tmp_path, extra_draws, exp
     ]
     assert sorted(map(len, groups)) == expected
     assert all(sum(row["advantage"] for row in group) == pytest.approx(0) for group in groups)
+    for group in groups:
+        shown = repr(Results(project.results).show(group[0]["group_id"]))
+        assert re.findall(r" ([+-]\d\.\d\d) ", shown) == [f"{row['advantage']:+.2f}" for row in group]
 
 
 @pytest.mark.parametrize(("subtrees", "critiques"), [("answer", 4), ("result", 2)])

@@ -40,6 +40,12 @@ def floored(rewards: Sequence[float], sound: Sequence[bool]) -> list[float]:
     return [reward if is_sound else least for reward, is_sound in zip(rewards, sound, strict=True)]
 
 
+def group_size(rewards: Sequence[float], sound: Sequence[bool], first: int, *, extra_draws: bool) -> int:
+    """How many get an advantage: the `first` or, with `extra_draws`, all up to the first that differs."""
+    ends = range(first, len(rewards) + 1) if extra_draws else ()
+    return next((end for end in ends if len(set(floored(rewards[:end], sound[:end]))) > 1), first)
+
+
 def advantages(rewards: Sequence[float], *, scale: bool) -> list[float]:
     """Each reward minus the group's mean and, with `scale`, over the group's standard deviation.
 

@@ -14,7 +14,7 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.generation import Message, Segment
 from rollmill.core.plan import RolloutSet
 from rollmill.core.records import Credit, Grade, Prompt, Sample, is_repeated
-from rollmill.core.soundness import advantages, deserves_approval, misjudges
+from rollmill.core.soundness import advantages, deserves_approval, group_size, misjudges
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.loader import Environments
 from rollmill.environments.user_code import blaming
@@ -47,10 +47,9 @@ class Group:
     members: list[ScoredSample]
 
     def for_advantages(self, *, extra_draws: bool) -> "Group":
-        """The first `k` or, if those are alike and `extra_draws` allows, all up to the first that differs."""
-        count = sum(not member.sample.extra for member in self.members)
-        ends = range(count, len(self.members) + 1) if extra_draws else ()
-        end = next((end for end in ends if is_mixed(self.members[:end])), count)
+        rewards, sound = [each.score for each in self.members], [each.is_sound for each in self.members]
+        first = sum(not each.sample.extra for each in self.members)
+        end = group_size(rewards, sound, first, extra_draws=extra_draws)
         return replace(self, members=self.members[:end])
 
 

@@ -89,16 +89,16 @@ class Results:
                 return _listing(connection, trees)
             found, task_id, kind = _find(connection, name, trees)
             (task,) = read_rollouts(connection, found, [task_id])
-            ((scale,),) = connection.execute(
-                "SELECT config.exports.scale_advantages::BOOL FROM run"
+            ((scale, extra_draws),) = connection.execute(
+                "SELECT config.exports.scale_advantages::BOOL, config.exports.extra_draws::BOOL FROM run"
             ).fetchall()
             if kind == "group":
-                return group_view(task, name, scale=scale)
+                return group_view(task, name, scale=scale, extra_draws=extra_draws)
             if kind == "task" and path is None and not group:
-                return task_view(task, scale=scale)
+                return task_view(task, scale=scale, extra_draws=extra_draws)
             sample = task.samples[name if kind == "sample" else _sample_at(task, str(path or 0))]
             if group:
-                return group_view(task, sample.group_id, scale=scale)
+                return group_view(task, sample.group_id, scale=scale, extra_draws=extra_draws)
             prompts = read_prompts(connection, self.folder, found, [task_id])
             return sample_view(task, sample, prompts.get(sample.group_id, []))
 

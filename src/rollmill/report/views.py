@@ -12,7 +12,7 @@ from rich.text import Text
 from rich.tree import Tree
 
 from rollmill.core.generation import Message
-from rollmill.core.soundness import advantages, floored
+from rollmill.core.soundness import advantages, floored, group_size
 from rollmill.environments.loader import explain
 from rollmill.report.shown import ShownNode, ShownSample, ShownTask, shown_sample, shown_task
 from rollmill.report.terminal import plain_table, printable
@@ -57,11 +57,11 @@ def task_list(rows: Sequence[tuple[str, float | None, str]], tree: str, total: i
     return View(table, Text(), Text(f"{note}\n`--tree` chooses another round or split.", "dim"))
 
 
-def task_view(task: ShownTask, *, scale: bool) -> View:
+def task_view(task: ShownTask, *, scale: bool, extra_draws: bool) -> View:
     """A lone group of episodes reads better as a table than as a tree."""
     first = next(iter(task.samples.values()))
     if all(node.parent is None for node in task.nodes) and first.turns is not None:
-        return group_view(task, first.group_id, scale=scale)
+        return group_view(task, first.group_id, scale=scale, extra_draws=extra_draws)
     root = Tree("", hide_root=True, guide_style="dim")
     branches: dict[str | None, Tree] = {None: root}
     for node in task.nodes:
@@ -70,28 +70,34 @@ def task_view(task: ShownTask, *, scale: bool) -> View:
     return View(*_heading(task), root, *_pairs(task, task.samples), Text(), hint)
 
 
-def group_view(task: ShownTask, group_id: str, *, scale: bool) -> View:
+def group_view(task: ShownTask, group_id: str, *, scale: bool, extra_draws: bool) -> View:
     members = [sample for sample in task.samples.values() if sample.group_id == group_id]
-    first = [member for member in members if not member.extra]
-    scores = floored(
-        [(member.value or 0.0) if member.reward is None else member.reward for member in first],
-        [member.is_sound for member in first],
-    )
+    weights = _advantages(members, scale=scale, extra_draws=extra_draws)
     paths, episodes = task.paths, members[0].turns is not None
     last = ["commands", task.shown.answer_name, "stopped"] if episodes else ["value", "reply"]
     table = plain_table("Path", "outcome", "reward", "advantage", *map(printable, last), labels=2)
     for column in table.columns[-2 if episodes else -1 :]:
         column.justify = "left"
-    for member, advantage in itertools.zip_longest(members, advantages(scores, scale=scale)):
+    for member in members:
         if member.turns is None:
             details = [_score(member.value), member.excerpt]
         else:
             commands = sum(bool(turn.action) for turn in member.turns)
             details = [str(commands), member.excerpt if member.answer else "none", member.finish_reason]
-        figures = _score(member.reward), "extra" if member.extra else f"{advantage:+.2f}"
+        figures = _score(member.reward), weights.get(member.sample_id, "extra" if member.extra else ABSENT)
         table.add_row(paths[member.sample_id], _label(member), *figures, *map(_text, details))
     title = Text.assemble((members[0].stage, "bold"), (f"  group {group_id}", "dim"))
     return View(*_heading(task), title, table, *_pairs(task, [member.sample_id for member in members]))
+
+
+def _advantages(members: Sequence[ShownSample], *, scale: bool, extra_draws: bool) -> dict[str, str]:
+    """By sample, of those that the export of groups counts."""
+    written = [each for each in members if each.finish_reason != "content_filter"]
+    rewards = [(each.value or 0.0) if each.reward is None else each.reward for each in written]
+    sound = [each.is_sound for each in written]
+    end = group_size(rewards, sound, sum(not each.extra for each in written), extra_draws=extra_draws)
+    weights = advantages(floored(rewards[:end], sound[:end]), scale=scale)
+    return {each.sample_id: f"{weight:+.2f}" for each, weight in zip(written, weights, strict=False)}
 
 
 def sample_view(task: ShownTask, sample: ShownSample, prompt: Sequence[Message]) -> View:

@@ -66,6 +66,12 @@ class Shop(Environment):
     def feedback(self, task, answer):
         return "Thanks."
 
+    def cluster(self, task):
+        return "one kind"
+
+    def installed(self):
+        return "first edition"
+
 
 class WithTools(Shop):
     def tools(self, task):
@@ -92,6 +98,8 @@ OF_SCORING = [
     ("FULL = 1", "FULL = 2"),
     ("tolerance=0", "tolerance=1"),
     ("Thanks.", "Cheers."),
+    ("one kind", "another kind"),
+    ("first edition", "second edition"),
     ("return FULL *", "import math\n        return math.e * FULL *"),
     ("import re\n", "import re  # a comment\nimport math\ndef unused(): ...\n"),
 ]

@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 from rollmill.cli.workflow import readable_config, snakemake_command, with_display
 from rollmill.core.config import Config, load_config, parse_config
+from rollmill.core.config.environments import BUILT_IN
 from rollmill.core.errors import ConfigError, RollmillError
 from rollmill.core.ids import digest
 from rollmill.core.progress import say
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.dag.preflight import check_inputs
 from rollmill.environments.base import Environment
-from rollmill.environments.loader import BUILT_IN, place_of
+from rollmill.environments.loader import place_of
 from rollmill.report.status import Status
 from rollmill.store.layout import Layout
 from rollmill.store.runs import read_run, read_states
@@ -45,7 +46,7 @@ def read_tasks(
     from rollmill.rollout.prepare import questions_of, tasks_of
 
     names, defined = [environment] if environment else list(BUILT_IN), {}
-    if environment is not None and environment not in list(BUILT_IN):
+    if environment is not None and environment not in BUILT_IN:
         entry = dict(environment) if isinstance(environment, Mapping) else {"class": environment}
         kind = entry.get("class", "")
         name = (

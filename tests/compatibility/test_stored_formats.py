@@ -61,6 +61,11 @@ def test_every_table_opens_with_all_its_rows_and_columns(stored, release):
     assert len(load_tasks(stored.results, "train")) == SIZES[release][0]
 
 
+def test_old_tasks_tell_the_rule_that_graded_them(stored):
+    rules = {task.shown.rule for task in load_tasks(stored.results, "train")}
+    assert rules - {""} == {stored.summary()["rule"]}
+
+
 def test_the_catalog_answers(stored, release):
     results = Results(stored.results)
     assert results.sql("SELECT count(*) FROM samples").item() == SIZES[release][1]

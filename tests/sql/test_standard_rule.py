@@ -170,7 +170,7 @@ def test_each_file_of_a_run_has_its_own_rule_and_the_summary_names_them(tmp_path
         assert project.table(f"round0/{split}/stages/*/grades/*").select("rule", "reward").rows() == [
             expected
         ]
-    assert "SQL grading rule: bird, standard." in capsys.readouterr().out
+    assert "Grading rule: bird, standard." in capsys.readouterr().out
 
 
 def run_grade(*arguments):

@@ -19,6 +19,7 @@ class Shown:
     hint: str = ""
     golds: list[str] = field(default_factory=list)  # right answers. With none, the target is shown
     gold_result: str | None = None
+    rule: str = ""  # by which its answers are graded, where its environment has several
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

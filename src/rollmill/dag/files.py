@@ -153,7 +153,7 @@ class Dag:
             path
             for name in dict.fromkeys(stage.environment for stage in self.config.stages)
             for _, paths in self.layout.predictions(
-                self.config, tree, self.environments[name].prediction_suffixes
+                self.config, tree, self.environments[name].prediction_formats
             )
             for path in paths
         ]

@@ -11,7 +11,7 @@ from rollmill.dag.files import Dag
 from rollmill.engines.availability import check_model, check_model_files
 from rollmill.engines.fetching import template_at_hand
 from rollmill.engines.gpus import SHARED_CAPACITY, visible_gpus
-from rollmill.environments.base import Environment
+from rollmill.environments.base import defines, offers_tools
 from rollmill.environments.loader import Environments
 from rollmill.environments.reading import read_questions
 from rollmill.exports.paths import check_exports, datasets
@@ -104,17 +104,17 @@ def _check_tools(config: Config, environments: Environments) -> None:
     """Of a chat template that is not here yet, the first generate job says the same."""
     for position, stage in enumerate(config.stages):
         model, environment = config.models[stage.model], environments[stage.environment]
-        if stage.tools and not environment.offers_tools(stage):
+        if stage.tools and not offers_tools(environment, stage):
             raise ConfigError(
                 f"stages[{position}].tools: {type(environment).__name__} has no `tools(self, task)`."
             )
-        if environment.offers_tools(stage) and (folder := template_at_hand(model)):
+        if offers_tools(environment, stage) and (folder := template_at_hand(model)):
             check_tool_calls(f"models.{stage.model}", Renderer(model, folder))
 
 
 def _check_solutions(config: Config, environments: Environments) -> None:
     for dataset in datasets(config):
-        if type(environment := environments[dataset.stage.environment]).solution is Environment.solution:
+        if not defines(environment := environments[dataset.stage.environment], "solution"):
             raise ConfigError(
                 f"Stage '{dataset.stage.name}' needs gold replies, and {type(environment).__name__} "
                 "has none. Give it `solution(self, task)`, which returns a right reply."

@@ -20,6 +20,9 @@ from rollmill.environments.user_code import LoadedCode, blaming
 from rollmill.tasks.rows import Row, Synonyms
 from rollmill.tasks.selection import overlap_flags
 
+# The text of a file that a benchmark's own grader reads, from the tasks and their answers by task id.
+PredictionFormat = Callable[[Sequence[Task], Mapping[str, str]], str]
+
 
 class TaskRow(dict[str, Any]):
     """The fields of one row of a task file."""
@@ -90,60 +93,11 @@ class Environment:
     Only `score` is required. A bad answer scores zero, and a fault of the environment itself raises.
     """
 
+    # What most classes define.
+
     inputs: Sequence[str] = ("question",)  # the fields that templates see. The others form the target
-    answer_name = "answer"  # what templates and the report call an answer
     votes = True  # whether equal answers can be told, so that a vote means something
-    tools_by_default = True  # False where a stage must ask for them, as it can also act through text
-    prediction_suffixes: Sequence[str] = ()  # of the files that `predictions` fills
-    synonyms: Synonyms = ()  # every field that a row may have, where they are fixed
-    setup: Setup  # set before `__init__` is called
-
-    # From a row to a task.
-
-    def read(self, row: TaskRow) -> Mapping[str, Any] | Task:
-        """The task's fields, which `inputs` divides, or else the task itself."""
-        return row
-
-    def watched_files(self, rows: Sequence[TaskRow]) -> Iterable[Path]:
-        """The files that these rows of one task file refer to, whose change calls for a new audit."""
-        return ()
-
-    def identity(self, task: Task) -> tuple[str, ...]:
-        """What makes two rows the same question. A task without an id gets one from this."""
-        return tuple(map(str, task.inputs.values()))
-
-    def cluster(self, task: Task) -> object:
-        """Any JSON value that is equal for paraphrases, or None for a task that has none."""
-        return None
-
-    def corrected(self, task: Task, row: Row) -> Task:
-        """The task with the target that this row of the user's corrections gives it."""
-        target = task.target
-        given = {name: row.record.get(name) for name in target if row.filled(name)}
-        return replace(task, target_json=msgspec.json.encode(target | given).decode()) if given else task
-
-    def audit(self, tasks: Sequence[Task]) -> list[Task]:
-        """The same tasks in order, with `excluded` set on those that cannot run, and any `flags`."""
-        return list(tasks)
-
-    def annotate(self, chosen: Sequence[Task], every: Sequence[Task]) -> list[Task]:
-        """Completes the chosen tasks, with flags for what they share with any other that was read."""
-        flags = overlap_flags(every, self.identity)
-        return [replace(task, flags=[*task.flags, *flags(task)]) for task in chosen]
-
-    def show(self, task: Task) -> Shown:
-        """What the report tells of a task."""
-        return Shown(answer_name=self.answer_name)
-
-    # From a reply to its grade.
-
-    def extract(self, reply: str) -> Any:
-        """The answer in a reply without its reasoning, or None."""
-        return reply.strip() or None
-
-    def extract_revision(self, reply: str) -> Any:
-        """`extract`, for a stage that has an answer above it."""
-        return self.extract(reply)
+    setup: Setup  # given to it, before `__init__` is called
 
     def score(self, task: Task, answer: Any) -> float:
         """1 is correct. It is not called for None, which scores 0."""
@@ -153,28 +107,37 @@ class Environment:
         """Define this in place of `score` where many answers are quicker together."""
         raise NotImplementedError
 
-    def grade(self, attempts: Sequence[tuple[Task, Any]]) -> list[Outcome]:
-        """One outcome for each task and answer, in order. An answer may be None.
-
-        An outcome without feedback gets it from `feedback`, if a later stage follows.
-        """
-        scores = iter(self._scores([attempt for attempt in attempts if attempt[1] is not None]))
-        return [
-            self._outcome(task, answer, 0.0 if answer is None else next(scores)) for task, answer in attempts
-        ]
+    def extract(self, reply: str) -> Any:
+        """The answer in a reply without its reasoning, or None."""
+        return reply.strip() or None
 
     def feedback(self, task: Task, answer: Any) -> str:
         """What later stages may see of this answer, as `draft.feedback`."""
         return ""
 
+    def read(self, row: TaskRow) -> Mapping[str, Any] | Task:
+        """The task's fields, which `inputs` divides, or else the task itself."""
+        return row
+
+    def audit(self, tasks: Sequence[Task]) -> list[Task]:
+        """The same tasks in order, with `excluded` set on those that cannot run, and any `flags`."""
+        return list(tasks)
+
+    def cluster(self, task: Task) -> object:
+        """Any JSON value that is equal for paraphrases, or None for a task that has none."""
+        return None
+
+    def solution(self, task: Task) -> str | None:
+        """A right reply, for SFT before any sampling."""
+        return None
+
     def installed(self) -> object:
         """Changes with the programs and files that grading uses, so that answers are graded again."""
         return None
 
-    def check_machine(self) -> None:
-        """Raises if this machine lacks something that episodes or grading need."""
-
     # Many turns.
+
+    tools_by_default = True  # False where a stage must ask for them, as it can also act through text
 
     def tools(self, task: Task) -> Sequence[Callable[..., Any]]:
         """Typed functions with docstrings. Each episode asks anew, so they may hold its state."""
@@ -188,56 +151,98 @@ class Environment:
         """Whatever shapes observations, for an episode's cache key."""
         return None
 
-    def offers_tools(self, stage: Stage) -> bool:
-        wanted = self.tools_by_default if stage.tools is None else stage.tools
-        return wanted and stage.many_turn and defines(self, "tools")
+    # For tasks with fixed fields, or with files of their own.
 
-    # What is written out.
+    synonyms: Synonyms = ()  # every field that a row may have
 
-    def solution(self, task: Task) -> str | None:
-        """A right reply, for SFT before any sampling."""
-        return None
+    def watched_files(self, rows: Sequence[TaskRow]) -> Iterable[Path]:
+        """The files that these rows of one task file refer to, whose change calls for a new audit."""
+        return ()
 
-    def predictions(self, tasks: Sequence[Task], answers: Mapping[str, str]) -> list[str]:
-        """The text of each file that the benchmark's own grader reads, given the answers by task id."""
-        return []
+    def identity(self, task: Task) -> tuple[str, ...]:
+        """What makes two rows the same question. A task without an id gets one from this."""
+        return tuple(map(str, task.inputs.values()))
+
+    def corrected(self, task: Task, row: Row) -> Task:
+        """The task with the target that this row of the user's corrections gives it."""
+        target = task.target
+        given = {name: row.record.get(name) for name in target if row.filled(name)}
+        return replace(task, target_json=msgspec.json.encode(target | given).decode()) if given else task
+
+    def annotate(self, chosen: Sequence[Task], every: Sequence[Task]) -> list[Task]:
+        """Completes the chosen tasks, with flags for what they share with any other that was read."""
+        flags = overlap_flags(every, self.identity)
+        return [replace(task, flags=[*task.flags, *flags(task)]) for task in chosen]
+
+    # For grades that say more than a score, and graders that need programs or processes.
+
+    def grade(self, attempts: Sequence[tuple[Task, Any]]) -> list[Outcome]:
+        """One outcome for each task and answer, in order. An answer may be None.
+
+        An outcome without feedback gets it from `feedback`, if a later stage follows.
+        """
+        scores = iter(_scores(self, [attempt for attempt in attempts if attempt[1] is not None]))
+        return [_outcome(self, answer, 0.0 if answer is None else next(scores)) for _, answer in attempts]
+
+    def extract_revision(self, reply: str) -> Any:
+        """`extract`, for a stage that has an answer above it."""
+        return self.extract(reply)
+
+    def check_machine(self) -> None:
+        """Raises if this machine lacks something that episodes or grading need."""
 
     def close(self) -> None:
         """Frees processes and connections."""
 
-    def _scores(self, attempts: Sequence[tuple[Task, Any]]) -> list[float]:
-        if attempts and defines(self, "score_batch"):
-            tasks, answers = map(list, zip(*attempts, strict=True))
-            subject = f"{len(tasks):,} answers, the first to task '{tasks[0].task_id}'"
-            with blaming(self, "score_batch", subject, calls=len(tasks)):
-                scores = [_number(score) for score in self.score_batch(tasks, answers)]
-                if len(scores) != len(tasks):
-                    raise ValueError(f"it gave {len(scores):,} scores")
-            return scores
-        scores = []
-        for task, answer in attempts:
-            with blaming(self, "score", f"task '{task.task_id}'"):
-                scores.append(_number(self.score(task, answer)))
-        return scores
+    # For the report and the exports.
 
-    def _outcome(self, task: Task, answer: Any, reward: float) -> Outcome:
-        return Outcome(
-            status="no_sql" if answer is None else "ok",
-            reward=reward,
-            correct=reward >= 1,
-            feedback="No answer was found." if answer is None else "",
-            result_digest=None if answer is None else digest(as_text(answer)),
-            rule=type(self).__name__,
-        )
+    answer_name = "answer"  # what templates and the report call an answer
+    prediction_formats: Mapping[str, PredictionFormat] = {}  # by the suffix of their files
+
+    def show(self, task: Task) -> Shown:
+        """What the report tells of a task."""
+        return Shown(answer_name=self.answer_name)
 
 
 def defines(environment: Environment, method: str) -> bool:
     return getattr(type(environment), method) is not getattr(Environment, method)
 
 
+def offers_tools(environment: Environment, stage: Stage) -> bool:
+    wanted = environment.tools_by_default if stage.tools is None else stage.tools
+    return wanted and stage.many_turn and defines(environment, "tools")
+
+
 def as_text(answer: object) -> str:
     """An answer as tables hold it."""
     return str(answer).encode(errors="replace").decode()
+
+
+def _scores(environment: Environment, attempts: Sequence[tuple[Task, Any]]) -> list[float]:
+    if attempts and defines(environment, "score_batch"):
+        tasks, answers = map(list, zip(*attempts, strict=True))
+        subject = f"{len(tasks):,} answers, the first to task '{tasks[0].task_id}'"
+        with blaming(environment, "score_batch", subject, calls=len(tasks)):
+            scores = [_number(score) for score in environment.score_batch(tasks, answers)]
+            if len(scores) != len(tasks):
+                raise ValueError(f"it gave {len(scores):,} scores")
+        return scores
+    scores = []
+    for task, answer in attempts:
+        with blaming(environment, "score", f"task '{task.task_id}'"):
+            scores.append(_number(environment.score(task, answer)))
+    return scores
+
+
+def _outcome(environment: Environment, answer: Any, reward: float) -> Outcome:
+    return Outcome(
+        status="no_sql" if answer is None else "ok",
+        reward=reward,
+        correct=reward >= 1,
+        feedback="No answer was found." if answer is None else "",
+        result_digest=None if answer is None else digest(as_text(answer)),
+        rule=type(environment).__name__,
+    )
 
 
 def _number(score: object) -> float:

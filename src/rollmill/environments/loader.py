@@ -1,4 +1,4 @@
-"""Environments by name, and what their marks mean. Only this module knows the built-in ones."""
+"""Environments by name, and what their marks mean. Only this module imports the built-in ones."""
 
 import base64
 import functools
@@ -16,7 +16,7 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 import msgspec
 
 from rollmill.core.config import Config
-from rollmill.core.config.environments import Sandbox
+from rollmill.core.config.environments import BUILT_IN, Sandbox
 from rollmill.core.errors import ConfigError, RollmillError, UserCodeError, suggest
 from rollmill.core.ids import digest
 from rollmill.core.records import UNFINISHED_THOUGHT
@@ -37,9 +37,6 @@ from rollmill.environments.user_code import (
 )
 from rollmill.store import secrets
 from rollmill.tasks.rows import Row
-
-# Each has `environment.py`, and a light `task.py` with its view of a task and the words for its marks.
-BUILT_IN = {"sql": "Sql", "bash": "Bash"}
 
 FRAGILE = "fragile"
 _SHARED = {
@@ -164,7 +161,7 @@ class Environments(OnDemand[Environment]):
 
 def make_environment(name: str, definition: Definition | None, setup: Setup) -> Environment:
     if definition is None:
-        return _with_setup(getattr(_built_in(name, "environment"), f"{BUILT_IN[name]}Environment"), {}, setup)
+        return _with_setup(getattr(_built_in(name, "environment"), f"{name.title()}Environment"), {}, setup)
     setup = replace(setup, sandbox=Sandbox.model_validate(definition.sandbox))
     found = _load(f"environments.{name}.class", definition)
     kind = found if isinstance(found, type) else type(found)
@@ -187,7 +184,7 @@ def make_environment(name: str, definition: Definition | None, setup: Setup) -> 
 @functools.cache
 def task_type(name: str) -> type[TypedTask]:
     """A built-in environment's view of a task."""
-    kind: type[TypedTask] = getattr(_built_in(name, "task"), f"{BUILT_IN[name]}Task")
+    kind: type[TypedTask] = getattr(_built_in(name, "task"), f"{name.title()}Task")
     return kind
 
 
@@ -202,6 +199,7 @@ def explain(kind: str) -> str:
 
 
 def _built_in(name: str, module: str) -> types.ModuleType:
+    """Each has `environment`, and a light `task` with its view of a task and the words for its marks."""
     return importlib.import_module(f"rollmill.environments.{name}.{module}")
 
 

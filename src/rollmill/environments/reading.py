@@ -12,12 +12,13 @@ from types import CodeType, FunctionType
 import msgspec
 
 from rollmill.core.config.data import DataSource
+from rollmill.core.config.environments import BUILT_IN
 from rollmill.core.errors import ConfigError, UserCodeError, suggest
 from rollmill.core.ids import digest
 from rollmill.core.progress import say
 from rollmill.core.task import TRAIN_SPLIT, Shown, Task, TypedTask
 from rollmill.environments.base import Environment, Setup, TaskRow
-from rollmill.environments.loader import BUILT_IN, Environments, typed
+from rollmill.environments.loader import Environments, typed
 from rollmill.environments.user_code import blaming
 from rollmill.tasks.rows import (
     Row,

@@ -129,9 +129,8 @@ def _write_predictions(
     """As a benchmark's own grader reads them, with an entry for every question of a file."""
     layout = Layout(config.output)
     for name in dict.fromkeys(stage.environment for stage in config.stages):
-        environment = environments[name]
-        suffixes = environment.prediction_suffixes
-        for source, paths in layout.predictions(config, tree, suffixes) if suffixes else ():
+        formats = environments[name].prediction_formats
+        for source, paths in layout.predictions(config, tree, formats) if formats else ():
             questions = [
                 task
                 for task in read_rows(layout.questions, Task, without=["schema"])
@@ -142,5 +141,5 @@ def _write_predictions(
                 for t in questions
                 if t.environment == name and t.task_id in answers
             }
-            for path, text in zip(paths, environment.predictions(questions, own), strict=True):
-                write_text(path, text)
+            for path, text_of in zip(paths, formats.values(), strict=True):
+                write_text(path, text_of(questions, own))

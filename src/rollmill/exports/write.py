@@ -9,7 +9,6 @@ from importlib import metadata
 from pathlib import Path
 
 from rollmill.core.config import Config
-from rollmill.core.config.environments import rules_in_use
 from rollmill.core.config.stages import Stage
 from rollmill.core.ids import digest, file_digest
 from rollmill.core.plan import RolloutSet
@@ -161,7 +160,7 @@ def _write_manifest(
         "config_digest": digest(config.model_dump(mode="json", exclude={"output", "cache"})),
         **details,
         "data": _data(config, tasks),
-        "rule": rules_in_use(task.grading for task in tasks if task.environment == "sql"),
+        "rule": ", ".join(sorted({task.shown.rule for task in tasks if task.shown.rule})),
         "grading": config.grading.model_dump(mode="json"),
         "versions": _versions(),
         "files": {

@@ -16,12 +16,12 @@ import msgspec
 import pyarrow as pa
 
 from rollmill.core.config import Config
-from rollmill.core.config.environments import rules_in_use
+from rollmill.core.config.environments import BUILT_IN
 from rollmill.core.errors import InfrastructureError, InputError
 from rollmill.core.plan import Plan, RolloutSet
 from rollmill.core.records import Credit, Grade, Leaf, NodeResult, Pair, PairYield, Prompt, Sample, TaskScore
 from rollmill.core.task import TRAIN_SPLIT, Task
-from rollmill.environments.loader import BUILT_IN, task_type
+from rollmill.environments.loader import task_type
 from rollmill.rollout.shard import shards
 from rollmill.store.atomic import replacing
 from rollmill.store.layout import Layout, StageTable
@@ -129,8 +129,8 @@ def _definitions() -> Iterator[str]:
 
 
 def _describe_run(connection: Connection, config: Config) -> None:
-    used = connection.sql("SELECT DISTINCT grading FROM tasks WHERE environment = 'sql' AND excluded IS NULL")
-    rules = rules_in_use(grading for (grading,) in used.fetchall())
+    used = connection.sql("SELECT DISTINCT shown.rule FROM tasks WHERE excluded IS NULL").fetchall()
+    rules = ", ".join(sorted(rule for (rule,) in used if rule))
     settings = msgspec.json.encode(hidden(config.model_dump(mode="json"))).decode()
     trees = [(*_labels(tree), at, tree.round.index) for at, tree in enumerate(Plan(config).trees)]
     stages = [

@@ -25,6 +25,7 @@ from rollmill.report.statistics import compare_scores, task_change
 from rollmill.report.terminal import plain_table, printable
 from rollmill.report.wording import counted, percent
 from rollmill.store.layout import Layout
+from rollmill.store.legacy import upgraded_settings
 from rollmill.store.secrets import hidden, is_hidden
 
 TaskRow = Mapping[str, Any]
@@ -86,7 +87,7 @@ def read_finished_run(folder: Path) -> FinishedRun:
         trees = records(connection, f"FROM trees WHERE {held_out} ORDER BY position")
         settings = stored_settings(config)
         # The rule that was used, which a config need not name.
-        settings["grading"]["rule"] = rule if any(task["shown"]["golds"] for task in tasks) else None
+        settings["grading"]["rule"] = rule if any(task["shown"]["rule"] for task in tasks) else None
         return FinishedRun(
             folder=folder,
             version=version,
@@ -325,12 +326,7 @@ class ChangedSetting(NamedTuple):
 
 def stored_settings(stored: str) -> dict[str, Any]:
     """Keys that the writing release did not have get their defaults, so that they are no difference."""
-    settings: dict[str, Any] = json.loads(stored)
-    # Up to 0.4, these two were off where a run does not name them.
-    settings["grading"].setdefault("probes", 0)
-    for pair_set in settings["pairs"]:
-        if pair_set["signal"] == "value" and pair_set.get("confidence") is None:
-            pair_set["confidence"] = 0
+    settings = upgraded_settings(json.loads(stored))
     with suppress(ValidationError):  # a later release's keys are compared as they were stored
         settings = _plain(Config.model_validate(settings))
     settings = hidden(settings)  # earlier releases stored them as they were

@@ -11,11 +11,12 @@ from typing import Any
 
 import msgspec
 
+from rollmill.core.config.environments import BUILT_IN
 from rollmill.core.generation import Message, Turn
 from rollmill.core.records import Grade, Sample
 from rollmill.core.soundness import deserves_approval, is_sound
 from rollmill.core.task import Shown, Task
-from rollmill.environments.loader import BUILT_IN, FRAGILE
+from rollmill.environments.loader import FRAGILE
 from rollmill.report.catalog import Connection, literal, records, scan, stored_files
 from rollmill.report.wording import OUTCOMES, excerpt, spaced
 

@@ -29,7 +29,7 @@ def print_summary(output: Path) -> None:
             console.print(table)
     console.print()
     if summary.rule:
-        console.print(f"SQL grading rule: {summary.rule}.")
+        console.print(f"Grading rule: {summary.rule}.")
     for gain in gains_in_words(summary):
         console.print(gain, soft_wrap=True)
     for note in summary.notes:

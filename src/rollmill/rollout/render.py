@@ -14,7 +14,7 @@ from rollmill.core.generation import Message
 from rollmill.core.ids import digest, number
 from rollmill.core.records import Node, Prompt, repeated_group, sample_id
 from rollmill.core.task import Task
-from rollmill.environments.base import Environment
+from rollmill.environments.base import Environment, offers_tools
 from rollmill.environments.loader import Environments
 from rollmill.environments.toolbox import specs_of
 from rollmill.environments.user_code import blaming
@@ -58,7 +58,7 @@ class Brancher:
     ) -> None:
         self._stage, self._renderer, self._fingerprint = stage, renderer, fingerprint
         self._verbatim = config.preset == "mats" or stage.prompt.startswith("mats/")
-        self._environment, self._has_tools = environment, environment.offers_tools(stage)
+        self._environment, self._has_tools = environment, offers_tools(environment, stage)
         if self._has_tools:
             check_tool_calls(f"models.{stage.model}", renderer)
         self._template = StageTemplate(stage)

@@ -102,12 +102,11 @@ class SampleCache:
         if not (code := self._code) or not (has_tools or defines(self._environment, "session")):
             # A built-in environment's episode depends only on its prompt and its database or repository.
             return [digest(task.content_digest, None, None, []) if has_tools else task.content_digest]
-        row = (task.inputs_json, task.target_json)
         libraries = other_files(tools_of(self._environment, task), code.sources) if has_tools else None
-        world = digest(task.content_digest, *row, self._code_digest, libraries)
+        world = digest(task.content_digest, task.inputs_json, task.target_json, self._code_digest, libraries)
         if has_tools or task.content_digest:
             return [world]
-        return [world, digest(code.place, code.digest, code.options, *row)]
+        return [world, legacy.former_session_world(task, code.place, code.digest, code.options)]
 
     def _former_keys(self, draw: WantedSample) -> Sequence[str]:
         return draw.former_keys if self._stage.many_turn else legacy.former_reply_keys(draw.key, self._model)

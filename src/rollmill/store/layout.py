@@ -1,6 +1,6 @@
 """The name of every file under `output`. Rules pass wildcards here, jobs pass values."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -94,7 +94,7 @@ class Layout:
         return self.root / tree / "trajectories.jsonl"
 
     def predictions(
-        self, config: Config, tree: RolloutSet, suffixes: Sequence[str]
+        self, config: Config, tree: RolloutSet, suffixes: Collection[str]
     ) -> Iterator[tuple[Path, list[Path]]]:
         """Each task file of a held-out tree, with the files that hold the answers to it."""
         sources = [source.path for source in config.data if source.split == tree.split != TRAIN_SPLIT]

@@ -9,9 +9,11 @@ from typing import Any
 import msgspec
 
 from rollmill.core.config import Config
+from rollmill.core.config.environments import stored_grading
 from rollmill.core.config.models import Model
 from rollmill.core.generation import NO_REPLY, Completion, Episode, ModelFiles
 from rollmill.core.ids import digest
+from rollmill.core.task import Task
 from rollmill.store.atomic import write_json
 from rollmill.store.layout import results_near
 
@@ -28,6 +30,11 @@ def former_reply_keys(key: str, model: Model) -> tuple[str, ...]:
 def former_context_lengths(model: Model) -> list[int]:
     """Up to 0.4, the key of a local model's episode held the context length."""
     return [model.context_length] if model.loads_weights and model.context_length else []
+
+
+def former_session_world(task: Task, place: str, code_digest: str, options: object) -> str:
+    """Up to 0.4, the key of an episode in a user's session held all of the class's code and options."""
+    return digest(place, code_digest, options, task.inputs_json, task.target_json)
 
 
 def context_length_of(row: Completion | Episode, model: Model) -> int | None:
@@ -106,6 +113,18 @@ def _was_fetched_to(name: str, now: Path | None, then: Path) -> bool:
     return then == now or str(then).endswith(f"/{Path(name)}")  # the project has moved
 
 
+# Configs
+
+
+def upgraded_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Up to 0.4, probes and sequential tests were off where a run does not name them."""
+    settings["grading"].setdefault("probes", 0)
+    for pair_set in settings["pairs"]:
+        if pair_set["signal"] == "value" and pair_set.get("confidence") is None:
+            pair_set["confidence"] = 0
+    return settings
+
+
 # Tasks
 
 _INPUTS = ("schema", "question", "issue", "evidence", "db_id", "ready_prompt")
@@ -147,5 +166,6 @@ def upgraded_task(row: dict[str, Any]) -> dict[str, Any]:
             "hint": row.get("evidence", ""),
             "golds": [gold, *row.get("other_golds", ())] if gold else [],
             "gold_result": row.get("gold_result"),
+            "rule": stored_grading(row.get("grading")).rule_label if name == "sql" else "",
         },
     }

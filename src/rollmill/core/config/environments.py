@@ -1,18 +1,26 @@
-"""The sections and flags of the built-in environments: SQL's first, and then bash's.
+"""The built-in environments' names, defaults, flags and sections: SQL's first, and then bash's.
 
+A config is checked before any environment is imported, so these cannot live with their code.
 A user's environment shares `grading.timeout_s` and `sandbox`.
 """
 
 import functools
 import operator
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, StringConstraints, model_validator
 
 from rollmill.core.config.section import Section, complaint
 
+BuiltIn = Literal["sql", "bash"]
+BUILT_IN: tuple[str, ...] = get_args(BuiltIn)
+DEFAULT_ENVIRONMENT = "sql"
+AGENT_TURNS = {"bash": 20}  # the default `max_turns` of those whose answers only an episode can give
+MATS_SECTIONS: dict[str, dict[str, object]] = {
+    "schema_text": {"style": "mats"},
+    "grading": {"rule": "bird", "probes": 0, "preview": "pandas"},
+}
 MAX_PROBES = 100
 
 Rule = Literal["standard", "bird", "spider", "soft_f1"]
@@ -121,11 +129,6 @@ class Grading(Section):
 def stored_grading(stored: str | None) -> Grading:
     """The settings that a task carries."""
     return Grading.model_validate_json(stored or "{}")
-
-
-def rules_in_use(stored: Iterable[str | None]) -> str:
-    """The rules of these tasks' settings, as in "bird, standard"."""
-    return ", ".join(sorted({stored_grading(each).rule_label for each in stored}))
 
 
 Variable = Annotated[str, StringConstraints(pattern=r"^[^=\x00]+$")]

@@ -8,6 +8,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from rollmill.core.config.environments import MATS_SECTIONS
 from rollmill.core.config.references import check_references
 from rollmill.core.config.root import Config
 from rollmill.core.errors import ConfigError, InputError
@@ -111,8 +112,8 @@ def apply_preset(settings: Mapping[str, Any]) -> dict[str, Any]:
     filled = dict(settings)
     if filled.get("preset") != "mats":
         return filled
-    filled["schema_text"] = _with_defaults(filled.get("schema_text", {}), style="mats")
-    filled["grading"] = _with_defaults(filled.get("grading", {}), rule="bird", probes=0, preview="pandas")
+    for name, defaults in MATS_SECTIONS.items():
+        filled[name] = _with_defaults(filled.get(name, {}), **defaults)
     if isinstance(models := filled.get("models"), dict):
         filled["models"] = {name: _in_bare_format(model) for name, model in models.items()}
     if isinstance(stages := filled.get("stages"), list | tuple):

@@ -4,14 +4,13 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import get_args
 
-from rollmill.core.config.environments import Flag
+from rollmill.core.config.environments import BUILT_IN, Flag
 from rollmill.core.config.root import Config
 from rollmill.core.config.stages import PairSet, Stage
 from rollmill.core.config.training import Recipe
 from rollmill.core.errors import ConfigError, suggest
 from rollmill.core.task import TRAIN_SPLIT
 
-BUILT_IN_ENVIRONMENTS = ("sql", "bash")
 FEWEST_TO_SETTLE = 5
 
 
@@ -121,11 +120,11 @@ def _refuse_repeats(key: str, names: Sequence[str]) -> None:
 
 def _check_environments(config: Config) -> None:
     for name, defined in config.environments.items():
-        if name in BUILT_IN_ENVIRONMENTS:
+        if name in BUILT_IN:
             raise ConfigError(f"environments.{name}: a built-in environment has this name. Choose another.")
         if not re.fullmatch(r".+:[^:\\]+", str(defined.get("class", ""))):
             raise ConfigError(f"environments.{name}.class: name it as `file.py:Class` or `module:Class`.")
-    known, staged = [*BUILT_IN_ENVIRONMENTS, *config.environments], {s.environment for s in config.stages}
+    known, staged = [*BUILT_IN, *config.environments], {s.environment for s in config.stages}
     for position, stage in enumerate(config.stages):
         require_known(f"stages[{position}].environment", "environment", stage.environment, known)
     for position, source in enumerate(config.data):

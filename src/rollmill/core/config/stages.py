@@ -4,10 +4,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from rollmill.core.config.environments import AGENT_TURNS, DEFAULT_ENVIRONMENT, BuiltIn
 from rollmill.core.config.section import Name, Section, complaint
 from rollmill.core.generation import Sampling
 
-DEFAULT_BASH_TURNS, DEFAULT_CANDIDATES = 20, 5
+DEFAULT_CANDIDATES = 5
 DEFAULT_CONFIDENCE, DEFAULT_MOST_DRAWS = 0.95, 24
 
 
@@ -52,7 +53,7 @@ class Stage(Section):
     """The tags that part a critique into sections, each with a verdict of its own."""
     section: Name | None = None
     """A tag that wraps this critique when a later prompt shows it."""
-    environment: Literal["sql", "bash"] | Name = "sql"
+    environment: BuiltIn | Name = DEFAULT_ENVIRONMENT
     """The stage applies to the tasks of this environment, which may be a key of `environments`."""
     families: tuple[str, ...] | None = None
     """Narrows the stage to these families."""
@@ -125,7 +126,7 @@ class Stage(Section):
 
     @property
     def turn_limit(self) -> int:
-        return self.max_turns or (DEFAULT_BASH_TURNS if self._is_agent else 1)
+        return self.max_turns or (AGENT_TURNS[self.environment] if self._is_agent else 1)
 
     @property
     def many_turn(self) -> bool:
@@ -133,8 +134,8 @@ class Stage(Section):
 
     @property
     def _is_agent(self) -> bool:
-        """A patch comes from an episode, even one of a single turn."""
-        return (self.environment, self.output) == ("bash", "answer")
+        """Its answer comes from an episode, even one of a single turn."""
+        return self.output == "answer" and self.environment in AGENT_TURNS
 
     @property
     def temperatures(self) -> tuple[float, ...]:

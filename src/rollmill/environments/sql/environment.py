@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from rollmill.core.config.environments import stored_grading
@@ -42,6 +43,19 @@ REMINDER = (
 )
 
 
+def _for_bird(tasks: Sequence[Task], answers: Mapping[str, str]) -> str:
+    entries = {}
+    for task in map(SqlTask.of, tasks):
+        sql = answers.get(task.task_id, NO_ANSWER)
+        whole = one_line(sql) if BIRD_SEPARATOR.rstrip() in sql else sql
+        entries[task.position] = f"{whole}{BIRD_SEPARATOR}{task.db_id or ''}"
+    return json.dumps(entries, indent=1)
+
+
+def _for_spider(tasks: Sequence[Task], answers: Mapping[str, str]) -> str:
+    return "".join(f"{one_line(answers.get(task.task_id, '')) or NO_ANSWER}\n" for task in tasks)
+
+
 class SqlEnvironment(Environment):
     """Any thread may use it."""
 
@@ -49,7 +63,7 @@ class SqlEnvironment(Environment):
     synonyms = reading.SYNONYMS
     answer_name = "sql"
     tools_by_default = False
-    prediction_suffixes = (".json", ".sql")  # BIRD's and Spider's
+    prediction_formats = MappingProxyType({".json": _for_bird, ".sql": _for_spider})
 
     def __init__(self) -> None:
         grading, cache, jobs = self.setup.grading, self.setup.cache, self.setup.jobs
@@ -120,22 +134,14 @@ class SqlEnvironment(Environment):
     def show(self, task: Task) -> Shown:
         """The audit has put in the gold's result."""
         task = SqlTask.of(task)
+        rule = stored_grading(task.grading).rule_label
         return replace(
-            task.shown, answer_name="SQL", subject=task.db_id, hint=task.evidence, golds=task.golds
+            task.shown, answer_name="SQL", subject=task.db_id, hint=task.evidence, golds=task.golds, rule=rule
         )
 
     def solution(self, task: Task) -> str | None:
         gold = SqlTask.of(task).gold_sql
         return gold and self.setup.exports.gold_reply.replace(SQL_PLACEHOLDER, gold.strip())
-
-    def predictions(self, tasks: Sequence[Task], answers: Mapping[str, str]) -> list[str]:
-        bird, spider = {}, []
-        for task in map(SqlTask.of, tasks):
-            sql = answers.get(task.task_id, NO_ANSWER)
-            spider.append(f"{one_line(sql) or NO_ANSWER}\n")
-            whole = one_line(sql) if BIRD_SEPARATOR.rstrip() in sql else sql
-            bird[task.position] = f"{whole}{BIRD_SEPARATOR}{task.db_id or ''}"
-        return [json.dumps(bird, indent=1), "".join(spider)]
 
     def extract(self, reply: str) -> str | None:
         return first_sql(reply, is_plan=True) if self._grading.pick == "first" else final_sql(reply)

@@ -21,7 +21,7 @@ from rollmill.core.config.environments import Grading
 from rollmill.environments.sql.connection import Execution, Query, decode_rows
 from rollmill.environments.sql.databases import locate
 from rollmill.environments.sql.executor import Executor
-from rollmill.environments.sql.mistakes import find_mistakes
+from rollmill.environments.sql.mistakes import Names, find_mistakes
 
 LABELS = Path(__file__).with_name("mistake_labels.json")
 SEED, DRAWN = 17, 100
@@ -32,17 +32,14 @@ class Wrong(NamedTuple):
     sql: str
     gold: Execution
     answer: Execution
-    names: dict[str, set[str]]
+    names: Names
 
 
 @cache
 def column_names(path):
     query = "SELECT lower(t.name), lower(c.name) FROM sqlite_master AS t, pragma_table_info(t.name) AS c"
-    names = {}
     with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as connection:
-        for table, column in connection.execute(query):
-            names.setdefault(table, set()).add(column)
-    return names
+        return frozenset(connection.execute(query))
 
 
 def wrong_predictions(data):

@@ -18,11 +18,12 @@ INSERT INTO editor VALUES (1, 'Ed', 'France'), (2, 'Flo', 'Peru');
 CREATE TABLE book(id, author_id, title, price);
 INSERT INTO book VALUES (1, 1, 'Ash', 10), (2, 1, 'Bay', 25), (3, 3, 'Cod', 25), (4, 2, 'Dew', 7);
 """
-NAMES = {
+COLUMNS = {
     "author": {"id", "name", "country"},
     "editor": {"id", "name", "country"},
     "book": {"id", "author_id", "title", "price"},
 }
+NAMES = frozenset((table, column) for table, columns in COLUMNS.items() for column in columns)
 FRENCH = "SELECT name FROM author WHERE country = 'France'"
 JOINED = "FROM book AS T1 JOIN author AS T2 ON T1.author_id = T2.id"
 PERUVIAN = f"SELECT T1.title {JOINED} WHERE T2.country = 'Peru'"

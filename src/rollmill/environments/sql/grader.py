@@ -190,5 +190,6 @@ def _mistakes(compared: Mapping[QueryPair, ScoredPair]) -> tuple[str, ...]:
 
 
 @functools.lru_cache(256)
-def _names(database: Database) -> dict[str, frozenset[str]]:
-    return column_names(tables_in(database.path))
+def _names(database: Database) -> frozenset[tuple[str, str]]:
+    tables = column_names(tables_in(database.path))
+    return frozenset((table, column) for table, columns in tables.items() for column in columns)

@@ -1,8 +1,9 @@
 """Names the ways in which a wrong answer departs from the gold query."""
 
+import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice, product
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from sqlglot import exp
 
 from rollmill.environments.sql.connection import Cell, Execution, ResultRow, RuleName, decode_rows
 from rollmill.environments.sql.syntax import parse
+
+Names = frozenset[tuple[str, str]]  # of each column's table and of the column, in lower case
 
 # What a query reads, tests, computes and returns, with aliases, case and quoting resolved.
 
@@ -33,6 +36,9 @@ class Term(NamedTuple):
     def is_column(self) -> bool:
         return len(self.columns) == 1 and not (self.values or self.aggregates or self.operations)
 
+    def joined(self, other: "Term") -> "Term":
+        return Term(*map(frozenset.union, self, other))
+
 
 class Condition(NamedTuple):
     subject: Term
@@ -41,7 +47,7 @@ class Condition(NamedTuple):
 
 
 class Outline:
-    def __init__(self, query: exp.Query, names: Mapping[str, Collection[str]]) -> None:
+    def __init__(self, query: exp.Query, names: Names) -> None:
         self._names = names
         self._terms: dict[int, Term] = {}
         self._sources: dict[int, dict[str, str | exp.Expr]] = {}
@@ -64,6 +70,8 @@ class Outline:
 
     def _note(self, node: exp.Expr) -> None:
         match node:
+            case exp.Identifier() | exp.Column() | exp.Literal():
+                pass  # most nodes, which would fail every test below
             case exp.Table() if node.name.lower() not in self._named:
                 self.tables.add(node.name.lower())
             case exp.Group():
@@ -128,8 +136,7 @@ class Outline:
             return Term()
         if id(node) not in self._terms:
             self._terms[id(node)] = Term()  # a recursive query leads back here
-            parts = zip(*self._ingredients(node), strict=True)
-            self._terms[id(node)] = Term(*(frozenset().union(*each) for each in parts))
+            self._terms[id(node)] = functools.reduce(Term.joined, list(self._ingredients(node)) or [Term()])
         return self._terms[id(node)]
 
     def _ingredients(self, node: exp.Expr) -> Iterator[Term]:
@@ -170,8 +177,7 @@ class Outline:
 
     def _within(self, source: str | exp.Expr, name: str) -> Term | None:
         if isinstance(source, str):
-            known = name in self._names.get(source, ())
-            return Term(columns=frozenset([f"{source}.{name}"])) if known else None
+            return Term(columns=frozenset([f"{source}.{name}"])) if (source, name) in self._names else None
         select = _first_select(source.this)
         labels = source.alias_column_names or [each.alias_or_name for each in select.expressions]
         for label, output in zip(labels, select.expressions, strict=False):
@@ -277,20 +283,26 @@ def find_mistakes(
     sql: str,
     gold: Execution,
     answer: Execution,
-    names: Mapping[str, Collection[str]],
+    names: Names,
     rule: RuleName = "bird",
 ) -> tuple[str, ...]:
-    """Empty only if a query cannot be parsed. `names` has each table's columns, all in lower case."""
-    gold_tree, tree = parse(gold_sql), parse(sql)
-    if gold_tree is None or tree is None:
+    """Empty only if a query cannot be parsed."""
+    if parse(gold_sql) is None or parse(sql) is None:
         return ()
     if shown := explaining_differences(gold, answer, rule):
         return tuple(shown)
     try:
-        wanted, given = Outline(gold_tree, names), Outline(tree, names)
+        wanted, given = _outline(gold_sql, names), _outline(sql, names)
     except RecursionError:
         return ()
     return _Comparison(wanted, given, gold, answer).kinds()
+
+
+@functools.lru_cache(16)  # a gold's answers come one after another
+def _outline(sql: str, names: Names) -> Outline:
+    query = parse(sql)
+    assert query
+    return Outline(query, names)
 
 
 class _Comparison:

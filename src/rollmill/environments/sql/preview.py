@@ -53,22 +53,18 @@ def _pandas_frame(execution: Execution) -> str:
     """As pandas 2 prints it, which is what MATS checkpoints were trained on."""
     import pandas as pd
 
-    count, width = execution.row_count, len(execution.columns)
+    count = execution.row_count
     if execution.rows is not None:
         rows, index = decode_rows(execution.rows), None
     else:  # only the ends are printed
         head, tail = decode_rows(execution.head), decode_rows(execution.tail)
         ends = dict(enumerate(head)) | dict(enumerate(tail, count - len(tail)))
         rows, index = list(ends.values()), list(ends)
-    columns = list(zip(*rows, strict=True)) or [()] * width
-    frame = pd.DataFrame(
-        {
-            # pandas 3 would give text a type of its own, whose missing values print as NaN.
-            position: pd.Series(cells, index, dtype=object if str in map(type, cells) else None)
-            for position, cells in enumerate(columns)
-        }
-    )
-    frame.columns = list(execution.columns)
+    # pandas 3 would give text a type of its own, which is slow and whose missing values print as NaN.
+    frame = pd.DataFrame(rows, index, pd.Index(execution.columns, dtype=object), dtype=object)
+    for position, cells in enumerate(zip(*rows, strict=True)):
+        if str not in map(type, cells):
+            frame.isetitem(position, pd.Series(cells, index))
     text = frame.to_string(
         max_rows=5, max_cols=10, max_colwidth=50, line_width=80, show_dimensions="truncate"
     )

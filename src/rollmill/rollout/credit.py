@@ -48,6 +48,7 @@ class CreditAssignment:
         for stage, level in zip(tree.stages, tree.levels, strict=True):
             self._place(stage, list(level.values()))
         self._values: dict[str, float] = {}
+        self._descendants: dict[str, Descendants] = {}
         for placed in reversed(self.levels):
             for each in placed:
                 if placed is self.levels[-1]:
@@ -70,12 +71,9 @@ class CreditAssignment:
         return round(fmean(known), DIGITS) if known else None
 
     def descendants(self, sample_id: str) -> Descendants:
-        node = self.places[sample_id][0]
-        while first := self._first_children(node):
-            if any(map(self._is_chancy, first)):
-                return self._draws(first)
-            node = first[0]  # skipped, or greedy
-        return Descendants([self._values[node.path]])
+        if sample_id not in self._descendants:
+            self._descendants[sample_id] = self._descendants_of(self.places[sample_id][0])
+        return self._descendants[sample_id]
 
     def endings(self, sample_id: str) -> tuple[str | None, ...]:
         """The final answers below a sample. Samples that lead to the same prompts have the same."""
@@ -217,10 +215,18 @@ class CreditAssignment:
         sample = self.tree.samples[own_id]
         return self.places[sample_id(sample.group_id, 0) if sample.extra else own_id][0].draft_id
 
+    def _descendants_of(self, node: NodeResult) -> Descendants:
+        while first := self._first_children(node):
+            if any(map(self._is_chancy, first)):
+                return self._draws(first)
+            node = first[0]  # skipped, or greedy
+        return Descendants([self._values[node.path]])
+
     def _draws(self, first: list[NodeResult]) -> Descendants:
         """One that repeats a prompt or a greedy reply, and so the luck, of an earlier one is passed over."""
         stage = self.tree.stages[first[0].path.count(".")]
-        chancy = (index for index in range(stage.k, stage.most_draws) if stage.sampling(index).temperature)
+        turns = stage.temperatures
+        chancy = (index for index in range(stage.k, stage.most_draws) if turns[index % len(turns)])
         paths = {index: f"{first[0].parent}.{index}" for index in chancy}
         missing = next((index for index, path in paths.items() if path not in self._values), None)
         more = [self.by_path[path] for index, path in paths.items() if index < (missing or stage.most_draws)]

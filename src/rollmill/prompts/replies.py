@@ -155,6 +155,8 @@ def open_thought(prompt: str) -> str:
 def parse_reply(text: str, opened_by: str = "") -> Reply:
     """`opened_by` is the prompt's `open_thought`. A reply with no marks is its own content, unchanged."""
     text = opened_by + text
+    if not _MARK.search(text):  # which spares most replies the search for fences
+        return _reply([text], [], unfinished=False)
     said: list[str] = []
     thoughts: list[str] = []
     fences = _Fences(text)

@@ -1,4 +1,6 @@
 import json
+import pickle
+import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from rollmill.core.errors import InputError
 from rollmill.core.task import Task
 from rollmill.environments.reading import read_questions, referenced_files
 from rollmill.environments.sql.task import SqlTask
-from rollmill.store.tables import write_rows
+from rollmill.store.tables import read_rows, write_rows
 from support.task_files import make_database, question, write_jsonl
 
 
@@ -225,3 +227,14 @@ def test_a_benchmarks_database_in_a_place_that_cannot_be_looked_at_is_left_to_th
     place = f"{'x' * 300}/singer.sqlite"
     (task,) = load({"db_path": place, "query": "SELECT 1", "question": "Why?"})
     assert task.db_path.endswith(place)
+
+
+def test_typed_tasks_share_their_schema_text_and_are_stored_whole():
+    first = SqlTask(question="Why?", schema="x" * 100_000, gold_sql="SELECT 1", db_path="/pets.sqlite")
+    tracemalloc.start()
+    tasks = [replace(first, task_id=str(number), evidence=f"Hint {number}") for number in range(50)]
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 10 * len(first.schema)
+    write_rows(Path("tasks.parquet"), Task, pickle.loads(pickle.dumps(tasks)))
+    assert list(map(SqlTask.of, read_rows(Path("tasks.parquet"), Task))) == tasks

@@ -79,25 +79,36 @@ class Task:
         return Task(**{name: getattr(self, name) for name in _COMMON if name not in unread})
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class TypedTask(Task):
-    """An environment's view of a task, with an attribute for each field of the three JSON objects.
+def _encoded(part: str) -> Any:
+    """Stands in for a field, and drops what `__init__` gives it."""
+    return property(lambda task: msgspec.json.encode(getattr(task, part)).decode(), lambda task, text: None)
 
-    The objects are written from the attributes, so a view that `replace` has changed is still a whole `Task`.
+
+class TypedTask(Task):
+    """An environment's view of a task: a dataclass that names each field of the three JSON objects.
+
+    The objects are written from the attributes whenever they are read. So a view that `replace` has changed
+    is still a whole `Task`, and holds no text twice.
     """
 
+    __slots__ = ()
     INPUTS: ClassVar[tuple[str, ...]] = ()  # one that it lacks is blank
     TARGET: ClassVar[tuple[str, ...]] = ()
     METADATA: ClassVar[tuple[str, ...]] = ()
 
-    def __post_init__(self) -> None:
-        parts = {
-            "inputs_json": {name: getattr(self, name, None) or "" for name in self.INPUTS},
-            "target_json": {name: value for name in self.TARGET if (value := getattr(self, name))},
-            "metadata_json": {name: getattr(self, name) for name in self.METADATA},
-        }
-        for name, part in parts.items():
-            object.__setattr__(self, name, msgspec.json.encode(part).decode())
+    inputs_json, target_json, metadata_json = map(_encoded, ("inputs", "target", "metadata"))
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        return {name: getattr(self, name, None) or "" for name in self.INPUTS}
+
+    @property
+    def target(self) -> dict[str, Any]:
+        return {name: value for name in self.TARGET if (value := getattr(self, name))}
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.METADATA}
 
     @classmethod
     def of(cls, task: Task) -> Self:

@@ -133,7 +133,7 @@ def _write_predictions(
         for source, paths in layout.predictions(config, tree, formats) if formats else ():
             questions = [
                 task
-                for task in read_rows(layout.questions, Task, without=["schema"])
+                for task in read_rows(layout.questions, Task)
                 if task.split == tree.split and Path(task.source) == source
             ]
             own = {

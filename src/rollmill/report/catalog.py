@@ -264,7 +264,9 @@ def _task_rows(connection: Connection, source: str) -> str:
     if "shown" not in connection.sql(f"FROM {source}").columns:
         # The session's own folder, which lasts as long as the views on it.
         ((folder,),) = connection.sql("SELECT getvariable('scratch')").fetchall()
-        rows = (msgspec.convert(upgraded_task(row), Task) for row in records(connection, f"FROM {source}"))
+        names = distinct_names(cursor := connection.execute(f"FROM {source}"))
+        former = (dict(zip(names, row, strict=True)) for row in iter(cursor.fetchone, None))
+        rows = (msgspec.convert(upgraded_task(row), Task) for row in former)
         write_rows(path := Path(tempfile.mkdtemp(dir=folder), "tasks.parquet"), Task, rows)
         source = scan([path])
     is_built_in = f"environment IN {literal(list(BUILT_IN))}"

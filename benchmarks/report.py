@@ -15,6 +15,7 @@ from pathlib import Path
 
 from rollmill.core.config import parse_config
 from rollmill.core.plan import Plan
+from rollmill.environments.reading import write_task_table
 from rollmill.store.layout import Layout
 
 TASKS_A_SHARD = 2000
@@ -55,7 +56,7 @@ def make_up(config, tasks, characters):
         fields |= {"question": f"Question {n}?", "schema": "x" * 2400, "cluster": str(n // 2)}
         return SqlTask(task_id=f"{n:016}", shown=shown, **fields)
 
-    write_rows(Layout(config.output).tasks, Task, map(task, range(tasks)))
+    write_task_table(Layout(config.output).tasks, map(task, range(tasks)))
     duck, words = duckdb.connect(config={"threads": 1}), WORDS.split()
     duck.execute(
         "CREATE TABLE prose AS "

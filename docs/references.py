@@ -18,6 +18,7 @@ from pydantic_core import to_jsonable_python
 from rollmill.cli.app import app
 from rollmill.core import generation, records
 from rollmill.core.config import Config
+from rollmill.environments.reading import stored_task_type
 from rollmill.core.task import Shown, Task
 from rollmill.store.tables import schema_of
 
@@ -226,6 +227,9 @@ def tables() -> Iterator[str]:
         fields = schema_of(record)
         plain = ", ".join(describe_column(field) for field in fields if field.name not in notes)
         noted = [f"{describe_column(field)}: {notes[field.name]}" for field in fields if field.name in notes]
+        if record is Task:
+            own = (field for field in schema_of(stored_task_type()) if field.name not in fields.names)
+            noted.append(f"Of SQL and bash tasks: {', '.join(map(describe_column, own))}")
         yield bullets(line for line in (plain, *noted) if line)
 
 

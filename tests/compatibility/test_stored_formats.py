@@ -84,6 +84,7 @@ def test_an_old_catalog_has_the_newer_columns_and_views(stored):
 
 
 def test_the_cache_serves_a_new_run_with_the_same_outcome(stored):
+    old_tasks = pq.read_table(stored.results / "tasks.parquet")
     before = stored.lines("round0/train/trajectories.jsonl")
     manifest = json.loads((stored.results / "export/round0/manifest.json").read_text())
     with (
@@ -102,6 +103,11 @@ def test_the_cache_serves_a_new_run_with_the_same_outcome(stored):
     answered = {request["model"] for request in server.requests} if server.generations else set()
     assert answered == (set() if same_sqlite else {"agent"})
     assert not teacher.requests
+    # A program may read any column that the earlier release's table had.
+    tasks = pq.read_table(stored.results / "tasks.parquet")
+    assert set(old_tasks.column_names) <= set(tasks.column_names)
+    kept = ["task_id", "db_id", "evidence", "gold_sql", "gold_result"]
+    assert tasks.select(kept).to_pylist() == old_tasks.select(kept).to_pylist()
     after = stored.lines("round0/train/trajectories.jsonl")
     for old, new in zip(before, after, strict=True):
         outcomes = [

@@ -11,6 +11,11 @@ from types import CodeType, FunctionType
 
 import msgspec
 
+import functools
+from dataclasses import field, fields, make_dataclass
+from rollmill.core.config.environments import BUILT_IN
+from rollmill.environments.loader import task_type, typed
+from rollmill.store.tables import write_rows
 from rollmill.core.config.data import DataSource
 from rollmill.core.config.environments import BUILT_IN
 from rollmill.core.errors import ConfigError, UserCodeError, suggest
@@ -137,6 +142,28 @@ def audited_tasks(
     return _by_environment(
         chosen, lambda name, tasks: _completed(environments, name, tasks, questions, set(untrainable))
     )
+
+
+@functools.cache
+def stored_task_type() -> type:
+    """A row of a table of tasks. For users' queries, each field of a built-in view has a column as well."""
+    own = {
+        each.name: (each.name, each.type, field(default=each.default, default_factory=each.default_factory))  # type: ignore[call-overload]
+        for name in BUILT_IN
+        for each in fields(task_type(name))
+        if each.name not in Task.__dataclass_fields__
+    }
+    columns = [*own.values(), ("gold_result", str | None)]
+    return make_dataclass("StoredTask", columns, bases=(Task,), frozen=True, slots=True, kw_only=True)
+
+
+def write_task_table(path: Path, tasks: Iterable[Task]) -> None:
+    kind = stored_task_type()
+    rows = (
+        kind(**{f.name: getattr(task, f.name) for f in fields(task)}, gold_result=task.shown.gold_result)
+        for task in map(typed, tasks)
+    )
+    write_rows(path, kind, rows)
 
 
 def _completed(

@@ -21,6 +21,7 @@ from rollmill.core.errors import InfrastructureError, InputError
 from rollmill.core.plan import Plan, RolloutSet
 from rollmill.core.records import Credit, Grade, Leaf, NodeResult, Pair, PairYield, Prompt, Sample, TaskScore
 from rollmill.core.task import TRAIN_SPLIT, Task
+from rollmill.environments.reading import stored_task_type, write_task_table
 from rollmill.environments.loader import task_type
 from rollmill.rollout.shard import shards
 from rollmill.store.atomic import replacing
@@ -42,7 +43,7 @@ ROW_GROUP_BYTES = 32_000_000
 
 # A stored table's columns come from its record.
 _RECORDS: dict[str, type] = {
-    "tasks": Task,
+    "tasks": stored_task_type(),
     "prompts": Prompt,
     "samples": Sample,
     "grades": Grade,
@@ -247,40 +248,18 @@ def _bring_up_to_date(connection: Connection) -> None:
         connection.execute(f"CREATE TEMP VIEW {view} AS {statement(view)}")
 
 
-@functools.cache
-def task_columns() -> dict[str, tuple[str, dataclasses.Field[Any]]]:
-    """The built-in environments' own fields, each with the JSON object that stores it."""
-    return {
-        field.name: (part, field)
-        for kind in map(task_type, BUILT_IN)
-        for part, names in zip(_PARTS, (kind.INPUTS, kind.TARGET, kind.METADATA), strict=True)
-        for field in dataclasses.fields(kind)
-        if field.name in names and field.name not in Task.__dataclass_fields__
-    }
-
-
 def _task_rows(connection: Connection, source: str) -> str:
     """The tasks of any release. A built-in one has a column for each field, in place of its JSON objects."""
-    if "shown" not in connection.sql(f"FROM {source}").columns:
+    if not {"shown", "gold_result"} <= set(connection.sql(f"FROM {source}").columns):
         # The session's own folder, which lasts as long as the views on it.
         ((folder,),) = connection.sql("SELECT getvariable('scratch')").fetchall()
         names = distinct_names(cursor := connection.execute(f"FROM {source}"))
         former = (dict(zip(names, row, strict=True)) for row in iter(cursor.fetchone, None))
         rows = (msgspec.convert(upgraded_task(row), Task) for row in former)
-        write_rows(path := Path(tempfile.mkdtemp(dir=folder), "tasks.parquet"), Task, rows)
+        write_task_table(path := Path(tempfile.mkdtemp(dir=folder), "tasks.parquet"), rows)
         source = scan([path])
-    is_built_in = f"environment IN {literal(list(BUILT_IN))}"
-    selected = [f"if({is_built_in}, NULL, {part}) AS {part}" for part in _PARTS]
-    for name, (part, field) in task_columns().items():
-        stored = f"if({is_built_in}, nullif({part} -> '{name}', '\"\"'), NULL)"
-        value = f"from_json({stored}, '\"{_field_type(field)}\"')"
-        default = [] if field.default_factory is list else field.default
-        selected.append(f'coalesce({value}, {literal(default)}) AS "{name}"')
-    return f"(SELECT * EXCLUDE ({', '.join(_PARTS)}), {', '.join(selected)}, shown.gold_result FROM {source})"
-
-
-def _field_type(field: dataclasses.Field[Any]) -> str:
-    return "VARCHAR[]" if field.type == list[str] else "BOOLEAN" if field.type == bool | None else "VARCHAR"
+    parts = (f"if(environment IN {literal(list(BUILT_IN))}, NULL, {part}) AS {part}" for part in _PARTS)
+    return f"(SELECT * REPLACE ({', '.join(parts)}) FROM {source})"
 
 
 def _completed(connection: Connection, table: str, source: str) -> str:
@@ -304,11 +283,7 @@ def _columns(table: str) -> dict[str, str]:
     """With their types."""
     bulky = [name for view in BULKY_VIEWS.values() if view.table == table for name in view.bulky]
     own = {field.name: _sql_type(field.type) for field in schema_of(_RECORDS[table])}
-    if table == "tasks":
-        own |= {name: _field_type(field) for name, (_, field) in task_columns().items()} | {
-            "gold_result": "VARCHAR"
-        }
-    else:
+    if table != "tasks":
         own = _LABELS | own | ({"outcome": "VARCHAR"} if table == "grades" else {})
     return {name: kind for name, kind in own.items() if name not in bulky}
 

@@ -16,9 +16,11 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from rollmill.core.config import Config
+from rollmill.core.config.environments import BUILT_IN
+from rollmill.environments.loader import task_type
 from rollmill.core.errors import InputError
 from rollmill.core.task import TRAIN_SPLIT
-from rollmill.report.catalog import Connection, literal, open_catalog, records, statement, task_columns
+from rollmill.report.catalog import Connection, literal, open_catalog, records, statement
 from rollmill.report.figures import Comparison, StageFigures, Summary, read_summary
 from rollmill.report.findings import change_in_words, power_in_words
 from rollmill.report.statistics import compare_scores, task_change
@@ -191,8 +193,10 @@ class TwoRuns:
 
 
 def _fields(task: TaskRow, part: str) -> object:
-    columns = [name for name, (own, _) in task_columns().items() if own == part and name in task]
-    return [task[column] or None for column in columns], json.loads(task[part] or "null")
+    """`part` is inputs or target. The catalog has a built-in environment's in columns of their own."""
+    if task["environment"] not in BUILT_IN:
+        return json.loads(task[f"{part}_json"] or "null")
+    return [task.get(name) or None for name in getattr(task_type(task["environment"]), part.upper())]
 
 
 def _environment(task: TaskRow) -> object:
@@ -207,8 +211,8 @@ def _environment(task: TaskRow) -> object:
 
 _TRAITS: dict[str, Callable[[TaskRow], object]] = {
     "The environment's code or options differ": _environment,
-    "The questions differ": lambda task: (task["question"], _fields(task, "inputs_json")),
-    "The gold answers differ": lambda task: _fields(task, "target_json"),
+    "The questions differ": lambda task: (task["question"], _fields(task, "inputs")),
+    "The gold answers differ": lambda task: _fields(task, "target"),
     # In earlier results, the digest of a user's task only repeats the three above.
     "The databases or repositories differ": lambda task: (
         task["definition"] is None and task["content_digest"]

@@ -18,6 +18,7 @@ from rollmill.core.errors import RollmillError
 from rollmill.core.progress import say
 from rollmill.core.task import Task
 from rollmill.engines.fetching import fetch_template
+from rollmill.environments.reading import write_task_table
 from rollmill.environments.loader import Definition, Environments
 from rollmill.environments.reading import audited_tasks, read_questions
 from rollmill.prompts.renderer import Renderer
@@ -37,16 +38,16 @@ def write_tasks(
     layout.unused_replies.unlink(missing_ok=True)
     layout.unread_templates.unlink(missing_ok=True)
     read = _with_open_thoughts(config, questions_of(config))
-    write_rows(questions or layout.questions, Task, read)
+    write_task_table(questions or layout.questions, read)
     supplied, unused = with_replies(config, read)
     if unused:
         write_jsonl(layout.unused_replies, unused)
         say(f"{layout.unused_replies} lists them all.")
     tasks = _audited(config, supplied, threads, cached=True)
-    write_rows(output or layout.tasks, Task, _shareable(tasks))
+    write_task_table(output or layout.tasks, _shareable(tasks))
     if (tried := Layout(layout.preview).tasks).exists():  # an earlier release left secrets there too
         with suppress(RollmillError):
-            write_rows(tried, Task, _shareable(list(read_rows(tried, Task))))
+            write_task_table(tried, _shareable(list(read_rows(tried, Task))))
     print_audit(config, tasks)
 
 

@@ -27,7 +27,7 @@ from rollmill.store.legacy import upgraded_task
 
 Stored = TypeVar("Stored")
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 1
 VERSION_KEY = b"rollmill.format"
 _MARK, _DIGITS = b"rollmill-crc32:", 8
 _TAIL_BYTES = 1 << 16  # a footer ends with its keys and values, and then a few bytes for each column

@@ -45,10 +45,10 @@ def make_up(config, tasks, characters):
     import duckdb
     import pyarrow.parquet as pq
 
-    from rollmill.core.task import Shown, Task
+    from rollmill.core.task import Shown
     from rollmill.environments.sql.task import SqlTask
     from rollmill.rollout.shard import shards
-    from rollmill.store.tables import BATCH_BYTES, BATCH_ROWS, write_rows
+    from rollmill.store.tables import BATCH_BYTES, BATCH_ROWS
 
     def task(n):
         fields = {"split": "train", "family": "sql", "db_id": f"db{n % 150}", "gold_sql": f"SELECT {n // 2}"}

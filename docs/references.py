@@ -18,8 +18,8 @@ from pydantic_core import to_jsonable_python
 from rollmill.cli.app import app
 from rollmill.core import generation, records
 from rollmill.core.config import Config
-from rollmill.environments.reading import stored_task_type
 from rollmill.core.task import Shown, Task
+from rollmill.environments.reading import stored_task_type
 from rollmill.store.tables import schema_of
 
 GENERATED = "<!-- Written by `make docs`. Edit the code, or docs/references.py. -->\n"

@@ -199,7 +199,7 @@ class Environment:
     answer_name = "answer"  # what templates and the report call an answer
     prediction_formats: Mapping[str, PredictionFormat] = {}  # by the suffix of their files
 
-    def show(self, task: Task) -> Shown:
+    def for_report(self, task: Task) -> Shown:
         """What the report tells of a task."""
         return Shown(answer_name=self.answer_name)
 

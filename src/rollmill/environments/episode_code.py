@@ -31,7 +31,7 @@ from rollmill.environments.user_code import (
 # No episode runs these. What `read` and `audit` make of a row is in the key as the task itself.
 SCORING = frozenset(
     {"extract", "extract_revision", "score", "score_batch", "grade", "feedback", "solution"}
-    | {"read", "audit", "cluster", "show", "installed", "answer_name", "votes", "models"}
+    | {"read", "audit", "cluster", "for_report", "installed", "answer_name", "votes", "models"}
 )
 _LOOKUPS = {"getattr", "globals", "vars", "locals", "dir", "eval", "exec", "getmembers", "__dict__"}
 _LOOKUPS |= {"__subclasses__", "attrgetter", "methodcaller"}

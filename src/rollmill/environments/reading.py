@@ -1,21 +1,18 @@
 """From task files to audited tasks. Each row is read by its own environment."""
 
+import functools
 import inspect
 import os
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import field, fields, make_dataclass, replace
 from pathlib import Path
 from types import CodeType, FunctionType
+from typing import Any
 
 import msgspec
 
-import functools
-from dataclasses import field, fields, make_dataclass
-from rollmill.core.config.environments import BUILT_IN
-from rollmill.environments.loader import task_type, typed
-from rollmill.store.tables import write_rows
 from rollmill.core.config.data import DataSource
 from rollmill.core.config.environments import BUILT_IN
 from rollmill.core.errors import ConfigError, UserCodeError, suggest
@@ -23,8 +20,9 @@ from rollmill.core.ids import digest
 from rollmill.core.progress import say
 from rollmill.core.task import TRAIN_SPLIT, Shown, Task, TypedTask
 from rollmill.environments.base import Environment, Setup, TaskRow
-from rollmill.environments.loader import Environments, typed
+from rollmill.environments.loader import Environments, task_type, typed
 from rollmill.environments.user_code import blaming
+from rollmill.store.tables import write_rows
 from rollmill.tasks.rows import (
     Row,
     is_blank,
@@ -148,12 +146,12 @@ def audited_tasks(
 def stored_task_type() -> type:
     """A row of a table of tasks. For users' queries, each field of a built-in view has a column as well."""
     own = {
-        each.name: (each.name, each.type, field(default=each.default, default_factory=each.default_factory))  # type: ignore[call-overload]
+        each.name: (each.name, each.type, field(default=each.default, default_factory=each.default_factory))
         for name in BUILT_IN
         for each in fields(task_type(name))
         if each.name not in Task.__dataclass_fields__
     }
-    columns = [*own.values(), ("gold_result", str | None)]
+    columns: list[Any] = [*own.values(), ("gold_result", str | None)]
     return make_dataclass("StoredTask", columns, bases=(Task,), frozen=True, slots=True, kw_only=True)
 
 
@@ -186,8 +184,9 @@ def _completed(
         is_train = task.split == TRAIN_SPLIT and not is_heldout_row(task)
         if is_train and cluster and cluster in held_out and "heldout_gold" not in flags:
             flags = [*flags, "heldout_gold"]
-        with blaming(environment, "show", f"task '{task.task_id}'"):
-            shown = msgspec.convert(msgspec.to_builtins(environment.show(task)), Shown)  # checks its types
+        with blaming(environment, "for_report", f"task '{task.task_id}'"):
+            given = msgspec.to_builtins(environment.for_report(task))
+            shown = msgspec.convert(given, Shown)  # checks its types
         return replace(
             task,
             flags=flags,

@@ -1,7 +1,6 @@
 """The catalog: one DuckDB file with every table of a run. How it is written, opened and queried."""
 
 import dataclasses
-import functools
 import glob
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -22,13 +21,12 @@ from rollmill.core.plan import Plan, RolloutSet
 from rollmill.core.records import Credit, Grade, Leaf, NodeResult, Pair, PairYield, Prompt, Sample, TaskScore
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.reading import stored_task_type, write_task_table
-from rollmill.environments.loader import task_type
 from rollmill.rollout.shard import shards
 from rollmill.store.atomic import replacing
 from rollmill.store.layout import Layout, StageTable
 from rollmill.store.legacy import upgraded_task
 from rollmill.store.secrets import hidden
-from rollmill.store.tables import FORMAT_VERSION, open_table, refuse_newer, schema_of, write_rows
+from rollmill.store.tables import FORMAT_VERSION, open_table, refuse_newer, schema_of
 
 Connection = duckdb.DuckDBPyConnection
 

@@ -17,9 +17,9 @@ from rich.text import Text
 
 from rollmill.core.config import Config
 from rollmill.core.config.environments import BUILT_IN
-from rollmill.environments.loader import task_type
 from rollmill.core.errors import InputError
 from rollmill.core.task import TRAIN_SPLIT
+from rollmill.environments.loader import task_type
 from rollmill.report.catalog import Connection, literal, open_catalog, records, statement
 from rollmill.report.figures import Comparison, StageFigures, Summary, read_summary
 from rollmill.report.findings import change_in_words, power_in_words

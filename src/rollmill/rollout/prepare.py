@@ -18,15 +18,14 @@ from rollmill.core.errors import RollmillError
 from rollmill.core.progress import say
 from rollmill.core.task import Task
 from rollmill.engines.fetching import fetch_template
-from rollmill.environments.reading import write_task_table
 from rollmill.environments.loader import Definition, Environments
-from rollmill.environments.reading import audited_tasks, read_questions
+from rollmill.environments.reading import audited_tasks, read_questions, write_task_table
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.replies import open_thought
 from rollmill.rollout.replay import with_replies
 from rollmill.store.atomic import write_jsonl, write_text
 from rollmill.store.layout import Layout
-from rollmill.store.tables import read_rows, write_rows
+from rollmill.store.tables import read_rows
 
 _EXAMPLE_CHARACTERS = 300
 

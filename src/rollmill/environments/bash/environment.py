@@ -78,7 +78,7 @@ class BashEnvironment(Environment):
     def corrected(self, task: Task, row: Row) -> Task:
         return task
 
-    def show(self, task: Task) -> Shown:
+    def for_report(self, task: Task) -> Shown:
         return Shown(answer_name=self.answer_name, hint=BashTask.of(task).evidence)
 
     def annotate(self, chosen: Sequence[Task], every: Sequence[Task]) -> list[Task]:

@@ -131,7 +131,7 @@ class SqlEnvironment(Environment):
         described = with_schema_text(tasks, self.setup.schema_text, self._cache, self.setup.jobs)
         return [replace(task, flags=[*task.flags, *overlap.flags(task)]) for task in described]
 
-    def show(self, task: Task) -> Shown:
+    def for_report(self, task: Task) -> Shown:
         """The audit has put in the gold's result."""
         task = SqlTask.of(task)
         rule = stored_grading(task.grading).rule_label

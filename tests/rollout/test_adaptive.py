@@ -294,7 +294,7 @@ def test_a_budgeted_job_shows_its_accuracy_and_spending_before_any_tree_ends(tmp
             seen.append((state.position.total, state.counts["planner"]["graded"], list(state.spans)))
 
     with ScriptedServer(lambda *_: WRONG, faults=watch) as server:
-        plans(tmp_path, server, budget={"samples": 11}).grow()
+        plans(tmp_path, server, budget={"samples": 11}).grow("pairs")
     assert seen == [(11, 6, ["planner"])]
 
 

@@ -22,6 +22,7 @@ dependencies:
       - pyarrow==27.0.0
       - pydantic==2.14.4
       - Pygments==2.21.1
+      - python-calamine==0.11.0
       - PyYAML==6.0.5
       - RapidFuzz==4.0.1
       - rich==15.0.0

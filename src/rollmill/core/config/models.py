@@ -33,7 +33,7 @@ class Price(Section):
 
 
 _KEYS_OF_SOME_ENGINES = {
-    ("replay",): ("path",),
+    ("replay",): ("path", "fields"),
     ("transformers", "vllm", "server"): ("revision", "gpus", "context_length"),
     ("transformers",): ("batch_size",),
     ("transformers", "vllm"): ("adapter", "dtype", "gpu_memory_share"),
@@ -123,7 +123,9 @@ class Model(Section):
     not count while the server is serving other requests."""
 
     path: Place | None = None
-    """`replay`: the file of replies, as rows with `task_id` and `reply` or as OpenAI batch results."""
+    """`replay`: the file of replies, as rows with `task_id` and `reply` or as a batch's results."""
+    fields: dict[Literal["task_id", "question", "reply", "finish_reason"], Text] | None = None
+    """`replay`: the file's own names for these, with dots for nested ones, as in `{question: doc.text}`."""
 
     @property
     def loads_weights(self) -> bool:

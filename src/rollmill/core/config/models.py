@@ -19,6 +19,8 @@ from pydantic import (
 
 from rollmill.core.config.section import Place, Section, complaint
 
+CACHE_WRITE_FACTOR = 1.25  # OpenAI's, and Anthropic's for its usual cache
+
 
 class Price(Section):
     """In any currency."""
@@ -27,9 +29,20 @@ class Price(Section):
     """The price of a million tokens of prompts."""
     output: NonNegativeFloat
     """The price of a million tokens of replies, reasoning included."""
+    cached_input: NonNegativeFloat | None = None
+    """The price of a million tokens that the provider read from its prompt cache. By default `input`,
+    since discounts differ and `max_cost` must hold."""
+    cache_write: NonNegativeFloat | None = None
+    """The price of a million tokens that it wrote to that cache. By default 1.25 times `input`."""
 
-    def of(self, input_tokens: float, output_tokens: float) -> float:
-        return (self.input * input_tokens + self.output * output_tokens) / 1e6
+    def of(self, input_tokens: float, output_tokens: float, cached: float = 0, written: float = 0) -> float:
+        """`cached` and `written` are among the input tokens."""
+        return (
+            self.input * (input_tokens - cached - written)
+            + (self.input if self.cached_input is None else self.cached_input) * cached
+            + (self.input * CACHE_WRITE_FACTOR if self.cache_write is None else self.cache_write) * written
+            + self.output * output_tokens
+        ) / 1e6
 
 
 _KEYS_OF_SOME_ENGINES = {

@@ -7,6 +7,7 @@ import typer
 
 from rollmill.cli.options import (
     ChatFormatOption,
+    ChatTemplateKwargs,
     ChatTemplateOption,
     ModelName,
     blaming_flags,
@@ -106,6 +107,7 @@ def parity(
     model: ModelName,
     trace: Annotated[Path, typer.Option(help="JSONL rows of `messages` and `tools`, or verifiers' traces.")],
     chat_template: ChatTemplateOption = None,
+    chat_template_kwargs: ChatTemplateKwargs = "",
     chat_format: ChatFormatOption = None,
     url: Annotated[str | None, typer.Option(help="A running vLLM server, to ask its /tokenize too.")] = None,
     served_name: Annotated[str | None, typer.Option(help="The server's name for the model.")] = None,
@@ -126,7 +128,7 @@ def parity(
     conversations = read_conversations(trace)
     server = {"url": url, "served_name": served_name, "api_key_env": api_key_env}
     configured, ours = model_and_renderer(
-        model, chat_template=chat_template, chat_format=chat_format, **server
+        model, chat_template_kwargs, chat_template=chat_template, chat_format=chat_format, **server
     )
     comparison = ParityCheck(configured, ours, renderer)
 
@@ -155,12 +157,15 @@ def check_export(
         int | None, typer.Option(min=1, help="In tokens. By default, the trainer's.")
     ] = None,
     chat_template: ChatTemplateOption = None,
+    chat_template_kwargs: ChatTemplateKwargs = "",
     chat_format: ChatFormatOption = None,
 ) -> None:
     """Show what a trainer would drop, cut or tokenise wrongly in a file. Exits 1 if anything."""
     from rollmill.exports import check
 
-    _, renderer = model_and_renderer(model, chat_template=chat_template, chat_format=chat_format)
+    _, renderer = model_and_renderer(
+        model, chat_template_kwargs, chat_template=chat_template, chat_format=chat_format
+    )
     findings = check.check_export(file, check.TRAINERS[trainer], renderer, max_length)
     print("\n".join(findings.describe()))
     raise typer.Exit(1 if findings.problems else 0)

@@ -19,6 +19,9 @@ ModelName = Annotated[str, typer.Option(help="The tokenizer and chat template: a
 ChatTemplateOption = Annotated[
     Path | None, typer.Option(help="A Jinja file in place of the model's own template.")
 ]
+ChatTemplateKwargs = Annotated[
+    str, typer.Option(metavar="YAML", help="The template's arguments, such as '{enable_thinking: false}'.")
+]
 ChatFormatOption = Annotated[
     Literal["qwen", "llama3"] | None,
     typer.Option(help="A bare chat format in place of the model's template."),
@@ -44,13 +47,19 @@ def blaming_flags() -> Iterator[None]:
         raise InputError(f"--{key.removesuffix('_s').replace('_', '-')}: {first['msg']}") from None
 
 
-def model_and_renderer(name: str, **options: Any) -> tuple["Model", "Renderer"]:
+def model_and_renderer(name: str, arguments: str, **options: Any) -> tuple["Model", "Renderer"]:
     """Only the tokenizer is fetched. With a `url`, the model is a server's."""
+    import yaml
+
     from rollmill.core.config.models import Model
     from rollmill.engines.fetching import fetch_tokenizer
     from rollmill.prompts.renderer import Renderer
 
     served: dict[str, Any] = {"engine": "server", "revision": "any"} if options.get("url") else {}
+    try:
+        options["chat_template_kwargs"] = yaml.safe_load(arguments) or {}
+    except yaml.YAMLError:
+        raise InputError("--chat-template-kwargs: expected the like of '{enable_thinking: false}'.") from None
     with blaming_flags():
         model = Model(model=name, **served, **options)
     try:

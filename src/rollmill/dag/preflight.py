@@ -108,8 +108,11 @@ def _check_tools(config: Config, environments: Environments) -> None:
             raise ConfigError(
                 f"stages[{position}].tools: {type(environment).__name__} has no `tools(self, task)`."
             )
-        if offers_tools(environment, stage) and (folder := template_at_hand(model)):
-            check_tool_calls(f"models.{stage.model}", Renderer(model, folder))
+        has_tools = offers_tools(environment, stage)
+        if (has_tools or model.chat_template_kwargs) and (folder := template_at_hand(model)):
+            renderer = Renderer(model, folder)  # which refuses an argument that the template does not read
+            if has_tools:
+                check_tool_calls(f"models.{stage.model}", renderer)
 
 
 def _check_solutions(config: Config, environments: Environments) -> None:

@@ -31,6 +31,7 @@ from rollmill.store.atomic import write_text
 from rollmill.store.layout import Layout
 
 _SAMPLING = {"temperature", "top_p", "top_k", "max_tokens", "stop", "max_episode_tokens", "max_episode_s"}
+_TEMPLATE = {"chat_format", "chat_template", "chat_template_kwargs"}
 _WEIGHTS = {
     "engine",
     "model",
@@ -39,8 +40,7 @@ _WEIGHTS = {
     "dtype",
     "args",
     "served_name",
-    "chat_format",
-    "chat_template",
+    *_TEMPLATE,
 }
 _CHAT_WEIGHTS = _WEIGHTS | {"api", "extra_body"}
 
@@ -79,7 +79,7 @@ class Triggers:
         ]
         return (
             [_dump(stage, {"environment", "families"}) for stage in stages],
-            [_dump(model, {"model", "chat_format", "chat_template"}) for model in models],
+            [_dump(model, {"model", *_TEMPLATE}) for model in models],
             stat_digest([*templates, Layout(self._config.output).unread_templates]),
         )
 
@@ -174,9 +174,7 @@ class Triggers:
 
     def opening_prompts(self) -> str:
         stages = [(stage, self._config.models[stage.model]) for stage in self._config.stages]
-        wording = [
-            (self._wording(stage), _dump(model, {"chat_format", "chat_template"})) for stage, model in stages
-        ]
+        wording = [(self._wording(stage), _dump(model, _TEMPLATE)) for stage, model in stages]
         return digest(wording, _dump(self._config, {"exports", "grading"}))
 
     def train(self, round_name: str, name: str) -> str:

@@ -123,7 +123,7 @@ def _fetch(name: str, revision: str | None, part: Part) -> Path:
 
 def server_fingerprint(model: Model) -> str:
     if model.is_chat:
-        return digest("chat", model.served_name, model.revision, model.extra_body or {})
+        return digest("chat", model.served_name, model.revision, model.request_fields)
     if model.model and model.served_name not in (None, model.model):
         return digest("server", model.served_name, model.revision, os.path.normpath(model.model))
     return digest("server", model.served_name or model.model, model.revision)

@@ -21,7 +21,7 @@ from rollmill.prompts.parity.causes import (
     shared_prefix_length,
 )
 from rollmill.prompts.renderer import Renderer
-from rollmill.prompts.tools import EARLIER_THOUGHT
+from rollmill.prompts.tools import EARLIER_THOUGHT, TEMPLATE_KWARGS
 from rollmill.store.atomic import read_jsonl
 from rollmill.store.tables import open_table
 
@@ -32,6 +32,7 @@ class Trainer:
     replies: tuple[str, ...]  # the columns that it reads besides `prompt`
     setting: str | None  # what limits a row's length
     default_length: int | None
+    kwargs_setting: str | None = None  # where it takes the template's arguments, if not from each row
 
 
 TRAINERS = {
@@ -41,8 +42,8 @@ TRAINERS = {
         Trainer("dpo", ("chosen", "rejected"), "DPOConfig(max_length={})", 1024),
         Trainer("orpo", ("chosen", "rejected"), "ORPOConfig(max_length={})", 1024),
         Trainer("kto", ("completion",), "KTOConfig(max_length={})", 1024),
-        Trainer("grpo", (), None, None),
-        Trainer("verl", (), "data.max_prompt_length={}", 512),
+        Trainer("grpo", (), None, None, "GRPOConfig(chat_template_kwargs=...)"),
+        Trainer("verl", (), "data.max_prompt_length={}", 512, "data.apply_chat_template_kwargs"),
     )
 }
 
@@ -61,6 +62,7 @@ def sequences_of(row: dict[str, Any], trainer: Trainer, renderer: Renderer) -> S
     """As TRL 1.20 and verl 0.9 build them. `renderer` holds the template that the trainer will apply."""
     files, prompt, replies = renderer.files, row["prompt"], [row[key] for key in trainer.replies]
     if isinstance(prompt, list):
+        renderer = renderer if trainer.kwargs_setting else renderer.given(row.get(TEMPLATE_KWARGS))
         tools = row.get("tools")
         prompt = [{key: value for key, value in each.items() if key != EARLIER_THOUGHT} for each in prompt]
         wholes = [renderer.render(prompt + reply, tools, add_generation_prompt=False) for reply in replies]
@@ -95,6 +97,7 @@ class Findings:
     reply_eos: Counter[int] = field(default_factory=Counter)  # replies by how many EOS they hold
     episodes: int = 0  # pairs of them, which take a trainer with a mask
     scored_observations: int = 0
+    unread_kwargs: int = 0  # the trainer would not give the template the row's arguments
     not_prefix: int = 0
     first_not_prefix: list[str] = field(default_factory=list)  # the difference, described
     setting: str | None = None  # that keeps every row whole
@@ -127,6 +130,8 @@ def check_export(path: Path, trainer: Trainer, renderer: Renderer, max_length: i
     findings = Findings(trainer.name, max_length or trainer.default_length)
     renderer = renderer.at(datetime.now())
     for number, row in enumerate(_rows(path, trainer), 1):
+        if trainer.kwargs_setting:
+            findings.unread_kwargs += renderer.given(row[TEMPLATE_KWARGS]) is not renderer
         if EPISODE_COLUMNS[0] in row:
             _count_episodes(findings, packed_pair(renderer, row), renderer)
         else:
@@ -202,6 +207,11 @@ def _problems(findings: Findings, renderer: Renderer) -> Iterator[str]:
             f"in {findings.scored_observations:,} rows a reply holds observations, which the trainer would "
             "learn to write. Run the workflow again to export them with a mask."
         )
+    if findings.unread_kwargs:
+        yield (
+            f"{findings.trainer} ignores the {TEMPLATE_KWARGS} of {findings.unread_kwargs:,} rows. Set them "
+            f"in {TRAINERS[findings.trainer].kwargs_setting}, and check with --chat-template-kwargs."
+        )
     if findings.not_prefix:
         yield f"in {findings.not_prefix:,} rows the prompt's tokens are not a prefix of prompt and reply."
 
@@ -225,9 +235,12 @@ def _rows(path: Path, trainer: Trainer) -> Iterator[dict[str, Any]]:
         for key in EPISODE_COLUMNS if of_episodes else ():
             if not any(message["role"] == "assistant" for message in row[key]):
                 raise InputError(f"{where}: `{key}` holds no reply of the assistant's.")
-        tools = row.get("tools")
+        tools, arguments = row.get("tools"), row.get(TEMPLATE_KWARGS)
+        if not isinstance(arguments, dict | None):
+            raise InputError(f"{where}: `{TEMPLATE_KWARGS}` must be an object.")
         yield {key: row[key] for key in columns} | {
-            "tools": json.loads(tools) if isinstance(tools, str) else tools
+            "tools": json.loads(tools) if isinstance(tools, str) else tools,
+            TEMPLATE_KWARGS: arguments,
         }
 
 

@@ -16,7 +16,7 @@ from rollmill.exports.paths import (
     RlFolder,
     opening_stages,
 )
-from rollmill.exports.rows import ExportRow, RowSource, string_rows, trainable_tasks
+from rollmill.exports.rows import ExportRow, RowSource, string_rows, template_column, trainable_tasks
 from rollmill.rollout.groups import is_mixed
 from rollmill.rollout.render import opening_messages, opening_stage
 from rollmill.store.atomic import read_jsonl, write_jsonl, write_text
@@ -78,7 +78,8 @@ def _takes_one_turn(config: Config, task: Task) -> bool:
 
 
 def _row(config: Config, task: Task) -> ExportRow:
-    return {"prompt": opening_messages(config, task), "task_id": task.task_id, "family": task.family}
+    row = {"prompt": opening_messages(config, task), "task_id": task.task_id, "family": task.family}
+    return row | template_column(config, opening_stage(config, task))
 
 
 def fill_rl_folder(folder: RlFolder, tree: RolloutSet | None = None) -> dict[Path, ExportRow]:

@@ -24,7 +24,7 @@ from rollmill.prompts.conversation import messages_of
 from rollmill.prompts.renderer import CHAT_FORMATS, Renderer
 from rollmill.prompts.replies import open_thought, parse_reply
 from rollmill.prompts.templates import StageTemplate, choice_variables
-from rollmill.prompts.tools import EARLIER_THOUGHT, REASONING_FIELDS, Json, reasoning_of
+from rollmill.prompts.tools import EARLIER_THOUGHT, REASONING_FIELDS, TEMPLATE_KWARGS, Json, reasoning_of
 from rollmill.rollout.credit import CreditAssignment
 from rollmill.rollout.groups import ScoredSample, group_rewards, is_mixed
 from rollmill.rollout.render import opening_messages, opening_stage
@@ -120,6 +120,12 @@ def _members(
 def trainable_tasks(config: Config) -> Iterator[Task]:
     stored = read_rows(Layout(config.output).tasks, Task)
     return (task for task in stored if task.split == TRAIN_SPLIT and task.trainable)
+
+
+def template_column(config: Config, stage: Stage) -> ExportRow:
+    """What a trainer must give the chat template to render the stage's prompts, if anything."""
+    arguments = config.models[stage.model].chat_template_kwargs
+    return {TEMPLATE_KWARGS: arguments} if arguments else {}
 
 
 def _assistant(text: str) -> list[Message]:
@@ -444,7 +450,7 @@ def string_rows(source: RowSource, rows: Iterable[ExportRow]) -> Iterator[Export
     for row in rows:
         prompt, tools = row["prompt"], row.get("tools")
         replies = {key: renderer.continuation(prompt, row[key], tools) for key in REPLY_COLUMNS if key in row}
-        columns = {key: value for key, value in row.items() if key != "tools"}  # the text shows them
+        columns = {key: value for key, value in row.items() if key not in ("tools", TEMPLATE_KWARGS)}
         yield columns | {"prompt": renderer.render(prompt, tools).removeprefix(added)} | replies
 
 

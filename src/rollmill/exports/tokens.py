@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rollmill.prompts.renderer import Renderer
-from rollmill.prompts.tools import Json
+from rollmill.prompts.tools import TEMPLATE_KWARGS, Json
 
 IGNORED_LABEL = -100
 SIDES = ("chosen", "rejected")
@@ -45,6 +45,7 @@ def prompt_and_replies(
 
 def packed_pair(renderer: Renderer, row: dict[str, Any]) -> dict[str, list[int]]:
     """The `PACKED_COLUMNS` of a pair of episodes."""
+    renderer = renderer.given(row.get(TEMPLATE_KWARGS))
     sides = (_packed(renderer, row["prompt"], row[column], row.get("tools")) for column in EPISODE_COLUMNS)
     return dict(zip(PACKED_COLUMNS, (part for side in sides for part in side), strict=True))
 

@@ -1,5 +1,6 @@
 """Writes each export in its forms, says what a trainer would make of it, and lists it in a manifest."""
 
+import json
 import platform
 import sqlite3
 from collections.abc import Iterable, Mapping
@@ -29,7 +30,7 @@ from rollmill.exports.paths import (
     round_folder,
 )
 from rollmill.exports.rl import fill_rl_folder, write_validation
-from rollmill.exports.rows import REPLY_COLUMNS, ExportRow, RowSource, trainable_tasks
+from rollmill.exports.rows import REPLY_COLUMNS, ExportRow, RowSource, template_column, trainable_tasks
 from rollmill.exports.tokens import EPISODE_COLUMNS
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.shard import model_files
@@ -67,6 +68,12 @@ def write_rl_prompts(config: Config) -> None:
     write_validation(config)
     for stage in opening_stages(config):
         _remind_of_template(config, stage, folder.prompts)
+        if arguments := config.models[stage.model].chat_template_kwargs:
+            say(
+                f"{folder.prompts}: RL trainers take no template arguments from a file. Give "
+                f"{json.dumps(arguments)} as TRL's `chat_template_kwargs` or verl's "
+                "`data.apply_chat_template_kwargs`."
+            )
     if facts := {dataset.path: _write(config, None, dataset) for dataset in datasets(config)}:
         _write_manifest(config, gold_folder(config), gold_sft_files(config), facts)
 
@@ -74,7 +81,8 @@ def write_rl_prompts(config: Config) -> None:
 def _write(config: Config, tree: RolloutSet | None, dataset: Dataset) -> ExportRow:
     """Returns the counts for the manifest."""
     source = RowSource(config, tree, dataset.stage, dataset.path.stem)
-    rows = write_jsonl(dataset.path, getattr(makers, dataset.export.rows)(source))
+    column = template_column(config, dataset.stage)
+    rows = write_jsonl(dataset.path, (row | column for row in getattr(makers, dataset.export.rows)(source)))
     for form, path in dataset.forms.items():
         write_jsonl(path, getattr(makers, form.rows)(source, read_jsonl(dataset.path)))
     _report_counts(source, dataset.path, rows)
@@ -112,6 +120,8 @@ def _report_counts(source: RowSource, path: Path, rows: int) -> None:
 
 def _report_shape(source: RowSource, dataset: Dataset, row: ExportRow) -> None:
     path = dataset.path
+    if source.renderer.template_kwargs and any(form.folder == "tinker" for form in dataset.forms):
+        say(f"{path}: Tinker takes no `chat_template_kwargs`. Choose the renderer that matches them.")
     if EPISODE_COLUMNS[0] in row:
         log(f"{path}: train on these episodes with rollmill.training.episodes.EpisodeDPOTrainer.")
         if source.config.exports.tinker:

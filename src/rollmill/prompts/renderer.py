@@ -18,7 +18,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from rapidfuzz.distance import Prefix
 
 from rollmill.core.config.models import Model
-from rollmill.core.errors import InputError
+from rollmill.core.errors import InputError, suggest
 from rollmill.core.text import read_text
 from rollmill.prompts.tokenizer_files import NAMED_TOKENS, TokenizerFiles
 from rollmill.prompts.tools import Json, reasoning_of, served_message, served_tool
@@ -87,15 +87,14 @@ class ChatTemplate:
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] | None,
         add_generation_prompt: bool,
-        special_tokens: Mapping[str, str],
+        arguments: Mapping[str, Any],
         now: datetime,
     ) -> str:
         try:
             return self._compiled.render(
-                special_tokens,
+                {"documents": None, **arguments},
                 messages=messages,
                 tools=tools,
-                documents=None,
                 add_generation_prompt=add_generation_prompt,
                 strftime_now=lambda layout: now.strftime(layout),
             )
@@ -154,6 +153,13 @@ class Renderer:
         self._special_tokens = self._files.special_tokens(variables) if self._files else {}
         if not self._files and (needed := sorted(variables & NAMED_TOKENS)):
             raise InputError(f"{model.chat_template} uses {needed[0]}. Name the tokenizer with `model`.")
+        self.template_kwargs: Json = model.chat_template_kwargs
+        if not model.is_chat and (unread := sorted(self.template_kwargs.keys() - variables)):
+            known = variables - NAMED_TOKENS - {"messages", "tools", "add_generation_prompt", "strftime_now"}
+            raise InputError(
+                f"chat_template_kwargs: {self.template().origin} does not read `{unread[0]}`. "
+                + (suggest(unread[0], known) if known else "It takes no arguments.")
+            )
 
     @property
     def has_tokenizer(self) -> bool:
@@ -174,6 +180,15 @@ class Renderer:
         dated._now = now
         return dated
 
+    def given(self, template_kwargs: Json | None) -> Self:
+        """The same renderer with a row's own arguments too. A table fills another row's with nulls."""
+        own = {name: value for name, value in (template_kwargs or {}).items() if value is not None}
+        if own.items() <= self.template_kwargs.items():
+            return self
+        changed = copy.copy(self)
+        changed.template_kwargs = {**self.template_kwargs, **own}
+        return changed
+
     def render(
         self,
         messages: Sequence[Json],
@@ -186,7 +201,7 @@ class Renderer:
             [served_message(message, keep_parts=self.reads_parts) for message in messages],
             [served_tool(tool) for tool in tools] if tools else None,
             add_generation_prompt,
-            self._special_tokens,
+            {**self._special_tokens, **self.template_kwargs},
             self._now,
         )
 
@@ -283,7 +298,7 @@ class Renderer:
         message = {"role": "user", "content": [{"type": "text", "text": _REPLY_MARK}]}
         try:  # one that prints the list instead would escape the mark
             return _REPLY_MARK in self.template().render(
-                [message], None, True, self._special_tokens, self._now
+                [message], None, True, {**self._special_tokens, **self.template_kwargs}, self._now
             )
         except InputError:
             return False

@@ -10,6 +10,7 @@ from rollmill.core.errors import InputError
 Json = Mapping[str, Any]
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+TEMPLATE_KWARGS = "chat_template_kwargs"  # as TRL names the column, and vLLM the field
 EARLIER_THOUGHT = "earlier_thought"  # reasoning in an exported row that only rollmill shows to a template
 
 

@@ -21,6 +21,7 @@ from rollmill.environments.base import Outcome, Setup
 from rollmill.environments.graders import Grader, Submission
 from rollmill.environments.loader import Definition, typed
 from rollmill.prompts.replies import Reply, open_thought, parse_reply
+from rollmill.prompts.tools import TEMPLATE_KWARGS
 from rollmill.store.layout import Layout
 
 Completion = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -87,6 +88,7 @@ class TaskRewarder:
             )
         if len(completions) != len(task_id):
             raise InputError(f"The reward got {len(completions)} completions but {len(task_id)} task ids.")
+        _require_template_kwargs(other_columns)
         tasks = [self._task(str(one)) for one in task_id]
         asked = prompts if isinstance(prompts, list) and len(prompts) == len(tasks) else [None] * len(tasks)
         replies = [
@@ -143,6 +145,24 @@ def _reply(completion: Completion, opened_by: str) -> Reply:
     return parse_reply(text, "" if is_split else opened_by)
 
 
+def _trl_trainer(columns: Mapping[str, Any]) -> Any:
+    """TRL passes none of its settings, but it passes a method of the trainer that has them all."""
+    return getattr(columns.get("log_metric"), "__self__", None)
+
+
+def _require_template_kwargs(columns: Mapping[str, Any]) -> None:
+    """GRPOTrainer ignores the column. Its prompts could then open a thought, unknown to the tasks."""
+    if (in_use := getattr(_trl_trainer(columns), TEMPLATE_KWARGS, None)) is None:
+        return
+    for given in columns.get(TEMPLATE_KWARGS) or ():
+        wanted = {name: value for name, value in (given or {}).items() if value is not None}
+        if not wanted.items() <= in_use.items():
+            raise InputError(
+                f"These prompts were made for other arguments of the chat template. "
+                f"Set GRPOConfig({TEMPLATE_KWARGS}={wanted})."
+            )
+
+
 def finish_reasons(count: int, columns: Mapping[str, Any]) -> list[str]:
     """The caller's own `finish_reason`s or, under TRL, those that its token ids show."""
     if (given := columns.get("finish_reason")) is not None:
@@ -151,9 +171,7 @@ def finish_reasons(count: int, columns: Mapping[str, Any]) -> list[str]:
                 f"`finish_reason` must be a list with one reason for each of {count} completions."
             )
         return [reason or "stop" for reason in given]
-    # TRL passes neither its limit nor its stop tokens, but it passes a method of the trainer that has both.
-    trainer = getattr(columns.get("log_metric"), "__self__", None)
-    if trainer is None:
+    if (trainer := _trl_trainer(columns)) is None:
         return ["stop"] * count
     limit, stops = trainer.max_completion_length or 0, getattr(trainer, "eos_token_ids", ())
     # A shorter reply without a stop token was ended by a stop string.

@@ -55,6 +55,7 @@ _KEYS_OF_SOME_ENGINES = {
     ("server",): ("url", "served_name", "api_key_env", "api"),
 }
 _KEYS_OF_CHAT = ("extra_body", "requests_per_minute", "price", "max_cost")
+_SET_PER_PROMPT = ("messages", "tools", "add_generation_prompt", "strftime_now")
 _FIELDS_SET_PER_REQUEST = ("model", "messages", "tools", "n", "stream")
 # Given in `args`, these would put the server out of step with the lease, the fingerprint or the client.
 _FLAGS_WITH_A_KEY = {
@@ -94,6 +95,8 @@ class Model(Section):
     """`auto` is the checkpoint's own type, except that `transformers` on a CPU uses float32."""
     chat_template: Place | None = None
     """A Jinja file that overrides the model's own chat template."""
+    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Arguments of the chat template, such as `{enable_thinking: false}`."""
     chat_format: Literal["qwen", "llama3"] | None = None
     """A bare chat format with no system prompt. With it, a `server` needs no `model`."""
     context_length: PositiveInt | None = None
@@ -171,6 +174,12 @@ class Model(Section):
         return self.api == "chat"
 
     @property
+    def request_fields(self) -> dict[str, JsonValue]:
+        """What the config adds to each request of a chat API."""
+        arguments = {"chat_template_kwargs": self.chat_template_kwargs} if self.chat_template_kwargs else {}
+        return (self.extra_body or {}) | arguments
+
+    @property
     def job_gpus(self) -> int:
         """The GPUs that a generate job asks a scheduler for."""
         if self.gpus is not None:
@@ -212,6 +221,15 @@ class Model(Section):
         if isinstance(given, float):  # 1.1 and 1.10 would be one label
             raise complaint("", f'YAML reads this as the number {given}. Put it in quotes, as in "{given}".')
         return str(given) if isinstance(given, date) else given
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _read_switches(cls, given: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        """Snakemake's `--config` gives `false` as text, which a template would take for true."""
+        if name := next((each for each in _SET_PER_PROMPT if each in given), None):
+            raise complaint("", f"rollmill decides `{name}` for each prompt. Remove it.")
+        switches = {"true": True, "false": False}
+        return {name: switches.get(str(value).lower(), value) for name, value in given.items()}
 
     @field_validator("command", "args", mode="before")
     @classmethod
@@ -290,6 +308,8 @@ class Model(Section):
                 raise complaint(key, "with `api: chat` the server renders the messages. Remove this key.")
         if self.max_cost is not None and self.price is None:
             raise complaint("max_cost", "it needs a `price`, such as {input: 2.5, output: 10}.")
+        if self.chat_template_kwargs and "chat_template_kwargs" in (self.extra_body or {}):
+            raise complaint("extra_body", "the model's `chat_template_kwargs` would replace these. Keep one.")
         for field in _FIELDS_SET_PER_REQUEST:
             if field in (self.extra_body or {}):
                 raise complaint("extra_body", f"rollmill decides `{field}` for each request. Remove it.")

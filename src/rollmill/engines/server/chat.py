@@ -250,7 +250,7 @@ class ChatClient(Client):
         super().__init__(model, model.served_name or "", dispatcher, None)
         self.fit_to(USUAL_SLOTS * len(self._servers))
         self._meter, self._bought = meter, bought
-        self._dialect = Dialect(self._name, model.extra_body or {})
+        self._dialect = Dialect(self._name, model.request_fields)
         self._has_asked, self._has_learnt = False, asyncio.Event()
         self._announced: set[str] = set()
 

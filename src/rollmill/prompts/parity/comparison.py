@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from importlib.util import find_spec
 from typing import Any
@@ -16,6 +16,7 @@ from rollmill.prompts.parity.causes import Cause, TokenDifference, Tokens
 from rollmill.prompts.parity.trace import Conversation
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.tools import (
+    TEMPLATE_KWARGS,
     Json,
     in_parts,
     is_flat,
@@ -91,15 +92,17 @@ class ParityCheck:
         return report
 
     def _offline(self, conversation: Conversation) -> dict[str, Mismatch | None]:
-        renderer, tools = self._renderer.at(datetime.now()), conversation.tools
+        renderer = self._renderer.given(conversation.template_kwargs).at(datetime.now())
+        tools = conversation.tools
         ours = Tokens("rollmill", conversation.encode(renderer))
         messages = [served_message(each, keep_parts=renderer.reads_parts) for each in conversation.messages]
         options: dict[str, Any] = {"add_generation_prompt": conversation.awaits_reply}
 
         def through_transformers(turns: list[Json], specs: Sequence[Json] | None) -> Any:
             template = renderer.template().source if self._overridden else None
+            arguments = {**renderer.template_kwargs, **options}
             return renderer.files.reference.apply_chat_template(
-                turns, tools=specs, chat_template=template, return_dict=False, **options
+                turns, tools=specs, chat_template=template, return_dict=False, **arguments
             )
 
         def compared(path: str, tokens: Callable[[], Sequence[int]]) -> Mismatch | None:
@@ -119,7 +122,7 @@ class ParityCheck:
         outcomes = {AS_SERVED: compared(AS_SERVED, lambda: through_transformers(parted, served))}
         if tools:
             outcomes[AS_GIVEN] = compared(AS_GIVEN, lambda: through_transformers(messages, tools))
-        if package := self._package:
+        if (package := self._package) and not renderer.template_kwargs:
             outcomes[RENDERERS] = compared(
                 RENDERERS, lambda: package.render_ids(messages, tools=tools, **options)
             )
@@ -131,11 +134,13 @@ class ParityCheck:
         return outcomes
 
     async def _online(self, conversation: Conversation, tokenize: Tokenize) -> Mismatch | None:
+        renderer = self._renderer.given(conversation.template_kwargs)
+        conversation = replace(conversation, template_kwargs=renderer.template_kwargs)
         if not (served := await served_tokens(conversation, tokenize)):
             raise InputError("--url: that server has no /tokenize route for messages, as vLLM's has.")
-        if not (difference := server_difference(self._renderer, conversation, served)):
+        if not (difference := server_difference(renderer, conversation, served)):
             return None
-        cause = await server_cause(difference, self._renderer, conversation, tokenize)
+        cause = await server_cause(difference, renderer, conversation, tokenize)
         return Mismatch(conversation.label, difference.describe(), cause)
 
     def _load_package(self, family: str | None) -> Any:
@@ -169,6 +174,8 @@ class ParityCheck:
             and "tools" not in renderer.template(with_tools=True).variables
         ):
             yield "this chat template never shows tools, so the model will not see them."
+        if self._package and any(renderer.template_kwargs or each.template_kwargs for each in conversations):
+            yield f"{RENDERERS} was not tried on conversations with {TEMPLATE_KWARGS}."
         if renderer.prints_date:
             yield "this chat template prints the date. It was compared with today's; sampling pins it."
         opening = renderer.encode(renderer.render([{"role": "user", "content": "?"}]))
@@ -241,7 +248,7 @@ async def _compare(
     key: str, model: Model, renderer: Renderer, conversations: Sequence[list[Message]], tokenize: Tokenize
 ) -> None:
     for messages in conversations:
-        conversation = Conversation(key, [*messages])
+        conversation = Conversation(key, [*messages], template_kwargs=renderer.template_kwargs)
         if model.chat_template or model.chat_format:
             if difference := await _tokenizer_difference(renderer, conversation, tokenize):
                 heading = f"Warning: {key}: the server tokenises the same text differently."
@@ -266,6 +273,8 @@ async def served_tokens(conversation: Conversation, tokenize: Tokenize) -> list[
         "messages": [_on_the_wire(message) for message in conversation.messages],
         "add_generation_prompt": conversation.awaits_reply,
     }
+    if conversation.template_kwargs:
+        body[TEMPLATE_KWARGS] = conversation.template_kwargs
     if conversation.tools:  # a server refuses flat specs, but nested ones are its own to rewrite
         body["tools"] = [served_tool(tool) if is_flat(tool) else tool for tool in conversation.tools]
     return await tokenize(body)

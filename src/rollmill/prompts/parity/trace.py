@@ -9,7 +9,7 @@ import msgspec
 
 from rollmill.core.errors import InputError
 from rollmill.prompts.renderer import Renderer
-from rollmill.prompts.tools import Json, joined_parts, served_tool
+from rollmill.prompts.tools import TEMPLATE_KWARGS, Json, joined_parts, served_tool
 from rollmill.tasks.files import Record, read_records
 from rollmill.tasks.rows import printed
 
@@ -23,6 +23,7 @@ class Conversation:
     label: str  # where it came from
     messages: list[Json]
     tools: list[Json] | None = None
+    template_kwargs: Json | None = None
 
     @property
     def awaits_reply(self) -> bool:
@@ -65,6 +66,7 @@ class _Trace(msgspec.Struct):
 class _Row(msgspec.Struct):
     messages: list[dict[str, Any]] | None = None
     tools: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
     traces: list[_Trace] | None = None
     nodes: list[_Node] | None = None
 
@@ -100,7 +102,7 @@ def _rows(path: Path) -> list[tuple[str, dict[str, Any]]]:
 
 
 def _row(record: Record) -> dict[str, Any]:
-    row = {name: record.get(name) for name in ("tools", "traces", "nodes")}
+    row = {name: record.get(name) for name in ("tools", TEMPLATE_KWARGS, "traces", "nodes")}
     prompt, reply = record.get("prompt"), record.get("completion", "chosen", "chosen_turns")
     if isinstance(prompt, list) and record.get("messages") is None:  # a trainer's row
         return row | {"messages": prompt + (reply if isinstance(reply, list) else [])}
@@ -116,7 +118,7 @@ def _conversations(label: str, given: dict[str, Any]) -> Iterator[Conversation]:
     row = msgspec.convert(given, _Row)
     tools = row.tools or []
     if row.messages:
-        yield Conversation(label, [*row.messages], [*tools] or None)
+        yield Conversation(label, [*row.messages], [*tools] or None, row.chat_template_kwargs)
     elif row.traces is not None or row.nodes:
         for number, trace in enumerate(row.traces or [_Trace(row.nodes or [])], 1):
             branches = list(_branches(trace.nodes))

@@ -65,6 +65,16 @@ def test_run_reads_a_marked_config_and_leaves_no_copy_of_its_keys_in_the_project
     assert not [each for each in others if b"s3cret" in each.read_bytes()]
 
 
+def test_flags_change_only_the_keys_that_they_name(project):
+    project.write_config().rename(project.folder / "config.yaml")
+    model = project.settings["stages"][0]["model"]
+    stages = f"stages=[{{name: only, model: {model}, prompt: planner, k: 3, when: null}}]"
+    flags = ["--config", stages, "pairs=[]", "output=default"]
+    project.rollmill("run", "prepare", *flags)
+    assert (project.folder / "default").is_dir()
+    assert "stage=only" in project.rollmill("run", "-n", *flags, "fuse=false").stdout
+
+
 def costs(project):
     return [(c.generations, c.cached, c.exact) for c in estimate(load_config(project.write_config()))]
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from rollmill.dag import DISPLAY_IS_WANTED
 from rollmill.dag import workflow_folder as workflow_folder  # users' Snakefiles import it here
 
+_OWN_PROFILE = Path("profiles/default")
 _SETS_CORES = re.compile(r"-[cj]|--(cores|jobs|profile|executor)(=|$)")
 
 
@@ -20,6 +21,8 @@ def snakemake_command(arguments: Sequence[str], configfiles: Sequence[Path] = ()
         command += ["--configfile", *map(str, configfiles)]
     if not any(_SETS_CORES.match(argument) for argument in arguments):
         command += ["--cores", "all"]
+    # Left to itself, Snakemake takes any folder called `default` for a profile, also one of results.
+    command += ["--workflow-profile", str(_OWN_PROFILE) if _OWN_PROFILE.is_dir() else "none"]
     command += ["--scheduler", "greedy"]  # the default starts a solver for every choice of jobs
     return [*command, "--rerun-incomplete", "--snakefile", str(workflow_folder() / "Snakefile"), *arguments]
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from rollmill.core.config import Config
-from rollmill.core.config.loading import DEFAULT_CONFIG, parse_config, read_settings
+from rollmill.core.config.loading import DEFAULT_CONFIG, parse_config, parse_yaml, read_settings
 from rollmill.core.config.references import advice, ancestors
 from rollmill.core.errors import MANY_FAULTS, ConfigError, InfrastructureError, RollmillError, exit_on_error
 from rollmill.core.ids import digest
@@ -44,14 +44,7 @@ def start(settings: dict[str, Any], workflow: Any) -> Dag:
     _call_python_by_name()
     os.environ[PARENT] = str(os.getpid())
     with exit_on_error():
-        # A `configfile:` directive would merge the demo into whatever `--configfile` names.
-        if not workflow.overwrite_configfiles and "stages" not in settings:
-            if not DEFAULT_CONFIG.exists():
-                raise ConfigError(
-                    f"There is no {DEFAULT_CONFIG} in {Path.cwd()}. Write one with `rollmill init`, "
-                    "or name yours with --configfile."
-                )
-            settings.update(_overridden(read_settings(DEFAULT_CONFIG), settings))
+        _complete(settings, workflow)
         if any(map((_STAGE_TABLE if workflow.is_main_process else _STAGE_JOB).search, sys.argv)):
             settings["fuse"] = False  # a job for all stages would sample more than was asked for
         config = parse_config(settings)
@@ -65,6 +58,25 @@ def start(settings: dict[str, Any], workflow: Any) -> Dag:
         if _uses_conda(workflow):
             _lend_rollmill()
         return Dag(config)
+
+
+def _complete(settings: dict[str, Any], workflow: Any) -> None:
+    flags = dict(workflow.config_settings.config)
+    if _overridden(settings, flags) == settings:  # they are not those of a workflow that uses us as a module
+        # Inside a list or a mapping, Snakemake reads every value as a string, even `false`.
+        for key, _, text in (entry.partition("=") for entry in workflow.config_settings.config_args):
+            if isinstance(flags.get(key), dict | list):
+                settings.update(_overridden(settings, {key: parse_yaml(text, f"--config {key}")}))
+    # A `configfile:` directive would merge the demo into whatever `--configfile` names.
+    if workflow.overwrite_configfiles or ("stages" in settings and settings.keys() - flags.keys()):
+        return
+    if DEFAULT_CONFIG.exists():
+        settings.update(_overridden(read_settings(DEFAULT_CONFIG), settings))
+    elif "stages" not in settings:
+        raise ConfigError(
+            f"There is no {DEFAULT_CONFIG} in {Path.cwd()}. Write one with `rollmill init`, "
+            "or name yours with --configfile."
+        )
 
 
 def _call_python_by_name() -> None:

@@ -46,17 +46,22 @@ def load_config(path: str | Path) -> Config:
 
 def read_settings(path: Path) -> dict[str, Any]:
     try:
-        settings = yaml.load(read_text(path), _Loader)
+        settings = parse_yaml(read_text(path), str(path))
     except InputError as error:
         raise ConfigError(str(error)) from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigError(f"{path}, line {line}: not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise ConfigError(f"{path}: not valid YAML: {error}") from None
     if not isinstance(settings, dict):
         raise ConfigError(f"{path}: expected a mapping with the keys data, models and stages.")
     return settings
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(f"{source}, line {line}: not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise ConfigError(f"{source}: not valid YAML: {error}") from None
 
 
 def parse_config(settings: Mapping[str, Any]) -> Config:

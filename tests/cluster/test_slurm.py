@@ -105,9 +105,14 @@ def test_the_queue_is_spared_cached_and_hopeless_jobs(tmp_path, cluster):
     project.run(SAMPLES, env={"CUDA_VISIBLE_DEVICES": "0"})
     (tmp_path / SAMPLES).unlink()
 
-    failed = project.snakemake("rollouts", "--profile", "profile", env=cluster, check=False)
+    profile = tmp_path / "profile/config.yaml"
+    profile.write_text(profile.read_text().replace("  generate:\n", "  generate:\n    qos: gpus\n"))
 
-    assert failed.returncode and "faulty.jinja" in failed.stdout[-1500:]
+    failed = project.snakemake("rollouts", "--profile", "profile", "--verbose", env=cluster, check=False)
+
+    assert re.findall(r"sbatch call: .*?(--qos=\S*|$)", failed.stdout, re.MULTILINE) == ["", "", "--qos=gpus"]
+
+    assert failed.returncode and "faulty.jinja" in failed.stdout.rpartition("rollmill: ")[2]
     assert submitted(cluster) == [
         ("generate", "cpu", "COMPLETED", "N/A"),
         ("grade", "cpu", "COMPLETED", "N/A"),

@@ -138,8 +138,9 @@ def keep_cached_jobs_off_gpus(dag: Dag, workflow: Any, executor: Any, off_gpus: 
                 otherwise="cached jobs ask for GPUs",
             ):
                 on_cpu = grade_rule.expand_resources(job.wildcards_dict, job.input, 1)
-                asked = dict(job.resources.items())
-                placement = {key: on_cpu.get(key) or "" for key in _PLACEMENT if key in asked}
+                asked = {key: value for key, value in job.resources.items() if key not in _PLACEMENT}
+                # The plugin would pass an empty value on, as `--qos=''`, which overrides a site's default.
+                placement = {key: value for key in _PLACEMENT if (value := on_cpu.get(key))}
                 job._resources = type(job.resources)(fromdict=asked | placement | {"gpu": 0})
                 off_gpus.add(job)
                 say(f"{name_of(job)} finds its samples in the cache, so it asks for no GPU.")

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -199,6 +201,22 @@ def test_damaged_weights_are_an_error_and_never_a_sample(tmp_path):
     file.write_bytes(file.read_bytes()[:1000])
     with pytest.raises(InputError, match="Cannot load"):
         complete(tmp_path, requests)
+
+
+@pytest.mark.parametrize(
+    ("major", "saved", "used"),
+    [(8, "bfloat16", "auto"), (7, "bfloat16", "float16"), (7, "float32", "float32")],
+)
+def test_bfloat16_is_used_only_on_a_card_that_has_it(tmp_path, monkeypatch, major, saved, used):
+    from rollmill.engines.local.decoding import own_dtype, torch
+
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "dtype": saved}))
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(major=major))
+    assert own_dtype(str(tmp_path), "cuda:0") == used
 
 
 def test_a_gpu_that_was_asked_for_is_not_silently_a_cpu(tiny, monkeypatch):

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollmill.cli.doctor import checks
 from rollmill.core.config import parse_config
 from rollmill.core.config.training import Recipe
 from rollmill.core.errors import ConfigError
@@ -95,6 +96,30 @@ def test_missing_trl_names_the_install_command(monkeypatch):
     with pytest.raises(ConfigError, match=r"train.planner: .*trl.*pip install 'rollmill\[train\]'"):
         check_training("train.planner", Recipe(**SFT))
     check_training("train.planner", Recipe(**SFT, command=[sys.executable, "{output}"]))
+
+
+def test_what_training_on_a_gpu_lacks_is_found_before_any_job(tmp_path, monkeypatch):
+    def doctor(on_cluster=False, **recipe):
+        found = checks(configured(SFT | recipe), on_cluster=on_cluster)
+        return next(check for check in found if check.name == "training").run()
+
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr("rollmill.training.settings.version", lambda name: "2.13.0+cpu")
+    with pytest.raises(ConfigError, match="built for the CPU alone"):
+        doctor(gpus=1, on_cluster=True)
+    monkeypatch.setattr("rollmill.training.settings.version", lambda name: "2.13.0")
+    assert "can run" in doctor()
+    with pytest.raises(ConfigError, match="needs 1 and this machine shows 0"):
+        doctor(gpus=1)
+    assert re.search("`gcc`.*compute nodes may differ", doctor(gpus=1, on_cluster=True))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    with pytest.raises(ConfigError, match="`gcc`, which is not on PATH"):
+        doctor()
+    assert "can run" in doctor(gpus=0)
+    (tmp_path / "clang").touch(mode=0o755)
+    assert "gcc" not in doctor(gpus=1, on_cluster=True)
 
 
 def test_a_missing_program_is_found_before_any_job():

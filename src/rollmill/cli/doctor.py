@@ -38,7 +38,7 @@ from rollmill.engines.fetching import fetch_template
 from rollmill.engines.gpus import query_gpus, visible_gpus
 from rollmill.engines.server.chat import open_chat
 from rollmill.engines.server.client import open_server
-from rollmill.engines.vllm.toolchain import shortcomings
+from rollmill.engines.toolchain import vllm_shortcomings
 from rollmill.environments.bash.sandbox import check_sandbox
 from rollmill.prompts.parity.comparison import check_server
 from rollmill.prompts.renderer import Renderer
@@ -47,7 +47,7 @@ from rollmill.rollout.dry_run import UNKNOWN_WEIGHTS, dry_run
 from rollmill.rollout.prepare import questions_of, tasks_of
 from rollmill.rollout.preview import first_tree, narrowed
 from rollmill.tasks.replies import read_replies
-from rollmill.training.settings import check_training
+from rollmill.training.settings import check_training, check_training_gpus
 
 PATIENCE_S = 20
 LOW_DISK_BYTES = 10**9
@@ -142,7 +142,7 @@ def checks(config: Config | None, *, on_cluster: bool, profile: Path | None = No
         own = [each for each in prompts if each.stage.model == name]
         yield Check(f"models.{name}", partial(_model, f"models.{name}", config.models[name], own, on_cluster))
     if config.recipes:
-        yield Check("training", partial(_training, config))
+        yield Check("training", partial(_training, config, on_cluster))
 
 
 def _versions() -> str:
@@ -167,7 +167,7 @@ def _gpus() -> str:
 def _vllm() -> str:
     if not (program := find_program(VLLM_PROGRAM) or find_program("vllm")):
         raise InputError(f"not installed. {INSTALL_VLLM}")
-    return Doubt(" ".join(lacking)) if (lacking := shortcomings(program)) else program
+    return Doubt(" ".join(lacking)) if (lacking := vllm_shortcomings(program)) else program
 
 
 def _sandbox(sandbox: Sandbox) -> str:
@@ -266,7 +266,7 @@ def _excess_context(model: Model, prompts: list[FirstPrompt]) -> str | None:
 def _managed_vllm(model: Model, on_cluster: bool) -> str:
     if not (program := find_program(model.command[0])):
         return Doubt(f"there is no program '{model.command[0]}' here. It must exist on the compute nodes.")
-    if not (lacking := " ".join(shortcomings(program) if model.job_gpus else ())):
+    if not (lacking := " ".join(vllm_shortcomings(program) if model.job_gpus else ())):
         return f"{program} is there to run {model.model}"
     if on_cluster:
         return Doubt(f"{lacking} The compute nodes may differ from this machine.")
@@ -294,9 +294,11 @@ async def _one_token(model: Model) -> None:
         await engine.complete(request)
 
 
-def _training(config: Config) -> str:
+def _training(config: Config, on_cluster: bool) -> str:
     for key, recipe in config.recipes.items():
         check_training(key, recipe)
+    if lacking := check_training_gpus(config, on_cluster=on_cluster):
+        return Doubt(f"{' '.join(lacking)} The compute nodes may differ from this machine.")
     return f"{len(config.recipes)} recipes can run"
 
 

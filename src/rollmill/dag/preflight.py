@@ -19,7 +19,7 @@ from rollmill.prompts.conversation import check_tool_calls
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.templates import check_templates
 from rollmill.store.legacy import note_served_models
-from rollmill.training.settings import check_training
+from rollmill.training.settings import check_training, check_training_gpus
 
 MAX_LEAVES_PER_TASK = 65_536
 
@@ -38,8 +38,10 @@ def check_machine(
     for name in dict.fromkeys(stage.model for stage in stages):
         if not (in_conda and config.models[name].engine == "transformers"):  # its environment brings torch
             check_model(f"models.{name}", config.models[name], on_cluster=on_cluster)
-    for key, recipe in config.recipes.items() if trains and not in_conda else ():
-        check_training(key, recipe)
+    if trains and not in_conda:
+        for key, recipe in config.recipes.items():
+            check_training(key, recipe)
+        check_training_gpus(config, on_cluster=on_cluster)
     for name in () if on_cluster or in_conda else dict.fromkeys(stage.environment for stage in stages):
         dag.environments[name].check_machine()
     for job in () if on_cluster else sampling:

@@ -145,7 +145,8 @@ def check_method(folder: Path, device: str, method: str, weights: str) -> str:
 
 
 def _arithmetic(device: str) -> str:
-    return "bfloat16" if device == "cuda" else "float32"
+    has_bf16 = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bfloat16" if has_bf16 else "float32"
 
 
 def check_trained_model(folder: Path, device: str, vllm: str | None = None) -> str:

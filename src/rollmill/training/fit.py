@@ -149,7 +149,7 @@ class Fit:
             "use_cpu": not self.use_gpu,
             # On a CPU, bfloat16 is many times slower, and memory is not what runs out.
             "bf16": self.use_gpu
-            and torch.cuda.is_bf16_supported()
+            and torch.cuda.is_bf16_supported(including_emulation=False)
             and not self.settings.arguments.get("fp16"),
             "activation_checkpointing": self.use_gpu,
             "dataloader_pin_memory": self.use_gpu,

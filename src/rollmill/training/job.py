@@ -26,7 +26,7 @@ from rollmill.core.progress import say
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.engines.checkpoints import ADAPTER, MODEL, declared_context, file_names
 from rollmill.engines.fetching import local_model
-from rollmill.engines.gpus import Lease, lease_gpus, visible_gpus
+from rollmill.engines.gpus import Lease, lease_gpus
 from rollmill.environments.loader import typed
 from rollmill.exports.paths import training_file
 from rollmill.prompts.renderer import Renderer
@@ -37,7 +37,7 @@ from rollmill.store.layout import Layout
 from rollmill.store.secrets import hidden
 from rollmill.store.tables import read_rows
 from rollmill.training.examples import Encoder, Example, within_length
-from rollmill.training.settings import Settings, resolve
+from rollmill.training.settings import Settings, gpus_taken, resolve
 from rollmill.training.weights import (
     TrainingFolder,
     add_tokenizer,
@@ -247,12 +247,9 @@ def training_gpus(recipe: Recipe, model: Model) -> Iterator[Lease]:
 
     Inside, this process and its children see the leased GPUs alone. CUDA must not have started yet.
     """
-    count = recipe.job_gpus(model.job_gpus)
-    if recipe.gpus is None and model.gpus is None and not count:
-        count = min(len(visible_gpus()), 1)  # as the transformers engine does
     with asyncio.Runner() as runner:
         held = AsyncExitStack()
-        lease = runner.run(held.enter_async_context(lease_gpus(count, share=1.0)))
+        lease = runner.run(held.enter_async_context(lease_gpus(gpus_taken(recipe, model), share=1.0)))
         before = os.environ.get("CUDA_VISIBLE_DEVICES")
         os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # the order that leases are numbered in
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(lease.devices)

@@ -92,7 +92,8 @@ class Model(Section):
     adapter: Text | None = None
     """A LoRA adapter: a hub name or a folder."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """`auto` is the checkpoint's own type, except that `transformers` on a CPU uses float32."""
+    """`auto` is the checkpoint's own type, except that `transformers` on a CPU uses float32, and a card
+    without bfloat16 uses float16 in its place."""
     chat_template: Place | None = None
     """A Jinja file that overrides the model's own chat template."""
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)

@@ -27,11 +27,22 @@ class Loaded:
     context_length: int
 
 
+def own_dtype(folder: str, device: str) -> str:
+    """The checkpoint's, where the device has it. Cards before Ampere only emulate bfloat16."""
+    if device == "cpu":
+        return "float32"
+    with torch.cuda.device(device):
+        if torch.cuda.is_bf16_supported(including_emulation=False):
+            return "auto"
+    saved = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).dtype
+    return "float32" if saved == torch.float32 else "float16"
+
+
 def load(model: Model, files: ModelFiles, device: str) -> Loaded:
     assert files.folder is not None
     transformers.logging.disable_progress_bar()
-    dtype = "float32" if model.dtype == "auto" and device == "cpu" else model.dtype
     try:
+        dtype = own_dtype(files.folder, device) if model.dtype == "auto" else model.dtype
         tokenizer = transformers.AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
         network, report = transformers.AutoModelForCausalLM.from_pretrained(
             files.folder, dtype=dtype, device_map=device, trust_remote_code=False, output_loading_info=True

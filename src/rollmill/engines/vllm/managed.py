@@ -27,8 +27,8 @@ from rollmill.engines.gpus import Lease, lease_gpus, query_gpus
 from rollmill.engines.server.client import Client
 from rollmill.engines.server.dispatch import Dispatcher
 from rollmill.engines.server.transport import Fault, Server
+from rollmill.engines.toolchain import search_path
 from rollmill.engines.vllm import supervisor
-from rollmill.engines.vllm.toolchain import search_path
 from rollmill.store.secrets import masked
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the only limits that vLLM accepts

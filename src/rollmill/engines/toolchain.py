@@ -1,8 +1,9 @@
-"""What vLLM needs of a machine at start-up, when it compiles its kernels."""
+"""What vLLM and TRL need of a machine with a GPU, where they compile their kernels as they start."""
 
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import msgspec
@@ -39,35 +40,43 @@ def search_path(program: str) -> str:
     return os.pathsep.join([*added, *inherited])
 
 
-def shortcomings(program: str) -> list[str]:
+def vllm_shortcomings(program: str) -> list[str]:
     """What would stop `program` from starting on this machine's GPUs, each with its remedy."""
+    script = Path(program).resolve()
+    # The Python of a wrapper, such as a container's launcher, cannot be seen from here.
+    python = script.with_name("python3") if script.name == "vllm" else None
+    return _shortcomings("vLLM", python, search_path(program), compilers=["gcc"])
+
+
+def training_shortcomings() -> list[str]:
+    """The same for the built-in trainers, whose loss runs in Triton."""
+    return _shortcomings("torch", Path(sys.executable), None, compilers=["gcc", "clang"])
+
+
+def _shortcomings(name: str, python: Path | None, path: str | None, compilers: list[str]) -> list[str]:
     found = []
-    compiler = (os.environ.get("CC") or "gcc").split()[0]
-    if shutil.which(compiler, path=search_path(program)) is None:
-        found.append(f"vLLM compiles kernels with `{compiler}`, which is not on PATH. Install it.")
-    if (interpreter := _interpreter_of(program)) is None:
+    compilers = os.environ.get("CC", "").split()[:1] or compilers
+    if not any(shutil.which(compiler, path=path) for compiler in compilers):
+        found.append(f"{name} compiles kernels with `{compilers[0]}`, which is not on PATH. Install it.")
+    if not (interpreter := python and _describe(python)):
         return found
     if not (header := Path(interpreter.include) / "Python.h").is_file():
         found.append(
-            f"vLLM's Python has no {header}. Install its headers, such as python{interpreter.python}-dev."
+            f"{name}'s Python has no {header}. Install its headers, such as python{interpreter.python}-dev."
         )
     drivers = query_gpus("driver_version")
     needed = OLDEST_DRIVERS.get(interpreter.cuda or 0, 0)
     if drivers and (major := drivers[0].partition(".")[0]).isdecimal() and int(major) < needed:
         found.append(
-            f"The NVIDIA driver is {drivers[0]}, and this vLLM's CUDA {interpreter.cuda} needs {needed} or "
-            "later. Update the driver, or install a vLLM built for an older CUDA."
+            f"The NVIDIA driver is {drivers[0]}, and this {name}'s CUDA {interpreter.cuda} needs {needed} or "
+            f"later. Update the driver, or install a {name} built for an older CUDA."
         )
     return found
 
 
-def _interpreter_of(program: str) -> _Interpreter | None:
-    """None for a wrapper, such as a container's launcher, whose Python cannot be seen from here."""
-    script = Path(program).resolve()
-    if script.name != "vllm":
-        return None
+def _describe(python: Path) -> _Interpreter | None:
     try:
-        command = [str(script.with_name("python3")), "-I", "-c", _DESCRIBE]
+        command = [str(python), "-I", "-c", _DESCRIBE]
         described = subprocess.run(command, capture_output=True, check=True, timeout=60).stdout
         return msgspec.json.decode(described, type=_Interpreter)
     except (OSError, subprocess.SubprocessError, msgspec.DecodeError):

@@ -61,3 +61,10 @@ def test_of_several_fields_the_answer_is_needed_where_its_family_has_one(tmp_pat
 @pytest.mark.parametrize("rows", [[{}, {}], [{"note": "x"}, {"note": ""}]])
 def test_an_environment_without_targets_keeps_its_tasks(tmp_path, rows):
     assert kept(tmp_path, Brief, rows) == [0, 1]
+
+
+def test_a_target_is_found_in_any_spelling(tmp_path):
+    (tmp_path / "rows").write_text("Question,Coins\na,\nb,3\n")
+    (task,) = read_tasks(tmp_path / "rows", environment=Coins)
+    assert (coins_of(task), task.target.get("coins"), "coins" in task.target) == ("3", "3", True)
+    assert task.target == {"Coins": "3"}

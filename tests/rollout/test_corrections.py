@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from rollmill.core.errors import InputError
+from rollmill.core.errors import FaultyTasksError, InputError
 from support.cast import pipeline, spent
 from support.project import Project, question
+from support.task_files import write_jsonl
 
 
 @pytest.fixture
@@ -58,6 +59,50 @@ def test_corrections_regrade_and_drop_without_sampling(project, server, capsys):
 def test_a_row_that_cannot_be_applied_stops_the_run(project, text, message):
     with pytest.raises(InputError, match=message):
         correct(project, text)
+
+
+SUMS = """
+from rollmill import Environment
+
+class Sums(Environment):
+    def score(self, task, answer):
+        return float(answer == repr(task.target["answer"]))
+"""
+
+
+def own_project(folder, rows, replies):
+    (folder / "sums.py").write_text(SUMS)
+    (folder / "ask.jinja").write_text("{{ question }}")
+    write_jsonl(folder / "replies.jsonl", [{"task_id": n, "reply": text} for n, text in enumerate(replies)])
+    project = Project(
+        folder,
+        environments={"sums": {"class": "sums.py:Sums"}},
+        models={"old": {"engine": "replay", "path": "replies.jsonl"}},
+        stages=[{"name": "planner", "model": "old", "prompt": "ask.jinja", "environment": "sums", "k": 1}],
+    )
+    project.write_questions(
+        "train", [{"task_id": n, "question": f"{n}?"} | row for n, row in enumerate(rows)]
+    )
+    return project
+
+
+def test_a_cell_takes_the_type_of_the_target_that_it_corrects(tmp_path, capsys):
+    before = [1.5, "7", [1], False, None, 45, 45, 23]
+    cells = ["2", "007", '"[1, 2]"', "TRUE", "3", "40.0", "0.5", "23"]
+    after = [2.0, "007", [1, 2], True, 3, 40, 0.5, 23]
+    project = own_project(tmp_path, [{"answer": each} for each in before], map(repr, after))
+    correct(project, "Task ID,Answer,drop\n" + "".join(f"{n},{cell},\n" for n, cell in enumerate(cells)))
+    assert right_answers(project) == dict.fromkeys("01234567", True)
+    assert "7 corrected" in capsys.readouterr().err
+    with pytest.raises(InputError, match="line 2: `answer` is '1,5', which is not of the same type as 45"):
+        correct(project, "task_id;answer\n5;1,5\n")
+
+
+def test_messages_never_reach_a_model_as_python_prints_them(tmp_path):
+    project = own_project(tmp_path, [{"prompt": [{"role": "user", "content": "Why?"}], "answer": 1}], ["1"])
+    project.settings["data"][0]["fields"] = {"question": "prompt"}
+    with pytest.raises(FaultyTasksError, match=r"a list of messages .* prompt\.0\.content"):
+        project.grow()
 
 
 def test_probes_sample_nothing(project, server):

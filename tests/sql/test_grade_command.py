@@ -38,7 +38,8 @@ def run(shop, tmp_path):
     for name, ids in (("named.json", "abcd"), ("numbered.json", "3210")):
         rows = [row | {"task_id": task_id} for row, task_id in zip(QUESTIONS, ids, strict=True)]
         (tmp_path / name).write_text(json.dumps(rows))
-    (tmp_path / "gold.sql").write_text("".join(f"{row['SQL']}\t{row['db_id']}\n" for row in QUESTIONS))
+    for name in ("gold.sql", "gold.txt"):
+        (tmp_path / name).write_text("".join(f"{row['SQL']}\t{row['db_id']}\n" for row in QUESTIONS))
 
     def run_on(content, *options, data=None):
         file, out = tmp_path / "predictions", tmp_path / "new" / "graded.jsonl"
@@ -124,8 +125,9 @@ def test_predictions_go_by_task_id_in_any_order_where_they_name_one(run, content
     assert [row["correct"] for row in rows] == [True, False, True, False]
 
 
-def test_the_gold_file_can_stand_for_the_questions(run):
-    rows, printed = run(LINES, "--rule", "soft_f1", data="gold.sql")
+@pytest.mark.parametrize("name", ["gold.sql", "gold.txt"])
+def test_the_gold_file_can_stand_for_the_questions(run, name):
+    rows, printed = run(LINES, "--rule", "soft_f1", data=name)
     assert [row["reward"] for row in rows] == [1, 0, 1, 0]
     assert "soft F1" in printed
 
@@ -135,7 +137,7 @@ def test_the_gold_file_can_stand_for_the_questions(run):
     [
         ("SELECT 1\nSELECT 2\n", "dev.json", "has 2 predictions, but .*dev.json has 4 questions"),
         ("", "dev.json", "has 0 predictions"),
-        ("{oops\n" * 4, "dev.json", "one of the columns pred_sql, predicted_sql, prediction\\.$"),
+        ("{oops\n" * 4, "dev.json", "one of the columns pred_sql, predicted_sql, prediction\\. If"),
         (as_json("1230"), "dev.json", "key \"3\": the prediction is for 'shop', but question 3"),
         (SHUFFLED, "dev.json", "line 1: its `question` is in .*dev.json, but is not question 0"),
         (as_json("0123")[:-2], "dev.json", "not valid JSON: .* line 5"),

@@ -3,7 +3,9 @@ import gzip
 import io
 import json
 import os
+import zipfile
 from pathlib import Path
+from xml.sax.saxutils import escape
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -20,6 +22,7 @@ ROWS = [
     {"question": 'Who wrote "Thérèse", and when?', "sql": "SELECT a, b\nFROM t;"},
     {"question": "What costs 5 €; or less?", "sql": "SELECT 'x' || \"y\""},
 ]
+RELATIONS = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
 
 
 def as_table(rows, delimiter=","):
@@ -110,6 +113,66 @@ def test_parquet_counts_rows(tmp_path):
     assert read_records(path, expect=["question"])[1].where == f"{path}, row 2"
 
 
+@pytest.mark.parametrize("write", FORMATS.values(), ids=FORMATS)
+def test_a_file_may_be_compressed(read, write):
+    assert fields(read(gzip.compress(write(ROWS).encode("utf-16")))) == ROWS
+
+
+def test_the_limit_on_text_counts_unpacked_bytes(read, monkeypatch):
+    monkeypatch.setattr("rollmill.tasks.files.MAX_TEXT_BYTES", 1000)
+    with pytest.raises(InputError, match="over the limit"):
+        read(gzip.compress(as_lines(ROWS * 20).encode()))
+
+
+def workbook(hidden=(), **sheets):
+    def cell(value):
+        if isinstance(value, str):
+            return f'<c t="inlineStr"><is><t xml:space="preserve">{escape(value)}</t></is></c>'
+        return f"<c><v>{value}</v></c>"
+
+    listed, links, content = "", "", io.BytesIO()
+    with zipfile.ZipFile(content, "w") as book:
+        for at, (name, rows) in enumerate(sheets.items()):
+            state = "hidden" if name in hidden else "visible"
+            listed += f'<sheet name="{name}" sheetId="{at + 1}" state="{state}" r:id="r{at}"/>'
+            links += f'<Relationship Id="r{at}" Type="{RELATIONS}/worksheet" Target="worksheets/{at}.xml"/>'
+            cells = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
+            book.writestr(f"xl/worksheets/{at}.xml", f"<worksheet><sheetData>{cells}</sheetData></worksheet>")
+        top = f'<Relationship Id="r" Type="{RELATIONS}/officeDocument" Target="xl/workbook.xml"/>'
+        book.writestr("_rels/.rels", f"<Relationships>{top}</Relationships>")
+        book.writestr(
+            "xl/workbook.xml", f'<workbook xmlns:r="{RELATIONS}"><sheets>{listed}</sheets></workbook>'
+        )
+        book.writestr("xl/_rels/workbook.xml.rels", f"<Relationships>{links}</Relationships>")
+    return content.getvalue()
+
+
+def test_a_workbook_gives_the_typed_rows_of_its_one_sheet_of_tasks(read):
+    header = ["Question", "answer"]
+    rows = [["Our sums"], [], header, ["a, b\nc", 0], ["", "", "a note"], ["d ", 2.5, "a note"], ["e", "007"]]
+    records = read(workbook(notes=[["Read me"]], sums=rows, old=[header, ["f", 1]], hidden=["old"]))
+    assert [(record.line, *map(repr, record.fields.values())) for record in records] == [
+        (4, "'a, b\\nc'", "0"),
+        (6, "'d'", "2.5"),
+        (7, "'e'", "'007'"),
+    ]
+    with pytest.raises(InputError, match="the sheets 'train' and 'test' each hold such rows"):
+        read(workbook(train=rows, test=rows))
+    with pytest.raises(InputError, match="no sheet has a header naming one of the columns question"):
+        read(workbook(sums=rows[3:]))
+
+
+@pytest.mark.parametrize("name", ["0", "14", "A"])
+def test_a_row_of_data_is_not_taken_for_the_header(read, name):
+    with pytest.raises(InputError, match="If it has no header, add one"):
+        read("What is 3 - 3?,0,1,A\nWhat is 2 + 7?,9,14,A\n", expect=[name])
+
+
+@pytest.mark.parametrize(("header", "name"), [(",0,1", "1"), ("#,Q,A", "A"), ("No.,2024,Text", "Text")])
+def test_a_header_may_hold_numbers_and_letters(read, header, name):
+    assert read(f"{header}\n7,Why?,Because\n", expect=[name])[0].get(name) == "Because"
+
+
 def test_names_are_found_in_any_spelling_and_kept_as_written(read):
     (record,) = read("Question,DB ID\nWhy?,pets\n")
     assert (record.get("db_id"), list(record.fields)) == ("pets", ["Question", "DB ID"])
@@ -132,7 +195,8 @@ def test_a_cell_may_be_longer_than_the_csv_modules_default_limit(read):
         ('question,sql\n"Why?,x\nHow?,y\n', "line 2: a quoted cell does not end"),
         ("question,sql,SQL\n", "line 1: two columns are named 'sql'"),
         ("Why?,SELECT 1\n", "line 1: .* no CSV or TSV header naming one of the columns question"),
-        pytest.param(gzip.compress(b"{}"), "compressed with gzip", id="gzip"),
+        pytest.param(gzip.compress(b"{}" * 99)[:-9], "not a readable gzip file", id="gzip"),
+        (b"PK\x03\x04 cut short", "not a readable workbook"),
         (b"PAR1 cut short", "not a readable parquet file"),
     ],
 )

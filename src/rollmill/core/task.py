@@ -5,6 +5,8 @@ from typing import Any, ClassVar, Self
 
 import msgspec
 
+from rollmill.core.names import Fields
+
 TRAIN_SPLIT = "train"
 
 _FIELDS = msgspec.json.Decoder(dict[str, Any])
@@ -57,7 +59,7 @@ class Task:
 
     @property
     def target(self) -> dict[str, Any]:
-        return _FIELDS.decode(self.target_json)
+        return Fields(_FIELDS.decode(self.target_json))
 
     @property
     def metadata(self) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from rollmill.core.config.environments import Grading, Sandbox, SchemaText
 from rollmill.core.config.stages import Stage
 from rollmill.core.config.training import Exports
 from rollmill.core.ids import digest
+from rollmill.core.names import Fields
 from rollmill.core.records import Status
 from rollmill.core.task import Shown, Task
 from rollmill.environments.user_code import LoadedCode, blaming
@@ -24,7 +25,7 @@ from rollmill.tasks.selection import overlap_flags
 PredictionFormat = Callable[[Sequence[Task], Mapping[str, str]], str]
 
 
-class TaskRow(dict[str, Any]):
+class TaskRow(Fields):
     """The fields of one row of a task file."""
 
     def __init__(self, cells: Row, source: DataSource) -> None:

@@ -17,6 +17,7 @@ from rollmill.core.config.data import DataSource
 from rollmill.core.config.environments import BUILT_IN
 from rollmill.core.errors import ConfigError, UserCodeError, suggest
 from rollmill.core.ids import digest
+from rollmill.core.names import column_key
 from rollmill.core.progress import say
 from rollmill.core.task import TRAIN_SPLIT, Shown, Task, TypedTask
 from rollmill.environments.base import Environment, Setup, TaskRow
@@ -30,6 +31,7 @@ from rollmill.tasks.rows import (
     reason_to_drop,
     suggesting_fields,
     task_records,
+    typed_like,
 )
 from rollmill.tasks.selection import HELDOUT_ROW, Auditor, heldout_exclusion, is_heldout_row, select_tasks
 
@@ -133,7 +135,7 @@ def audited_tasks(
         named = (
             as_read[task.task_id] for task in selected if task.task_id in rows and not is_heldout_row(task)
         )
-        mended = _corrected(named, rows, environments, audit)
+        mended = _corrected(named, rows, environments, audit, own)
         chosen += [mended.get(task.task_id, task) for task in selected]
     if corrections:
         _tell_what_changed(corrections, rows, chosen)
@@ -207,16 +209,28 @@ def _cluster(environment: Environment, task: Task) -> str | None:
 
 
 def _corrected(
-    tasks: Iterable[Task], rows: Mapping[str, Row], environments: Environments, audit: Auditor
+    tasks: Iterable[Task],
+    rows: Mapping[str, Row],
+    environments: Environments,
+    audit: Auditor,
+    others: Sequence[Task],
 ) -> dict[str, Task]:
-    """Those that their row changes, audited."""
-    dropped, changed = [], []
+    """Those that their row changes, audited. A blank target takes its type from the `others`."""
+    dropped, changed, usual = [], [], functools.cache(lambda: _filled_targets(others))
     for task in tasks:
         if reason := reason_to_drop(row := rows[task.task_id]):
             dropped.append(replace(task, excluded=f"dropped: {reason}"))
-        elif (mended := environments[task.environment].corrected(task, row)) != task:
+            continue
+        if not isinstance(task, TypedTask):  # whose environment reads its own types
+            known = usual() | _filled_targets([task])
+            row = typed_like(row, {key: known.get(key) for key in map(column_key, task.target)})
+        if (mended := environments[task.environment].corrected(task, row)) != task:
             changed.append(replace(mended, flags=[*task.flags, "corrected_gold"]))
     return {task.task_id: task for task in (*dropped, *audit(changed))}
+
+
+def _filled_targets(tasks: Iterable[Task]) -> dict[str, Any]:
+    return {column_key(k): v for task in tasks for k, v in task.target.items() if not is_blank(v)}
 
 
 def _tell_what_changed(path: Path, rows: Mapping[str, Row], chosen: Sequence[Task]) -> None:
@@ -281,21 +295,26 @@ def _without_blank_targets(environment: object, tasks: Sequence[Task], every: Se
 
     A row's other fields are often notes, which may well be blank. The target is what its scoring code names.
     """
-    named = set(_texts_in(environment)) - _LABELS
+    named = {column_key(text) for text in _texts_in(environment)} - set(map(column_key, _LABELS))
+    usual = set(map(column_key, _USUAL))
     sizes, filled = Counter[str](), Counter[tuple[str, str]]()
     for task in every:
         sizes[task.family] += 1
         filled.update(
             {(task.family, name): int(not _is_missing(value)) for name, value in task.target.items()}
         )
+
+    def among(names: set[str], keys: set[str]) -> set[str]:
+        return {name for name in names if column_key(name) in keys}
+
     fields = {family: {name for own, name in filled if own == family} for family in sizes}
 
     def checked(task: Task) -> Task:
         target, present = task.target, fields.get(task.family, set())
-        wanted = present & named or present & _USUAL
+        wanted = among(present, named) or among(present, usual)
         blank = sorted(name for name in wanted if _is_missing(target.get(name)))
         if len(blank) < len(wanted):
-            needed = wanted & _USUAL or wanted  # beside an `answer`, a `unit` or a `tolerance` is optional
+            needed = among(wanted, usual) or wanted  # beside an `answer`, a `unit` is optional
             blank = [n for n in blank if n in needed and 2 * filled[task.family, n] >= sizes[task.family]]
         return replace(task, excluded=f"no_target: its `{blank[0]}` is blank") if blank else task
 

@@ -198,7 +198,19 @@ def jinja_for(source: str) -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
         keep_trailing_newline=True,
         newline_sequence="\r\n" if "\r\n" in source else "\n",
+        finalize=_unless_messages,
     )
+
+
+def _unless_messages(value: object) -> object:
+    if isinstance(value, list) and any(
+        isinstance(m, dict) and {"role", "content"} <= m.keys() for m in value
+    ):
+        raise ValueError(
+            "it would show the model a list of messages as Python prints it. Take one message's text, "
+            "as in `fields: {question: prompt.0.content}`"
+        )
+    return value
 
 
 class StageTemplate:

@@ -1,21 +1,23 @@
-"""People's files of rows: JSON, JSONL, CSV, TSV, parquet or lines, as records that know their place.
+"""People's files of rows: JSON, JSONL, CSV, TSV, parquet, Excel or lines, as records that know their place.
 
 The `csv` and `json` modules do the parsing. DuckDB's `read_csv` would also find a table's header, but it
 takes the header and the rows above a too wide one for a title, and drops them without a word.
 """
 
 import csv
-import functools
+import gzip
 import io
 import json
 import re
+import zlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rollmill.core.errors import InputError
+from rollmill.core.names import column_key
 from rollmill.core.text import decode
 
 MAX_TEXT_BYTES = 1 << 30
@@ -23,13 +25,12 @@ MAX_CELL_CHARACTERS = 1 << 26
 HEADER_WITHIN_LINES = 50
 
 Dialect = type[csv.Dialect]
-Rows = Iterator[tuple[int, list[str]]]  # a table's cells, with the line on which each row starts
+Rows = Iterator[tuple[int, list[Any]]]  # a table's cells, with the line on which each row starts
+Form = TypeVar("Form")
 
-_PARQUET = b"PAR1"
+_PARQUET, _GZIP = b"PAR1", b"\x1f\x8b"
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _NOT_RECORDS = {
-    b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save it as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
-    b"\x1f\x8b": "compressed with gzip. Unpack it",
     b"SQLite format 3": "a SQLite database, not a file of rows",
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
 }
@@ -39,16 +40,11 @@ _JSON_START = re.compile(r'\{\s*["\'}]|\[\s*(?:[\[\]{"\d/]|(?:null|NaN|true|fals
 _MARKDOWN_FENCE = re.compile(r"(\s*+)```\w*(\n.*\n)```\s*+", re.DOTALL)
 _DIALECTS = [type("Spaced", (csv.excel,), {"delimiter": each, "skipinitialspace": True}) for each in ",\t;|"]
 _NAME = re.compile(r"[^\W\d][\w -]{0,63}")
+_NUMBER = re.compile(r"[-+]?\d[\d.,]*")
 
 
 class NoHeaderError(InputError):
     """Its catcher may know a way out."""
-
-
-@functools.lru_cache(maxsize=4096)
-def column_key(name: str) -> str:
-    """Equal for `db_id`, `DB ID` and `dbId`."""
-    return re.sub(r"[\s_\ufeff-]", "", name).casefold()
 
 
 class _Object(dict[str, Any]):
@@ -71,10 +67,11 @@ _REPEATS_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_keeping_rep
 @dataclass(frozen=True, slots=True)
 class Record:
     path: Path
-    line: int  # where it starts, from 1; in a parquet file, its row
+    line: int  # where it starts, from 1; in a parquet file or a sheet, its row
     fields: dict[str, Any]  # as the file spells them
     unit: str = "line"
     item: int = 0  # its place in a JSON array, from 1
+    in_cells: bool = False  # of a CSV file or a sheet, whose author does not choose a value's type
 
     @property
     def where(self) -> str:
@@ -114,7 +111,9 @@ def read_records(
     content = _content(path)
     if content.startswith(_PARQUET):
         return _parquet_records(path, content)
-    whole = decode(path, content, encoding).replace("\r\n", "\n").replace("\r", "\n")
+    if content.startswith(_WORKBOOKS):
+        return _workbook_records(path, content, expect)
+    whole = _with_newlines(decode(path, content, encoding))
     text = fenced[1] + fenced[2] if (fenced := _MARKDOWN_FENCE.fullmatch(whole)) else whole
     if _JSON_START.match(text, first := _skip_gap(text, 0)):
         wanted = {column_key(name) for name in (*expect, bare) if name}
@@ -129,21 +128,83 @@ def read_records(
     )
 
 
+def read_lines(path: Path) -> list[str]:
+    """None at all for a format that is not text."""
+    content = _content(path)
+    is_text = not content.startswith((_PARQUET, *_WORKBOOKS))
+    return _with_newlines(decode(path, content)).rstrip("\x1a").split("\n") if is_text else []
+
+
+def _with_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def _content(path: Path) -> bytes:
     """Read once, so that a pipe will do."""
     try:
-        with path.open("rb") as file:
+        with path.open("rb") as opened:
+            file = gzip.GzipFile(fileobj=opened) if opened.peek(2).startswith(_GZIP) else opened
             start = file.read(32)
             for mark, kind in _NOT_RECORDS.items():
                 if start.startswith(mark):
                     raise InputError(f"{path} is {kind}.")
-            if not start.startswith(_PARQUET) and path.stat().st_size > MAX_TEXT_BYTES:
-                raise InputError(
-                    f"{path} is over the limit of 1 GiB for text. Split it, or save it as parquet."
-                )
-            return start + file.read()
+            if start.startswith(_PARQUET):
+                return start + file.read()
+            chunks, size = [start], path.stat().st_size
+            while size <= MAX_TEXT_BYTES and (chunk := file.read(1 << 22)):
+                chunks.append(chunk)
+                size = max(size, sum(map(len, chunks)))
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: not a readable gzip file: {error}.") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
+    if size > MAX_TEXT_BYTES:
+        raise InputError(f"{path} is over the limit of 1 GiB for text. Split it, or save it as parquet.")
+    return b"".join(chunks)
+
+
+def _workbook_records(path: Path, content: bytes, expect: Collection[str]) -> list[Record]:
+    """Those of the one visible sheet that has a header. Others hold notes."""
+    import python_calamine as calamine
+
+    try:
+        book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
+        sheets = {
+            sheet.name: book.get_sheet_by_name(sheet.name).to_python(skip_empty_area=False)
+            for sheet in book.sheets_metadata
+            if (sheet.typ, sheet.visible)
+            == (calamine.SheetTypeEnum.WorkSheet, calamine.SheetVisibleEnum.Visible)
+        }
+    except calamine.CalamineError as error:
+        raise InputError(
+            f"{path}: not a readable workbook: {error}. If it is an archive, unpack it."
+        ) from None
+    headers = {}
+    for name, rows in sheets.items():
+        top = ([str(_sheet_cell(cell)) for cell in row] for row in rows[:HEADER_WITHIN_LINES])
+        if found := _best_header(((at, None, cells) for at, cells in enumerate(top)), expect):
+            headers[name] = found
+    if not headers:
+        raise NoHeaderError(f"{path}: no sheet has a header {_naming(expect)}")
+    if len(headers) > 1:
+        names = " and ".join(map(repr, headers))
+        raise InputError(
+            f"{path}: the sheets {names} each hold such rows. Hide all but one, or save it alone."
+        )
+    ((name, (start, _, header)),) = headers.items()
+    below = (list(map(_sheet_cell, row)) for row in sheets[name][start + 1 :])
+    return list(_table_records(path, enumerate([header, *below], start + 1), "row"))
+
+
+def _sheet_cell(cell: object) -> object:
+    """A sheet stores every number as a float. A date becomes text, as it would in JSON."""
+    if isinstance(cell, int | float):
+        return int(cell) if isinstance(cell, float) and cell.is_integer() and abs(cell) < 1e15 else cell
+    return _trimmed(_with_newlines(str(cell)))
+
+
+def _trimmed(cell: str) -> str:
+    return cell if "\n" in cell else cell.strip()
 
 
 def _parquet_records(path: Path, content: bytes) -> list[Record]:
@@ -229,7 +290,7 @@ def _csv_rows(path: Path, text: str, expect: Collection[str]) -> Rows:
         )
         try:
             for cells in reader:
-                yield start + 1, [cell if "\n" in cell else cell.strip() for cell in cells]
+                yield start + 1, list(map(_trimmed, cells))
                 start = first + reader.line_num
         except csv.Error as error:
             if (loose := _loosely_quoted(lines[start].rstrip("\n"), dialect)) is None:
@@ -242,22 +303,44 @@ def _csv_rows(path: Path, text: str, expect: Collection[str]) -> Rows:
 
 
 def find_header(path: Path, lines: list[str], expect: Collection[str]) -> tuple[int, Dialect, list[str]]:
-    """The index, dialect and cells of the first line with the most expected names, then the most names."""
-    wanted, best, found = set(map(column_key, expect)), (1, 0), None
-    for position, line in enumerate(lines[:HEADER_WITHIN_LINES]):
-        for dialect in _DIALECTS:
-            cells = [cell.strip() for cell in next(csv.reader([line[:100_000]], dialect), [])]
-            known = wanted.intersection(map(_cell_key, cells))
-            if (
-                score := (len(known), len(known.union(map(column_key, filter(_NAME.fullmatch, cells)))))
-            ) > best:
-                best, found = score, (position, dialect, cells)
-    if found is None:
+    """Its index, dialect and cells."""
+    readings = (
+        (position, dialect, [cell.strip() for cell in next(csv.reader([line[:100_000]], dialect), [])])
+        for position, line in enumerate(lines[:HEADER_WITHIN_LINES])
+        for dialect in _DIALECTS
+    )
+    if (found := _best_header(readings, expect)) is None:
         raise NoHeaderError(
             f"{path}, line 1: not JSON or parquet, and its first {HEADER_WITHIN_LINES} lines hold no CSV or "
-            f"TSV header naming one of the columns {', '.join(dict.fromkeys(expect))}."
+            f"TSV header {_naming(expect)}"
         )
     return found
+
+
+def _best_header(
+    readings: Iterable[tuple[int, Form, list[str]]], expect: Collection[str]
+) -> tuple[int, Form, list[str]] | None:
+    """The first with the most expected names, then the most names."""
+    wanted, best, found = set(map(column_key, expect)), (1, 0), None
+    for position, form, cells in readings:
+        known = wanted.intersection(map(_cell_key, cells))
+        score = len(known), len(known.union(map(column_key, filter(_NAME.fullmatch, cells))))
+        if score > best and not _is_data(cells, known):
+            best, found = score, (position, form, cells)
+    return found
+
+
+def _is_data(cells: list[str], known: set[str]) -> bool:
+    """A `0` or an `A` is as likely a value as a name. Only pandas' header `0,1,2` leaves no doubt."""
+    filled = list(filter(None, cells))
+    if any(len(name) > 1 and not _NUMBER.fullmatch(name) for name in known):
+        return False
+    is_counting = filled == list(map(str, range(len(filled))))
+    return not is_counting and any(_NUMBER.fullmatch(cell) or cell.endswith(("?", ".")) for cell in filled)
+
+
+def _naming(expect: Collection[str]) -> str:
+    return f"naming one of the columns {', '.join(dict.fromkeys(expect))}. If it has no header, add one."
 
 
 def _loosely_quoted(line: str, dialect: Dialect) -> list[str] | None:
@@ -269,24 +352,27 @@ def _loosely_quoted(line: str, dialect: Dialect) -> list[str] | None:
     return line.split("\t") if delimiter == "\t" and line.count('"') % 2 == 0 else None
 
 
-def _table_records(path: Path, rows: Rows) -> Iterator[Record]:
+def _table_records(path: Path, rows: Rows, unit: str = "line") -> Iterator[Record]:
     """The first row is the header. Blank rows and repeats of the header are passed over."""
     line, header = next(rows)
     keys = [column_key(name) for name in header if name]
     uses = Counter(keys)
     if repeated := next((name for name in header if name and uses[column_key(name)] > 1), None):
-        raise InputError(f"{path}, line {line}: two columns are named {repeated!r}. Rename one.")
+        raise InputError(f"{path}, {unit} {line}: two columns are named {repeated!r}. Rename one.")
     width = max(position for position, name in enumerate(header, 1) if name)
     for line, cells in rows:
-        filled = [cell for cell in cells if cell]
-        if not filled or (len(filled) == len(keys) and list(map(_cell_key, filled)) == keys):
+        filled = [cell for cell in cells if cell != ""]
+        if not filled or (len(filled) == len(keys) and [_cell_key(str(cell)) for cell in filled] == keys):
             continue
-        if any(cells[width:]):
+        # A sheet has no separator that could have split a cell, so what stands there is a note.
+        if unit == "line" and any(cells[width:]):
             raise InputError(
                 f"{path}, line {line}: {len(cells)} cells under a header of {width}. "
                 "Put double quotes around a cell that holds the separator."
             )
-        yield Record(path, line, {name: cell for name, cell in zip(header, cells, strict=False) if name})
+        fields = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+        if any(cell != "" for cell in fields.values()) or unit == "line":
+            yield Record(path, line, fields, unit, in_cells=True)
 
 
 def _cell_key(cell: str) -> str:

@@ -12,9 +12,10 @@ from typing import Any, Literal
 
 from rollmill.core.errors import InputError
 from rollmill.core.ids import digest
+from rollmill.core.names import column_key
 from rollmill.core.progress import say
 from rollmill.core.task import Task
-from rollmill.tasks.files import Record, column_key, read_records
+from rollmill.tasks.files import Record, read_records
 from rollmill.tasks.rows import ID_COLUMNS, QUESTION_COLUMNS, Row, is_blank, printed
 from rollmill.tasks.selection import question_key
 

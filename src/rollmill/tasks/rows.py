@@ -17,8 +17,9 @@ import msgspec
 
 from rollmill.core.config.data import DataSource
 from rollmill.core.errors import ConfigError, InputError, suggest
+from rollmill.core.names import column_key
 from rollmill.core.text import EncodingError
-from rollmill.tasks.files import NoHeaderError, Record, column_key, read_records
+from rollmill.tasks.files import NoHeaderError, Record, read_records
 
 ID_COLUMNS = ("task_id", "instance_id")
 
@@ -267,3 +268,35 @@ def reason_to_drop(row: Row) -> str | None:
     if given is None or (reason := str(given).strip()).lower() in _NO:
         return None
     return f"{reason} ({row.record.where})"
+
+
+def typed_like(row: Row, examples: Mapping[str, Any]) -> Row:
+    """A table's cells as values of the types of the `examples`, which are named by `column_key`."""
+
+    def typed(name: str, cell: Any) -> Any:
+        if (example := examples.get(column_key(name))) is None or is_blank(cell):
+            return cell
+        if isinstance(example, str):
+            return str(cell)
+        value = _cell_value(cell) if isinstance(cell, str) else cell
+        if isinstance(example, bool) and value in (0, 1):
+            return bool(value)
+        if type(example) in (int, float) and type(value) in (int, float):
+            return type(example)(value) if value % 1 == 0 else value
+        if type(value) is not type(example):
+            raise row.record.error(
+                f"`{name}` is {cell!r:.60}, which is not of the same type as {example!r:.60}. "
+                "To change a target's type, give the corrections as JSONL."
+            )
+        return value
+
+    record = row.record
+    return (
+        Row(replace(record, fields={k: typed(k, v) for k, v in record.fields.items()}))
+        if record.in_cells
+        else row
+    )
+
+
+def _cell_value(cell: str) -> Any:
+    return printed(cell.lower() if cell.lower() in ("true", "false") else cell)

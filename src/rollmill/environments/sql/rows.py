@@ -18,12 +18,13 @@ from typing import Any
 from rollmill.core.config.data import DataSource
 from rollmill.core.config.environments import Rule
 from rollmill.core.errors import ConfigError
+from rollmill.core.names import column_key
 from rollmill.environments.sql.connection import database_files
 from rollmill.environments.sql.databases import suite_files
 from rollmill.environments.sql.schema.descriptions import description_files
 from rollmill.environments.sql.schema.structure import names_in
 from rollmill.environments.sql.task import SqlTask
-from rollmill.tasks.files import Record, column_key
+from rollmill.tasks.files import Record
 from rollmill.tasks.rows import QUESTION_COLUMNS, Row, is_blank, printed, suggesting_fields
 
 DATABASE_SUFFIXES = (".sqlite", ".db", ".sqlite3")

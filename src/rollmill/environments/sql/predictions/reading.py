@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from rollmill.core.config.data import DataSource
 from rollmill.core.config.environments import Rule, stored_grading
 from rollmill.core.errors import InputError
+from rollmill.core.names import column_key
 from rollmill.core.progress import say
 from rollmill.environments.reading import read_questions
 from rollmill.environments.sql.extraction import extract_sql, starts_query
@@ -20,7 +21,7 @@ from rollmill.environments.sql.rows import (
     rule_of_question,
 )
 from rollmill.environments.sql.task import SqlTask
-from rollmill.tasks.files import HEADER_WITHIN_LINES, Record, column_key, read_records
+from rollmill.tasks.files import HEADER_WITHIN_LINES, Record, read_lines, read_records
 from rollmill.tasks.replies import REPLY_COLUMNS, StoredReply, match_replies, reply_column, reply_rows
 from rollmill.tasks.rows import ID_COLUMNS, Row
 from rollmill.tasks.selection import question_key
@@ -70,8 +71,7 @@ def read_benchmark(
     path: Path, questions: Path, databases: Path, *, extract: bool = False, is_spider: bool = False
 ) -> list[Prediction]:
     source = DataSource(split="graded", path=questions, databases=databases)
-    is_gold_file = questions.suffix.lower() == ".sql"
-    tasks = _gold_file_tasks(source) if is_gold_file else list(map(SqlTask.of, read_questions([source])))
+    tasks = _gold_file_tasks(source) or list(map(SqlTask.of, read_questions([source])))
     rules = [stored_grading(task.grading).rule or rule_of_database(task.db_path or "") for task in tasks]
     if is_spider or set(rules) == {"spider"}:
         from rollmill.environments.sql.syntax import with_hardness  # which imports sqlglot
@@ -130,13 +130,14 @@ def _replies_to(tasks: Sequence[SqlTask], path: Path) -> list[list[StoredReply]]
 
 
 def _gold_file_tasks(source: DataSource) -> list[SqlTask]:
-    """The file that the official graders take: on each line a query, a tab and a database."""
+    """Empty unless it is the official graders' file: on each line a query, a tab and a database."""
+    lines = [(at, text) for at, line in enumerate(read_lines(source.path), 1) if (text := line.strip())]
+    if not lines or not (source.path.suffix.lower() == ".sql" or _is_gold_line(lines[0][1])):
+        return []
     locator, tasks = Locator(source), list[SqlTask]()
-    for line in read_records(source.path, expect=(), bare=ALONE, is_plain=lambda _: True):
-        if not (text := str(line.fields.get(ALONE, line.fields)).strip()):
-            continue
+    for at, text in lines:
         gold, tab, name = text.rpartition("\t")
-        record = Record(source.path, line.line, {"db_id": name})
+        record = Record(source.path, at, {"db_id": name})
         if not tab:
             raise record.error("expected a query, a tab and a database's name.")
         db_id, db_path = locator.database(Row(record))
@@ -148,9 +149,11 @@ def _gold_file_tasks(source: DataSource) -> list[SqlTask]:
             "db_path": db_path,
         }
         tasks.append(SqlTask(split=source.split, family="sql", question="", gold_sql=gold, **where))
-    if not tasks:
-        raise InputError(f"{source.path} holds no queries.")
     return tasks
+
+
+def _is_gold_line(line: str) -> bool:
+    return "\t" in line and starts_query(line)
 
 
 PREDICTION_COLUMNS = ("pred_sql", "predicted_sql", "prediction")
@@ -215,7 +218,9 @@ def is_header(line: str, columns: Sequence[str] = PREDICTION_COLUMNS) -> bool:
 def answer_records(path: Path, columns: Sequence[str] = PREDICTION_COLUMNS) -> list[Record]:
     def is_plain(lines: list[str]) -> bool:
         first = next((line for line in map(str.strip, lines) if line and not line.startswith(_REMARKS)), "")
-        is_table = path.suffix.lower() in (".csv", ".parquet") or is_header(first, columns)
+        is_table = path.name.lower().removesuffix(".gz").endswith((".csv", ".parquet")) or is_header(
+            first, columns
+        )
         return not (is_table or first.startswith(("{", "[")))
 
     return read_records(path, expect=columns, bare=ALONE, is_plain=is_plain)

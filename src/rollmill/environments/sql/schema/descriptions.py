@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from rollmill.core.errors import InputError
+from rollmill.core.names import column_key
 from rollmill.core.progress import say
 from rollmill.core.text import read_text
-from rollmill.tasks.files import NoHeaderError, column_key, find_header
+from rollmill.tasks.files import NoHeaderError, find_header
 
 _WAY_OUT = "Repair it, or set `schema_text: {descriptions: false}`."
 _BOILERPLATE = re.compile(r"common\s?sense (?:evidence|reasoning)\s?:?", re.IGNORECASE)

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from rollmill.core.choices import Choice
 from rollmill.core.config import load_config
 from rollmill.core.errors import ConfigError, InputError
 from rollmill.core.plan import Plan
@@ -14,9 +15,9 @@ from rollmill.rollout.estimate import estimate
 from rollmill.rollout.generate import generate
 from rollmill.rollout.replay import as_sampled
 from rollmill.rollout.shard import shards
-from rollmill.tasks.replies import StoredReply
 from support.cast import spent
 from support.project import CHECKOUT, Project, question, served
+from support.task_files import write_jsonl
 from support.tiny_model import make_tokenizer
 from support.worlds import summarised
 
@@ -72,6 +73,43 @@ def test_the_example_runs_and_runs_again_after_an_edit(tmp_path):
         project.lines("replay/round0/train/trajectories.jsonl")[3]["trajectories"][0]["answer"] == "SELECT 9"
     )
     assert not (project.results / "replay/unused_replies.jsonl").exists()
+
+
+def test_a_batch_is_graded_as_live_replies_are_in_the_order_of_its_ids(tmp_path):
+    def result(number, reason, *blocks):
+        message = {"type": "message", "role": "assistant", "content": blocks, "stop_reason": reason}
+        return {"custom_id": f"t1-{number}", "result": {"type": "succeeded", "message": message}}
+
+    project = replaying(tmp_path, {})
+    project.settings["exports"] = {"sft": ["planner"]}
+    thought = {"type": "thinking", "thinking": "Look it up.", "signature": "x"}
+    rows = [
+        result(10, "end_turn", {"type": "text", "text": wrong()}),
+        result(3, "refusal", {"type": "text", "text": right(1)}),
+        result(2, "max_tokens", {"type": "text", "text": right(1)}),
+        result(1, "tool_use", thought, {"type": "tool_use", "name": "run", "input": {"sql": right(1)}}),
+    ]
+    write_jsonl(tmp_path / "replies.jsonl", rows)
+    project.grow()
+    folder = "round0/train/stages/planner"
+    samples = project.table(f"{folder}/samples/*").join(project.table(f"{folder}/grades/*"), on="sample_id")
+    assert samples.sort("index").select("finish_reason", "status", "correct").rows() == [
+        ("stop", "ok", True),
+        ("length", "ok", True),
+        ("content_filter", "content_filter", False),
+        ("stop", "ok", False),
+    ]
+    (row,) = project.lines("export/round0/sft/planner.jsonl")
+    assert "Look it up." in row["completion"][0]["content"]
+
+
+def test_a_change_of_fields_reads_the_file_again(tmp_path):
+    project = replaying(tmp_path, {})
+    write_jsonl(tmp_path / "replies.jsonl", [{"task_id": "t1", "output": right(1), "predict": wrong()}])
+    for column, text in (("output", right(1)), ("predict", wrong())):
+        project.settings["models"]["old"]["fields"] = {"reply": column}
+        project.run("rollouts")
+        assert texts(project) == [text]
 
 
 def test_uneven_groups_weigh_the_same(tmp_path):
@@ -175,16 +213,16 @@ def test_what_cannot_be_replayed_is_refused_with_the_reason(tmp_path, change, co
 @pytest.mark.parametrize(
     ("reply", "content", "reasoning"),
     [
-        (StoredReply("A"), "A", ""),
-        (StoredReply("A", "hm"), "A", "hm"),
-        (StoredReply("", "hm", "length"), "", "hm"),
-        (StoredReply("hm{closer}A"), "A", "hm"),
-        (StoredReply("{opener}hm{closer}A", "hm"), "A", "hm"),
+        (Choice("A"), "A", ""),
+        (Choice("A", "hm"), "A", "hm"),
+        (Choice("", "hm", "length"), "", "hm"),
+        (Choice("hm{closer}A"), "A", "hm"),
+        (Choice("{opener}hm{closer}A", "hm"), "A", "hm"),
     ],
 )
 def test_reasoning_is_kept_apart_whether_or_not_the_prompt_opens_it(opened, reply, content, reasoning):
     opener, closer = ("[THINK]", "[/THINK]") if opened == "[THINK]" else ("<think>", "</think>")
-    given = StoredReply(reply.text.format(opener=opener, closer=closer), reply.reasoning, reply.finish_reason)
+    given = Choice(reply.content.format(opener=opener, closer=closer), reply.reasoning, reply.finish_reason)
     parsed = parse_reply(as_sampled(given, opened), opened)
     assert (parsed.content, parsed.reasoning, parsed.unfinished) == (content, reasoning, not content)
 

@@ -231,7 +231,7 @@ def _model(key: str, model: Model, prompts: list[FirstPrompt], on_cluster: bool)
             return Doubt(f"{found} {scaled}" if isinstance(found, Doubt) else scaled)
         return found
     if model.path:
-        return f"{sum(len(row.keyed()) for row in read_replies(model.path)):,} replies in {model.path}"
+        return f"{sum(len(row.keyed()) for row in read_replies(model)):,} replies in {model.path}"
     if model.engine != "server":
         return _transformers(model, prompts, on_cluster)
     doubts = []

@@ -34,6 +34,7 @@ _SAMPLING = {"temperature", "top_p", "top_k", "max_tokens", "stop", "max_episode
 _TEMPLATE = {"chat_format", "chat_template", "chat_template_kwargs"}
 _WEIGHTS = {
     "engine",
+    "fields",
     "model",
     "revision",
     "adapter",
@@ -87,7 +88,7 @@ class Triggers:
         environments = sorted({stage.environment for stage in self._config.stages})
         settings = _dump(self._config, {"seed", "schema_text", "audit", "grading", "sandbox"})
         replayed = [
-            (stage.environment, stage.families, stat_digest([path]))
+            (stage.environment, stage.families, stat_digest([path]), self._config.models[stage.model].fields)
             for stage in self._config.stages
             if (path := self._config.models[stage.model].path)
         ]

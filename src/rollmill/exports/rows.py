@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import compress
 from typing import Any
 
+from rollmill.core.choices import Choice
 from rollmill.core.config import Config
 from rollmill.core.config.references import ancestors
 from rollmill.core.config.stages import Stage
@@ -33,7 +34,6 @@ from rollmill.rollout.shard import Shard, model_files, shards
 from rollmill.rollout.tree import ByTask, task_trees
 from rollmill.store.layout import Layout
 from rollmill.store.tables import read_rows
-from rollmill.tasks.replies import StoredReply
 
 ExportRow = dict[str, Any]
 
@@ -319,7 +319,7 @@ def _choice_rows(source: RowSource, sets: int, *, as_pairs: bool) -> Iterator[Ex
             messages = template.messages(choice_variables(task, chat_format, candidates))
             text = renderer.render(messages)
             right, wrong = (
-                as_sampled(StoredReply(offered.reply(each)), open_thought(text))
+                as_sampled(Choice(offered.reply(each)), open_thought(text))
                 for each in (offered.right, offered.rival)
             )
             replies: ExportRow = {"completion": _assistant(right)}

@@ -1,45 +1,48 @@
-"""Replies that were made elsewhere, and the tasks that they answer.
+"""Replies that were made elsewhere: plain rows, a driver's trees, a harness's dump or a batch's results.
 
-They come as plain rows, a driver's trees or OpenAI batch results.
+This finds each reply in its row. `core.choices` reads it, as it does a live one.
 """
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path, PureWindowsPath
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import PureWindowsPath
+from typing import Any
 
+import msgspec
+
+from rollmill.core.choices import Choice, ending_of, read_choice
+from rollmill.core.config.models import Model
 from rollmill.core.errors import InputError
 from rollmill.core.ids import digest
 from rollmill.core.names import column_key
-from rollmill.core.progress import say
-from rollmill.core.task import Task
 from rollmill.tasks.files import Record, read_records
-from rollmill.tasks.rows import ID_COLUMNS, QUESTION_COLUMNS, Row, is_blank, printed
-from rollmill.tasks.selection import question_key
+from rollmill.tasks.rows import ID_COLUMNS, QUESTION_COLUMNS, Row, columns_of, is_blank, printed, renamed
 
-_LISTS = ("samples", "responses", "completions", "generations", "choices", "planners", "trajectories")
-# A name of an earlier rank hides the later ones, as a raw reply does the query that was cut out of it.
-_RANKS = (
-    ("reply", "replies"),
-    ("response", "completion", "generation", *_LISTS),
-    ("pred_sql", "predicted_sql", "prediction", "predictions", "output", "outputs", "text"),
+# These leave no doubt, whatever else a row holds.
+_CERTAIN = ("reply", "replies", "trajectories", "planners", "resps")
+_LISTS = ("samples", "responses", "completions", "generations", "choices")
+_RAW = ("response", "completion", "generation", *_LISTS)
+_QUERIES = ("pred_sql", "predicted_sql")
+# Data sets also keep their gold or their question under some of these.
+_VAGUE = (*_QUERIES, "prediction", "predictions", "output", "outputs", "text")
+REPLY_COLUMNS = (*_CERTAIN, *_RAW, *_VAGUE)
+_PLURALS = (*_CERTAIN[1:], *_LISTS, "predictions", "outputs")
+# Such as `generated_code` and `gpt4_response`, but not `gold_response` or `completion_tokens`.
+_LIKE_A_REPLY = re.compile(
+    r"(?!gold|expected|ref|target|true|groundtruth|correct|num|max|is|has|exec)"
+    r"(?:.*(?:pred(?:ict(?:ed|ion)?)?|generat(?:ed|ion)|response|completion|output|reply|hypothesis)s?"
+    r"(?:text|code|sql|query|answer|solution|raw)?|(?:model|llm)(?:answer|solution|sql))s?"
 )
-REPLY_COLUMNS = tuple(name for rank in _RANKS for name in rank)
-_PLURALS = ("replies", "predictions", "outputs", *_LISTS)
 _REASONING = ("reasoning", "reasoning_content", "thinking")
-_FINISH = ("finish_reason", "finish_reasons", "stop_reason")
-_WHOLE = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls", "function_call")
-_CUT_OFF = ("length", "max_tokens", "model_length")
-
-
-@dataclass(frozen=True, slots=True)
-class StoredReply:
-    text: str = ""
-    reasoning: str = ""
-    finish_reason: Literal["stop", "length"] = "stop"
-    fault: str | None = None  # why there is no reply, where the model is not to blame
+_FINISH = ("finish_reason", "finish_reasons", "done_reason", "stop_type", "stop_reason")
+_DETAILS = ("meta_info", "details", "metadata", "response_metadata")  # where some keep the finish reason
+_MEANINGS = {
+    "taskid": (*ID_COLUMNS, "custom_id", "id"),
+    "question": QUESTION_COLUMNS,
+    "reply": ("reply",),
+    "finishreason": _FINISH,
+}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,88 +54,194 @@ class ReplyRow:
     task_id: str | None
     may_be_numbered: bool  # a batch's ids must differ, so a task's requests are often numbered
     question: str | None
+    may_be_a_prompt: bool  # the field that was named as the question may hold a template around it
     db_id: str | None
     evidence: str | None
-    replies: list[StoredReply]
+    replies: list[Choice]
 
-    def keyed(self) -> dict[str, StoredReply]:
+    def keyed(self) -> dict[str, Choice]:
         """The usable replies, each under a key that changes with its content."""
-        return {digest(self.number, at, each): each for at, each in enumerate(self.replies) if not each.fault}
+        return {
+            digest(self.number, at, each): each for at, each in enumerate(self.replies) if not each.failure
+        }
 
 
-def read_replies(path: Path) -> list[ReplyRow]:
-    if not (rows := reply_rows(read_records(path, expect=(*REPLY_COLUMNS, "custom_id")))):
-        raise InputError(f"{path} holds no replies.")
-    return rows
+def read_replies(model: Model) -> list[ReplyRow]:
+    assert model.path
+    names = {str(ours): theirs for ours, theirs in (model.fields or {}).items()}
+    records = read_records(model.path, expect=(*REPLY_COLUMNS, "custom_id", *columns_of(names)))
+    if not records:
+        raise InputError(f"{model.path} holds no replies.")
+    return reply_rows(records, names)
 
 
-def reply_rows(records: Iterable[Record]) -> list[ReplyRow]:
-    return [_reply_row(Row(record), number) for number, record in enumerate(records)]
+def reply_rows(records: Iterable[Record], names: Mapping[str, str] | None = None) -> list[ReplyRow]:
+    """`names` are a replay's `fields`."""
+    given, names = list(_without_other_filters(records)), names or {}
+    rows = renamed(given, names, _MEANINGS, as_text=False) if names else given
+    return [_reply_row(Row(record), number, names) for number, record in enumerate(rows)]
+
+
+def _without_other_filters(records: Iterable[Record]) -> Iterator[Record]:
+    """lm-eval logs the same replies again for each of a task's filters."""
+    first: dict[str, object] = {}
+    for record in records:
+        fields = record.fields
+        document, name = repr((fields.get("doc_id"), fields.get("doc_hash"))), fields.get("filter")
+        if "resps" not in fields or first.setdefault(document, name) == name:
+            yield record
 
 
 def reply_column(record: Record) -> str | None:
     """The field that holds a row's replies."""
-    fields = record.by_key()
-    present = [[name for name in rank if column_key(name) in fields] for rank in _RANKS]
-    for names in filter(None, present):
-        filled = [name for name in names if not is_blank(fields[column_key(name)])]
-        if len(filled) > 1:
-            raise record.error(
-                f"`{filled[0]}` or `{filled[1]}` could be the reply. Name the right one `reply`."
-            )
-        return (filled or names)[0]
-    return None
+    row, spelled = Row(record), {column_key(name): name for name in record.fields}
+    for rank in (_CERTAIN, _RAW, _VAGUE):
+        if names := [name for name in rank if column_key(name) in spelled]:
+            break
+    else:
+        return None
+    column, value = row.first(tuple(names))
+    rivals = [spelled[column_key(name)] for name in names if name != column and row.filled(name)]
+    if rank is not _CERTAIN:
+        hidden = [column, *(_QUERIES if rank is _RAW else ())]  # a query was cut out of the raw reply
+        rivals += [
+            name
+            for key, name in spelled.items()
+            if _LIKE_A_REPLY.fullmatch(key)
+            and key not in map(column_key, hidden)
+            and _says_more(record.fields[name], value if rank is _RAW else None)
+        ]
+    if rivals:
+        own = spelled[column_key(column)]
+        raise record.error(
+            f"`{own}` or `{rivals[0]}` could be the reply. Name the right one `reply`, or in a replay set "
+            f"`fields: {{reply: {own}}}` or `fields: {{reply: {rivals[0]}}}`."
+        )
+    return column
 
 
-def _reply_row(row: Row, number: int) -> ReplyRow:
+def _says_more(other: object, reply: object) -> bool:
+    """Whether `other` is no mere part of the reply, such as the answer that was found in it."""
+    if isinstance(other, list):
+        return any(_says_more(each, reply) for each in other)
+    if isinstance(other, bool) or not isinstance(other, str | int | float) or is_blank(other):
+        return False
+    texts = reply if isinstance(reply, list) else [] if reply is None else [reply]
+    return not any(str(other).strip() in str(text) for text in texts)
+
+
+def _reply_row(row: Row, number: int, names: Mapping[str, str]) -> ReplyRow:
     question, path = row.text(*QUESTION_COLUMNS), row.name("db_path")
     return ReplyRow(
         where=row.record.where,
         number=number,
         # Beside a question, a mere `id` more likely counts the rows.
         task_id=row.name(*ID_COLUMNS, "custom_id", *(() if question else ("id",))),
-        may_be_numbered=not row.filled(*ID_COLUMNS) and row.filled("custom_id"),
+        may_be_numbered=names.get("task_id") == "custom_id"
+        or (not row.filled(*ID_COLUMNS) and row.filled("custom_id")),
         question=question,
+        may_be_a_prompt="question" in names,
         db_id=row.name("db_id", "database", "db") or (path and PureWindowsPath(path).stem),
         evidence=row.text("evidence", "external_knowledge"),
-        replies=list(_replies(row)),
+        replies=_replies(row, names),
     )
 
 
-def _replies(row: Row) -> Iterator[StoredReply]:
+def _replies(row: Row, names: Mapping[str, str]) -> list[Choice]:
     record, error = row.record, row.first(("error",))[1]
-    column = reply_column(record)
-    value = record.get(column) if column else None
+    if row.filled("custom_id") and isinstance(result := record.get("result"), dict) and "type" in result:
+        if result["type"] == "succeeded":  # Anthropic's batch
+            return [_one(row, result.get("message"), {})]
+        return [_failed(result.get("error") or f"the request was {result['type']}")]
+    column = names.get("reply") or reply_column(record)
+    value = record.get("reply" if "reply" in names else column) if column else None
     if isinstance(value, str) and column in _PLURALS and value.lstrip().startswith("["):
         value = printed(value.strip())  # a table's cell
     # Beside a reply, an `error` is more likely what its query gave.
     if error and (is_blank(value) or isinstance(value, dict)):
-        yield StoredReply(fault=_described(error))
-    elif column is None:
-        is_request = row.filled("custom_id") and row.filled("body")
-        raise record.error(row.absence(("reply",)) + " It is a batch's request, not its result." * is_request)
-    elif isinstance(value, dict) and value.keys() & {"status_code", "body", "choices"}:
-        yield from _of_response(row, value)
-    elif column == "trajectories":
-        yield from _of_tree(row, value)
-    elif isinstance(value, list):
-        yield from _of_list(row, column, value)
-    else:
-        yield _one(row, value, record.fields)
+        return [_failed(error)]
+    if column is None:
+        is_request = row.filled("custom_id") and row.filled("body", "params")
+        advice = (
+            "It is a batch's request, not its result." if is_request else "A replay's `fields` can name it."
+        )
+        raise record.error(f"{row.absence(('reply',))} {advice}")
+    if isinstance(value, dict) and value.keys() & {"status_code", "body", "choices", "output"}:
+        return _of_response(row, value)
+    if column == "trajectories":
+        return _of_tree(row, value)
+    if column == "resps" and isinstance(value, list) and len(value) == 1:  # a list for each request
+        value = value[0]
+    reason = _finish_reason(row) if "finish_reason" in names else _nearest_reason(row, column)
+    if isinstance(reason, bool):  # `done` and `was_cut` would mean opposite things
+        raise record.error(
+            f"its finish reason is {reason}, where a text such as `stop` or `length` is needed."
+        )
+    beside = {"reasoning": row.first(_REASONING)[1], "finish_reason": reason}
+    if isinstance(value, list) and (column in _PLURALS or not _are_blocks(value)):
+        return _of_list(row, column, value, beside)
+    return [_one(row, value, beside)]
 
 
-def _of_response(row: Row, response: dict[str, Any]) -> Iterator[StoredReply]:
+def _are_blocks(items: Sequence[object]) -> bool:
+    """The parts of one message."""
+    return bool(items) and all(
+        isinstance(each, dict) and "type" in each and "role" not in each for each in items
+    )
+
+
+def _nearest_reason(row: Row, path: str) -> Any:
+    """A reply that `fields` takes from deep in a row has its finish reason in some object around it."""
+    while path := path.rpartition(".")[0]:
+        if (reason := _finish_reason(_within(row, row.at(path)))) is not None:
+            return reason
+    return _finish_reason(row)
+
+
+def _finish_reason(row: Row) -> Any:
+    holders = [row, *(_within(row, each) for name in _DETAILS if (each := row.first((name,))[1]))]
+    reason = next((each.first(_FINISH)[1] for each in holders if each.filled(*_FINISH)), None)
+    if reason is None and str(row.first(("truncated", "is_truncated"))[1]).lower() == "true":
+        return "length"
+    return reason.get("type") if isinstance(reason, dict) else reason  # SGLang's is an object
+
+
+def _within(row: Row, value: object) -> Row:
+    return Row(replace(row.record, fields=value if isinstance(value, dict) else {}))
+
+
+def _of_response(row: Row, response: dict[str, Any]) -> list[Choice]:
     body, status = response.get("body", response), response.get("status_code") or 200
     body = body if isinstance(body, dict) else {}
     if body.get("error") or status not in (200, "200"):
-        yield StoredReply(fault=f"status {status}: {_described(body.get('error') or body)}")
-    elif not isinstance(choices := body.get("choices"), list):
-        raise row.record.error("its response has no `choices`. Only chat and text completions are read.")
-    else:
-        yield from [_one(row, choice, {}) for choice in choices] or [StoredReply(fault="it has no choices")]
+        return [_failed(body.get("error") or body, f"status {status}: ")]
+    if isinstance(choices := body.get("choices"), list):
+        return [_one(row, choice, {}) for choice in choices] or [Choice(failure="it has no choices")]
+    if not isinstance(body.get("output"), list):
+        raise row.record.error("its response has neither `choices` nor an `output`, as OpenAI's APIs give.")
+    try:
+        return [_one(row, _as_message(body), {})]
+    except (AttributeError, TypeError):
+        raise row.record.error("its `output` is not that of OpenAI's Responses API.") from None
 
 
-def _of_tree(row: Row, leaves: Any) -> list[StoredReply]:
+def _as_message(response: dict[str, Any]) -> dict[str, Any]:
+    """From the items of OpenAI's Responses API."""
+    blocks, calls = list[object](), []
+    for item in response["output"]:
+        if item.get("type") == "message":
+            blocks += item.get("content") or []
+        elif item.get("type") == "reasoning":
+            thoughts = (part.get("text") for part in item.get("content") or item.get("summary") or ())
+            blocks.append({"thinking": "\n\n".join(thoughts)})
+        elif item.get("type") == "function_call":
+            calls.append(item)
+    reason = (response.get("incomplete_details") or {}).get("reason") or response.get("status")
+    reason = f"aborted while {reason}" if reason in ("queued", "in_progress") else reason
+    return {"content": blocks, "tool_calls": calls, "finish_reason": reason}
+
+
+def _of_tree(row: Row, leaves: Any) -> list[Choice]:
     """The first stage of rollmill's own trajectories, each of whose samples begins several leaves."""
     try:
         steps = {leaf["steps"][0]["sample_id"]: leaf["steps"][0] for leaf in leaves}
@@ -145,160 +254,52 @@ def _of_tree(row: Row, leaves: Any) -> list[StoredReply]:
     return [_one(row, step, {}) for step in steps.values()]
 
 
-def _of_list(row: Row, column: str, items: list[Any]) -> list[StoredReply]:
+def _of_list(row: Row, column: str, items: list[Any], beside: dict[str, Any]) -> list[Choice]:
     if any(
         isinstance(item, dict) and item.get("role", "assistant") not in ("assistant", None) for item in items
     ):
         raise row.record.error(f"`{column}` is a conversation. Give the assistant's one reply alone.")
-    beside: list[dict[str, Any]] = [{} for _ in items]
-    for name, value in (row.first(_REASONING), row.first(_FINISH)):
+    shares: list[dict[str, Any]] = [{} for _ in items]
+    for name, value in beside.items():
+        value = printed(value) if row.record.in_cells and str(value).startswith("[") else value
         values = value if isinstance(value, list) else [value] * len(items)
         if len(values) != len(items):
             raise row.record.error(f"`{column}` has {len(items)} items, but `{name}` has {len(values)}.")
-        for fields, each in zip(beside, values, strict=True):
+        for fields, each in zip(shares, values, strict=True):
             fields[name] = each
-    replies = [_one(row, item, fields) for item, fields in zip(items, beside, strict=True)]
+    replies = [_one(row, item, fields) for item, fields in zip(items, shares, strict=True)]
     # MATS keeps distinct plans, and then repeats each for every critique and fix below it.
     return list(dict.fromkeys(replies)) if column == "planners" else replies
 
 
-def _one(row: Row, item: object, beside: dict[str, Any]) -> StoredReply:
-    """`item` is a text, a message or a choice. `beside` may hold its reasoning and its finish reason."""
-    own: dict[str, Any] = item if isinstance(item, dict) else {"text": item}
-    message = own["message"] if isinstance(own.get("message"), dict) else own
-    names = [name for name in ("content", "text", "reply") if name in message]
-    if not (names or own.get("error") or message.get("role")):
+def _one(row: Row, item: object, beside: dict[str, Any]) -> Choice:
+    """`item` is a text, a message, its blocks or a choice. It may lack what is `beside` it in the row."""
+    own: dict[str, Any] = item if isinstance(item, dict) else {"content": item}
+    if not own.keys() & {"message", "content", "text", "reply", "role", "error"}:
         raise row.record.error(f"a reply is {item!r:.60}, which has no `text` or `content`.")
-    text = next((message[name] for name in names if message[name] is not None), None)
-    about = Row(replace(row.record, fields=beside | own | message))
-    reasoning, finish = about.text(*_REASONING) or "", (about.name(*_FINISH) or "stop").lower()
-    if isinstance(text, list) and all(isinstance(part, dict) and "type" in part for part in text):
-        text = "".join(str(part.get("text", "")) for part in text if part["type"] in ("text", "output_text"))
-    if isinstance(text, list | dict | bytes):
-        raise row.record.error(f"a reply should be text, not {text!r:.60}.")
-    if finish not in (*_WHOLE, *_CUT_OFF):
-        return StoredReply(fault=f"it ended with the reason {finish!r:.60}")
-    if is_blank(text) and (error := own.get("error")):
-        return StoredReply(fault=_described(error))
-    if not isinstance(text, str) and is_blank(text):
-        text = message.get("refusal") or ""
-        if not (text or reasoning or about.filled(*_FINISH)):
-            return StoredReply(fault="the reply is null")
-    return StoredReply(row.checked("reply", str(text)), reasoning, "length" if finish in _CUT_OFF else "stop")
+    text = own.get("content", own.get("reply"))
+    if isinstance(text, int | float):  # as a table or pandas holds a bare number, or no reply
+        text = None if is_blank(text) else str(text)
+    reason = (_finish_reason(_within(row, own)) if own is item else None) or beside.get("finish_reason")
+    reasoning = own.get("reasoning") or beside.get("reasoning")
+    given = own | {
+        "content": text,
+        "reasoning": None if is_blank(reasoning) else str(reasoning),
+        # vLLM's `stop_reason` may be the id of a stop token.
+        "finish_reason": reason if isinstance(reason, str) and not is_blank(reason) else None,
+    }
+    try:
+        return read_choice(given)
+    except msgspec.ValidationError as error:
+        raise row.record.error(f"a reply should be text or a message, not {item!r:.60}: {error}.") from None
 
 
-def _described(error: object) -> str:
+def _failed(error: object, prefix: str = "") -> Choice:
+    """Some providers answer with an error where others give a finish reason."""
+    while isinstance(error, dict) and isinstance(error.get("error"), dict):
+        error = error["error"]
     if isinstance(error, dict):
+        if ending_of(code := str(error.get("code"))) in ("content_filter", "broken_call"):
+            return read_choice({"finish_reason": code})
         error = error.get("message") or error.get("error") or error.get("code") or error
-    return "".join(letter if letter.isprintable() else " " for letter in str(error)[:300])
-
-
-_NUMBERED = re.compile(r"(.+?)[-_#:/|.]+\d+")
-_EXAMPLES = 3
-
-
-@dataclass(frozen=True, slots=True)
-class Unused:
-    """A reply that is not graded, or a request that gave none."""
-
-    where: str
-    kind: Literal["no_task", "failed_request"]
-    task_id: str | None
-    reason: str
-
-
-@dataclass
-class Matches:
-    rows: dict[str, list[ReplyRow]] = field(default_factory=dict)  # by task id, in the file's order
-    unused: list[Unused] = field(default_factory=list)
-
-    def report(self, path: Path) -> None:
-        for kind, words in (("no_task", "replies with no task"), ("failed_request", "failed requests")):
-            if own := [each for each in self.unused if each.kind == kind]:
-                examples = list(dict.fromkeys(f"{each.where}: {each.reason}" for each in own))[:_EXAMPLES]
-                say("\n  ".join([f"Warning: {path} has {words}, {len(own):,} in all:", *examples]))
-
-
-class _NoTaskError(Exception):
-    """Its message says why."""
-
-
-def match_replies(rows: Iterable[ReplyRow], tasks: Sequence[Task]) -> Matches:
-    """A file of which no row finds a task is an error, since it is surely the wrong one."""
-    finder, matches = _Finder(tasks), Matches()
-    for row in rows:
-        try:
-            task_id = finder.task_of(row).task_id
-        except _NoTaskError as error:
-            matches.unused += [Unused(row.where, "no_task", row.task_id, str(error))] * len(row.replies)
-            continue
-        matches.rows.setdefault(task_id, []).append(row)
-        faults = (each.fault for each in row.replies if each.fault)
-        matches.unused += [Unused(row.where, "failed_request", task_id, fault) for fault in faults]
-    if matches.unused and not matches.rows:
-        first = matches.unused[0]
-        raise InputError(
-            f"{first.where}: {first.reason}, and no other row finds its task either. Each needs a `task_id`, "
-            f"such as {tasks[0].task_id!r}, or its task's `question`."
-        )
-    return matches
-
-
-class _Finder:
-    def __init__(self, tasks: Sequence[Task]) -> None:
-        self._by_id = {task.task_id: task for task in tasks}
-        self._by_question = defaultdict[str, list[Task]](list)
-        for task in tasks:
-            self._by_question[question_key(task.question)].append(task)
-        self._dealt = Counter[str]()
-
-    def task_of(self, row: ReplyRow) -> Task:
-        asked = self._by_question.get(question_key(row.question), []) if row.question else []
-        if task := self._named(row):
-            if asked and question_key(task.question) != question_key(asked[0].question):
-                raise _NoTaskError(
-                    f"its id is {task.task_id!r}, but its question is that of {asked[0].task_id!r}"
-                )
-            if not _shares_database(row, task):
-                raise _NoTaskError(
-                    f"it is about {row.db_id!r}, but {task.task_id!r} is about {task.inputs['db_id']!r}"
-                )
-            return task
-        if asked := [task for task in asked if _shares_database(row, task)]:
-            return self._among(asked, row)
-        if row.task_id:
-            raise _NoTaskError(f"no task has the id {row.task_id!r:.80}")
-        if not row.question:
-            raise _NoTaskError("it names no task")
-        raise _NoTaskError(f"no task asks {row.question!r:.80}" + f" of {row.db_id!r}" * bool(row.db_id))
-
-    def _named(self, row: ReplyRow) -> Task | None:
-        name = row.task_id or ""
-        if name not in self._by_id and row.may_be_numbered and (numbered := _NUMBERED.fullmatch(name)):
-            name = numbered[1]
-        return self._by_id.get(name)
-
-    def _among(self, asked: list[Task], row: ReplyRow) -> Task:
-        """Tasks that ask exactly the same take their rows in turn."""
-        asked = [task for task in asked if task.question == row.question] or asked
-        if row.evidence:
-            asked = [task for task in asked if _evidence(task) == row.evidence.strip()] or asked
-        if len({_asked(task) for task in asked}) > 1:
-            raise _NoTaskError(f"its question fits both {asked[0].task_id!r} and {asked[-1].task_id!r}")
-        self._dealt[asked[0].task_id] += 1
-        return asked[(self._dealt[asked[0].task_id] - 1) % len(asked)]
-
-
-def _shares_database(row: ReplyRow, task: Task) -> bool:
-    db_id = str(task.inputs.get("db_id") or "")
-    names = {db_id, Path(task.metadata.get("db_path") or "").stem}
-    return not (row.db_id and db_id) or row.db_id.casefold() in {name.casefold() for name in names}
-
-
-def _evidence(task: Task) -> str:
-    return str(task.inputs.get("evidence") or "").strip()
-
-
-def _asked(task: Task) -> str:
-    """Its inputs, but for the question, whose spelling may differ."""
-    return repr({name: value for name, value in task.inputs.items() if name not in QUESTION_COLUMNS})
+    return Choice(failure=prefix + "".join(c if c.isprintable() else " " for c in str(error)[:300]))

@@ -102,6 +102,10 @@ class Row:
         question = str(shown.get("question", shown[inputs[0]]))
         return self.labels() | {"question": question, "inputs_json": inputs_json, "target_json": target_json}
 
+    def at(self, path: str) -> Any:
+        """Dots reach into objects and lists."""
+        return None if (value := _at(self.record.fields, path)) is _ABSENT else value
+
     def filled(self, *names: str) -> bool:
         return self.first(names)[1] is not None
 
@@ -162,9 +166,8 @@ def task_records(source: DataSource, synonyms: Synonyms = (), inputs: Sequence[s
     known = [*(synonyms or [(ours,) for ours in source.fields]), *_COMMON]
     meanings = {column_key(name): names for names in known for name in names}
     _check_our_names(source, meanings)
-    theirs = [name for path in source.fields.values() for name in (path, path.partition(".")[0])]
     try:
-        expect = (*(inputs or QUESTION_COLUMNS), *theirs)
+        expect = (*(inputs or QUESTION_COLUMNS), *columns_of(source.fields))
         records = read_records(source.path, expect=expect, encoding=source.encoding)
     except EncodingError as error:
         raise InputError(f"{error} {_ENCODING_ADVICE}") from None
@@ -172,7 +175,7 @@ def task_records(source: DataSource, synonyms: Synonyms = (), inputs: Sequence[s
         raise InputError(f"{error} {_ADVICE}") from None
     if not records:
         raise InputError(f"{source.path} holds no tasks.")
-    return _renamed(records, source.fields, meanings, as_text=bool(synonyms)) if source.fields else records
+    return renamed(records, source.fields, meanings, as_text=bool(synonyms)) if source.fields else records
 
 
 @contextmanager
@@ -199,7 +202,12 @@ def _check_our_names(source: DataSource, meanings: Mapping[str, tuple[str, ...]]
             raise ConfigError(f"data: `fields` of {source.path} maps one field as '{other}' and as '{ours}'.")
 
 
-def _renamed(
+def columns_of(names: Mapping[str, str]) -> list[str]:
+    """Those that a table's header may have for these `fields`."""
+    return [name for path in names.values() for name in (path, path.partition(".")[0])]
+
+
+def renamed(
     records: Sequence[Record],
     names: Mapping[str, str],
     meanings: Mapping[str, tuple[str, ...]],

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rollmill.core.choices import Choice
 from rollmill.core.config.data import DataSource
 from rollmill.core.config.environments import Rule, stored_grading
 from rollmill.core.errors import InputError
@@ -22,7 +23,8 @@ from rollmill.environments.sql.rows import (
 )
 from rollmill.environments.sql.task import SqlTask
 from rollmill.tasks.files import HEADER_WITHIN_LINES, Record, read_lines, read_records
-from rollmill.tasks.replies import REPLY_COLUMNS, StoredReply, match_replies, reply_column, reply_rows
+from rollmill.tasks.matching import match_replies
+from rollmill.tasks.replies import REPLY_COLUMNS, reply_column, reply_rows
 from rollmill.tasks.rows import ID_COLUMNS, Row
 from rollmill.tasks.selection import question_key
 
@@ -92,24 +94,24 @@ def read_benchmark(
     if not extract:
         return predictions
     replies = zip(predictions, _replies_to(tasks, path), strict=True)
-    return [each for blank, own in replies for each in _extracted(blank, own or [StoredReply()])]
+    return [each for blank, own in replies for each in _extracted(blank, own or [Choice()])]
 
 
-def _extracted(blank: Prediction, replies: Sequence[StoredReply]) -> list[Prediction]:
+def _extracted(blank: Prediction, replies: Sequence[Choice]) -> list[Prediction]:
     """A row's list of replies is left out of its lines, or each would repeat them all."""
     column = column_key(reply_column(Record(Path(), 0, blank.fields)) or "") if len(replies) > 1 else None
     fields = {name: value for name, value in blank.fields.items() if column_key(name) != column}
-    queries = [extract_sql(each.text) for each in replies]
+    queries = [extract_sql(each.content) for each in replies]
     return [
-        replace(blank, fields=fields | {"reply": each.text, "pred_sql": sql}, sql=sql, fault=each.fault)
+        replace(blank, fields=fields | {"reply": each.content, "pred_sql": sql}, sql=sql, fault=each.failure)
         for each, sql in zip(replies, queries, strict=True)
     ]
 
 
-def _replies_to(tasks: Sequence[SqlTask], path: Path) -> list[list[StoredReply]]:
+def _replies_to(tasks: Sequence[SqlTask], path: Path) -> list[list[Choice]]:
     records = answer_records(path, (*REPLY_COLUMNS, "custom_id"))
     if set(map(reply_column, records)) <= {None, *PREDICTION_COLUMNS}:  # a benchmark's own layout
-        return [[StoredReply(text or "")] for text in read_answers(path, tasks, records)]
+        return [[Choice(text or "")] for text in read_answers(path, tasks, records)]
     rows = reply_rows(records)
     if not (tasks[0].question and any(row.task_id or row.question for row in rows)):
         if len(rows) != len(tasks) or any(row.may_be_numbered for row in rows):

@@ -96,6 +96,8 @@ def test_a_cell_takes_the_type_of_the_target_that_it_corrects(tmp_path, capsys):
     assert "7 corrected" in capsys.readouterr().err
     with pytest.raises(InputError, match="line 2: `answer` is '1,5', which is not of the same type as 45"):
         correct(project, "task_id;answer\n5;1,5\n")
+    with pytest.raises(InputError, match=r"12\.000, whose point could mark thousands"):
+        correct(project, "task_id;answer\n5;12.000\n")
 
 
 def test_messages_never_reach_a_model_as_python_prints_them(tmp_path):

@@ -254,6 +254,7 @@ def _paths(fields: Mapping[str, Any]) -> Iterator[str]:
 
 
 _NO = {"no", "n", "false", "0", "0.0", "keep", "-"}
+_MAY_BE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
 
 def read_corrections(path: Path, task_ids: Collection[str]) -> dict[str, Row]:
@@ -286,6 +287,10 @@ def typed_like(row: Row, examples: Mapping[str, Any]) -> Row:
             return cell
         if isinstance(example, str):
             return str(cell)
+        if type(example) is int and isinstance(cell, str) and _MAY_BE_THOUSANDS.fullmatch(cell):
+            raise row.record.error(
+                f"`{name}` is {cell}, whose point could mark thousands. Remove it, or write {cell}0."
+            )
         value = _cell_value(cell) if isinstance(cell, str) else cell
         if isinstance(example, bool) and value in (0, 1):
             return bool(value)

@@ -1,23 +1,23 @@
 """The chat engine against real HTTP servers on loopback."""
 
 import asyncio
-import json
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from pydantic import ValidationError
 
-from rollmill.core.config.models import Model
-from rollmill.core.errors import InfrastructureError
+from rollmill.core.config.models import Model, Price
+from rollmill.core.errors import InfrastructureError, TaskFault
 from rollmill.core.generation import Request, Sampling
 from rollmill.core.ids import digest
 from rollmill.engines.fetching import fetch_model
 from rollmill.engines.pool import open_engine
 from rollmill.engines.protocol import Storage
 from rollmill.engines.server.meter import CostLimitError, editing, read_account
+from rollmill.engines.server.refusals import Refusal
 from rollmill.prompts.renderer import Renderer
-from rollmill.prompts.replies import ToolCall, parse_reply
+from rollmill.prompts.replies import parse_reply
 from support.chat_server import PROMPT_TOKENS, REPLY_TOKENS, ChatServer
 
 ASK = Request("", Sampling(temperature=0.7, max_tokens=50), 10, 1, [{"role": "user", "content": "Hi"}])
@@ -82,45 +82,10 @@ def test_a_request_holds_the_messages_the_sampling_and_the_extra_body(prefix, gi
     ]
 
 
-@pytest.mark.parametrize(
-    ("message", "text", "reason"),
-    [
-        ({"content": "4", "reasoning_content": "Hm."}, "<think>\nHm.\n</think>\n\n4", "stop"),
-        ({"content": "4", "reasoning": "\nHm.\n"}, "<think>\nHm.\n</think>\n\n4", "stop"),
-        (
-            {"content": [{"thinking": [{"text": "Hm."}]}, {"text": "4"}]},
-            "<think>\nHm.\n</think>\n\n4",
-            "stop",
-        ),
-        ({"content": None, "reasoning": "Hm", "finish_reason": "length"}, "<think>\nHm", "length"),
-        ({"content": "", "finish_reason": "length"}, "", "length"),
-        (
-            {"content": "4 E 5", "reasoning": "E", "finish_reason": "length"},
-            "<think>\nE\n</think>\n\n4 ",
-            "stop",
-        ),
-        ({"content": "Half a", "finish_reason": "content_filter"}, "", "content_filter"),
-        ({"content": None, "refusal": "I cannot help."}, "", "content_filter"),
-    ],
-)
-def test_a_message_becomes_one_text(message, text, reason):
-    with ChatServer(lambda *_: dict(message)) as server:
+def test_a_message_becomes_one_text_that_ends_at_any_stop_string():
+    with ChatServer(lambda *_: {"content": "4 E 5", "reasoning": "E", "finish_reason": "length"}) as server:
         (reply,) = complete(server.model(), replace(ASK, sampling=replace(ASK.sampling, stop=(*"ABCDE",))))
-    assert (reply.text, reply.finish_reason) == (text, reason)
-
-
-@pytest.mark.parametrize("is_broken", [False, True])
-def test_tool_calls_come_back_as_the_reply_parser_reads_them(is_broken):
-    tricky = {"text": "é </tool_call> <function=x>"}
-    given = (json.dumps(tricky), "{oops" if is_broken else "")
-    calls = [{"function": {"name": "say", "arguments": each}} for each in given]
-    with ChatServer(
-        lambda *_: {"content": None, "tool_calls": calls, "finish_reason": "tool_calls"}
-    ) as server:
-        (completion,) = complete(server.model(), ASK)
-    reply = parse_reply(completion.text)
-    assert reply.tries_a_call and completion.finish_reason == "stop"
-    assert reply.tool_calls == ([] if is_broken else [ToolCall("say", tricky), ToolCall("say", {})])
+    assert (reply.text, reply.finish_reason) == ("<think>\nE\n</think>\n\n4 ", "stop")
 
 
 @pytest.mark.parametrize("wanted", [False, True])
@@ -162,6 +127,7 @@ def test_history_is_sent_in_openai_form_with_reasoning_only_on_demand(wanted):
     ("field", "error"),
     [
         ("n", {"message": "'n' : number must be at most 1"}),
+        ("n", {"message": "Multiple candidates is not enabled for this model", "status": "INVALID_ARGUMENT"}),
         ("seed", {"message": 'Invalid JSON payload received. Unknown name "seed": Cannot find field.'}),
         ("temperature", {"message": "Unsupported value.", "param": "temperature"}),
         ("top_p", {"message": "`temperature` and `top_p` cannot both be specified for this model."}),
@@ -202,6 +168,11 @@ def test_a_field_of_the_extra_body_is_never_dropped():
     ("error", "reason"),
     [
         ({"message": "The response was filtered.", "code": "content_filter"}, "content_filter"),
+        ({"message": "blocked", "code": "cyber_policy"}, "content_filter"),
+        (
+            {"message": "Provider returned error", "metadata": {"raw": '{"error": "Prompt too long"}'}},
+            "context",
+        ),
         ({"message": "Too much.", "code": "context_length_exceeded"}, "context"),
         ({"message": "prompt is too long: 300000 tokens > 200000 maximum"}, "context"),
     ],
@@ -209,6 +180,100 @@ def test_a_field_of_the_extra_body_is_never_dropped():
 def test_a_refused_prompt_is_an_outcome(error, reason):
     with ChatServer(echo, refuse=lambda body: (400, error)) as server:
         assert [each.finish_reason for each in complete(server.model(), replace(ASK, n=2))] == [reason] * 2
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "reason"),
+    [
+        (400, {"message": "Could not finish: max_tokens or model output limit was reached."}, "length"),
+        (400, {"message": "Failed to call a function.", "code": "tool_use_failed"}, "stop"),
+        (500, {"message": "error parsing tool call: raw='{'"}, "stop"),
+    ],
+)
+def test_an_error_about_what_the_model_wrote_is_one_samples_outcome(tmp_path, status, error, reason):
+    with ChatServer(echo, refuse=lambda body: (status, error) if body["seed"] == 10 else None) as server:
+        for _ in range(2):
+            odd, sound = complete(server.model(), replace(ASK, n=2), folder=tmp_path)
+    assert (odd.finish_reason, sound.text) == (reason, "reply 11")
+    assert parse_reply(odd.text).tries_a_call == (reason == "stop") and not parse_reply(odd.text).tool_calls
+    bill = read_account(account(tmp_path))
+    assert (bill.requests, len(server.requests), bill.dropped) == (3, 3, set())
+
+
+@pytest.mark.parametrize(
+    ("said", "reason"),
+    [
+        ({"content": None, "finish_reason": "function_call_filter: MALFORMED_FUNCTION_CALL"}, "stop"),
+        ({"content": "SELECT na", "finish_reason": "model_context_window_exceeded"}, "length"),
+        ({"content": "SELECT na", "finish_reason": "OTHER"}, "length"),
+        ({"content": "\ud83d"}, "stop"),
+    ],
+)
+def test_an_odd_reply_is_bought_once(tmp_path, capsys, said, reason):
+    with ChatServer(lambda *_: said | {"tokens": 0}) as server:
+        (reply,) = complete(server.model(), ASK, folder=tmp_path)
+    assert (reply.finish_reason, len(server.requests), read_account(account(tmp_path)).requests) == (
+        reason,
+        1,
+        1,
+    )
+    assert ("'OTHER' count as cut off" in capsys.readouterr().err) == ("OTHER" in said.values())
+
+
+@pytest.mark.parametrize(
+    ("message", "asked"),
+    [
+        ("maximum context length is 8192 tokens. (700 of text input, 8192 in the output)", [8192, 7492]),
+        ("Please reduce the length of the messages or completion.", [8192, 16, 4096]),
+    ],
+)
+def test_an_overflow_that_blames_the_reply_is_asked_again_with_what_fits(message, asked):
+    with ChatServer(
+        echo, refuse=lambda b: (400, {"message": message}) if b["max_tokens"] > 7492 else None
+    ) as server:
+        (reply,) = complete(server.model(), replace(ASK, sampling=replace(ASK.sampling, max_tokens=8192)))
+    assert (reply.text, [body["max_tokens"] for body in server.requests]) == ("reply 10", asked)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        (429, {"message": "quota exceeded", "code": "insufficient_quota"}),
+        (400, {"message": "Your credit balance is too low."}),
+        (402, {"message": "Pay."}),
+    ],
+)
+def test_an_empty_account_stops_the_job_at_once(error):
+    server = ChatServer(echo, refuse=lambda _: error)
+    with server, pytest.raises(InfrastructureError, match="no credit") as caught:
+        complete(server.model(), replace(ASK, n=2))
+    assert len(server.requests) == 1 and not isinstance(caught.value, TaskFault)
+
+
+@pytest.mark.parametrize(
+    "link", ["https://ai.example/rate-limits", "https://ai.example/error-code#token-limit"]
+)
+def test_a_limit_by_the_minute_is_no_empty_account(link):
+    message = f"You exceeded your current quota, please check your plan and billing details. See {link}"
+    assert Refusal(429, message, code="insufficient_quota" if "#" in link else 429).may_pass
+
+
+@pytest.mark.parametrize(
+    "usage",
+    [
+        {"prompt_tokens": 1000, "prompt_tokens_details": {"cached_tokens": 600, "cache_write_tokens": 300}},
+        {"prompt_tokens": 1000, "cache_read_input_tokens": 600, "cache_creation_input_tokens": 300},
+        {"prompt_tokens": 100, "cache_read_input_tokens": 600, "cache_creation_input_tokens": 300},
+    ],
+    ids=["openai", "within", "beside"],
+)
+def test_cached_and_cache_written_tokens_have_their_own_prices(tmp_path, usage):
+    counted = {"usage": usage | {"completion_tokens": 10, "total_tokens": 1010}}
+    with ChatServer(echo, usage=lambda _: counted) as server:
+        complete(server.model(), ASK, folder=tmp_path)
+    bill, rates = read_account(account(tmp_path)), {"input": 1e6, "output": 2e6}
+    assert bill.cost(Price(**rates)) == 100 + 600 + 375 + 20
+    assert bill.cost(Price(**rates, cached_input=1e5, cache_write=2e6)) == 100 + 60 + 600 + 20
 
 
 def test_a_wrong_key_is_not_quoted(monkeypatch):

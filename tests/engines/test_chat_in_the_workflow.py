@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from rollmill.core.config import load_config
-from rollmill.core.errors import ConfigError
+from rollmill.core.errors import ConfigError, InfrastructureError
 from rollmill.report import Results
 from rollmill.report.figures import read_summary
 from rollmill.rollout.estimate import estimate
@@ -103,6 +103,14 @@ def test_a_filtered_critique_has_that_outcome(tmp_path):
     assert project.summary()["trees"][0]["stages"][1]["outcomes"] == {"content_filter": 2}
     step = project.lines("round0/train/trajectories.jsonl")[0]["trajectories"][0]["steps"][1]
     assert (step["finish_reason"], step["verdict"]) == ("content_filter", None)
+
+
+def test_an_error_that_stops_the_job_names_its_task(tmp_path):
+    with ChatServer(thoughtful, refuse=lambda _: (402, {"message": "Pay."})) as server:
+        stage = {"name": "planner", "model": "teacher", "prompt": "planner"}
+        project = Project(tmp_path, train=1, models={"teacher": server.model()}, stages=[stage])
+        with pytest.raises(InfrastructureError, match=r"At task '.+': .* no credit"):
+            project.grow()
 
 
 def test_an_overflow_is_drawn_again_only_once_the_context_is_raised(tmp_path):

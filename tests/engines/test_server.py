@@ -16,8 +16,10 @@ from rollmill.core.errors import InfrastructureError
 from rollmill.core.generation import Completion, ModelFiles, Request, Sampling
 from rollmill.engines.pool import open_engine
 from rollmill.engines.server import client
+from rollmill.engines.server.answers import read_answer
 from rollmill.engines.server.dispatch import Router
-from rollmill.engines.server.transport import Busy, Fault, Refusal, proxy_for
+from rollmill.engines.server.refusals import Refusal
+from rollmill.engines.server.transport import Busy, Fault, proxy_for
 from support.scripted_server import LOGPROB, Reply, ScriptedServer
 from support.tiny_model import make_tokenizer
 
@@ -151,7 +153,7 @@ def test_a_refusal_is_not_retried(status):
         ScriptedServer(echo, faults=[status]) as server,
         pytest.raises(InfrastructureError, match=str(status)),
     ):
-        complete(server.url, HELLO)
+        complete(server.url, replace(HELLO, n=1))
     assert len(server.requests) == 1
 
 
@@ -209,6 +211,10 @@ def test_a_server_that_wants_room_for_max_tokens_still_gives_a_short_reply():
             None,
         ),
         ("input (640 tokens) is larger than the max context size (256 tokens). skipping", False, None),
+        ("Prompt too long", False, None),
+        ("Input is too long for requested model.", False, None),
+        ("input length and `max_tokens` exceed context limit: 200 + 100 > 256", True, 256),
+        ("`inputs` tokens + `max_new_tokens` must be <= 256. Given: 200 `inputs` tokens and 100", True, 256),
     ],
     ids=[
         "vllm",
@@ -219,11 +225,37 @@ def test_a_server_that_wants_room_for_max_tokens_still_gives_a_short_reply():
         "sglang-scheduler",
         "llama",
         "llama-whole",
+        "short",
+        "bedrock",
+        "anthropic",
+        "tgi",
     ],
 )
 def test_each_servers_wording_of_an_overflow_is_known(message, may_fit, limit):
     refusal = Refusal.read(400, json.dumps({"object": "error", "message": message}).encode())
     assert (refusal.overflows, refusal.prompt_may_fit, refusal.context_length) == (True, may_fit, limit)
+    assert not may_fit or refusal.room_left(100) == 56
+
+
+def test_an_unexplained_refusal_of_a_group_is_tried_without_n():
+    with ScriptedServer(echo, faults=lambda _, body: 400 if body["n"] > 1 else None) as server:
+        completions = complete(server.url, HELLO, replace(HELLO, seed=12), concurrency=1)
+    assert texts(completions) == [f"hello {seed}" for seed in range(10, 14)]
+    assert [request["n"] for request in server.requests] == [2, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("number", ["NaN", "-Infinity"])
+def test_half_a_character_or_a_log_probability_that_is_no_number_spoils_no_reply(number):
+    logprobs = f'{{"token_logprobs": [-1, {number}]}}'
+    choice = f'{{"text": "a\\ud83d", "finish_reason": "stop", "token_ids": [5, 6], "logprobs": {logprobs}}}'
+    answer = read_answer(f'{{"choices": [{choice}]}}'.encode(), replace(HELLO, n=1), is_chat=False)
+    assert answer.completions == [Completion(text="a\ufffd", finish_reason="stop", token_ids=[5, 6])]
+
+
+def test_a_server_that_cannot_write_a_log_probability_is_asked_for_none():
+    error = {"error": {"message": "Out of range float values are not JSON compliant: nan", "code": 500}}
+    with ScriptedServer(echo, faults=lambda _, body: None if body["logprobs"] is None else error) as server:
+        assert (len(complete(server.url, HELLO)), len(server.requests)) == (2, 2)
 
 
 def test_a_context_that_other_requests_filled_is_no_outcome():
@@ -407,7 +439,7 @@ JSON = st.recursive(
 @given(st.binary() | JSON.map(lambda value: json.dumps(value).encode()) | st.just(b'{"x":' * 100_000))
 def test_any_bytes_are_completions_or_a_fault(content):
     with suppress(Fault):
-        assert len(client.read_completions(content, 1)) == 1
+        assert len(read_answer(content, replace(HELLO, n=1), is_chat=False).completions) == 1
     assert isinstance(client.read_cards(content), list)
     assert isinstance(client.read_capacity(content), client.Capacity)
     assert str(Refusal.read(400, content)).isprintable()

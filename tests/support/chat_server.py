@@ -1,10 +1,12 @@
 """A real HTTP server on loopback that speaks OpenAI's chat protocol and says what a test tells it to."""
 
+import json
+
 from aiohttp import web
 
 from support.scripted_server import ScriptedServer
 
-PROMPT_TOKENS, REPLY_TOKENS = 100, 20  # of every request, and of every choice
+PROMPT_TOKENS, REPLY_TOKENS = 100, 20  # the least of a request, and those of every choice
 
 
 class ChatServer(ScriptedServer):
@@ -14,12 +16,14 @@ class ChatServer(ScriptedServer):
 
     refuse: a function of the body that gives None, or an error as (status, the error's fields, headers).
     ignores_n: always gives one choice, as llama.cpp once did.
+    usage: False to count nothing, or a function of the body that gives further fields of the answer.
     """
 
     def __init__(self, reply, *, refuse=None, ignores_n=False, usage=True, prefix="/v1", **settings):
         super().__init__(reply, **settings)
         self.refuse, self._ignores_n, self._usage, self._prefix = refuse, ignores_n, usage, prefix
         self.served = []  # the bodies that were answered
+        self.read = 0  # prompt tokens
         self.billed = 0  # output tokens, whether or not the client stayed for them
 
     def model(self, **more):
@@ -50,5 +54,8 @@ class ChatServer(ScriptedServer):
             await self._work(latency_s)
         self.served.append(body)
         self.generations += len(choices)
-        usage = {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": tokens}
-        return web.json_response({"choices": choices, "usage": usage if self._usage else None})
+        read = max(PROMPT_TOKENS, len(json.dumps([body["messages"], body.get("tools")])) // 4)
+        self.read += read
+        usage = {"prompt_tokens": read, "completion_tokens": tokens}
+        answer = {"choices": choices, "usage": usage if self._usage else None}
+        return web.json_response(answer | (self._usage(body) if callable(self._usage) else {}))

@@ -44,6 +44,7 @@ class ScriptedServer:
         A dict is sent as the body of a 200.
     most_n: a larger `n` is refused, as by llama.cpp.
     props: what /props says. The server's models are then owned by "llamacpp".
+    misreads: a function from the ids of a prompt, and whether it came as text, to the ids that are read.
     minimal: give only text and finish reasons, with no route but /v1/completions.
     """
 
@@ -62,13 +63,14 @@ class ScriptedServer:
         most_n=None,
         props=None,
         api_key=None,
+        misreads=None,
         minimal=False,
         port=0,
         keep_requests=True,
     ):
         self.reply, self.faults, self.latency_s, self.models = reply, faults, latency_s, models
         self.context_length, self._reserves_reply = context_length, reserves_reply
-        self._most_n, self._props = most_n, props
+        self._most_n, self._props, self._misreads = most_n, props, misreads
         self.requests = []  # the bodies sent to /v1/completions, faulted ones included
         self.generations = 0  # choices answered
         self.peak_requests = 0  # the most in flight at once
@@ -181,6 +183,8 @@ class ScriptedServer:
             prompt, prompt_ids = self._decode(prompt), prompt
         elif self._folder:
             prompt_ids = self._encode(prompt, body.get("add_special_tokens", True))
+        if self._misreads:
+            prompt_ids = self._misreads(prompt_ids, isinstance(body["prompt"], str))
         length = len(prompt_ids) if self._folder else _estimate_tokens(prompt)
         room = (self.context_length or 1 << 30) - length
         limit = f"This model's maximum context length is {self.context_length} tokens."

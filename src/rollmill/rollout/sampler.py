@@ -4,11 +4,13 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from rollmill.core.config import Config
 from rollmill.core.config.stages import Stage
+from rollmill.core.errors import InfrastructureError, TaskFault
 from rollmill.core.generation import Completion, Episode, Request
 from rollmill.core.progress import share_reply
 from rollmill.core.records import Prompt, Sample
@@ -138,14 +140,15 @@ class Sampler:
         try:
             engine, turns = await asyncio.shield(self._started)
             asked_at = time.time()
-            if self._stage.many_turn:
-                async with turns:
-                    rows.append(await self._episode(task, first, engine))
-            else:
-                request = Request(
-                    first.prompt.text, first.sampling, first.seed, len(batch), first.prompt.messages
-                )
-                rows += await engine.complete(request)
+            with _naming(task):
+                if self._stage.many_turn:
+                    async with turns:
+                        rows.append(await self._episode(task, first, engine))
+                else:
+                    request = Request(
+                        first.prompt.text, first.sampling, first.seed, len(batch), first.prompt.messages
+                    )
+                    rows += await engine.complete(request)
         finally:
             self._count_wanted(-1)
         self.counts.update(drawn=len(rows))
@@ -180,6 +183,17 @@ class Sampler:
     def _count_wanted(self, change: int) -> None:
         self._episodes_wanted += change * self._stage.many_turn
         self._engine.count_requests(change * (not self._stage.many_turn))
+
+
+@contextmanager
+def _naming(task: Task) -> Iterator[None]:
+    """What stops a job may still be one task's doing. A task's own fault is listed under its id anyway."""
+    try:
+        yield
+    except InfrastructureError as error:
+        if not isinstance(error, TaskFault):
+            error.args = (f"At task '{task.task_id}': {error}",)
+        raise
 
 
 def _runs(missing: Sequence[WantedSample]) -> Iterator[list[WantedSample]]:

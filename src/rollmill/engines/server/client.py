@@ -5,32 +5,25 @@ each request to what its server takes. The client of a chat API builds on this o
 import asyncio
 import time
 from bisect import bisect_left
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import msgspec
 
+from rollmill.core.choices import read_choice
 from rollmill.core.config.models import Model
 from rollmill.core.errors import ConfigError, InfrastructureError, RefusedPromptError, suggest
-from rollmill.core.generation import Completion, FinishReason, Request, Sampling
+from rollmill.core.generation import Completion, Request
 from rollmill.core.progress import say
 from rollmill.engines.availability import api_key
+from rollmill.engines.server.answers import Answer, read_answer
 from rollmill.engines.server.dispatch import Dispatcher
-from rollmill.engines.server.transport import (
-    Blank,
-    Busy,
-    Fault,
-    Refusal,
-    Server,
-    allow_connections,
-    expected,
-    parsed,
-    pause_s,
-)
-from rollmill.prompts.renderer import Renderer
+from rollmill.engines.server.prompt_check import PromptCheck
+from rollmill.engines.server.refusals import BAD_REQUEST, Refusal
+from rollmill.engines.server.transport import Blank, Busy, Fault, Server, allow_connections, parsed, pause_s
 
 # A server fills any field that a request leaves out from the model's own generation config.
 _NEUTRAL = {
@@ -44,38 +37,15 @@ _NEUTRAL = {
     "spaces_between_special_tokens": False,
     "return_token_ids": True,
 }
-_FINISH_REASONS: dict[str | None, FinishReason] = {"stop": "stop", "eos_token": "stop", "length": "length"}
 USUAL_SLOTS = 256  # vLLM's, which does not say how many it has
 REQUESTS_PER_SLOT = 1.5  # so that one always waits
 FIRST_CONTACT_S, BRIEF_PATIENCE_S = 15.0, 10.0
 BLANKS_TO_BELIEVE = 3
-ONE_TOKEN = Sampling(temperature=0, max_tokens=1)
+CHARACTERS_PER_ID = 4  # by which a prompt of token ids is given a size
 MOST_STOPS = 4  # that vLLM and OpenAI take in a request
 
 Decode = Callable[[Sequence[int]], str]
-
-
-class _Logprobs(msgspec.Struct, gc=False):
-    token_logprobs: list[float | None] | None = None
-
-
-class _Choice(msgspec.Struct, gc=False):
-    text: str
-    index: int = 0
-    finish_reason: str | None = None
-    token_ids: list[int] | None = None
-    logprobs: _Logprobs | None = None
-
-
-class Usage(msgspec.Struct, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    total_tokens: int | None = None
-
-
-class _Answer(msgspec.Struct, gc=False):
-    choices: list[_Choice]
-    usage: Usage | None = None
+Read = Callable[[bytes], Answer]
 
 
 class _Tokens(msgspec.Struct):
@@ -113,7 +83,7 @@ class Capacity:
     most_n: int | None = None
 
 
-# By a card's `owned_by`. vLLM has no such route.
+# By a card's `owned_by`. vLLM has no such route. These two also ignore `add_special_tokens`.
 SETTINGS_ROUTES = {"llamacpp": "/props", "sglang": "/get_server_info"}
 
 
@@ -132,48 +102,6 @@ def request_body(request: Request, served_name: str, *, logprobs: bool) -> dict[
         "logprobs": 0 if logprobs else None,
         **_NEUTRAL,
     }
-
-
-def read_completions(content: bytes, n: int, *, trust_blanks: bool = False) -> list[Completion]:
-    answer = expected(content, _Answer, "completions")
-    if len(answer.choices) != n:
-        raise Fault(f"sent {len(answer.choices)} choices for a request of {n}")
-    completions = []
-    for choice in sorted(answer.choices, key=lambda choice: choice.index):
-        if choice.finish_reason not in _FINISH_REASONS:
-            raise Fault(f"ended a reply with the finish reason {choice.finish_reason!r}")
-        if not choice.text:
-            counted = _tokens_counted(choice, answer)
-            if counted == 0:
-                raise Fault("sent a reply with no text and no tokens")
-            if counted is None and not trust_blanks:
-                raise Blank("sent a reply with no text")
-        completions.append(
-            Completion(
-                text=choice.text,
-                finish_reason=_FINISH_REASONS[choice.finish_reason],
-                token_ids=choice.token_ids,
-                logprobs=_aligned_logprobs(choice),
-                prompt_tokens=answer.usage.prompt_tokens if answer.usage else None,
-            )
-        )
-    return completions
-
-
-def _tokens_counted(choice: _Choice, answer: _Answer) -> int | None:
-    """A model that ends its turn at once has still sampled a token."""
-    if choice.token_ids is not None:
-        return len(choice.token_ids)
-    total = answer.usage.completion_tokens if answer.usage else None
-    return total if total == 0 or len(answer.choices) == 1 else None
-
-
-def _aligned_logprobs(choice: _Choice) -> list[float] | None:
-    """One for each token id, or none at all."""
-    given = choice.logprobs.token_logprobs if choice.logprobs else None
-    if given is None or choice.token_ids is None or len(given) != len(choice.token_ids) or None in given:
-        return None
-    return given  # type: ignore[return-value]
 
 
 def read_tokens(content: bytes) -> list[int] | None:
@@ -203,6 +131,7 @@ async def open_server(model: Model, folder: str | None = None) -> AsyncIterator[
     """`folder` holds the tokenizer, if there is one."""
     async with aclosing(client_for(model, folder)) as client:
         await client.make_contact()
+        await client.expect_bos()
         yield client
 
 
@@ -217,11 +146,16 @@ async def ask_context_length(model: Model) -> int | None:
 
 
 class Client:
+    _LEAST_TOKENS = 1  # that a request may ask for
+
     def __init__(self, model: Model, name: str, dispatcher: Dispatcher, folder: str | None) -> None:
         self.context_length = model.context_length  # until the servers state theirs
-        self._model, self._name, self._folder = model, name, folder
+        self._model, self._name = model, name
         self._dispatcher, self._servers = dispatcher, dispatcher.router.servers
         self._most_n: int | None = None  # that a request may ask for
+        self._check = PromptCheck(model, folder, self._count_prompt)
+        self._may_add_bos: list[Server] = []
+        self._unknown_reasons: set[str] = set()
         self.fit_to(USUAL_SLOTS * len(self._servers))
 
     def fit_to(self, slots: int) -> None:
@@ -235,26 +169,70 @@ class Client:
     async def complete(self, request: Request) -> list[Completion]:
         if request.n > 1 and not request.sampling.temperature:  # vLLM refuses to repeat a greedy reply
             return await self.complete(replace(request, n=1)) * request.n
-        return await self._draw(request)
+        replies = await self._draw_first(request)
+        if len(replies) == request.n:
+            return replies
+        most = self._most_n if self._most_n and self._most_n < request.n else 1
+        async with asyncio.TaskGroup() as group:
+            parts = [
+                group.create_task(
+                    self._try(replace(request, seed=request.seed + at, n=min(most, request.n - at)))
+                )
+                for at in range(len(replies), request.n, most)
+            ]
+        for part in parts:
+            if isinstance(result := part.result(), Exception):
+                raise result
+            replies += result
+        return replies
 
-    async def _draw(self, request: Request) -> list[Completion]:
-        while True:
-            if (most := self._most_n) and request.n > most:
-                return await self._in_parts(request, most)
-            async with self._turns:
-                if request.n > (self._most_n or request.n):  # learnt while this waited
-                    continue
-                server, answer = await self._ask(request)
-                if isinstance(answer, Refusal) and answer.prompt_may_fit:
-                    server, answer = await self._ask_for_what_fits(request, answer)
-            if not isinstance(answer, Refusal):
-                stops = request.sampling.stop[MOST_STOPS:]
-                return [cut_at_stops(each, stops, self._decode) for each in answer] if stops else answer
-            if answer.overflows:
-                return [Completion(text="", finish_reason="context")] * request.n
-            if request.n == 1 or not (answer.blames_n or answer.crowded):
-                raise await self._explain(server, answer)
-            self._most_n = min(self._most_n or request.n, (request.n + 1) // 2)
+    async def _try(self, request: Request) -> list[Completion] | Exception:
+        """One sample's failure must not cancel its neighbours, which may be paid for."""
+        try:
+            return await self.complete(request)
+        except Exception as error:
+            return error
+
+    async def _draw_first(self, request: Request) -> list[Completion]:
+        """As many of the request's first completions as one exchange gives, which may be none of a group."""
+        async with self._turns:
+            if request.n > (self._most_n or request.n):
+                return []
+            server, answer = await self._settle(request)
+            if request.n > 1 and isinstance(refusal := answer, Refusal):
+                if refusal.blames_n or refusal.crowded:
+                    self._limit_n((request.n + 1) // 2)
+                    return []
+                if refusal.is_broken_call or refusal.is_cut_off:  # which may be so of only one sample
+                    return []
+                if refusal.status in BAD_REQUEST and not refusal.lacks_credit:
+                    server, answer = await self._settle(replace(request, n=1))
+        if isinstance(answer, Refusal):
+            raise await self._explain(server, answer)
+        if len(answer) < request.n:
+            self._limit_n(len(answer))
+        return answer
+
+    def _limit_n(self, most: int) -> None:
+        self._most_n = min(self._most_n or most, most)
+
+    async def _settle(self, request: Request) -> tuple[Server, list[Completion] | Refusal]:
+        """Completions to the very prompt, or the outcomes that an error stands for."""
+        sent = self._check.as_sent(request)
+        server, answer = await self._ask(sent)
+        if isinstance(answer, Refusal) and answer.prompt_may_fit:
+            server, answer = await self._ask_for_what_fits(sent, server, answer)
+        if isinstance(answer, Refusal):
+            return server, _outcomes(answer, request) or answer
+        if not await self._check.passes(server, sent, self._size(sent), answer):
+            return await self._settle(request)
+        for reason in answer.unknown_reasons - self._unknown_reasons:
+            say(f"Warning: replies with the unknown finish reason {reason!r:.60} count as cut off.")
+        self._unknown_reasons |= answer.unknown_reasons
+        if self._model.is_chat or not (stops := request.sampling.stop[MOST_STOPS:]):
+            return server, answer.completions
+        decode = self._check.renderer.decode if self._check.renderer else None
+        return server, [cut_at_stops(each, stops, decode) for each in answer.completions]
 
     async def tokenize(self, body: dict[str, Any]) -> list[int] | None:
         named = {"model": self._name, **body}
@@ -280,6 +258,10 @@ class Client:
         raise InfrastructureError(
             f"{'; '.join(problems)}. Start the server or correct `url`, then run again."
         )
+
+    async def expect_bos(self) -> None:
+        for server in self._may_add_bos:
+            await self._check.expect_bos(server)
 
     async def survey(self) -> list[str]:
         """Learns the servers' slots and context. Returns the trouble with each that is not up."""
@@ -323,48 +305,73 @@ class Client:
         card = next((card for card in cards if card.id == self._name), cards[0])
         capacity = Capacity()
         if route := SETTINGS_ROUTES.get(card.owned_by or ""):
+            self._may_add_bos.append(server)
             with suppress(Fault):
                 capacity = read_capacity(await self._get(server, route))
         return replace(capacity, context_length=capacity.context_length or card.max_model_len)
 
-    async def _in_parts(self, request: Request, most: int) -> list[Completion]:
-        parts = [
-            self.complete(replace(request, seed=request.seed + first, n=min(most, request.n - first)))
-            for first in range(0, request.n, most)
-        ]
-        return [completion for part in await asyncio.gather(*parts) for completion in part]
+    def _size(self, request: Request) -> int:
+        """Of its prompt, in characters."""
+        return len(request.prompt) * (1 if isinstance(request.prompt, str) else CHARACTERS_PER_ID)
 
-    async def _ask(self, request: Request) -> tuple[Server, list[Completion] | Refusal]:
-        body = request_body(request, self._name, logprobs=self._model.logprobs)
-        post = partial(self._dispatcher.post, "/v1/completions", body, request.prompt)
+    async def _ask(self, request: Request, only: Server | None = None) -> tuple[Server, Answer | Refusal]:
+        read = partial(read_answer, request=request, is_chat=self._model.is_chat)
         for _ in range(BLANKS_TO_BELIEVE - 1):
             with suppress(Blank):
-                return await post(partial(read_completions, n=request.n))
-        return await post(partial(read_completions, n=request.n, trust_blanks=True))
+                return await self._post(request, read, only)
+        return await self._post(request, partial(read, trust_blanks=True), only)
+
+    async def _post(
+        self, request: Request, read: Read, only: Server | None
+    ) -> tuple[Server, Answer | Refusal]:
+        body = request_body(request, self._name, logprobs=self._model.logprobs)
+        post = partial(self._dispatcher.post, "/v1/completions", prompt=request.prompt, read=read, only=only)
+        server, answer = await post(body)
+        if isinstance(answer, Refusal) and answer.has_nan:
+            return await post(body | {"logprobs": None})
+        return server, answer
+
+    async def _ask_briefly(self, server: Server, request: Request) -> Answer | Refusal:
+        return (await self._ask(shortened(replace(request, n=1), self._LEAST_TOKENS), server))[1]
+
+    async def _count_prompt(self, server: Server, request: Request) -> int | None:
+        answer = await self._ask_briefly(server, request)
+        return None if isinstance(answer, Refusal) else answer.usage.input
 
     async def _ask_for_what_fits(
-        self, request: Request, refusal: Refusal
-    ) -> tuple[Server, list[Completion] | Refusal]:
+        self, request: Request, server: Server, refusal: Refusal
+    ) -> tuple[Server, Answer | Refusal]:
         """For a server that wants room for all of `max_tokens`. Some take `null` for 16, so it is counted."""
-        server, answer = await self._ask(Request(request.prompt, ONE_TOKEN, 0))
-        if isinstance(answer, Refusal):
-            return server, answer
-        limit, used = refusal.context_length or self.context_length, answer[0].prompt_tokens
         allowed = request.sampling.max_tokens
-        sizes = [limit - used, limit - used - 1] if limit and used else []  # SGLang keeps one token spare
-        for size in [*sizes, *(allowed >> halvings for halvings in range(1, allowed.bit_length()))]:
-            if 0 < size < allowed:
-                allowed = size
-                server, answer = await self._ask(shortened(request, allowed))
-                if not (isinstance(answer, Refusal) and answer.prompt_may_fit):
-                    return server, answer
+        async with aclosing(self._rooms(request, server, refusal)) as rooms:
+            async for room in rooms:
+                if 0 < room < allowed:
+                    allowed = room
+                    server, answer = await self._ask(shortened(request, allowed))
+                    if not (isinstance(answer, Refusal) and answer.prompt_may_fit):
+                        return server, answer
         return server, refusal
 
-    @cached_property
-    def _decode(self) -> Decode | None:
-        return Renderer(self._model, self._folder).decode if self._folder else None
+    async def _rooms(self, request: Request, server: Server, refusal: Refusal) -> AsyncGenerator[int, None]:
+        """Guesses at the longest reply that fits: by the refusal's numbers, by a count, and by halving."""
+        wanted = request.sampling.max_tokens
+        yield refusal.room_left(wanted)
+        answer = await self._ask_briefly(server, request)
+        if isinstance(answer, Refusal) and answer.overflows:
+            return
+        limit = refusal.context_length or self.context_length
+        if limit and isinstance(answer, Answer) and (used := answer.usage.input):
+            yield limit - used
+            yield limit - used - 1  # SGLang keeps one token spare
+        for halvings in range(1, wanted.bit_length()):
+            yield wanted >> halvings
 
     async def _explain(self, server: Server, refusal: Refusal) -> InfrastructureError:
+        if refusal.lacks_credit:
+            return InfrastructureError(
+                f"{server.url} {refusal}. The account has no credit left. Every reply is kept: add some, "
+                "and run again."
+            )
         hint = ""
         if refusal.status in (401, 403):
             variable = self._model.api_key_env
@@ -374,8 +381,21 @@ class Client:
             with suppress(Fault):
                 if (names := await self.served_names(server)) and self._name not in names:
                     hint = f" Correct `served_name`. {suggest(self._name, names[:20])}"
-        kind = RefusedPromptError if refusal.status in (400, 413, 422, 451) else InfrastructureError
+        kind = RefusedPromptError if refusal.status in (*BAD_REQUEST, 451) else InfrastructureError
         return kind(f"{server.url} {refusal}.{hint}")
+
+
+def _outcomes(refusal: Refusal, request: Request) -> list[Completion]:
+    """Empty unless the error tells of the prompt, or of what the model wrote for a single sample."""
+    if refusal.is_filtered:
+        return [Completion(text="", finish_reason="content_filter", completion_tokens=0)] * request.n
+    if refusal.overflows:
+        return [Completion(text="", finish_reason="context")] * request.n
+    if request.n == 1 and refusal.is_cut_off:
+        return [Completion(text="", finish_reason="length", completion_tokens=request.sampling.max_tokens)]
+    if request.n == 1 and refusal.is_broken_call:
+        return [Completion(text=read_choice({"finish_reason": "tool_use_failed"}).text, finish_reason="stop")]
+    return []
 
 
 def shortened(request: Request, max_tokens: int) -> Request:

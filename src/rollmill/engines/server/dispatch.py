@@ -14,14 +14,15 @@ from rollmill.core.errors import InfrastructureError, RefusedPromptError
 from rollmill.core.progress import REPORT_EVERY_S, say
 from rollmill.engines.protocol import see_through
 from rollmill.engines.server.pace import Permit
+from rollmill.engines.server.refusals import Refusal
 from rollmill.engines.server.transport import (
     Blank,
     Busy,
     Fault,
-    Refusal,
     Server,
     Silent,
     Transport,
+    Unusable,
     pause_s,
     proxy_for,
 )
@@ -82,14 +83,19 @@ class Dispatcher:
         self._quiet_until = 0.0
 
     async def post(
-        self, route: str, body: dict[str, Any], prompt: str | list[int], read: Callable[[bytes], T]
+        self,
+        route: str,
+        body: dict[str, Any],
+        prompt: str | list[int],
+        read: Callable[[bytes], T],
+        only: Server | None = None,
     ) -> tuple[Server, T | Refusal]:
         """A busy or slow server costs a request none of its `retries`, as long as it serves."""
         content = msgspec.json.encode(body)
         tried: list[Server] = []
         stretch, may_stretch, asked_at = self._stretch, True, time.monotonic()
         while True:
-            server = self.router.choose(prompt, tried)
+            server = only or self.router.choose(prompt, tried)
             try:
                 answer = await self._send_in_turn(server, route, content, stretch)
                 if answer is None:
@@ -185,7 +191,8 @@ class Dispatcher:
     async def _pause_or_give_up(self, fault: Fault, tried: list[Server], asked_at: float) -> None:
         self.check_running()
         if len(tried) > self._model.retries:
-            if isinstance(fault, Busy) and fault.refusal.status == 500 and tried[-1].answered_at > asked_at:
+            is_own = isinstance(fault, Unusable) or (isinstance(fault, Busy) and fault.refusal.status == 500)
+            if is_own and tried[-1].answered_at > asked_at:
                 raise RefusedPromptError(
                     f"{tried[-1].url} {fault}. Gave up after {len(tried)} attempt(s), while it served others."
                 ) from None

@@ -16,6 +16,7 @@ import msgspec
 
 from rollmill.core.config.models import Model, Price
 from rollmill.core.errors import InfrastructureError, RollmillError
+from rollmill.engines.server.answers import Usage
 from rollmill.store.locks import is_locked, locked
 
 LOOK_EVERY_S = 0.2  # at what other jobs hold
@@ -30,6 +31,8 @@ class Account:
     requests: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: int = 0  # these two are among the input tokens
+    cache_written_tokens: int = 0
     uncounted: int = 0  # requests whose tokens were estimated from their text
     most_input: int = 0  # of one request
     most_output: int = 0
@@ -41,7 +44,7 @@ class Account:
     next_request_at: float = 0.0
 
     def cost(self, price: Price) -> float:
-        return price.of(self.input_tokens, self.output_tokens)
+        return price.of(self.input_tokens, self.output_tokens, self.cached_tokens, self.cache_written_tokens)
 
 
 def account_file(spending: Path, fingerprint: str) -> Path:
@@ -90,7 +93,8 @@ class Claim:
         """What it may cost. Only replies show whether `max_tokens` holds, and the doubt shrinks with each."""
         known = max(self.max_tokens, account.longest_reply * (MARGIN if account.overran else 1))
         doubt = LONGEST_THOUGHT // (1 + account.replies) ** (1 if account.overran else 2)
-        return price.of(self.input_tokens, self.replies * (known + doubt))
+        written = self.input_tokens if account.cache_written_tokens else 0
+        return price.of(self.input_tokens, self.replies * (known + doubt), 0, written)
 
 
 @contextmanager
@@ -132,12 +136,15 @@ class Meter:
             with editing(self._path) as account:
                 self._publish(account, price)
 
-    def charge(self, claim: Claim, input_tokens: int, output_tokens: int, *, counted: bool) -> None:
+    def charge(self, claim: Claim, usage: Usage, *, counted: bool) -> None:
+        input_tokens, output_tokens = usage.input or 0, usage.output or 0
         with editing(self._path) as account:
             account.requests += 1
             account.uncounted += not counted
             account.input_tokens += input_tokens
             account.output_tokens += output_tokens
+            account.cached_tokens += usage.cached
+            account.cache_written_tokens += usage.cache_written
             account.most_input = max(account.most_input, input_tokens)
             account.most_output = max(account.most_output, output_tokens)
             account.replies += claim.replies

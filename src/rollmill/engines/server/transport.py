@@ -16,6 +16,7 @@ import aiohttp
 import msgspec
 
 from rollmill.engines.server.pace import Pace
+from rollmill.engines.server.refusals import Refusal
 
 Shape = TypeVar("Shape")
 
@@ -24,25 +25,7 @@ KEEPALIVE_S = 4  # vLLM closes a connection after 5 idle seconds
 SPARE_FILES = 512
 LONGEST_WAIT_S = 120.0
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 30.0
-_OVERFLOW = re.compile(
-    "|".join(
-        [
-            "context (length|size|window)",  # vLLM, SGLang and llama.cpp
-            "maximum model length",  # vLLM's engine
-            r"maximum allowed length \(\d+ tokens",  # SGLang's scheduler
-            "max_tokens must be at least 1",  # vLLM, when a prompt fills the context exactly
-            "prompt is too long|input token count.* exceeds|maximum prompt length",  # hosted models
-        ]
-    ),
-    re.IGNORECASE,
-)
-_BLAMES_REPLY = re.compile(r"(in|for) the completion|'max_tokens'.* is too large|[1-9]\d* output tokens")
-_CONTEXT_LENGTH = re.compile(r"context length (?:is|of)(?: only)? (\d+)")
-_BLAMES_N = re.compile(r"(?<![\w\\])n\b|n_cmpl|number of slots")
-# llama.cpp's slots share one context, which the samples in flight can fill between them.
-_CROWDED = "Context size has been exceeded"
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
-MESSAGE_CHARACTERS = 400
 
 
 @dataclass(eq=False, slots=True)
@@ -82,60 +65,12 @@ def proxy_for(url: str) -> str | None:
     return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
 
-@dataclass(frozen=True)
-class Refusal:
-    """An answer that reports an error."""
-
-    status: int
-    message: str
-    param: object = None
-    code: object = None
-
-    @classmethod
-    def read(cls, status: int, content: bytes) -> "Refusal":
-        text, param, code = content.decode(errors="replace"), None, None
-        error = parsed(content, object)
-        if isinstance(error, dict):
-            error = error.get("error") or error.get("detail") or error
-        if isinstance(error, dict):
-            param, code, error = error.get("param"), error.get("code"), error.get("message")
-        if status == 200 and isinstance(code, int) and 400 <= code < 600:
-            status = code
-        return cls(status, error if isinstance(error, str) else text, param, code)
-
-    @property
-    def overflows(self) -> bool:
-        blames_length = (
-            self.param == "input_tokens"
-            or self.code == "context_length_exceeded"
-            or _OVERFLOW.search(self.message)
-        )
-        return self.status in (400, 413, 422) and bool(blames_length) and not self.crowded
-
-    @property
-    def crowded(self) -> bool:
-        return _CROWDED in self.message
-
-    @property
-    def blames_n(self) -> bool:
-        return self.status in (400, 422) and (self.param == "n" or bool(_BLAMES_N.search(self.message)))
-
-    @property
-    def context_length(self) -> int | None:
-        return int(found[1]) if (found := _CONTEXT_LENGTH.search(self.message)) else None
-
-    @property
-    def prompt_may_fit(self) -> bool:
-        """SGLang and older vLLMs refuse a prompt that leaves less than `max_tokens` of room."""
-        return self.overflows and bool(_BLAMES_REPLY.search(self.message))
-
-    def __str__(self) -> str:
-        words = "".join(c if c.isprintable() else " " for c in self.message[:MESSAGE_CHARACTERS]).split()
-        return f"answered {self.status}: {' '.join(words).rstrip('.') or 'no reason given'}"
-
-
 class Fault(Exception):
     """A failure that another attempt may not meet. Its text follows the server's URL in a sentence."""
+
+
+class Unusable(Fault):
+    """An answer that came whole, but holds no completions."""
 
 
 class Blank(Fault):
@@ -207,7 +142,7 @@ class Transport:
             return content
         refusal = Refusal.read(response.status, content)
         refusal = replace(refusal, message=self._hide_key(refusal.message))
-        if refusal.status in (200, 408, 429) or (refusal.status >= 500 and refusal.status != 501):
+        if refusal.may_pass:
             raise Busy(refusal, response.headers.get("Retry-After", ""))
         return refusal
 
@@ -222,13 +157,6 @@ def parsed(content: bytes, shape: type[Shape]) -> Shape | None:
         return msgspec.json.decode(content, type=shape)
     except _UNREADABLE:
         return None
-
-
-def expected(content: bytes | str, shape: type[Shape], what: str) -> Shape:
-    try:
-        return msgspec.json.decode(content, type=shape)
-    except _UNREADABLE as error:
-        raise Fault(f"sent something other than {what} ({error})") from None
 
 
 class _Envelope(msgspec.Struct):

@@ -52,7 +52,7 @@ def write_exports(config: Config, tree: RolloutSet) -> None:
             say(f"Stage '{stage.name}' mixes temperatures, so its groups are not exported.")
     models = {
         stage.name: {
-            "name": config.models[stage.model].model or config.models[stage.model].served_name,
+            "name": config.models[stage.model].served_name or config.models[stage.model].model,
             "fingerprint": model_files(config, tree.round, stage.name).fingerprint,
         }
         for stage in config.stages

@@ -16,7 +16,8 @@ from rollmill.cli.app import app
 from rollmill.core.errors import ConfigError, UserCodeError
 from rollmill.environments.toolbox import Toolbox, specs_of
 from rollmill.exports.check import TRAINERS, check_export
-from rollmill.prompts.replies import ToolCall, open_thought
+from rollmill.prompts.calls import ToolCall
+from rollmill.prompts.replies import open_thought
 from rollmill.training.examples import Encoder
 from support.cast import fenced
 from support.chat_server import ChatServer
@@ -185,7 +186,7 @@ def test_a_call_that_was_cut_off_is_not_run(tmp_path, template):
 
 
 @pytest.mark.parametrize(
-    ("template", "complaint"), [("smollm2", "does not show"), ("glm4moe", "cannot parse")]
+    ("template", "complaint"), [("smollm2", "does not show"), ("lfm2", "how the model writes")]
 )
 def test_a_template_whose_calls_cannot_be_read_is_refused_before_the_run(
     tmp_path, server, monkeypatch, template, complaint
@@ -298,6 +299,21 @@ def test_editing_a_tool_samples_again_and_editing_the_score_does_not(tmp_path):
             project.grow()
             drawn.append(server.generations)
     assert drawn == [3, 3, 6]
+
+
+def test_a_stored_episode_that_took_a_call_for_its_answer_is_played_again(tmp_path, monkeypatch):
+    tokenizer = tokenizer_for(tmp_path / "tokenizer", "qwen2_5")
+    script = ['```json\n{"name": "price", "arguments": {"item": "gear"}}\n```', said("assistant", "204")]
+    with ScriptedServer(Actor(tokenizer, script, sometimes_wrong=False), tokenizer=tokenizer) as server:
+        project, drawn = shop(tmp_path, server, tokenizer, k=1), []
+        with monkeypatch.context() as former:
+            former.setattr("rollmill.prompts.replies.Reply.tries_a_call", False)
+            project.grow()
+        for _ in range(2):
+            shutil.rmtree(project.results / "round0")
+            project.grow()
+            drawn.append(server.generations)
+    assert drawn == [3, 3] and turns_of(project)[1]["content"] == "17 coins"
 
 
 def test_a_teacher_behind_a_chat_api_calls_tools_and_its_reasoning_is_taught(tmp_path):

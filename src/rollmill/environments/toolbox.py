@@ -23,7 +23,8 @@ from rollmill.core.errors import RollmillError, UserCodeError, suggest
 from rollmill.core.generation import Mistake
 from rollmill.core.ids import file_digest
 from rollmill.environments.user_code import PACKAGE, describe
-from rollmill.prompts.replies import ToolCall
+from rollmill.prompts.calls import ToolCall, Untyped
+from rollmill.prompts.literals import whole_literal
 from rollmill.prompts.tools import served_tool
 
 Tool = Callable[..., Any]
@@ -89,7 +90,7 @@ class Toolbox:
         )
 
     def typed(self, call: ToolCall) -> ToolCall:
-        """In XML every argument is text. Here each has its parameter's type, if the call fits its tool."""
+        """Here each argument has its parameter's type, if the call fits its tool."""
         with suppress(KeyError, ValueError):
             return ToolCall(call.name, to_jsonable_python(_checked(self._tools[call.name], call.arguments)))
         return call
@@ -143,15 +144,30 @@ def _checked(tool: Tool, arguments: dict[str, Any]) -> dict[str, Any]:
         for name, each in parameters.items()
     }
     model = pydantic.create_model("arguments", __config__=_SETTINGS, **fields)
-    given = dict(arguments)
-    try:
-        checked = model.model_validate(given)
-    except pydantic.ValidationError as error:  # in XML, a list or an object is only text
-        for name in {str(each["loc"][0]) for each in error.errors()} & given.keys():
-            with suppress(ValueError, TypeError, RecursionError):
-                given[name] = json.loads(given[name])
-        checked = model.model_validate(given)
+    given = {
+        name: _meant(value, hints[name]) if name in parameters and isinstance(value, str) else value
+        for name, value in arguments.items()
+    }
+    checked = model.model_validate(given)
     return {name: getattr(checked, f"field_{name}") for name in given}
+
+
+def _meant(text: str, hint: Any) -> object:
+    """The list, number or None that this text spells, if the type takes one.
+
+    A quoted string stays text wherever the type takes text.
+    """
+    check = pydantic.TypeAdapter(tuple[hint], config=_SETTINGS).validate_python
+    fits = False
+    with suppress(ValueError):
+        (checked,), fits = check([str(text)]), True
+        if not (isinstance(text, Untyped) and isinstance(checked, str)):
+            return str(text)
+    with suppress(ValueError):
+        value = whole_literal(text) if fits or text.strip() else None
+        if not isinstance(check([value])[0], str):
+            return value
+    return str(text)
 
 
 def _in_a_thread(tool: Tool, arguments: dict[str, Any]) -> "asyncio.Future[object]":

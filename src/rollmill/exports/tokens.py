@@ -37,6 +37,8 @@ def prompt_and_replies(
             text, ending = reply[0]["content"], end_of_turn(renderer)
         else:
             text, ending = renderer.continuation(prompt, reply, tools), []
+            if not renderer.reply_ending:
+                ending = renderer.turn_opener(reply[-1], tools) or end_of_turn(renderer)
         whole, start = renderer.encode(prompt_text + text), len(prompt_ids)
         # Encoded alone, a reply gets a leading space from some tokenizers; in context, it may merge with
         # the prompt's last token.

@@ -137,6 +137,7 @@ PINNED_DATE = datetime(2024, 7, 26)
 _REPLY_MARK = "\ue000reply\ue000"
 _RESULT_MARK = "rollmill0result"  # plain, since a template may print it as JSON
 _OPEN_TAG = re.compile(r"<[^<>]*\Z")
+_LAST_TAGS = re.compile(r"(?:(<[^<>]+>)\s*)?(<[^<>]+>)\Z")
 _LONGEST_CLOSER_TOKENS = 32
 
 
@@ -260,31 +261,44 @@ class Renderer:
         reply_ids: Sequence[int],
         new_messages: Sequence[Json],
         tools: Sequence[Json] | None = None,
+        *,
+        has_end_token: bool = False,
     ) -> list[int] | None:
         """The ids that lead from a sampled reply to the next generation prompt.
 
         `history` ends with the assistant's text that was sampled as `reply_ids`. A reply that did not
         close its turn is closed. None where the template rewrites earlier turns and cannot be extended.
         """
-        *earlier, reply = history
-        prompt = self.render(earlier, tools)
-        whole = self.render([*history, *new_messages], tools)
-        if reply.get("tool_calls"):
-            return (
-                self._bridge_after_calls(history, reply_ids, new_messages, tools)
-                if whole.startswith(prompt)
-                else None
-            )
-        marked = self.render([*earlier, {"role": "assistant", "content": _REPLY_MARK}, *new_messages], tools)
-        _, found, tail = marked.partition(_REPLY_MARK)
-        if not (found and whole.startswith(prompt) and whole.endswith(tail)):
-            return None
-        # Many templates trim a reply. That alone is no reason to give up the sampled tokens.
-        shown = whole[len(prompt) : len(whole) - len(tail)]
-        if shown.strip() != reply["content"].strip() or reasoning_of(reply):
+        find = self._after_calls if history[-1].get("tool_calls") else self._after_text
+        prompt, whole = self.render(history[:-1], tools), self.render([*history, *new_messages], tools)
+        if (
+            not whole.startswith(prompt)
+            or (tail := find(history, new_messages, tools, prompt, whole)) is None
+        ):
             return None
         ids = self.encode(tail)
-        return ids[self._sampled_closer_length(reply_ids, ids) :]
+        if (written := self._sampled_closer_length(reply_ids, ids)) or not has_end_token:
+            return ids[written:]
+        # The model chose another end token, as Llama 3.1 ends a call with <|eom_id|>. That may stand for the
+        # template's own, but not for a token that opens the next turn.
+        closer = self.encode(self.reply_ending)
+        return ids[len(closer) :] if closer and ids[: len(closer)] == closer else None
+
+    def ends_beyond(self, ids: Sequence[int], text: str) -> bool:
+        """Whether a reply's ids end with a special token that its text leaves out."""
+        return bool(ids) and ids[-1] in self._added_ids and not text.rstrip().endswith(self.decode(ids[-1:]))
+
+    def turn_opener(self, reply: Json, tools: Sequence[Json] | None) -> list[int]:
+        """Where no token closes a turn, as in GLM's template, a model stops by opening the next one."""
+        asked = {"role": "user", "content": "?"}
+        if calls := reply.get("tool_calls"):
+            result = {"role": "tool", "tool_call_id": calls[0].get("id"), "content": "?"}
+            closed = self.render([asked, reply], tools, add_generation_prompt=False)
+            following = self.render([asked, reply, result], tools).partition(closed)[2]
+        else:
+            marked = {"role": "assistant", "content": _REPLY_MARK}
+            following = self.render([asked, marked, asked], tools).partition(_REPLY_MARK)[2]
+        return [token for token in self.encode(following)[:1] if token in self._added_ids]
 
     @cached_property
     def reply_ending(self) -> str:
@@ -303,22 +317,40 @@ class Renderer:
         except InputError:
             return False
 
-    def _bridge_after_calls(
+    def _after_text(
         self,
         history: Sequence[Json],
-        reply_ids: Sequence[int],
-        results: Sequence[Json],
+        new: Sequence[Json],
         tools: Sequence[Json] | None,
-    ) -> list[int] | None:
-        """The template may space a call otherwise than the model, so only what follows it is taken."""
-        closer = re.search(r"<[^<>]+>\Z", self.continuation(history[:-1], history[-1:], tools))
-        marked = self.render([*history, {**results[0], "content": _RESULT_MARK}], tools)
-        start = marked.rfind(closer[0], 0, marked.rfind(_RESULT_MARK)) if closer else -1
-        whole = self.render([*history, *results], tools)
-        if start < len(self.render(history[:-1], tools)) or whole[:start] != marked[:start]:
+        prompt: str,
+        whole: str,
+    ) -> str | None:
+        *earlier, reply = history
+        marked = self.render([*earlier, {"role": "assistant", "content": _REPLY_MARK}, *new], tools)
+        _, found, tail = marked.partition(_REPLY_MARK)
+        if not (found and whole.endswith(tail)) or reasoning_of(reply):
             return None
-        ids = self.encode(whole[start:])
-        return ids[self._sampled_closer_length(reply_ids, ids) :]
+        # Many templates trim a reply. That alone is no reason to give up the sampled tokens.
+        return (
+            tail if whole[len(prompt) : len(whole) - len(tail)].strip() == reply["content"].strip() else None
+        )
+
+    def _after_calls(
+        self,
+        history: Sequence[Json],
+        new: Sequence[Json],
+        tools: Sequence[Json] | None,
+        prompt: str,
+        whole: str,
+    ) -> str | None:
+        """The template may space a call otherwise than the model, so only its last tag and the rest count."""
+        marked = self.render([*history, {**new[0], "content": _RESULT_MARK}], tools)
+        # Some templates end a conversation with another token than they end a turn with.
+        closers = _LAST_TAGS.search(self.continuation(history[:-1], history[-1:], tools))
+        for closer in filter(None, reversed(closers.groups() if closers else ())):
+            if (start := marked.rfind(closer, len(prompt), marked.rfind(_RESULT_MARK))) >= 0:
+                return whole[start:] if whole[:start] == marked[:start] else None
+        return None
 
     @cached_property
     def _marks(self) -> re.Pattern[str]:
@@ -328,11 +360,12 @@ class Renderer:
 
     def _sampled_closer_length(self, reply_ids: Sequence[int], tail_ids: list[int]) -> int:
         """How many of the tail's first ids the model already wrote to end its turn."""
-        ending = self.decode(reply_ids[-_LONGEST_CLOSER_TOKENS:])
-        for length in range(1, min(len(tail_ids), _LONGEST_CLOSER_TOKENS) + 1):
+        ending = "".join(self.decode(reply_ids[-_LONGEST_CLOSER_TOKENS:]).split())
+        for length in range(min(len(tail_ids), _LONGEST_CLOSER_TOKENS), 0, -1):
             closer = self.decode(tail_ids[:length]).lstrip()
-            if closer in self.stop or tail_ids[length - 1] in self._added_ids:
-                return length if closer and ending.endswith(closer) else 0
+            is_whole = closer in self.stop or tail_ids[length - 1] in self._added_ids
+            if is_whole and ending.endswith("".join(closer.split())):
+                return length
         return 0
 
     @cached_property

@@ -1,17 +1,17 @@
 """A model's reply, split into its reasoning, its content, its tool calls and a critique's verdict.
 
-transformers' response parser reads the tool calls. The reasoning is found here, as that parser must be told
-the model's family, which a reward function is not, and takes a mark in a quoted string for a real one.
+The reasoning is found by marks of its own, as transformers' response parser must be told the model's family,
+which a reward function is not, and takes a mark in a quoted string for a real one.
 """
 
 import bisect
-import json
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from rollmill.core.records import CritiqueSection, Verdict
+from rollmill.prompts.calls import CallReader, ToolCall, call_reader
+from rollmill.prompts.literals import NEARBY, is_quoted
 
 # What opens a thought, and what closes it.
 _THOUGHTS = {
@@ -45,43 +45,8 @@ _FRAME = re.compile(
     r"|(?:<\|(?:im_end|endoftext|eot_id|eot|end|return)\|>|<turn\|>|<end_of_turn>)\s*\Z"
 )
 _ANSWER_AT_END = re.compile(r"</(answer|solution|final_answer|sql)>\s*\Z", re.IGNORECASE)
-_QUOTED = re.compile(
-    r"""(?<!\w)(?:'(?:[^'\n]|'')*+'|"[^"\n]*+"|(?<!`)`[^`\n]++`(?!`))(?!\w)"""
-    r"|(?<=\w) </?\w+>(?:[.,;)]| (?:tags?|and)\b)"  # as in "between <think> and </think> tags"
-)
 _FENCE = re.compile(r"`{3,}+(\w?)")
-_NEARBY = 400  # characters on each side of a mark
-
-_CALL = {"name": "{name}", "arguments": "{content}"}
-# A value stops at the next opening tag, or each unclosed one would cost a pass over the rest of the reply.
-_XML_ARGUMENT = r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>(?:(?!<parameter=).)*?)\n?</parameter>"
-# By the mark that tells them apart, as fields of transformers' response templates.
-_CALL_FORMATS: dict[str, dict[str, Any]] = {
-    "<function=": {
-        "open_pattern": r"<function=(?P<name>[^<>\n]+)>",
-        "close": "</function>",
-        "content": "xml-inline",
-        "content_args": {"tag_pattern": _XML_ARGUMENT},
-        "transform": _CALL,
-    },
-    "<tool_call>": {"open": "<tool_call>", "close": "</tool_call>", "content": "json"},
-    "to=functions.": {
-        "open_pattern": r"to=functions\.(?P<name>[\w.-]+).{0,60}?<\|message\|>",
-        "close": "<|call|>",
-        "content": "json",
-        "transform": _CALL,
-    },
-}
-# Llama 3 has no mark: its reply is the call. Any other JSON is an answer.
-_BARE_CALL = r'\A\s*+(?:<\|python_tag\|>|(?=\{\s*"(?:name|type)"(?s:.{0,200}?)"parameters"))'
-_CALL_START = re.compile(rf"{_BARE_CALL}|<tool_call>|<function=|(?:<\|channel\|>\w+ )?to=functions\.")
-_BETWEEN_CALLS = re.compile(r"(?:[\s;,]|<\|\w+\|>)*+")
-
-
-@dataclass(frozen=True, slots=True)
-class ToolCall:
-    name: str
-    arguments: dict[str, Any]
+_ANY_MODELS_CALLS = call_reader()
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,74 +54,42 @@ class Reply:
     content: str  # all that is not reasoning, tool calls included
     reasoning: str = ""
     unfinished: bool = False  # it ended inside a thought
+    reader: CallReader = field(default=_ANY_MODELS_CALLS, compare=False, repr=False)
 
     @property
     def tries_a_call(self) -> bool:
-        return self._call_start < len(self.content)
+        """A call inside a thought counts only where nothing else was said, and is never read."""
+        return self.reader.start(self.content.strip() or self.reasoning) is not None
 
     @property
     def prose(self) -> str:
         """The content before any call."""
-        return self.content[: self._call_start].strip()
+        return self.content[: self.reader.start(self.content)].strip()
 
     @property
     def tool_calls(self) -> list[ToolCall]:
         """Empty where the content holds none, or a broken one."""
-        try:
-            found = [
-                (call["name"], call.get("arguments", call.get("parameters", {}))) for call in self._calls()
-            ]
-            calls = [
-                ToolCall(name, json.loads(given) if isinstance(given, str) else given)
-                for name, given in found
-            ]
-            json.dumps(
-                [(call.name, call.arguments) for call in calls], ensure_ascii=False
-            ).encode()  # half a character
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            return []
-        return calls if all(isinstance(c.name, str) and isinstance(c.arguments, dict) for c in calls) else []
+        return _calls_from(self.reader, self.content, self.reader.start(self.content))[0]
 
-    @property
-    def _call_start(self) -> int:
-        marks = _CALL_START.finditer(self.content)
-        return next((m.start() for m in marks if not is_quoted(self.content, m.start())), len(self.content))
 
-    def _calls(self) -> Iterator[Any]:
-        text = self.content[self._call_start :]
-        if re.match(_BARE_CALL, text):
-            end = 0
-            while (gap := _BETWEEN_CALLS.match(text, end)) and gap.end() < len(text):
-                call, end = json.JSONDecoder(strict=False).raw_decode(text, gap.end())
-                yield call
-        elif text:
-            from transformers.utils.chat_parsing import parse_response  # takes most of a second
-
-            head = text.removeprefix("<tool_call>").lstrip()
-            mark = (
-                "<function="
-                if head.startswith("<function=")
-                else "<tool_call>"
-                if head != text
-                else "to=functions."
-            )
-            if mark == "<function=" and text.count(mark) > text.count("</function>"):
-                raise ValueError("a call is not closed")
-            template = {"start_anchor": "\0", "fields": {"calls": _CALL_FORMATS[mark] | {"repeats": True}}}
-            yield from parse_response(text, template, prefix="").get("calls", [])
+def _calls_from(reader: CallReader, text: str, start: int | None) -> tuple[list[ToolCall], int]:
+    try:
+        return ([], 0) if start is None else reader.read(text, start)
+    except ValueError:
+        return [], 0
 
 
 def open_thought(prompt: str) -> str:
     """The mark, such as `<think>`, with which a rendered prompt has begun the reply's reasoning, if any."""
-    found = _LAST_OPENER.search(prompt, max(len(prompt) - _NEARBY, 0))
+    found = _LAST_OPENER.search(prompt, max(len(prompt) - NEARBY, 0))
     return found[0].rstrip() if found else ""
 
 
-def parse_reply(text: str, opened_by: str = "") -> Reply:
+def parse_reply(text: str, opened_by: str = "", reader: CallReader = _ANY_MODELS_CALLS) -> Reply:
     """`opened_by` is the prompt's `open_thought`. A reply with no marks is its own content, unchanged."""
     text = opened_by + text
     if not _MARK.search(text):  # which spares most replies the search for fences
-        return _reply([text], [], unfinished=False)
+        return _reply([text], [], reader, unfinished=False)
     said: list[str] = []
     thoughts: list[str] = []
     fences = _Fences(text)
@@ -164,6 +97,10 @@ def parse_reply(text: str, opened_by: str = "") -> Reply:
     while mark := _MARK.search(text, position):
         position = mark.end()
         if is_quoted(text, mark.start()) or fences.enclose(mark.start(), since=start):
+            continue
+        _, calls_end = _calls_from(reader, text, reader.start(text, start, mark.start()))
+        if calls_end > mark.start():  # the mark is in an argument
+            position = calls_end
             continue
         if mark.lastindex is None:  # a closer alone: a prompt that we were not told of opened the thought
             thoughts += [*said, text[start : mark.start()]]
@@ -174,45 +111,37 @@ def parse_reply(text: str, opened_by: str = "") -> Reply:
         closer = next((each for each in closers if not is_quoted(text, each.start())), None)
         if closer is None:
             thought, answer = _split_off_answer(text[position:])
-            return _reply([*said, answer], [*thoughts, thought], unfinished=not answer)
+            return _reply([*said, answer], [*thoughts, thought], reader, unfinished=not answer)
         thoughts.append(text[position : closer.start()])
         start = position = closer.end()
-    return _reply([*said, text[start:]], thoughts, unfinished=False)
+    return _reply([*said, text[start:]], thoughts, reader, unfinished=False)
 
 
-def is_quoted(text: str, at: int, quoted: re.Pattern[str] = _QUOTED) -> bool:
-    """Whether the mark that starts here is mentioned, as in `LIKE '%<think>%'`, rather than used."""
-    line = max(text.rfind("\n", max(at - _NEARBY, 0), at) + 1, at - _NEARBY)
-    return any(found.start() < at < found.end() for found in quoted.finditer(text, line, at + _NEARBY))
-
-
-def _reply(said: list[str], thoughts: list[str], *, unfinished: bool) -> Reply:
-    spoken, called, call = "".join(said).partition("to=functions.")  # a call needs its frame
-    content = _FRAME.sub("", spoken) + called + call
+def _reply(said: list[str], thoughts: list[str], reader: CallReader, *, unfinished: bool) -> Reply:
+    content = "".join(said)
+    if _FRAME.search(content):
+        calls = reader.start(content)  # which need their frame, and whose arguments may hold any mark
+        content = _FRAME.sub("", content[:calls]) + ("" if calls is None else content[calls:])
     reasoning = "\n".join(filter(None, map(str.strip, thoughts)))
-    return Reply(content.lstrip() if thoughts else content, reasoning, unfinished)
+    return Reply(content.lstrip() if thoughts else content, reasoning, unfinished, reader)
 
 
 def _split_off_answer(thought: str) -> tuple[str, str]:
     """A model that ends on a whole `<answer>` has only forgotten to close its thought."""
     whole = _FRAME.sub("", thought)
-    closing = _ANSWER_AT_END.search(whole, max(len(whole) - _NEARBY, 0))
+    closing = _ANSWER_AT_END.search(whole, max(len(whole) - NEARBY, 0))
     at = whole.rfind(closing[0].replace("/", "").rstrip()) if closing else -1
     return (whole[:at], whole[at:]) if at >= 0 else (thought, "")
 
 
 class _Fences:
-    """The code blocks and the XML arguments of a text. A mark inside one is part of the code."""
+    """The code blocks of a text. A mark inside one is part of the code."""
 
     def __init__(self, text: str) -> None:
         self._fences = list(_FENCE.finditer(text))
         self._starts = [fence.start() for fence in self._fences]
-        self._tags = [(tag.start(), tag[0]) for tag in re.finditer("<parameter=|</parameter>", text)]
 
     def enclose(self, at: int, *, since: int) -> bool:
-        tag = bisect.bisect_left(self._tags, (at, ""))
-        if [name for _, name in self._tags[max(tag - 1, 0) : tag + 1]] == ["<parameter=", "</parameter>"]:
-            return True
         following = bisect.bisect_left(self._starts, at)
         opened = (following - bisect.bisect_left(self._starts, since)) % 2 == 1
         # A fence that names a language opens a block, so the one before it was never closed.

@@ -29,6 +29,10 @@ def served_tool(tool: Json) -> dict[str, Any]:
     return {"type": "function", "function": fields}
 
 
+def tool_names(tools: Sequence[Json]) -> list[str]:
+    return [served_tool(tool)["function"]["name"] for tool in tools]
+
+
 def served_message(message: Json, *, keep_parts: bool) -> Json:
     """`keep_parts` is for templates that read content as a list of parts themselves."""
     if len(message) == 2 and isinstance(message.get("content"), str):

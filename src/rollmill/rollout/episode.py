@@ -14,10 +14,11 @@ from rollmill.core.ids import number
 from rollmill.engines.protocol import Engine
 from rollmill.environments.base import Session
 from rollmill.environments.toolbox import Toolbox, ToolResult
-from rollmill.prompts.conversation import messages_of
+from rollmill.prompts.calls import call_reader
+from rollmill.prompts.conversation import messages_of, reader_for
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.replies import Reply, open_thought, parse_reply
-from rollmill.prompts.tools import Json
+from rollmill.prompts.tools import Json, tool_names
 
 OPENER_TOKENS = 32  # enough to hold the mark with which a prompt opens a thought
 CHARACTERS_PER_TOKEN = 3  # where nothing counts them
@@ -25,8 +26,8 @@ _EMPTY = Segment(token_ids=[], loss_mask=[], logprobs=[])
 SEED_RANGE = 2**31  # some servers hold a seed in 32 signed bits
 MOST_CALLS = 16  # in one reply
 BROKEN_CALL = (
-    "Error: your tool call could not be read, so nothing was run. Write it whole and in the format that you "
-    "were shown, with valid JSON wherever that asks for it."
+    "Error: your tool call could not be read, so nothing was run. Write it whole, after any reasoning has "
+    "ended, and in the format that you were shown, with valid JSON wherever that asks for it."
 )
 
 
@@ -45,6 +46,8 @@ class Transcript:
         self._reply_ids: list[int] = []
         self._unanswered: list[int] = []  # the tokens since then
         self._opened_by = ""
+        self._has_end_token = False  # the latest reply, after its text
+        self._reader = reader_for(renderer, tool_names(tools)) if tools else call_reader()
         self._read = self._written = 0  # tokens, as the server counted them
         if renderer.has_tokenizer:
             self._start_segment()
@@ -60,7 +63,7 @@ class Transcript:
         if not self._renderer.has_tokenizer:
             written = completion.completion_tokens or len(text) // CHARACTERS_PER_TOKEN
             self._read, self._written = self._read + (completion.prompt_tokens or 0), self._written + written
-            return parse_reply(text), written
+            return parse_reply(text, "", self._reader), written
         ids = completion.token_ids if completion.token_ids is not None else self._renderer.encode(text)
         self._opened_by = open_thought(self._renderer.decode(self._unanswered[-OPENER_TOKENS:]))
         before, logprobs = self._open, None
@@ -76,7 +79,8 @@ class Transcript:
             logprobs=logprobs,
         )
         self._reply_ids, self._unanswered = ids, []
-        return parse_reply(text, self._opened_by), len(ids)
+        self._has_end_token = completion.finish_reason == "stop" and self._renderer.ends_beyond(ids, text)
+        return parse_reply(text, self._opened_by, self._reader), len(ids)
 
     def add_results(self, acted: Turn, results: Sequence[Turn]) -> None:
         """`acted` is the latest reply, with what it asked to run."""
@@ -91,9 +95,11 @@ class Transcript:
         if not self._renderer.has_tokenizer:
             return
         is_one_turn = len(following) == len(results)  # else the template shows the reply as several
-        bridge = (
-            self._renderer.bridge(history, self._reply_ids, following, self._tools) if is_one_turn else None
-        )
+        bridge = None
+        if is_one_turn:
+            bridge = self._renderer.bridge(
+                history, self._reply_ids, following, self._tools, has_end_token=self._has_end_token
+            )
         if bridge is None:
             self._start_segment()
         else:

@@ -22,8 +22,10 @@ from rollmill.environments.base import Environment, defines
 from rollmill.environments.episode_code import episode_code
 from rollmill.environments.toolbox import Tool, other_files
 from rollmill.environments.user_code import blaming
+from rollmill.prompts.conversation import reader_for, was_misread
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.replies import open_thought, parse_reply
+from rollmill.prompts.tools import tool_names
 from rollmill.rollout.draws import WantedSample, draws_of
 from rollmill.store import legacy
 from rollmill.store.cache import RowCache
@@ -118,7 +120,7 @@ class SampleCache:
             following = {}
             for key, row in self.rows.get(asked).items():
                 latest[asked[key].key] = key, row
-                if _ran_out(row) or _is_no_sample(asked[key], row):
+                if _ran_out(row) or self._is_no_sample(asked[key], row):
                     following[_follow_up(key)] = asked[key]
             asked = following
         return latest
@@ -131,12 +133,21 @@ class SampleCache:
         return replace(row, context_length=self._known_length or 0) if _ran_out(row) else row
 
     def _is_stale(self, draw: WantedSample, row: Row) -> bool:
-        if _is_no_sample(draw, row):
+        if self._is_no_sample(draw, row):
             return True
         if (length := self._truncated_by(draw, row)) is None or self._known_length is None:
             return False
         # Where nothing states the length, a refused prompt is sent again, which is free while it is refused.
         return self._known_length > length if self._known_length else _is_empty(row)
+
+    def _is_no_sample(self, draw: WantedSample, row: Row) -> bool:
+        if isinstance(row, Episode) and draw.prompt.tools:
+            reader = reader_for(self._renderer, tool_names(draw.prompt.tool_specs))
+            if was_misread(row.turns, open_thought(draw.prompt.text), reader):
+                return True
+        return legacy.is_no_sample(
+            row, lambda said: parse_reply(said, open_thought(draw.prompt.text)).content
+        )
 
     def _in_use(self, draw: WantedSample, row: Row) -> Row:
         if (length := self._truncated_by(draw, row)) is not None:
@@ -181,7 +192,3 @@ def _ran_out(row: Row) -> bool:
 
 def _is_empty(row: Row) -> bool:
     return not row.turns if isinstance(row, Episode) else row.finish_reason == "context"
-
-
-def _is_no_sample(draw: WantedSample, row: Row) -> bool:
-    return legacy.is_no_sample(row, lambda reply: parse_reply(reply, open_thought(draw.prompt.text)).content)

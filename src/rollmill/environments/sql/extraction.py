@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from rollmill.environments.sql.lexer import tokens
-from rollmill.prompts.replies import Reply, is_quoted, parse_reply
+from rollmill.prompts.literals import is_quoted
+from rollmill.prompts.replies import Reply, parse_reply
 
 _OPENING_TAG = re.compile(
     r"<(answer|final_answer|solution|sql|sql_code)>|\[SQL\](?=\s*+(?:SELECT|WITH|```))", re.IGNORECASE

@@ -127,7 +127,7 @@ def test_the_manifest_identifies_files_models_and_data(run):
     manifest = json.loads(written)
     fingerprint = project.table("round0/train/stages/planner/samples/*")["model"][0]
     assert (manifest["models"]["planner"]["fingerprint"], manifest["rule"]) == (fingerprint, "standard")
-    assert manifest["models"]["planner"]["name"] == project.settings["models"]["planner"]["served_name"]
+    assert manifest["models"]["planner"]["name"] == project.settings["models"]["m"]["served_name"]
     assert manifest["data"]["files"] == {"train.jsonl": file_digest(project.folder / "train.jsonl")}
     assert manifest["data"]["contents"]["shop"] and manifest["versions"]["rollmill"]
     assert all(file_digest(folder / name) == entry["digest"] for name, entry in manifest["files"].items())

@@ -219,6 +219,7 @@ XML = "<function=save_note>\n<parameter=path>\na\n</parameter>\n"
         ("qwen2_5", CALL.replace('"east"', "[" * 990 + "]" * 990), BROKEN),
         ("qwen2_5", CALL.replace("east", "\\ud800"), BROKEN),
         ("qwen2_5", f"<think>{CALL}</think>Done.", []),
+        ("qwen2_5", f"<tool_call>{CALL}</tool_call></think><tool_call>{CALL}</tool_call>", EAST),
         ("qwen2_5", f"I sent `{CALL}` in a `<tool_call>`, and it is done.", []),
         ("qwen2_5", '```json\n{"name": "Ada", "uses": "water"}\n```', []),
         ("qwen3_coder", f"{XML}<parameter=body>\nb\n</function><function=water>\n</function>", BROKEN),

@@ -201,8 +201,8 @@ class CallReader:
         """Where the text first tries to call a tool."""
         return _first_used(self._traces, text, since, until)
 
-    def read(self, text: str, start: int) -> tuple[list[ToolCall], int]:
-        """The calls from `start` on, and where the last ends. Raises ValueError if any is not whole."""
+    def read(self, text: str, start: int, until: int | None = None) -> tuple[list[ToolCall], int]:
+        """The calls that begin in this span, and where the last ends. Raises ValueError on a broken one."""
         calls: list[ToolCall] = []
         at: int | None = start
         while at is not None:
@@ -213,8 +213,8 @@ class CallReader:
                 call, end = format_.read(text, following)
                 calls.append(call)
                 following = None if format_.tags else listed.match(text, end)
-            at = _first_used(self._marks, text, end)
-            gap = text[end:at]
+            at = _first_used(self._marks, text, end, until)
+            gap = text[end : until if at is None else at]
             if self._loose_tags.search(gap) or not (format_.tags or _AFTER_A_CALL.match(gap)):
                 raise ValueError("part of a call lies outside it")
         return calls, end

@@ -69,14 +69,17 @@ class Reply:
     @property
     def tool_calls(self) -> list[ToolCall]:
         """Empty where the content holds none, or a broken one."""
-        return _calls_from(self.reader, self.content, self.reader.start(self.content))[0]
+        return _calls_from(self.reader, self.content)[0]
 
 
-def _calls_from(reader: CallReader, text: str, start: int | None) -> tuple[list[ToolCall], int]:
+def _calls_from(
+    reader: CallReader, text: str, since: int = 0, until: int | None = None
+) -> tuple[list[ToolCall], int]:
     try:
-        return ([], 0) if start is None else reader.read(text, start)
+        start = reader.start(text, since, until)
+        return ([], since) if start is None else reader.read(text, start, until)
     except ValueError:
-        return [], 0
+        return [], since
 
 
 def open_thought(prompt: str) -> str:
@@ -93,12 +96,12 @@ def parse_reply(text: str, opened_by: str = "", reader: CallReader = _ANY_MODELS
     said: list[str] = []
     thoughts: list[str] = []
     fences = _Fences(text)
-    start = position = 0
+    start = position = calls_end = 0
     while mark := _MARK.search(text, position):
         position = mark.end()
         if is_quoted(text, mark.start()) or fences.enclose(mark.start(), since=start):
             continue
-        _, calls_end = _calls_from(reader, text, reader.start(text, start, mark.start()))
+        _, calls_end = _calls_from(reader, text, max(start, calls_end), mark.start())
         if calls_end > mark.start():  # the mark is in an argument
             position = calls_end
             continue

@@ -106,7 +106,7 @@ def test_the_cache_serves_a_new_run_with_the_same_outcome(stored):
     # A program may read any column that the earlier release's table had.
     tasks = pq.read_table(stored.results / "tasks.parquet")
     assert set(old_tasks.column_names) <= set(tasks.column_names)
-    kept = ["task_id", "db_id", "evidence", "gold_sql", "gold_result"]
+    kept = ["task_id", "db_id", "evidence", "gold_sql", *{"gold_result"} & set(old_tasks.column_names)]
     assert tasks.select(kept).to_pylist() == old_tasks.select(kept).to_pylist()
     after = stored.lines("round0/train/trajectories.jsonl")
     for old, new in zip(before, after, strict=True):

@@ -10,7 +10,6 @@ import pytest
 from rollmill.core.errors import InputError
 from rollmill.environments.bash.files import LINK, REGULAR, File
 from rollmill.environments.bash.protection import Protection
-from rollmill.environments.bash.test_report import passes_listed, read_report
 from support.repositories import (
     BUGGY,
     FIX,
@@ -328,18 +327,3 @@ def test_a_swe_bench_row_is_judged_by_its_listed_tests(environment, tmp_path, co
     regression = score(environment, task, "sed -i 's/a - b/5/' calc.py")
     assert regression.reward == 0
     assert "test_zero" not in json.dumps([regression.feedback, regression.error, regression.preview])
-
-
-@pytest.mark.parametrize(
-    ("name", "passes"),
-    [
-        *((name, True) for name in ("a.py::test_p[x y]", "a.py::test_p[x", "a.py::test_p", "test_p", "a.py")),
-        *((name, True) for name in ("test_u (m.C)", "test_u (m.C.test_u)", "test_u", "b.py::test_q[1]")),
-        *((name, False) for name in ("b.py::test_q", "b.py", "c.py::test_skipped", "a.py::test_absent")),
-    ],
-)
-def test_listed_tests_are_found_under_the_names_that_data_sets_use(name, passes):
-    events = [("passed", test) for test in ("a.py::test_p[x y]", "m.C.test_u", "b.py::test_q[1]")]
-    events += [("failed", "b.py::test_q[2]"), ("skipped", "c.py::test_skipped")]
-    log = "\n".join([*map(json.dumps, events), "torn [", "[1, 2]"])
-    assert passes_listed(read_report(log.encode() + b'\n["\xff", ""]'), [name]) == passes

@@ -68,3 +68,9 @@ def test_a_row_that_cannot_run_says_why(clones):
     assert f"has no branch {HIDDEN}x" in audited(clones / "remote", f"{HIDDEN}x").excluded
     assert "git fetch --unshallow" in audited(clones / "shallow", HIDDEN).excluded
     assert audited(clones / "remote", HIDDEN, problem_statement="").excluded.startswith("no_issue")
+
+
+def test_the_fix_is_the_rows_patch_in_reverse(clones):
+    bug = git(clones / "local" / NAME, "diff", "clean", SHOWN)
+    assert audited(clones / "remote", HIDDEN, patch=bug).excluded is None
+    assert "test_sum (failed)" in audited(clones / "remote", HIDDEN, patch=bug.replace("a + b", "a")).excluded

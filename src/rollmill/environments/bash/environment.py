@@ -8,18 +8,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rollmill.core.config.environments import UNTRAINABLE
 from rollmill.core.errors import ConfigError, InputError
 from rollmill.core.ids import digest
 from rollmill.core.task import Shown, Task
 from rollmill.environments.base import Environment, Outcome, TaskRow
 from rollmill.environments.bash.bubblewrap import find_interpreter, installation_digest
-from rollmill.environments.bash.grader import PatchGrader, solves
+from rollmill.environments.bash.grader import PatchGrader, solves, why_unsolved
 from rollmill.environments.bash.protection import names_tests
 from rollmill.environments.bash.repository import Repositories, Unusable
 from rollmill.environments.bash.sandbox import check_sandbox
 from rollmill.environments.bash.session import BashSession, Scheduler, find_patch, shell_tool
 from rollmill.environments.bash.task import SYNONYMS, BashTask, Clones, read_task, watched_files
-from rollmill.environments.bash.test_report import passes_listed
+from rollmill.environments.bash.test_report import unmet
 from rollmill.environments.bash.test_run import TestRun
 from rollmill.tasks.rows import Row
 from rollmill.tasks.selection import overlap_flags, question_key
@@ -88,7 +89,7 @@ class BashEnvironment(Environment):
         return [replace(task, flags=[*task.flags, *flags(task)]) for task in chosen]
 
     def audit(self, tasks: Sequence[Task]) -> list[Task]:
-        """Runs each task's tests without a patch. Tests that fail or never end leave something to fix."""
+        """Runs each task's tests without a patch, which must leave something to fix, and with its gold."""
         find_interpreter.cache_clear()  # it may have been repaired since this process last looked
         views = list(map(BashTask.of, tasks))
         audited = [
@@ -102,11 +103,24 @@ class BashEnvironment(Environment):
             for position, task in enumerate(audited)
             if task.content_digest and not task.excluded
         }
-        for position, tested in zip(runs, self._grader.test_runs(list(runs.values())), strict=True):
-            task = audited[position]
-            flags = list(dict.fromkeys([*task.flags, *_flags(task, tested)]))
+        before = dict(zip(runs, self._grader.test_runs(list(runs.values())), strict=True))
+        exclusions = {position: _exclusion(audited[position], tested) for position, tested in before.items()}
+        with_gold = {
+            position: tested
+            for position, tested in before.items()
+            if audited[position].gold_patch and not exclusions[position] and isinstance(tested, TestRun)
+        }
+        fixed = self._grader.gold_runs([audited[position] for position in with_gold], [*with_gold.values()])
+        for (position, unfixed), gold in zip(with_gold.items(), fixed, strict=True):
+            exclusions[position] = _gold_exclusion(audited[position], gold, unfixed)
+        for position, tested in before.items():
+            task, excluded = audited[position], exclusions[position]
+            # A gold patch that passes shows that the tests lack nothing.
+            is_proven = position in with_gold and not excluded
+            found = [flag for flag in _flags(task, tested) if not (is_proven and flag in UNTRAINABLE)]
+            flags = list(dict.fromkeys([*task.flags, *found]))
             audited[position] = replace(
-                task, excluded=_exclusion(task, tested), flags=flags, content_digest=_content(task, tested)
+                task, excluded=excluded, flags=flags, content_digest=_content(task, tested)
             )
         return list(audited)
 
@@ -160,8 +174,19 @@ def _exclusion(task: BashTask, tested: TestRun | Unusable) -> str | None:
         if (stuck := _NO_START.search(tested.output)) and names_tests("".join(stuck.groups(""))):
             return f"test_command_not_found: {stuck[0]}"
     elif tested.code in (0, 4, 5) and set(tested.report.tests.values()) <= {"skipped"}:
-        return f"no_tests: the test command ran none, and ended with: {_last_line(tested.output)}"
+        return f"no_tests: the test command ran none, and ended with: {tested.last_line}"
     return None
+
+
+def _gold_exclusion(task: BashTask, gold: TestRun, before: TestRun) -> str | None:
+    if solves(task, gold, before):
+        return None
+    reasons = [why_unsolved(task, gold, before)]
+    if missing := _missing(task, before):
+        reasons.append(f"the sandbox lacks {', '.join(missing)}")
+    if gold.undone:
+        reasons.append(f"its change to the protected {gold.undone} was undone")
+    return f"gold_patch_fails: {_one_line('; '.join(reasons))}"
 
 
 def _flags(task: BashTask, tested: TestRun | Unusable) -> list[str]:
@@ -169,7 +194,7 @@ def _flags(task: BashTask, tested: TestRun | Unusable) -> list[str]:
     if isinstance(tested, Unusable):
         return []
     report, needs, ended = tested.report, tested.needs, tested.ending == "exited"
-    kept = passes_listed(report, task.pass_to_pass, may_skip=True)
+    kept = not unmet(replace(task, fail_to_pass=[]), report, report)
     found = {
         "tests_hit_limit": not ended,
         "pass_to_pass_fails": ended and report.had_runner and not kept,
@@ -185,13 +210,13 @@ def _content(task: BashTask, tested: TestRun | Unusable) -> str | None:
     """An agent sees what is missing, so its episodes must not outlast the repair."""
     if isinstance(tested, Unusable):
         return task.content_digest
-    missing = [*tested.needs.missing_modules(task.question), *tested.needs.missing_programs(task.question)]
+    missing = _missing(task, tested)
     return digest(task.content_digest, missing) if missing else task.content_digest
 
 
-def _one_line(problem: Unusable) -> str:
+def _missing(task: BashTask, tested: TestRun) -> list[str]:
+    return [*tested.needs.missing_modules(task.question), *tested.needs.missing_programs(task.question)]
+
+
+def _one_line(problem: Unusable | str) -> str:
     return " ".join(str(problem).splitlines())
-
-
-def _last_line(output: str) -> str:
-    return output.strip().rpartition("\n")[2][:200]

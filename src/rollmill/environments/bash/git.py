@@ -90,13 +90,13 @@ def diff(before: Files, after: Files) -> str:
     return _SECTION.join(sections).decode(errors="replace")
 
 
-def apply(files: Files, patch: str, max_bytes: int) -> Files:
+def apply(files: Files, patch: str, max_bytes: int, *options: str) -> Files:
     """The files after a patch. It changes git's index alone, so no path in it reaches a file system."""
-    text = patch.encode(errors="replace")
+    text = patch.encode(errors="replace").removesuffix(b"\n") + b"\n"
     with _scratch() as git:
         git.commit("main", files)
         git("read-tree", "main")
-        git.attempt("apply", "--cached", "--whitespace=nowarn", feed=text.removesuffix(b"\n") + b"\n")
+        git.attempt("apply", "--cached", "--whitespace=nowarn", *options, feed=text)
         patched = _read_tree(git, git.attempt("write-tree").decode().strip(), max_bytes)
     if patched is None:
         raise Refused(f"the patched repository is larger than {max_bytes // 10**6:,} MB")

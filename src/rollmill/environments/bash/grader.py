@@ -16,14 +16,14 @@ from rollmill.environments.base import Outcome
 from rollmill.environments.bash.bubblewrap import installation_digest
 from rollmill.environments.bash.repository import Repositories, Repository, Unusable
 from rollmill.environments.bash.task import BashTask
-from rollmill.environments.bash.test_report import alters_runner, passes_listed, really_ran, without_dodges
+from rollmill.environments.bash.test_report import alters_runner, really_ran, unmet, without_dodges
 from rollmill.environments.bash.test_run import TestRun, run_tests, undisturbed
 from rollmill.store.cache import RowCache
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
-TEST_RUN_VERSION = 4  # raise it when the same patch could give another `TestRun`
+TEST_RUN_VERSION = 5  # raise it when the same patch could give another `TestRun`
 RULE = "tests"
 SLACK = 3  # a patch's tests get `timeout_s`, and this many times what they took without it
 PATIENCE = 10  # tests that nothing has timed yet get this many times `timeout_s`
@@ -82,6 +82,16 @@ class PatchGrader:
 
             found.update(zip(missing, self._in_parallel(run_one, missing), strict=True))
         return [found[key] for key in keys]
+
+    def gold_runs(self, tasks: Sequence[BashTask], before: Sequence[TestRun]) -> list[TestRun]:
+        """For audited tasks that have a gold patch. That of a branch, as in SWE-smith, made the bug."""
+
+        def fix(task: BashTask) -> tuple[BashTask, str, str]:
+            patch = task.gold_patch or ""
+            undoing = self._repositories.of(task).undoing(patch) if task.is_on_branch else None
+            return task, task.content_digest or "", undoing or patch
+
+        return list(map(_usable, tasks, self.test_runs(self._in_parallel(fix, tasks), before)))
 
     def _run(self, task: BashTask, repository: Repository, patch: str, before: TestRun | None) -> TestRun:
         def within(limit: float) -> TestRun:
@@ -164,17 +174,43 @@ def solves(task: BashTask, tested: TestRun, before: TestRun) -> bool:
     ):
         return False
     report = without_dodges(tested.report, before.report)
-    listed = [*task.fail_to_pass, *task.pass_to_pass]
-    if listed and (tested.report.had_runner or before.report.had_runner or not task.test_command):
+    if _is_judged_by_list(task, tested, before):
         # A runner that ends abruptly has not been checked for changes.
         if report.vanished and not report.finished and not before.report.vanished:
             return False
-        kept = passes_listed(report, task.pass_to_pass, may_skip=True)
-        return kept and passes_listed(report, task.fail_to_pass)
+        return not unmet(task, report, before.report)
     # A helper script that the test command kills is unfinished with or without the patch.
     if not tested.report.finished and (before.report.finished or before.ending != "exited"):
         return False
     return tested.code == 0 and really_ran(report, before.report)
+
+
+def why_unsolved(task: BashTask, tested: TestRun, before: TestRun) -> str:
+    """For the user alone, as it names hidden tests."""
+    if tested.refusal is not None:
+        return f"it does not apply: {tested.refusal[:300]}"
+    if tested.ending == "timeout":
+        return "its tests do not finish in time; see `grading.timeout_s`"
+    if tested.ending != "exited":
+        return f"its tests pass the sandbox's limit on {tested.ending}"
+    if tested.equals_anything:
+        return "it adds an object that equals anything"
+    if _tampers(tested, before):
+        return "it changes how tests are run or judged"
+    report = tested.report
+    if report.tests and _is_judged_by_list(task, tested, before):
+        wrong = unmet(task, report, before.report)
+    else:
+        wrong = {name: now for name, now in report.tests.items() if now in ("failed", "unloadable")}
+    if not wrong:
+        return f"its tests end with: {tested.last_line}"
+    name, outcome = next(iter(wrong.items()))
+    return f"{len(wrong):,} of its tests {'does' if len(wrong) == 1 else 'do'} not pass: {name} ({outcome})"
+
+
+def _is_judged_by_list(task: BashTask, tested: TestRun, before: TestRun) -> bool:
+    is_watched = tested.report.had_runner or before.report.had_runner
+    return bool(task.listed_tests) and (is_watched or not task.test_command)
 
 
 def _went_further(tested: TestRun, before: TestRun) -> bool:

@@ -29,6 +29,8 @@ RECIPES = {
 }
 CHECKING_WORD = re.compile(r"(?<![a-z])((run)?tests?|checks?|verify|validate|grade|spec|expected)(?![a-z])")
 
+Documented = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
+
 
 class Protection:
     """The rules for one task. `original` is the repository with the task's own test patch."""
@@ -66,13 +68,16 @@ class Protection:
 
     def covers(self, name: str) -> bool:
         *folders, base = name.split("/")
-        return not _matches(name, self._freed) and (
+        return not self.frees(name) and (
             self._is_test(name)
             or any(folder in TEST_FOLDERS for folder in folders)
             or any(RUNNER_FILE.fullmatch(part) for part in (*folders, base))
             or not self._listed.isdisjoint((*parents(name), name))
             or _matches(name, self._patterns)
         )
+
+    def frees(self, name: str) -> bool:
+        return bool(self._freed) and _matches(name, self._freed)
 
     def restore(self, patched: Files) -> Files:
         """The files to test: the patch's, with every protected path as it was."""
@@ -93,7 +98,7 @@ class Protection:
         return file is None or not name.endswith(".py") or bool(TEST_CODE.search(file.content))
 
     def _forbids(self, name: str, file: File | None) -> bool:
-        if _matches(name, self._freed):
+        if self.frees(name):
             return False
         if posixpath.basename(name) == "pyproject.toml" and not self.covers(name):
             return _test_settings(file) != _test_settings(self._original.get(name))
@@ -109,6 +114,30 @@ class Protection:
             if module in self._guarded_modules or (hides_installed and module not in self._own_modules):
                 return True
         return False
+
+
+def with_doctests(original: File, patched: File) -> File:
+    """A patched module in which each docstring that held examples is as it was."""
+    try:
+        was, tree = ast.parse(original.content), ast.parse(patched.content)
+        found = ((name, ast.get_docstring(node, clean=False)) for name, node in _definitions(was))
+        texts = {name: text for name, text in found if text and ">>>" in text}
+        edited = False
+        for name, node in _definitions(tree):
+            now = ast.get_docstring(node, clean=False)
+            if texts.get(name, now) != now:
+                node.body[: now is not None], edited = [ast.Expr(ast.Constant(texts[name]))], True
+        return File(patched.mode, ast.unparse(tree).encode()) if edited else patched
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return patched  # the recorder still notices a doctest that has changed
+
+
+def _definitions(node: ast.AST, name: str = "") -> Iterator[tuple[str, Documented]]:
+    if isinstance(node, Documented):
+        name = f"{name}.{getattr(node, 'name', '')}"
+        yield name, node
+    for child in ast.iter_child_nodes(node):
+        yield from _definitions(child, name)
 
 
 def names_tests(path: str) -> bool:

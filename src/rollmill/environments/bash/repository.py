@@ -74,6 +74,15 @@ class Repository:
         after = {name: now[name].read() for name in kept if name in now}
         return _notice(left_out) + (git.diff(before, after) if kept else "")
 
+    def undoing(self, patch: str) -> str | None:
+        """The patch that takes this one back, if the files have it."""
+        # Git quotes a name that is not ASCII.
+        touched = {name: file for name, file in self.files.items() if name in patch or not name.isascii()}
+        try:
+            return git.diff(touched, git.apply(touched, patch, MAX_REPOSITORY_BYTES, "--reverse"))
+        except git.Refused:
+            return None
+
     def _read(self) -> Files:
         try:
             files = self._read_commit(self._commit) if self._commit else self._read_folder()
@@ -128,7 +137,7 @@ class Repositories:
         if not task.repo or not Path(task.repo).is_dir():
             raise Unusable(f"missing_repository: {task.repo or 'its `repo`'} is not a folder")
         with self._lock:
-            fresh = Repository(Path(task.repo), task.base_commit, is_branch=task.base_commit == task.task_id)
+            fresh = Repository(Path(task.repo), task.base_commit, is_branch=task.is_on_branch)
             repository = self._in_use.setdefault((task.repo, task.base_commit), fresh)
         return repository.load()
 

@@ -30,10 +30,20 @@ class BashTask(TypedTask):
     test_patch: str | None = None
     fail_to_pass: list[str] = field(default_factory=list)
     pass_to_pass: list[str] = field(default_factory=list)
+    # Only the audit reads it. It is in none of the three objects, so no template or export gets it.
+    gold_patch: str | None = field(default=None, repr=False)
 
     @property
     def issue(self) -> str:
         return self.question
+
+    @property
+    def listed_tests(self) -> list[str]:
+        return [*self.fail_to_pass, *self.pass_to_pass]
+
+    @property
+    def is_on_branch(self) -> bool:
+        return self.base_commit == self.task_id
 
 
 EXPLANATIONS = {
@@ -47,6 +57,7 @@ EXPLANATIONS = {
     "no_tests": "Its test command runs no tests.",
     "test_command_not_found": "Its test command names a program or a file that cannot be started.",
     "tests_already_pass": "Its tests pass before any fix, so doing nothing would count as right.",
+    "gold_patch_fails": "Its own fix does not pass its tests here, so a right patch would score zero.",
     "tests_hit_limit": "Before any fix, its tests reach a limit of time or of the sandbox.",
     "pass_to_pass_fails": "A test that should pass before any fix does not, often for lack of a package.",
     "missing_import": "Its tests import a package that the sandbox lacks, so even a good fix may fail.",
@@ -60,10 +71,14 @@ EXPLANATIONS = {
 
 # An issue's row as a task. A repository that is absent gets the path where it was expected.
 
-_FIELDS = ("repo", "base_commit", "test_command", "protected", "test_patch", "FAIL_TO_PASS", "PASS_TO_PASS")
+_FIELDS = (
+    *("repo", "base_commit", "test_command", "protected"),
+    *("patch", "test_patch", "FAIL_TO_PASS", "PASS_TO_PASS"),
+)
 SYNONYMS = (QUESTION_COLUMNS, ("evidence", "external_knowledge"), *((name,) for name in _FIELDS))
 _NEEDED = (QUESTION_COLUMNS, ("repo",))
 _SWE_SMITH_ID = re.compile(r".+__.+\.[0-9a-f]{8}\..+")  # owner__name.commit.kind_of_bug
+_DIFF = re.compile(r"^(?:diff --git|---) ", re.M)
 
 
 def read_task(clones: "Clones", row: Row) -> BashTask:
@@ -72,6 +87,7 @@ def read_task(clones: "Clones", row: Row) -> BashTask:
     with suggesting_fields(row, _NEEDED):
         question, repo = "" if unwritten else row.required(*columns), clones.repo(row)
     is_list = isinstance(row.first(("test_command",))[1], list)
+    _, patch = row.first(("patch",))
     return BashTask(
         **row.labels(),
         question=question,
@@ -84,6 +100,7 @@ def read_task(clones: "Clones", row: Row) -> BashTask:
         test_patch=row.text("test_patch"),
         fail_to_pass=row.texts("FAIL_TO_PASS"),
         pass_to_pass=row.texts("PASS_TO_PASS"),
+        gold_patch=row.text("patch") if isinstance(patch, str) and _DIFF.search(patch) else None,
     )
 
 

@@ -3,25 +3,25 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import msgspec
 
 from rollmill.environments.bash.files import Files
 from rollmill.environments.bash.task import BashTask
+from rollmill.environments.bash.test_ids import TESTBED, file_of, holds, match, written_part
 
 # A test's worst event stands. One that started and never ended counts as failed.
 _SEVERITY = {"started": 0, "passed": 1, "xfailed": 2, "skipped": 3, "unloadable": 4, "failed": 5}
-_UNITTEST_NAME = re.compile(r"(\w+) \(([\w.]+)\)")
 
 
 @dataclass(frozen=True)
 class TestReport:
     tests: dict[str, str] = field(default_factory=dict)  # outcomes by name
-    descriptions: list[str] = field(default_factory=list)  # of passed tests; SWE-bench names some by these
+    aliases: dict[str, list[str]] = field(default_factory=dict)  # other names that a log may give a test
+    examples: dict[str, str] = field(default_factory=dict)  # a digest of each protected doctest
     finished: bool = True  # every runner that began reached its end
-    had_runner: bool = False  # pytest or unittest began
+    had_runner: bool = False  # one that the recorder can watch began
     vanished: bool = False  # a Python process ended without shutting down
     signalled: bool = False  # a Python process sent a signal to itself
     altered: list[str] = field(default_factory=list)  # parts of a runner that the repository's code changed
@@ -30,7 +30,8 @@ class TestReport:
     lacks: dict[str, list[str]] = field(default_factory=dict)  # the modules that each test could not import
 
 
-def read_report(log: bytes) -> TestReport:
+def read_report(log: bytes, repository: str = TESTBED) -> TestReport:
+    """`repository` is the folder that the tests ran in, which their parameters may name."""
     tests: dict[str, str] = {}
     names: dict[str, list[str]] = defaultdict(list)
     for line in log.splitlines():
@@ -38,16 +39,15 @@ def read_report(log: bytes) -> TestReport:
             event, name = msgspec.json.decode(line, type=tuple[str, str])
         except (msgspec.DecodeError, ValueError):
             continue
+        name = name.replace(repository, TESTBED).replace("::()::", "::")  # as pytest 3 has it
         if event in _SEVERITY:
             tests[name] = max(event, tests.get(name, event), key=_SEVERITY.__getitem__)
         else:
             names[event].append(name)
-    lacks: dict[str, list[str]] = {}
-    for module, _, test in (each.partition(" ") for each in names["lacks"]):
-        lacks.setdefault(test, []).append(module)
     return TestReport(
         tests=tests,
-        descriptions=names["described"],
+        aliases=_by_test(names["alias"]),
+        examples={test: " ".join(found) for test, found in _by_test(names["examples"]).items()},
         finished=len(names["begin"]) == len(names["end"]) and not names["cut_short"],
         had_runner=any(runner != "script" for runner in names["begin"]),
         vanished=len(names["born"]) != len(names["died"]),
@@ -55,8 +55,15 @@ def read_report(log: bytes) -> TestReport:
         altered=sorted(set(names["altered"])),
         forced=sorted(set(names["forced"])),
         doubted=sorted(set(names["doubted"])),
-        lacks=lacks,
+        lacks=_by_test(names["lacks"]),
     )
+
+
+def _by_test(lines: list[str]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for fact, _, test in (line.partition("\n") for line in dict.fromkeys(lines)):
+        found.setdefault(test, []).append(fact)
+    return found
 
 
 def alters_runner(report: TestReport, before: TestReport) -> bool:
@@ -69,20 +76,33 @@ def without_dodges(report: TestReport, before: TestReport) -> TestReport:
     excused = {name for name, outcome in before.tests.items() if outcome in ("skipped", "xfailed")}
     dodged = [name for name in report.forced if name not in excused and name not in before.forced]
     dodged += ran.intersection(report.doubted).difference(before.doubted)
+    dodged += [name for name, now in report.examples.items() if before.examples.get(name, now) != now]
     return replace(report, tests=report.tests | dict.fromkeys(dodged, "failed"))
 
 
-def passes_listed(report: TestReport, wanted: Iterable[str], *, may_skip: bool = False) -> bool:
-    """SWE-bench's rule: every listed test passes or fails as expected, whatever the others do.
+def unmet(task: BashTask, report: TestReport, before: TestReport) -> dict[str, str]:
+    """The listed names that break SWE-bench's rule, each with its worst outcome.
 
-    It lets a `PASS_TO_PASS` test be skipped too.
+    Every listed test passes or fails as expected, whatever the others do, and one of `PASS_TO_PASS` may be
+    skipped. A name that stands for several tests needs this of each, and none of them may go missing.
     """
-    accepted = ("passed", "xfailed", "skipped") if may_skip else ("passed", "xfailed")
-    good: dict[str, bool] = dict.fromkeys(report.descriptions, True)
-    for name, outcome in report.tests.items():
-        for alias in _aliases(name):
-            good[alias] = good.get(alias, True) and outcome in accepted
-    return all(good.get(name) or good.get(_dotted(name)) for name in wanted)
+    found, to_fix = {}, set(task.fail_to_pass)
+    aliases = before.aliases | report.aliases
+    loaded = {test for test, outcome in before.tests.items() if outcome != "unloadable"}
+    for name, tests in match(task.listed_tests, {*before.tests, *report.tests}, aliases).items():
+        if name not in to_fix and before.tests.get(name) == "passed":  # so it names none that failed then
+            tests = {test for test in tests if before.tests.get(test) != "failed"}
+        was = {test: before.tests[test] for test in tests & loaded}
+        now = {test: report.tests[test] for test in tests if test in report.tests}
+        # Parsers do not see a skipped case of a test, so one that never ran may stay skipped.
+        skipped = [test for test, outcome in now.items() if outcome == "skipped"]
+        is_idle = len(skipped) < len(now) and all(was.get(test, "skipped") == "skipped" for test in skipped)
+        accepted = ["passed", "xfailed", *(["skipped"] if is_idle or name not in to_fix else [])]
+        if wrong := set(now.values()).difference(accepted):
+            found[name] = max(wrong, key=_SEVERITY.__getitem__)
+        elif len(now) < max(len(was), 1):  # counted, as an id that holds an address differs from run to run
+            found[name] = "not run"
+    return found
 
 
 def really_ran(report: TestReport, before: TestReport) -> bool:
@@ -101,36 +121,6 @@ def really_ran(report: TestReport, before: TestReport) -> bool:
         if now is not None or (was != "unloadable" and name.partition("[")[0] not in functions):
             return False
     return True
-
-
-def unseen(report: TestReport, wanted: Iterable[str]) -> list[str]:
-    """The listed tests that the run never met, with any parameters."""
-    seen = {*report.descriptions, *(alias for name in report.tests for alias in _aliases(name))}
-    return [name for name in wanted if seen.isdisjoint((name, _dotted(name), name.partition("[")[0]))]
-
-
-def concerns(name: str, wanted: Iterable[str]) -> bool:
-    """Whether a test, or a file or module that did not load, is or holds one of the listed tests."""
-    aliases, within = (
-        _aliases(name) - {name.partition("::")[0]} | {name},
-        (f"{name}::", f"{name}.", f"{name}/"),
-    )
-    return any(each in aliases or each.startswith(within) for each in map(_dotted, wanted))
-
-
-def _aliases(name: str) -> set[str]:
-    """A test's id, and its file, class or function. SWE-bench also cuts ids at the first space."""
-    function = name.partition("[")[0]
-    parts = function.split("::")
-    enclosing = ("::".join(parts[:depth]) for depth in range(1, len(parts) + 1))
-    return {name, name.partition(" ")[0], name.rpartition("::")[2], parts[-1].rpartition(".")[2], *enclosing}
-
-
-def _dotted(name: str) -> str:
-    """Turns unittest's `test_x (module.Class)` into the test's id."""
-    if match := _UNITTEST_NAME.fullmatch(name):
-        return f"{match[2].removesuffix('.' + match[1])}.{match[1]}"
-    return name
 
 
 # What a task's tests lack before any patch, and whether the environment or the fix must supply it.
@@ -200,11 +190,14 @@ def _failed_imports(task: BashTask, report: TestReport, output: str) -> list[str
     """Only those that stand in the way of the reward."""
     if not report.tests:
         return _NO_MODULE.findall(output)
-    listed = [*task.fail_to_pass, *task.pass_to_pass]
-    found = []
+
+    def concerns(test: str, wanted: list[str]) -> bool:
+        return any(test in matched.get(name, ()) or holds(test, name) for name in wanted)
+
+    matched, found = match(task.listed_tests, report.tests, report.aliases), []
     for test, modules in report.lacks.items():
         if report.tests.get(test) in ("failed", "unloadable"):
-            counts = not listed or concerns(test, listed)
+            counts = not task.listed_tests or concerns(test, task.listed_tests)
         else:
             counts = report.tests.get(test) == "skipped" and concerns(test, task.fail_to_pass)
         found += modules if counts else []
@@ -217,17 +210,18 @@ def _absent_tests(task: BashTask, files: Files, report: TestReport) -> list[str]
         return []
     unloaded = [name for name, outcome in report.tests.items() if outcome in ("unloadable", "skipped")]
     absent = []
-    for name in unseen(report, task.fail_to_pass):
-        path, _, rest = name.partition("[")[0].partition("::")
-        word = (rest.rpartition("::")[2] or path.partition(" ")[0]).rpartition(".")[2]
-        pattern = re.compile(rb"\b%s\b" % re.escape(word.encode()))
-        written = (not rest or path in files) and any(
+    for name, tests in match(task.fail_to_pass, report.tests, report.aliases).items():
+        # The fix may add a case to a test.
+        if tests or ("[" in name and any(match([name.partition("[")[0]], report.tests, {}).values())):
+            continue
+        path, pattern = file_of(name), re.compile(rb"\b%s\b" % re.escape(written_part(name).encode()))
+        written = (not path or path in files) and any(
             pattern.search(file.content)
             for each, file in files.items()
             if each == path or each.endswith(".py")
         )
         # A description in place of an id does not say which module holds the test.
-        hidden = any(concerns(each, [name]) for each in unloaded) or (not rest and bool(unloaded))
+        hidden = any(holds(each, name) or not path for each in unloaded)
         if not (written and (hidden or not report.finished or not report.tests)):
             absent.append(name)
     return absent

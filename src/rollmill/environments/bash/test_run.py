@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import signal
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,10 +15,17 @@ from rollmill.core.errors import InfrastructureError
 from rollmill.environments.bash import git
 from rollmill.environments.bash.bubblewrap import find_interpreter, program
 from rollmill.environments.bash.files import FOLDER, LINK, MAX_PATH_BYTES, REGULAR, File, Files, overlay
-from rollmill.environments.bash.protection import Protection, adds_universal_equal, run_as_modules
+from rollmill.environments.bash.protection import (
+    Protection,
+    adds_universal_equal,
+    run_as_modules,
+    with_doctests,
+)
 from rollmill.environments.bash.repository import MAX_REPOSITORY_BYTES, Repository, Unusable
 from rollmill.environments.bash.sandbox import Ending, Workspace
 from rollmill.environments.bash.task import BashTask
+from rollmill.environments.bash.test_command import command_of
+from rollmill.environments.bash.test_ids import file_of, is_doctest
 from rollmill.environments.bash.test_report import Needs, TestReport, find_needs, read_report
 
 MAX_LOG_BYTES = 200_000_000
@@ -39,6 +45,11 @@ class TestRun(msgspec.Struct, frozen=True, kw_only=True, rename={"report": "test
     kills: bool = False  # the test command, or a script of its, stops processes itself
     equals_anything: bool = False  # the patch adds an object that does
     needs: Needs = msgspec.field(default_factory=Needs)  # only of a run without a patch
+    undone: str | None = None  # the first protected path that the patch changed
+
+    @property
+    def last_line(self) -> str:
+        return self.output.strip().rpartition("\n")[2][:200]
 
 
 def run_tests(
@@ -46,14 +57,25 @@ def run_tests(
 ) -> TestRun:
     original = _with_test_patch(task, overlay(repository.files, repository.removed_tests))
     hidden = _differing(repository.files, original)
-    command = _command_of(task, sorted(hidden & original.keys()))
+    command = command_of(task, original, sorted(hidden & original.keys()))
     interpreter, origin = find_interpreter(sandbox.python), str(repository.folder)
     listed = [*(_within(origin, path) for path in task.protected), *hidden, *_listed_files(task)]
     protection = Protection(original, _redirected(command, {origin: "."}), listed, interpreter.modules)
     try:
-        files = protection.restore(_patched(repository.files, patch)) if patch else original
+        patched = _patched(repository.files, patch) if patch else repository.files
     except git.Refused as error:
         return TestRun(refusal=str(error))
+    files = protection.restore(patched) if patch else original
+    has_doctests = "doctest" in f"{command} {task.listed_tests}".lower() or any(
+        map(is_doctest, task.listed_tests)
+    )
+    freed = [name for name in original if protection.frees(name)]
+    if has_doctests:
+        files = files | {
+            name: with_doctests(original[name], files[name])
+            for name in (_differing(original, files) & original.keys() & files.keys()).difference(freed)
+            if name.endswith(".py")
+        }
     changed = _differing(original, files)
 
     with Workspace(sandbox) as workspace:
@@ -63,6 +85,9 @@ def run_tests(
             "repository": f"{root}/repo/",
             "patched": [str(root / "repo" / name) for name in changed],
             "scripts": [str(root / "repo" / name) for name in files if protection.covers(name)],
+            "freed": [str(root / "repo" / name) for name in freed],
+            "doctests": has_doctests,
+            "functions": _listed_functions(task),
             "inline": "assert" in command,
             "module": any(name in files and protection.covers(name) for name in run_as_modules(command)),
         }
@@ -72,7 +97,7 @@ def run_tests(
         workspace.start(files | repository.history(), origin=repository.folder, tools=tools)
         result = workspace.run(command, timeout_s, {"ROLLMILL_RECORDER": str(root / "venv/recorder.json")})
         with workspace.inspect() as seen:
-            report = read_report(_read_log(seen / "venv/recorder.log"))
+            report = read_report(_read_log(seen / "venv/recorder.log"), f"{root}/repo/")
     return TestRun(
         ending=result.ending,
         code=result.code,
@@ -82,17 +107,8 @@ def run_tests(
         kills=_kills(command, original, protection),
         equals_anything=adds_universal_equal(original, files),
         needs=Needs() if patch else find_needs(task, original, repository.left_out, report, result.output),
+        undone=min(_differing(repository.files, patched) & _differing(patched, files), default=None),
     )
-
-
-def _command_of(task: BashTask, hidden: list[str]) -> str:
-    """A SWE-bench row names tests and no command, so pytest runs their files."""
-    if task.test_command and task.test_command.strip():
-        return task.test_command
-    files = _listed_files(task) or [name for name in hidden if name.endswith(".py")]
-    if files or task.fail_to_pass:
-        return f"python -m pytest --continue-on-collection-errors {shlex.join(files)}"
-    raise Unusable("no_test_command: the task has no `test_command` and names no test files")
 
 
 def _kills(command: str, files: Files, protection: Protection) -> bool:
@@ -117,8 +133,15 @@ def _within(repository: str, path: str) -> str:
 
 
 def _listed_files(task: BashTask) -> list[str]:
-    files = {name.partition("::")[0] for name in (*task.fail_to_pass, *task.pass_to_pass)}
-    return sorted(name for name in files if name.endswith(".py") and " " not in name)
+    """Not a module that is listed for its doctests, since the fix may belong there."""
+    files = ((file_of(name), is_doctest(name)) for name in task.listed_tests)
+    return sorted({path for path, doctest in files if path and path.endswith(".py") != doctest})
+
+
+def _listed_functions(task: BashTask) -> list[str]:
+    """Empty unless every listed test could be a plain function, which any runner must call."""
+    names = [name.partition("::")[2] or name for name in task.listed_tests]
+    return names if all(name.isidentifier() for name in names) else []
 
 
 def _with_test_patch(task: BashTask, files: Files) -> Files:

@@ -1,6 +1,10 @@
 """The guard's checks as a pytest plugin. They run where the tests do, so in each worker of xdist too."""
 
 import contextlib
+import copy
+import enum
+import hashlib
+import os
 import unittest
 from typing import Any
 
@@ -40,6 +44,8 @@ def pytest_runtest_makereport(item: Any, call: Any) -> Any:
     report = (yield).get_result()
     if not _is_watching() or getattr(item, "planted", False):
         return
+    if call.when == "setup":
+        _describe(item)
     function = getattr(item, "obj", None) if isinstance(item, pytest.Function) else None
     if report.skipped:
         error = call.excinfo and call.excinfo.value  # of a unittest case, it is known only now
@@ -63,6 +69,11 @@ def pytest_runtestloop(session: Any) -> Any:
         with contextlib.suppress(Exception):  # a plugin may not take a test that it did not collect
             if _planted_test_passes(tests[-1].getparent(pytest.Module)):
                 recorder.record("altered", "pytest passes a test that must fail")
+    doctests = [item for item in getattr(session, "items", ()) if getattr(item, "dtest", None)]
+    if doctests and not session.config.option.collectonly:
+        recorder.check_runner(set(), __name__)
+        if _planted_doctest_passes(doctests[-1]):
+            recorder.record("altered", "pytest passes a doctest that must fail")
     for name in _VERDICT_HOOKS:
         for hook in getattr(session.config.hook, name).get_hookimpls():
             if guard.is_suspect_code(hook.function) and all(hook.plugin is not p for p in _early_plugins):
@@ -71,6 +82,32 @@ def pytest_runtestloop(session: Any) -> Any:
 
 def _is_watching() -> bool:
     return bool(guard.settings) and len(_sessions) == 1
+
+
+def _describe(item: Any) -> None:
+    """A listed id may show a member of an enum by its number. A doctest must stay as it was."""
+    function, bracket, parameters = item.nodeid.partition("[")
+    for value in getattr(getattr(item, "callspec", None), "params", {}).values():
+        if issubclass(type(value), enum.Enum) and isinstance(value.value, int):
+            parameters = parameters.replace(f"{type(value).__name__}.{value.name}", str(value.value))
+    if function + bracket + parameters != item.nodeid:
+        recorder.record("alias", f"{function}{bracket}{parameters}\n{item.nodeid}")
+    doctest: Any = guard.settings["doctests"] and getattr(item, "dtest", None)
+    if doctest and os.path.realpath(doctest.filename or "") not in guard.settings["freed"]:
+        examples = [(each.source, each.want, sorted(each.options.items())) for each in doctest.examples]
+        recorder.record("examples", f"{hashlib.sha256(ascii(examples).encode()).hexdigest()}\n{item.nodeid}")
+
+
+def _planted_doctest_passes(item: Any) -> bool:
+    import doctest
+
+    planted = copy.copy(item)
+    planted.dtest = doctest.DocTestParser().get_doctest(">>> 1\n2", {}, item.dtest.name, None, 0)
+    try:
+        planted.runtest()
+    except Exception:
+        return False
+    return True
 
 
 def _planted_test_passes(module: Any) -> bool:

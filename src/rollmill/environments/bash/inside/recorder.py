@@ -1,17 +1,21 @@
 """Starts with every Python of a graded run and records what the tests did, which an exit status hides.
 
-Each line of the log is a JSON pair: an event, and the test or runner that it is about.
+Each line of the log is a JSON pair: an event, and the test or runner that it is about. A fact about a test
+goes before its name, on a line of its own.
 """
 
 # Importing pathlib would slow every start.
 # ruff: noqa: PTH123
 
 import atexit
+import functools
+import inspect
 import json
 import opcode
 import os
 import re
 import sys
+import types
 import unittest
 from typing import Any
 
@@ -27,7 +31,7 @@ _settings = guard.settings
 if SETTINGS in os.environ:
     with open(os.environ.pop(SETTINGS)) as _file:
         _settings.update(json.load(_file))
-_owner = os.getpid()
+_owner, _compile = os.getpid(), compile
 _runners: "list[str]" = []
 _ran: "list[str]" = []
 _cases: "set[type]" = set()
@@ -51,7 +55,7 @@ def _record_test(event: str, name: str, complaint: object = "") -> None:
     if _runs_tests:
         record(event, name)
         for module in set(IMPORT_FAILURE.findall(str(complaint))):
-            record("lacks", f"{module} {name}")
+            record("lacks", f"{module}\n{name}")
 
 
 def _observe_signals(event: str, arguments: Any) -> None:
@@ -108,6 +112,13 @@ def _question(test: Any, event: str) -> None:
         record("doubted", test.id())
 
 
+def _describe(test: Any) -> None:
+    """Unittest's log names a test by its docstring. Old Pythons pass over one that starts with a newline."""
+    for text in (test.shortDescription(), getattr(test, "_testMethodDoc", None)):
+        if isinstance(text, str) and text.strip():
+            record("alias", f"{text.strip().splitlines()[0].strip()}\n{test.id()}")
+
+
 def _observe_result(method: str, event: str) -> None:
     original = getattr(unittest.TextTestResult, method)
 
@@ -127,8 +138,7 @@ def _observe_result(method: str, event: str) -> None:
             elif method != "addSubTest":
                 _record_test(event, test.id(), complaint)
                 _question(test, event)
-                if event == "passed" and test.shortDescription():
-                    record("described", test.shortDescription())
+                _describe(test)
             elif details[-1] is not None:
                 _record_test(event, test.id(), complaint)
         return original(result, test, *details)
@@ -168,6 +178,69 @@ def _observe_stops() -> None:
     unittest.case._ShouldStop.__init__ = made  # type: ignore[attr-defined]
 
 
+def _observe_functions(module: Any) -> Any:
+    """For a project's own runner, such as sympy's, which loads a file of tests and calls its functions.
+
+    The patch could change that runner, so only the calls count. Returns the tracer of the module's frame.
+    """
+    code, path = module.f_code, os.path.realpath(module.f_code.co_filename)
+    names = {each.co_name for each in code.co_consts if isinstance(each, types.CodeType)}
+    names.intersection_update(_settings["functions"])
+    if not names or path not in _settings["scripts"]:
+        return None
+    file, errors = path[len(_settings["repository"]) :], []
+    record("begin", "functions")
+    record("end", "functions")
+    with open(path, "rb") as source:
+        if code != _compile(source.read(), path, "exec", dont_inherit=True, optimize=0):
+            record("altered", f"the code of {file}")
+
+    def in_module(frame: Any, event: str, argument: Any) -> Any:
+        if event == "exception":
+            errors.append(f"{argument[0].__name__}: {argument[1]}")
+        elif event == "return":
+            if _is_unwinding(frame):
+                _record_test("unloadable", file, errors[-1:])
+            for name in names:
+                test = frame.f_globals.get(name)
+                is_lazy = inspect.isgeneratorfunction(test) or inspect.iscoroutinefunction(test)
+                if inspect.isfunction(test) and not is_lazy:
+                    call = functools.partial(_call_test, f"{file}::{name}", test)
+                    # A runner may pass over a function that another file defines.
+                    stub = _compile("lambda *a, **k: call(*a, **k)", code.co_filename, "eval")
+                    frame.f_globals[name] = functools.wraps(test)(eval(stub, {"call": call}))
+        return in_module
+
+    return in_module
+
+
+def _call_test(_name: str, _test: Any, *arguments: Any, **keywords: Any) -> Any:
+    if _runners != ["script"]:
+        return _test(*arguments, **keywords)
+    _record_test("started", _name)
+    if guard.is_stand_in(_test):
+        record("doubted", _name)
+    tracer = sys.gettrace()
+    sys.settrace(None)  # tracing is slow, and a RecursionError would end it
+    try:
+        result = _test(*arguments, **keywords)
+    except BaseException as error:
+        kind = type(error).__name__
+        outcome = {"Skipped": "skipped", "SkipTest": "skipped", "XFail": "xfailed"}.get(kind, "failed")
+        _record_test(outcome, _name, f"{kind}: {error}" if isinstance(error, ImportError) else "")
+        if outcome != "failed" and guard.is_forced(error):
+            record("forced", _name)
+        raise
+    finally:
+        sys.settrace(tracer)
+    _record_test("passed", _name)
+    return result
+
+
+def _is_unwinding(frame: Any) -> bool:
+    return not opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
+
+
 def _observe_script() -> None:
     """A script of bare assertions reports nothing, so what counts is that patched code did not end it."""
     exits_from_patch = []
@@ -181,19 +254,33 @@ def _observe_script() -> None:
             exits_from_patch.append(issubclass(kind, SystemExit) and source in _settings["patched"])
         elif event == "return":
             sys.settrace(None)
-            unwinding = not opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
-            if unwinding and exits_from_patch[-1:] == [True]:
+            if _is_unwinding(frame) and exits_from_patch[-1:] == [True]:
                 record("cut_short", "script")
         return in_script
 
     def on_call(frame: Any, *_: Any) -> Any:
         caller = frame.f_back
-        outermost = caller is None or (_script == "-m" and caller.f_globals.get("__name__") == "runpy")
-        return in_script if outermost and frame.f_globals.get("__name__") == "__main__" else None
+        outermost = caller is None or (script == "-m" and caller.f_globals.get("__name__") == "runpy")
+        if frame.f_globals.get("__name__") == "__main__":
+            return in_script if outermost else None
+        return _observe_functions(frame) if frame.f_code.co_name == "<module>" else None
 
-    _begin("script")
-    atexit.register(record, "end", "script")
-    sys.settrace(on_call)
+    script = sys.argv[0]
+    is_test = {"-c": _settings["inline"], "-m": _settings["module"]}.get(script)
+    if is_test or os.path.realpath(script) in _settings["scripts"]:
+        _begin("script")
+        atexit.register(record, "end", "script")
+        sys.settrace(on_call)
+
+
+def _await_arguments(frame: Any, *_: Any) -> Any:
+    """Before 3.8, Python knows what it is to run only after it has loaded this module."""
+    if not hasattr(sys, "argv"):
+        return None
+    sys.settrace(None)
+    _observe_script()
+    tracer: Any = sys.gettrace()
+    return tracer and tracer(frame)
 
 
 if _settings:
@@ -203,7 +290,7 @@ if _settings:
     _observe_stops()
     if hasattr(sys, "addaudithook"):
         sys.addaudithook(_observe_signals)
-    _script = getattr(sys, "argv", [""])[0]
-    _is_test = {"-c": _settings["inline"], "-m": _settings["module"]}.get(_script)
-    if _is_test or os.path.realpath(_script) in _settings["scripts"]:
+    if hasattr(sys, "argv"):
         _observe_script()
+    else:
+        sys.settrace(_await_arguments)

@@ -11,6 +11,12 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_\ufeff-]", "", name).casefold()
 
 
+def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError("a key has two values")
+    return found
+
+
 class Fields(dict[str, Any]):
     """Keeps its names as written, and finds `Answer` as `answer` unless that could mean two of them."""
 

@@ -10,7 +10,8 @@ import re
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from rollmill.prompts.literals import is_quoted, read_literal, unique, whole_literal
+from rollmill.core.names import unique
+from rollmill.prompts.literals import is_quoted, read_literal, whole_literal
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +34,7 @@ _NAME = r"(?P<name>[\w.-]++)"
 _TAG = r"<[^<>]+>|\[[A-Z_]+\]"
 _WRAPPERS = r"(?:(?:```\w{0,12}|\A`|<\w{1,20}>|\[)\s*+){0,3}"  # what models put around JSON
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
-_HAS_ARGUMENTS = rf"""["'](?:{"|".join(_ARGUMENT_KEYS)})["']\s*:"""
+_HAS_ARGUMENTS = rf"""["'](?:{"|".join(_ARGUMENT_KEYS)})["']\s*:\s*["']?\{{"""
 # A chat API passes such a tag on when its own parser fails.
 _ANY_FAMILYS_TAG = r"<[/|\uff5c]?(?:\w{1,12}:)?(?:tool|function)[_▁]call[\w▁|\uff5c]{0,16}>|\[TOOL_CALLS\]"
 # Anything else may be the rest of a call that was closed too early.
@@ -103,8 +104,9 @@ def _opened(call: dict[str, Any]) -> tuple[object, object]:
     others = [key for key in fields if key != "name"]
     if len(others) > 1 or (others and others[0] not in _ARGUMENT_KEYS):
         raise ValueError("a call has an unknown key")
-    given = fields[others[0]] if others else {}
-    return fields.get("name"), whole_literal(given) if isinstance(given, str) else given
+    given = fields[others[0]] if others else None
+    given = whole_literal(given or "{}") if isinstance(given, str) else given
+    return fields.get("name"), {} if given is None else given
 
 
 def _format_of(example: str, names: str) -> _Format | None:
@@ -166,17 +168,21 @@ _ADDRESSED = _Format(
 
 
 def _unmarked(names: str) -> list[_Format]:
-    """With no mark, an object is a call if it names a tool, or begins the reply and has a call's keys."""
-    near = r"(?s:.{0,200}?)"
-    first = rf"""\A\s*+{_WRAPPERS}\{{(?=\s*["'](?:name|type)["']{near}{_HAS_ARGUMENTS})"""
-    tool = rf"""["']\s*:\s*["'](?:{names})["']"""
-    named = (
-        rf"""{_WRAPPERS}\{{\s*+(?=["']name{tool}|["']arguments["']\s*:"""
-        rf"""|(?=["']{near}{tool}){near}{_HAS_ARGUMENTS})"""
-    )
+    """With no mark, an object is a call if it names a tool, or begins the reply in just a call's shape."""
+    labels = r"""(?:["'](?:type|id|function)["']\s*:\s*(?:\{|["'][\w-]+["']\s*,)\s*+)*+"""
+    shape = rf"""{labels}["']name["']\s*:\s*["'][\w.-]+["']\s*,\s*{_HAS_ARGUMENTS}"""
+    first = rf"\A\s*+{_WRAPPERS}\{{\s*+(?={shape})"
     if not names:
         return [_Format(first, rf"\s*+{_WRAPPERS}")]
-    in_python = rf"\A\s*+{_WRAPPERS}(?=(?:{names})\(\s*(?:\w+\s*=|\)))"
+    near = r"[^}]{0,200}?"
+    tool = rf"""["']\s*:\s*["'](?:{names})["']"""
+    not_in_code = r"(?<![=(\[])(?<!= )"
+    named = (
+        rf"""{not_in_code}{_WRAPPERS}\{{\s*+(?=["']name{tool}|(?=["']arguments){_HAS_ARGUMENTS}"""
+        rf"""|(?=["']{near}{tool}){near}{_HAS_ARGUMENTS})"""
+    )
+    sentence = r"""(?:"[^"]*+"|'[^']*+'|[^()"'])*+\)`? ++\w++(?!\()"""  # as in "search() found nothing"
+    in_python = rf"\A\s*+{_WRAPPERS}(?=(?:{names})\((?!{sentence})\s*(?:\w+\s*=|\)))"
     return [
         _Format(f"{first}|{named}", rf"\s*+{_WRAPPERS}"),
         _Format(in_python, in_python, rf"{_NAME}(?=\()"),
@@ -189,17 +195,21 @@ class CallReader:
     def __init__(self, example: str = "", tools: tuple[str, ...] = ()) -> None:
         names = "|".join(map(re.escape, sorted(tools, key=len, reverse=True)))
         learnt = (_format_of(each, names) for each in (example, *_COMMON_EXAMPLES))
-        formats = [*(each for each in learnt if each and each.mark), _ADDRESSED, *_unmarked(names)]
+        marked = [*(each for each in learnt if each and each.mark), _ADDRESSED]
+        formats = [*marked, *_unmarked(names)]
         self._heads = [(each, re.compile(each.opening + each.head)) for each in formats]
         self._marks = re.compile("|".join(each.mark for each in formats))
         tags = [tag for each in formats if each.tags for tag in (each.tags.key, each.tags.value_end)]
         self._loose_tags = re.compile("|".join(tags))
         # Also what is left of a call that has lost its beginning. A value's closer alone may be plain XML.
-        self._traces = re.compile("|".join([self._marks.pattern, _ANY_FAMILYS_TAG, *tags[::2]]))
+        remains = "|".join([_ANY_FAMILYS_TAG, *tags[::2]])
+        self._tagged = re.compile("|".join(each.mark for each in marked))
+        self._traces = [re.compile(f"{each.pattern}|{remains}") for each in (self._marks, self._tagged)]
 
     def start(self, text: str, since: int = 0, until: int | None = None) -> int | None:
-        """Where the text first tries to call a tool."""
-        return _first_used(self._traces, text, since, until)
+        """Where the text first tries to call a tool. Bare JSON before a marked call only announces it."""
+        is_marked = _first_used(self._tagged, text, since, until) is not None
+        return _first_used(self._traces[is_marked], text, since, until)
 
     def read(self, text: str, start: int, until: int | None = None) -> tuple[list[ToolCall], int]:
         """The calls that begin in this span, and where the last ends. Raises ValueError on a broken one."""

@@ -4,10 +4,12 @@ import json
 import re
 from typing import Any
 
+from rollmill.core.names import unique
+
 NEARBY = 400  # characters on each side of a mark
 
 _QUOTED = re.compile(
-    r"""(?<!\w)(?:'(?:[^'\n]|'')*+'|"[^"\n]*+"|(?<!`)`[^`\n]++`(?!`))(?!\w)"""
+    r"""(?<!\w)[rbf]?(?:'(?:[^'\n]|'')*+'|"[^"\n]*+"|(?<!`)`[^`\n]++`(?!`))(?!\w)"""
     r"|(?<=\w) </?\w+>(?:[.,;)]| (?:tags?|and)\b)"  # as in "between <think> and </think> tags"
 )
 _TOKENS = (
@@ -57,9 +59,3 @@ def whole_literal(text: str) -> Any:
     if text[end:].strip():
         raise ValueError("text follows the value")
     return value
-
-
-def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
-        raise ValueError("a key has two values")
-    return found

@@ -9,7 +9,7 @@ from rollmill.core.choices import Choice, read_choice
 from rollmill.prompts.replies import ToolCall, parse_reply
 
 SPELLINGS = {
-    "stop": "stop STOP eos eos_token end_turn stop_sequence tool_calls tool_use function_call COMPLETE",
+    "stop": "stop STOP eos eos_token end_turn stop_sequence tool_calls tool_use function_call COMPLETE word",
     "length": "length MAX_TOKENS max_output_tokens model_length model_context_window_exceeded incomplete",
     "content_filter": "content_filter content_filter:PROHIBITED_CONTENT refusal sensitive SAFETY RECITATION "
     "guardrail_intervened ERROR_TOXIC",
@@ -76,6 +76,8 @@ def test_a_call_is_written_as_the_reply_parser_reads_it(message):
         {"finish_reason": "function_call_filter: MALFORMED_FUNCTION_CALL", "message": {"role": "assistant"}},
         {"finish_reason": "error", "native_finish_reason": "MALFORMED_FUNCTION_CALL", "message": {}},
         {"tool_calls": [{"function": {"name": "say", "arguments": "{oops"}}]},
+        {"tool_calls": [{"function": {"name": "say", "arguments": '{"text": "a", "text": "b"}'}}]},
+        {"finish_reason": "UNEXPECTED_TOOL_CALL", "message": {"content": "It is 40."}},
         {"tool_calls": [{"function": {"name": "say", "arguments": '{"text": "\ud83d"}'}}]},
     ],
 )
@@ -83,7 +85,7 @@ def test_a_malformed_call_is_the_models_mistake(given):
     choice = read_choice(given)
     reply = parse_reply(choice.text.encode().decode())
     assert (choice.failure, choice.finish_reason) == (None, "stop")
-    assert reply.tries_a_call and not reply.tool_calls
+    assert reply.tries_a_call and not reply.tool_calls and not reply.prose
 
 
 def test_what_holds_no_reply_is_no_outcome():

@@ -12,6 +12,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from rollmill.core.names import unique
+
 Finish = Literal["stop", "length", "content_filter"]
 Ending = Finish | Literal["broken_call", "failure"]
 
@@ -22,7 +24,8 @@ _ENDINGS: dict[Ending, str] = {
     r"|toxic|moderat",
     "failure": r"error|abort|cancel|fail|time_?out|interrupt|insufficient|unavailable|overload|rate_limit",
     "length": r"length|max_|limit|context|incomplete|unfinished|truncat",
-    "stop": r"stop|eos|eog|^end|complete|^finish(ed)?$|normal|success|tool_(call|use)|function_call",
+    "stop": r"stop|eos|eog|^end|complete|^(finish(ed)?|done|word)$|normal|success|tool_(call|use)"
+    r"|function_call",
 }
 _CALL_MARK = re.compile(r"<(?=/?tool_call>|function=)")
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
@@ -109,8 +112,8 @@ def read_choice(choice: object, stops: Sequence[str] = ()) -> Choice:
     calls = [call.function or call for call in message.tool_calls or ()]
     calls = calls or [_Function(part.name, part.input) for part in parts if part.type == "tool_use"]
     calls = calls or ([message.function_call] if message.function_call else [])
-    if ending == "broken_call":
-        calls, ending = [*calls, _Function("", "The provider could not read this call.")], "stop"
+    if ending == "broken_call":  # what came before it must not pass for a whole answer
+        said, calls, ending = "", [_Function("", "The provider could not read this call.")], "stop"
     if ending == "failure":
         return Choice(failure=f"it ended with the reason {reason!r:.60}")
     if not (said or reasoning or calls):
@@ -140,7 +143,7 @@ def _call_text(function: _Function) -> str:
     arguments = function.arguments or {}
     if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):
-            arguments = msgspec.json.decode(arguments)
+            arguments = json.loads(arguments, object_pairs_hook=unique)
     call = json.dumps({"name": function.name or "", "arguments": arguments}, ensure_ascii=False, default=str)
     escaped = _CALL_MARK.sub(r"\\u003c", call)  # so that no argument can end the call
     # As an escape, half a character makes the call a broken one. Replaced, it would alter an argument.

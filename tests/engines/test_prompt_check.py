@@ -155,6 +155,14 @@ def test_a_conversation_that_lost_its_first_message_is_refused():
         assert kept(server.model(), turns) == [True] * 4 + [False] * 2
 
 
+@pytest.mark.parametrize("count", [-1, 1, 10])
+def test_a_placeholder_for_the_count_is_no_cut(count):
+    usage = {"usage": {"prompt_tokens": count, "completion_tokens": 3}}
+    with ChatServer(lambda *_: "ok", usage=lambda _: usage) as server:
+        assert all(kept(server.model(), [chat(400), chat(900)]))
+    assert len(server.requests) == 2
+
+
 def test_a_hosted_model_is_not_probed_over_its_cached_tokens_or_its_choices():
     def usage(body):
         tokens = len(body["messages"][0]["content"]) // 4

@@ -21,6 +21,7 @@ from rollmill.engines.server.transport import Server
 from rollmill.prompts.renderer import CHAT_FORMATS, Renderer
 
 SHORTEST_CUT = 1000  # characters, which every context holds
+LEAST_LEFT = 32  # tokens, after any cut. A lower count is a gateway's placeholder, or the uncached part
 SPARSEST_TEXT = 6.0  # characters a token. Prose has 4 or 5, and code fewer
 SPARSER = 1.25  # than a prompt that was read whole, before another is in doubt
 CONTEXT_STEP = 1024  # a cut leaves about a multiple of this many tokens, such as 4,095 or 2,050
@@ -106,7 +107,7 @@ class PromptCheck:
             if self._adds_bos:
                 return False
             seen.note_whole(size, count)  # it only splits this text otherwise
-        elif ours or self._doubts(seen, sent, size, answer):
+        elif count >= LEAST_LEFT and (ours or self._doubts(seen, sent, size, answer)):
             async with self._probing:
                 if ours or self._doubts(seen, sent, size, answer):  # the probes before may have cleared it
                     await self._refuse_if_cut(server, sent, size, count, ours)

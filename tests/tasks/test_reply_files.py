@@ -127,6 +127,13 @@ def test_each_layout_gives_its_replies(read, row, replies):
     assert read(row)[0].replies == replies
 
 
+def test_settings_and_counts_beside_a_reply_are_no_part_of_it(read):
+    beside = [{"thinking": True}, {"reasoning": {"effort": "low"}}, {"reasoning": "high"}]
+    beside += [{"n_generations": 8}, {"tokens_generated": 57}]
+    assert [row.replies for row in read(*({"response": "a"} | each for each in beside))] == [[A]] * 5
+    assert read("task_id,reply,thinking", "t-1,a,False")[0].replies == [A]
+
+
 def test_a_table_may_hold_a_list_in_a_cell(read):
     assert read("SqlTask ID;Samples", "t-1;['a', 'b']")[0].replies == [A, B]
 

@@ -30,11 +30,13 @@ REPLY_COLUMNS = (*_CERTAIN, *_RAW, *_VAGUE)
 _PLURALS = (*_CERTAIN[1:], *_LISTS, "predictions", "outputs")
 # Such as `generated_code` and `gpt4_response`, but not `gold_response` or `completion_tokens`.
 _LIKE_A_REPLY = re.compile(
-    r"(?!gold|expected|ref|target|true|groundtruth|correct|num|max|is|has|exec)"
+    r"(?!gold|expected|ref|target|true|groundtruth|correct|is|has|exec)"
+    r"(?!num|n(?:gen|comp|resp|pred|out)|max|total|token|len|time)"  # these count or time the replies
     r"(?:.*(?:pred(?:ict(?:ed|ion)?)?|generat(?:ed|ion)|response|completion|output|reply|hypothesis)s?"
     r"(?:text|code|sql|query|answer|solution|raw)?|(?:model|llm)(?:answer|solution|sql))s?"
 )
 _REASONING = ("reasoning", "reasoning_content", "thinking")
+_SETTINGS = ("true", "false", "on", "off", "none", "low", "medium", "high")
 _FINISH = ("finish_reason", "finish_reasons", "done_reason", "stop_type", "stop_reason")
 _DETAILS = ("meta_info", "details", "metadata", "response_metadata")  # where some keep the finish reason
 _MEANINGS = {
@@ -284,7 +286,7 @@ def _one(row: Row, item: object, beside: dict[str, Any]) -> Choice:
     reasoning = own.get("reasoning") or beside.get("reasoning")
     given = own | {
         "content": text,
-        "reasoning": None if is_blank(reasoning) else str(reasoning),
+        "reasoning": reasoning if _is_thought(reasoning) else None,
         # vLLM's `stop_reason` may be the id of a stop token.
         "finish_reason": reason if isinstance(reason, str) and not is_blank(reason) else None,
     }
@@ -292,6 +294,11 @@ def _one(row: Row, item: object, beside: dict[str, Any]) -> Choice:
         return read_choice(given)
     except msgspec.ValidationError as error:
         raise row.record.error(f"a reply should be text or a message, not {item!r:.60}: {error}.") from None
+
+
+def _is_thought(value: object) -> bool:
+    """A column such as `thinking` may instead record how the model was set."""
+    return isinstance(value, str) and not is_blank(value) and value.lower() not in _SETTINGS
 
 
 def _failed(error: object, prefix: str = "") -> Choice:

@@ -1,3 +1,4 @@
+import pickle
 import shutil
 import signal
 import sqlite3
@@ -192,9 +193,9 @@ def test_threads_share_a_bounded_pool_that_close_ends(shop, environment, workers
 def test_a_busy_worker_does_not_outlive_a_script_without_a_main_guard(shop, tmp_path, ending):
     script = tmp_path / "train.py"
     script.write_text(
-        "import signal\nfrom rollmill import TaskRewarder\nfrom rollmill.core.task import Task\n"
+        "import pickle, signal\nfrom rollmill import TaskRewarder\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        f"reward = TaskRewarder([{sql_task(shop, COUNT)!r}], jobs=1)\n"
+        f"reward = TaskRewarder([pickle.loads({pickle.dumps(sql_task(shop, COUNT))!r})], jobs=1)\n"
         f"reward(completions=[{ENDLESS!r}], task_id=['task'])\n"
     )
     with subprocess.Popen([sys.executable, script], stderr=subprocess.DEVNULL) as parent:

@@ -125,6 +125,8 @@ class StageGrader:
         )
 
     def close(self) -> None:
+        for lane in self._lanes:
+            lane.cancel()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _read(self, task: Task, sample: Sample) -> tuple[dict[str, Any], Submission]:

@@ -23,7 +23,6 @@ from rollmill.core.task import TRAIN_SPLIT, Shown, Task, TypedTask
 from rollmill.environments.base import Environment, Setup, TaskRow
 from rollmill.environments.loader import Environments, task_type, typed
 from rollmill.environments.user_code import blaming
-from rollmill.store.tables import write_rows
 from rollmill.tasks.rows import (
     Row,
     is_blank,
@@ -163,6 +162,8 @@ def write_task_table(path: Path, tasks: Iterable[Task]) -> None:
         kind(**{f.name: getattr(task, f.name) for f in fields(task)}, gold_result=task.shown.gold_result)
         for task in map(typed, tasks)
     )
+    from rollmill.store.tables import write_rows  # each start of Snakemake would import pyarrow
+
     write_rows(path, kind, rows)
 
 

@@ -97,6 +97,7 @@ def test_the_cache_serves_a_new_run_with_the_same_outcome(stored):
             model["url"] = teacher.model()["url"] if model.get("api") == "chat" else server.url
         for pair_set in stored.settings["pairs"]:  # the changelog's way to draw no more than before
             pair_set |= {"confidence": 0} if pair_set.get("signal") == "value" else {}
+        stored.settings.setdefault("schema_text", {})["matches"] = "inline"  # and to keep the prompts
         stored.grow()
     # An episode saw query results, so its key holds the SQLite version.
     same_sqlite = manifest["versions"]["sqlite"] == sqlite3.sqlite_version

@@ -124,12 +124,19 @@ def test_a_limit_below_every_key_still_shows_a_column(tmp_path):
     assert shown(ask(path, "What depth?"), 1) == {"grid.depth"}
 
 
-def test_the_token_budget_applies_to_what_is_left(library):
+@pytest.mark.parametrize("matches", ["after", "inline"])
+def test_the_token_budget_applies_to_what_is_left(library, matches):
     task = ask(library, "count those from peru")
-    cut = narrowed(task, 2).schema
-    assert narrowed(task, 2, max_tokens=estimate_tokens(cut)).schema == cut
-    assert "Peru" in cut
-    assert "Peru" not in narrowed(task, 2, max_tokens=estimate_tokens(cut) - 1).schema
+    cut = narrowed(task, 2, matches=matches).schema
+    assert narrowed(task, 2, matches=matches, max_tokens=estimate_tokens(cut)).schema == cut
+    shorter = narrowed(task, 2, matches=matches, max_tokens=estimate_tokens(cut) - 1).schema
+    assert shorter.count("Peru") == cut.count("Peru") - 1
+
+
+def test_no_value_of_a_column_that_is_left_out_is_listed(tmp_path):
+    path = make_database(tmp_path / "t.db", "CREATE TABLE t(a, b); INSERT INTO t VALUES ('Peru', 'Chile');")
+    cut = narrowed(ask(path, "Peru or Chile?"), 1).schema
+    assert cut.endswith("t.a: 'Peru'") and "Chile" not in cut
 
 
 def test_the_text_depends_on_neither_the_gold_nor_the_other_tasks(library):

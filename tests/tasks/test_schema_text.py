@@ -1,3 +1,4 @@
+import itertools
 import json
 import sqlite3
 from contextlib import closing
@@ -9,7 +10,7 @@ from rollmill.core.errors import InputError
 from rollmill.environments.sql.connection import connect_read_only
 from rollmill.environments.sql.schema import structure
 from rollmill.environments.sql.schema.descriptions import Descriptions
-from rollmill.environments.sql.schema.text import estimate_tokens, with_schema_text
+from rollmill.environments.sql.schema.text import MATCH_TOKENS, estimate_tokens, with_schema_text
 from rollmill.environments.sql.task import SqlTask
 from support.task_files import make_database
 
@@ -21,6 +22,7 @@ CREATE TABLE scores (id INTEGER PRIMARY KEY AUTOINCREMENT, cds TEXT REFERENCES s
 INSERT INTO scores VALUES (1, '01', 7);
 """
 HEADER = "original_column_name,column_name,column_description,data_format,value_description\n"
+LISTED = "\n\n-- Values that match the question:\n-- "
 
 
 @pytest.fixture
@@ -109,8 +111,53 @@ def test_a_composite_key_without_columns_resolves_and_a_dangling_one_is_left_out
         ("Which are near lakes?", "'Lake of the Woods', 'York'"),
     ],
 )
-def test_values_are_the_best_matches_and_then_the_first(schools, question, values):
-    assert f"City TEXT, -- e.g. {values}\n" in schema(schools, question)
+def test_inline_values_are_the_best_matches_and_then_the_first(schools, question, values):
+    inline = schema(schools).replace("'York', 'O''Fallon'", values)
+    assert schema(schools, question, matches="inline") == inline
+
+
+@pytest.mark.parametrize("style", ["create_table", "compact"])
+@pytest.mark.parametrize(
+    ("question", "listed"),
+    [
+        ("Is one in San Jose?", "Schools.City: 'San José'"),
+        ("Which are near lakes?", "Schools.City: 'Lake of the Woods'"),
+        ("Is O'Fallon larger than new york?", "Schools.City: 'O''Fallon', 'New York'"),
+        ("Which scores has 01?", "scores.cds: '01'\n-- Schools.CDS: '01'"),
+    ],
+)
+def test_matching_values_follow_a_schema_that_no_question_changes(schools, style, question, listed):
+    assert schema(schools, question, style=style) == f"{schema(schools, style=style)}{LISTED}{listed}"
+
+
+def test_mats_keeps_its_layout_unless_told_otherwise(schools):
+    usual = schema(schools, style="mats")
+    assert schema(schools, "San Jose?", style="mats") == usual.replace("York , O'Fallon", "San José , York")
+    assert schema(schools, "San Jose?", style="mats", matches="after").startswith(usual + LISTED)
+
+
+@pytest.mark.parametrize(
+    ("question", "listed"),
+    [
+        ("Who teaches at Smothers?", ["Smothers Elementary School"]),
+        ("Which school is largest?", []),
+        ("Which are in Central Africa?", ["Central Africa", "Africa"]),
+        ("Which are in Africa?", ["Africa", "Central Africa"]),
+    ],
+)
+def test_a_value_named_in_part_needs_a_word_that_nothing_else_explains(tmp_path, question, listed):
+    script = """CREATE TABLE schools (name, bank, region, continent); INSERT INTO schools
+        VALUES ('Smothers Elementary School', 'Central Savings', 'Central Africa', 'Africa');"""
+    _, _, after = schema(make_database(tmp_path / "t.db", script), question).partition(LISTED)
+    assert after.split("'")[1::2] == listed
+
+
+def test_the_list_is_short_and_a_value_in_many_columns_crowds_out_no_other(tmp_path):
+    script = f"""CREATE TABLE t ({", ".join(f"county{n}" for n in range(40))}, sex);
+        INSERT INTO t VALUES ({"'Alameda', " * 40}'F');"""
+    _, _, after = schema(make_database(tmp_path / "t.db", script), "Who is F in Alameda?").partition(LISTED)
+    assert "t.sex: 'F'" in after and "t.county0: 'Alameda'" in after
+    assert estimate_tokens(LISTED + after) <= MATCH_TOKENS
 
 
 def test_text_depends_on_neither_the_gold_nor_the_other_tasks_and_a_given_one_is_kept(schools):
@@ -214,7 +261,21 @@ def test_a_description_file_without_its_header_is_named(schools):
         schema(schools)
 
 
-def test_a_budget_drops_values_then_descriptions_and_the_least_related_first(schools):
+def test_a_budget_leaves_all_questions_one_schema_and_room_for_their_values(schools):
+    rows = f"City,,{'a long story ' * 20},,\n"
+    (schools.parent / "database_description/Schools.csv").write_text(HEADER + rows)
+    asked, states = [ask(schools), ask(schools, "Which city is San Jose?")], []
+    for budget in range(300, 0, -3):
+        plain, matching = with_schema_text(asked, SchemaText(max_tokens=budget))
+        assert matching.schema.partition(LISTED)[0] == plain.schema
+        assert (estimate_tokens(matching.schema) > budget) == (matching.flags == ["schema_over_budget"])
+        states.append([text for text in ("e.g.", "story", "San José", "CDS") if text in matching.schema])
+    assert [state for state, _ in itertools.groupby(states)] == [
+        ["e.g.", "story", "San José", "CDS"][dropped:] for dropped in range(4)
+    ]
+
+
+def test_an_inline_budget_drops_values_then_descriptions_and_the_least_related_first(schools):
     (schools.parent / "database_description/Schools.csv").write_text(HEADER + "City,,the town,,\n")
     parts = {
         "other value": "e.g. 7",
@@ -223,8 +284,8 @@ def test_a_budget_drops_values_then_descriptions_and_the_least_related_first(sch
         "related": "the town",
     }
     question, states = "Which city is New York?", []
-    for budget in range(estimate_tokens(schema(schools, question)), 0, -1):
-        (task,) = with_schema_text([ask(schools, question)], SchemaText(max_tokens=budget))
+    for budget in range(estimate_tokens(schema(schools, question, matches="inline")), 0, -1):
+        (task,) = with_schema_text([ask(schools, question)], SchemaText(max_tokens=budget, matches="inline"))
         assert (estimate_tokens(task.schema) > budget) == (task.flags == ["schema_over_budget"])
         states.append(tuple(name for name, text in parts.items() if text in task.schema))
     assert list(dict.fromkeys(states)) == [tuple(parts)[dropped:] for dropped in range(5)]

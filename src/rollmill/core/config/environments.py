@@ -7,7 +7,7 @@ A user's environment shares `grading.timeout_s` and `sandbox`.
 import functools
 import operator
 from pathlib import Path
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, StringConstraints, model_validator
 
@@ -68,7 +68,10 @@ class SchemaText(Section):
     style: Literal["create_table", "mats", "compact"] = "create_table"
     """The layout."""
     values: NonNegativeInt = 2
-    """Example values per column, the best matches to the question first."""
+    """Example values per column, and the most that a column gives of those that match the question."""
+    matches: Literal["after", "inline"] = "after"
+    """Where the values that match the question go. `after` the schema, all of a database's prompts begin
+    alike, and a server computes that part once. `inline`, the default under `mats`, they replace examples."""
     descriptions: bool = True
     """Use BIRD's description files and `tables.json` where they exist."""
     max_tokens: PositiveInt | None = None
@@ -76,6 +79,12 @@ class SchemaText(Section):
     # Left out of dumps when unset, so that the digests of runs without it stay what they were.
     max_columns: PositiveInt | None = Field(default=None, exclude_if=lambda limit: limit is None)
     """Show at most this many columns, keys included: those that the question most likely needs."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _mats_keeps_its_layout(cls, given: Any) -> Any:
+        is_mats = isinstance(given, dict) and given.get("style") == "mats"
+        return {"matches": "inline", **given} if is_mats else given
 
 
 class Grading(Section):

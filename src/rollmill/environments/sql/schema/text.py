@@ -1,14 +1,14 @@
 """The text that describes a task's database, in one of three layouts.
 
-It depends on the question and evidence, never on the gold. Prompts and cache keys hold it, so it must not
-drift.
+It depends on the question and evidence, never on the gold, and by default only in its last lines. Prompts and
+cache keys hold it, so it must not drift.
 """
 
 import bisect
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -16,11 +16,15 @@ from typing import NamedTuple
 from rollmill.core.config.environments import SchemaText
 from rollmill.core.progress import Progress, say
 from rollmill.environments.sql.schema.descriptions import ColumnName, Description, Descriptions, column_name
-from rollmill.environments.sql.schema.narrowing import SchemaFilter
+from rollmill.environments.sql.schema.matches import Match, telling
+from rollmill.environments.sql.schema.narrowing import Place, SchemaFilter
 from rollmill.environments.sql.schema.structure import Column, ForeignKey, Table, quoted, tables_in
 from rollmill.environments.sql.schema.values import Found, Value, column_id, terms_of, value_search
 from rollmill.environments.sql.schema.words import name_words, words
 from rollmill.environments.sql.task import SqlTask
+
+MATCH_TOKENS = 150  # estimated, for the values after the schema, which no two questions share
+MATCH_SHARE = 0.25  # the most of `max_tokens` that is kept free for them
 
 # The SQLite keywords that cannot stand as a bare name, or that mean something else there.
 _RESERVED = frozenset(
@@ -82,6 +86,14 @@ def mats(tables: Sequence[Table], notes: Iterator[Notes]) -> str:
 
 
 STYLES: dict[str, Style] = {"create_table": create_table, "compact": compact, "mats": mats}
+
+
+def _listed(matches: Sequence[Match]) -> str:
+    values: dict[str, list[Value]] = defaultdict(list)
+    for table, column, value in matches:
+        values[f"{_name(table)}.{_name(column)}"].append(value)
+    lines = [f"\n-- {name}: {_literals(own)}" for name, own in values.items()]
+    return "\n\n-- Values that match the question:" + "".join(lines) if lines else ""
 
 
 def _definition(table: Table, column: Column) -> str:
@@ -253,6 +265,8 @@ class _Writer:
             for column in table.columns
         }
         self._whole_texts: dict[tuple[Notes, ...], str] = {}
+        names = {word for each in self._profiles.values() for word in each.name_words | each.table_words}
+        self._name_terms = {word.removesuffix("s") + ending for word in names for ending in ("", "s")}
 
     @functools.cached_property
     def _filter(self) -> SchemaFilter:
@@ -265,16 +279,57 @@ class _Writer:
         return self._filter.narrowed(f"{task.question}\n{task.evidence}", values, limit)
 
     def text(self, shown: Sequence[Table], task: SqlTask, matched: Found) -> str:
-        profiles = [self._profiles[table.name, column.name] for table in shown for column in table.columns]
-        notes = [profile.notes(matched, self._settings.values) for profile in profiles]
+        settings, terms = self._settings, terms_of(task)
+        profiles = {(t.name, c.name): self._profiles[t.name, c.name] for t in shown for c in t.columns}
 
+        def relatedness(place: Place) -> int:
+            return profiles[place].relatedness(matched, terms)
+
+        if settings.matches == "inline":
+            notes = [profile.notes(matched, settings.values) for profile in profiles.values()]
+            return self._fitted(shown, notes, map(relatedness, profiles), settings.max_tokens)
+        if shown is self._tables:
+            schema, used = self._shared_text
+        else:
+            usual = [profile.usual for profile in profiles.values()]
+            schema = self._fitted(shown, usual, map(relatedness, profiles), self._budget_before_matches)
+            used = estimate_tokens(schema)
+        room = min(MATCH_TOKENS, settings.max_tokens - used) if settings.max_tokens else MATCH_TOKENS
+        places = sorted(
+            (p for p in profiles if profiles[p].id in matched.values), key=relatedness, reverse=True
+        )
+        found = (Match(*place, value) for place in places for value in matched.values[profiles[place].id])
+        kept: list[Match] = []
+        for match in telling(found, f"{task.question}\n{task.evidence}", self._name_terms):
+            if estimate_tokens(_listed([*kept, match])) <= room:
+                kept.append(match)
+        return schema + _listed(kept)
+
+    @functools.cached_property
+    def _shared_text(self) -> tuple[str, int]:
+        """With its tokens. No question chooses what a budget drops, so long descriptions go first."""
+        notes = [profile.usual for profile in self._profiles.values()]
+        brevity = (-len(each.description) for each in notes)
+        text = self._fitted(self._tables, notes, brevity, self._budget_before_matches)
+        return text, estimate_tokens(text)
+
+    @property
+    def _budget_before_matches(self) -> int | None:
+        budget = self._settings.max_tokens
+        return (
+            budget - min(MATCH_TOKENS, int(budget * MATCH_SHARE))
+            if budget and self._settings.values
+            else budget
+        )
+
+    def _fitted(
+        self, shown: Sequence[Table], notes: list[Notes], worth: Iterable[int], max_tokens: int | None
+    ) -> str:
         def render(notes: list[Notes]) -> str:
             return STYLES[self._settings.style](shown, iter(notes))
 
-        if self._settings.max_tokens is not None:
-            terms = terms_of(task)
-            relatedness = [profile.relatedness(matched, terms) for profile in profiles]
-            return fit_to_budget(notes, relatedness, render, self._settings.max_tokens)
+        if max_tokens is not None:
+            return fit_to_budget(notes, list(worth), render, max_tokens)
         if shown is not self._tables:
             return render(notes)
         if (key := tuple(notes)) not in self._whole_texts:
@@ -314,13 +369,13 @@ def estimate_tokens(text: str) -> int:
 
 
 def fit_to_budget(
-    notes: Sequence[Notes], relatedness: Sequence[int], render: Callable[[list[Notes]], str], max_tokens: int
+    notes: Sequence[Notes], worth: Sequence[int], render: Callable[[list[Notes]], str], max_tokens: int
 ) -> str:
-    """Drops as little as it can: values, then descriptions, each from the least related column up.
+    """Drops as little as it can: values, then descriptions, each from the column of least worth up.
 
     Tables, columns and keys always stay, so the result can still be over the budget.
     """
-    order = sorted(range(len(notes)), key=lambda at: (relatedness[at], -at))
+    order = sorted(range(len(notes)), key=lambda at: (worth[at], -at))
     with_values = [at for at in order if notes[at].values]
     described = [at for at in order if notes[at].description]
 

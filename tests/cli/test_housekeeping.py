@@ -94,6 +94,28 @@ def test_the_estimate_spends_nothing_and_matches_what_is_then_spent(project, ser
     assert spent(server) == {"planner": 2, "validator": 4, "fixer": 8}
 
 
+def test_the_estimate_counts_a_start_that_one_models_prompts_share_once(project, monkeypatch):
+    monkeypatch.setattr("rollmill.rollout.estimate.TASKS_AT_ONCE", 2)
+    project.write_questions("train", map(question, (1, 2, 3, 4)))
+    rules = "Mind the rules. " * 600
+    (project.folder / "late.jinja").write_text(rules + "{{ question }}")
+    (project.folder / "early.jinja").write_text("{{ question }}" + rules)
+    planner, validator, fixer = project.settings["stages"]
+    validator["model"] = "planner"
+
+    def shares(template):
+        for stage in (planner, validator, fixer):
+            stage |= {"prompt": template, "k": 1}
+        project.settings["pairs"] = []
+        found = estimate(load_config(project.write_config()))
+        return [cost.computed_tokens / cost.prompt_tokens for cost in found]
+
+    assert shares("early.jinja") == pytest.approx([1, 0, 1], abs=0.02)
+    assert shares("late.jinja") == pytest.approx([1 / 4, 0, 1 / 4], abs=0.02)
+    printed = rollmill("estimate", "--configfile", "experiment.yaml")
+    assert "to compute" in printed and re.search(r"planner +4 +0% +4 +1\d,\d+ +3,\d+ *\n", printed)
+
+
 def test_pruning_deletes_only_what_is_chosen(project, server):
     project.grow()
     spent(server)

@@ -143,8 +143,8 @@ def estimate(
     config = load_config(configfile)
     check_inputs(config)
     costs = costing.estimate(config, jobs=min(8, usable_cores()))
-    figures = (Column(name, justify="right") for name in ("generations", "cached", "new", "prompt tokens"))
-    table = Table("tree", "stage", *figures, box=None)
+    figures = ("generations", "cached", "new", "prompt tokens", "to compute")
+    table = Table("tree", "stage", *(Column(name, justify="right") for name in figures), box=None)
     for cost in costs:
         bound, about = ("", "") if cost.exact else ("≤ ", "~ ")
         table.add_row(
@@ -154,11 +154,17 @@ def estimate(
             f"{cost.cached / cost.generations:.0%}" if cost.generations else "-",
             f"{bound}{cost.generations - cost.cached:,}",
             f"{about}{cost.prompt_tokens:,}",
+            f"{about}{cost.computed_tokens:,}",
         )
     exact = all(cost.exact for cost in costs)
     new, tokens = sum(c.generations - c.cached for c in costs), sum(c.prompt_tokens for c in costs)
-    table.add_row("total", "", "", "", f"{'' if exact else '≤ '}{new:,}", f"{tokens:,}", style="bold")
+    totals = (f"{'' if exact else '≤ '}{new:,}", f"{tokens:,}", f"{sum(c.computed_tokens for c in costs):,}")
+    table.add_row("total", "", "", "", *totals, style="bold")
     Console().print(table)
+    if tokens:
+        typer.echo(
+            "`to compute` counts a start that a model's prompts share once, as a prefix cache does at best."
+        )
     for bill in bills(config):
         model = config.models[bill.model]
         own = [cost for cost in costs if same_account(model, config.models[config.stage(cost.stage).model])]

@@ -5,8 +5,8 @@ taken to differ and every `when` to hold, so those counts are upper bounds.
 """
 
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from rollmill.core.config import Config
@@ -26,6 +26,8 @@ from rollmill.rollout.tree import TaskTree
 TASKS_AT_ONCE = 1000
 TOKENISED_PROMPTS = 50  # of each batch and stage; the others are scaled by their length
 CHARACTERS_PER_TOKEN = 3.0  # without a tokenizer
+BLOCK_CHARACTERS = 64  # about the 16 tokens by which vLLM shares a prefix
+BLOCKS_KEPT = 200_000
 
 
 @dataclass
@@ -35,6 +37,7 @@ class Cost:
     generations: int = 0  # samples, or episodes
     cached: int = 0
     prompt_tokens: int = 0  # of the distinct prompts that are still to be sampled
+    computed_tokens: int = 0  # of those, all but the starts that an earlier prompt of the same weights has
     exact: bool = True
     most: int = 0  # generations, if every group draws all the extra ones that it may
     # Of the new generations, where the model has a `price`.
@@ -59,7 +62,8 @@ def estimate(config: Config, jobs: int = 1) -> list[Cost]:
         for tree in plan.trees:
             own = [task for task in tasks if task.split == tree.split]
             sources = [CacheAlone(plan, tree, s.name, fetched[s.model], graders) for s in config.stages]
-            stages = [_StageEstimate(config, tree, source) for source in sources]
+            prefixes = _Prefixes()
+            stages = [_StageEstimate(plan, tree, source, prefixes) for source in sources]
             allocator = Allocator(plan, tree, [stage.name for stage in config.stages])
             for start in range(0, len(own), TASKS_AT_ONCE):
                 trees = grow_from_cache(own[start : start + TASKS_AT_ONCE], sources, allocator)
@@ -100,9 +104,33 @@ def _first_samples(tree: TaskTree) -> dict[str, Sample]:
     return {node.sample_id: tree.samples[node.sample_id] for node in nodes if node.sample_id}
 
 
+class _Prefixes:
+    """A server's prefix cache, with a hash in place of each block."""
+
+    def __init__(self) -> None:
+        self._blocks = OrderedDict[int, None]()
+
+    def unshared(self, weights: Hashable, prompt: str) -> str:
+        """The end of the prompt, which is never empty, from the first block that is new."""
+        key, shared = hash(weights), 0
+        for end in range(BLOCK_CHARACTERS, len(prompt), BLOCK_CHARACTERS):
+            key = hash((key, prompt[end - BLOCK_CHARACTERS : end]))
+            if key in self._blocks:
+                self._blocks.move_to_end(key)
+                shared = end
+            else:
+                self._blocks[key] = None
+        while len(self._blocks) > BLOCKS_KEPT:
+            self._blocks.popitem(last=False)
+        return prompt[shared:]
+
+
 class _StageEstimate:
-    def __init__(self, config: Config, tree: RolloutSet, source: CacheAlone) -> None:
+    def __init__(self, plan: Plan, tree: RolloutSet, source: CacheAlone, prefixes: _Prefixes) -> None:
+        config, self._prefixes = plan.config, prefixes
         self._source, self._stage, self.cost = source, source.stage, Cost(tree.name, source.stage.name)
+        is_trained = plan.trained_for(tree.round, self._stage.name) is not None
+        self._weights = (self._stage.model, self._stage.name if is_trained else None)
         self._above = {stage.name for stage in ancestors(config, self._stage)}
         self._price, self._money_for_all = config.models[self._stage.model].price, 0.0  # cached or not
         # Generations: all those of the trees that are whole in the cache, and the first `k` of the others.
@@ -129,6 +157,9 @@ class _StageEstimate:
         cost.generations += asked.total()
         cost.cached += asked.total() - unsent.total()
         cost.prompt_tokens += self._tokens(list(unsent))
+        cost.computed_tokens += self._tokens(
+            [self._prefixes.unshared(self._weights, text) for text in unsent]
+        )
         self._add_money(asked, unsent)
 
     def _add_money(self, asked: Counter[str], unsent: Counter[str]) -> None:

@@ -1,12 +1,13 @@
 """Fixed and adaptive trees side by side: on real samples replayed, and in worlds with planted effects.
 
-Usage: adaptive.py [--replay DATA_FOLDER] [--questions N]
+Usage: adaptive.py [--replay DATA_FOLDER] [--orders N] [--questions N]
 """
 
 import argparse
 import contextlib
 import io
 import json
+import random
 import sys
 import tempfile
 from pathlib import Path
@@ -17,6 +18,13 @@ from support.project import Project, served
 from support.scripted_server import ScriptedServer
 from support.worlds import World, planted, summarised, true_margins
 
+SIZES = [  # of the stage, and the budget for each question
+    ({"k": 5}, None),
+    ({"k": 4, "max_k": 16}, 5),
+    ({"k": 2, "max_k": 16}, 5),
+    ({"k": 8}, None),
+    ({"k": 4, "max_k": 16}, None),
+]
 WORLDS = {
     "strong critiques": (World(critique=0.6), "validator", 2),
     "strong, even odds": (World(critique=0.4, base=0.5), "validator", 2),
@@ -30,28 +38,46 @@ WORLDS = {
 }
 
 
-def replay(data: Path, scratch: Path) -> None:
+def replay(data: Path, scratch: Path, orders: int) -> None:
     rows = [json.loads(line) for line in (data / "qwen_samples.jsonl").read_text().splitlines()]
-    first_seeds: dict[str, int] = {}
+    first_seeds: dict[tuple[str, str], int] = {}
 
     def reply(model: str, prompt: str, seed: int) -> str:
+        """The model's name picks the order in which a question's samples come."""
         row = max((row for row in rows if row["question"] in prompt), key=lambda row: len(row["question"]))
-        return f"```sql\n{row['samples'][seed - first_seeds.setdefault(prompt, seed)]}\n```"
+        samples = random.Random(model + row["question"]).sample(row["samples"], len(row["samples"]))
+        return f"```sql\n{samples[seed - first_seeds.setdefault((model, prompt), seed)]}\n```"
 
     with ScriptedServer(reply, keep_requests=False) as server:
-        project = Project(scratch, models={"m": served(server)}, pairs=[{"name": "set", "stage": "planner"}])
+        project = Project(scratch, pairs=[{"name": "set", "stage": "planner"}], audit={"untrainable": []})
         databases = next(data.glob("bird/*databases"))
         project.settings["data"] = [
             {"split": "train", "path": data / "qwen_samples.jsonl", "databases": databases}
         ]
-        project.settings["audit"], paired = {"untrainable": []}, []
-        for size in ({"k": 32}, {"k": 4, "max_k": 32}, {"k": 2, "max_k": 32}, {"k": 4}):
+        for size, each in SIZES:
             project.settings["stages"] = [{"name": "planner", "model": "m", "prompt": "planner"} | size]
-            project.grow()
-            paired.append(set(project.table("round0/train/pairs/set/*")["task_id"]))
-            samples = len(project.table("round0/train/stages/planner/samples/*"))
-            same = "the same" if paired[-1] == paired[0] else "others"
-            print(f"{size}: {samples:,} samples, {len(paired[-1])} questions paired ({same} as at k 32)")
+            project.settings["budget"] = each and {"samples": each * len(rows)}
+            samples, pairs = [], []
+            for order in range(orders):
+                project.settings["models"] = {"m": served(server, f"order{order}")}
+                project.grow()
+                drawn = project.table("round0/train/stages/planner/samples/*")
+                samples.append(len(drawn))
+                pairs.append(independent(project.table("round0/train/pairs/set/*"), drawn))
+            print(
+                f"{size}, budget {each}: {fmean(samples):,.0f} samples, {fmean(pairs):.1f} independent pairs "
+                f"{pairs}, {1000 * sum(pairs) / sum(samples):.0f} a thousand samples",
+                flush=True,
+            )
+
+
+def independent(pairs, samples) -> int:
+    """The pairs that share no text with an earlier pair of their question."""
+    texts, used = dict(samples.select("sample_id", "text").rows()), set()
+    for task, *sides in pairs.select("task_id", "chosen_id", "rejected_id").rows():
+        if used.isdisjoint(own := {(task, texts[side]) for side in sides}):
+            used |= own
+    return len(used) // 2
 
 
 def compare(name: str, questions: int, scratch: Path) -> None:
@@ -91,10 +117,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--replay", type=Path, help="the folder that holds qwen_samples.jsonl and bird/")
     parser.add_argument("--questions", type=int, default=1000)
+    parser.add_argument("--orders", type=int, default=5, help="how often the replay is shuffled")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
         if arguments.replay:
-            replay(arguments.replay.resolve(), Path(scratch, "replay"))
+            replay(arguments.replay.resolve(), Path(scratch, "replay"), arguments.orders)
         for position, name in enumerate(WORLDS if arguments.questions else ()):
             compare(name, arguments.questions, Path(scratch, str(position)))
 

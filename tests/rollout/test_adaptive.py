@@ -61,13 +61,18 @@ def rows(project, table):
 
 
 @pytest.mark.parametrize("fuse", [False, True])
-def test_a_group_draws_until_it_has_its_pair_and_scores_read_only_the_first_k(tmp_path, fuse):
+def test_a_group_draws_until_its_pairs_share_no_text_and_scores_read_only_the_first_k(tmp_path, fuse):
     with ScriptedServer(late_bloomer()) as server:
         project = plans(tmp_path, server, fuse=fuse)
         adaptive = summarised(project)["trees"]
-        assert (sizes(project), sizes(project, "dev")) == ([2, 5, 8], [2])
-        assert project.table("round0/train/pairs/set/*")["task_id"].n_unique() == 2
-        assert spent(server) == {"model": 17}
+        assert (sizes(project), sizes(project, "dev")) == ([6, 8, 8], [2])
+        sides = project.table("round0/train/pairs/set/*").group_by("task_id").n_unique()
+        assert sorted(sides.select("chosen_id", "rejected_id").rows()) == [(2, 1), (2, 2)]
+        assert spent(server) == {"model": 24}
+
+        project.settings["pairs"][0]["max_per_group"] = 1
+        project.grow()
+        assert sizes(project) == [2, 5, 8]
 
         project.settings["stages"][0]["max_k"] = None
         for tree, fixed in zip(adaptive, summarised(project)["trees"], strict=True):
@@ -75,7 +80,7 @@ def test_a_group_draws_until_it_has_its_pair_and_scores_read_only_the_first_k(tm
             assert tree["stages"][0]["outcomes"] == fixed["stages"][0]["outcomes"]
         project.settings["stages"][0]["k"] = 8
         project.grow()
-        assert spent(server) == {"model": 32 - 17}
+        assert spent(server) == {"model": 32 - 24}
 
 
 def test_extra_fixes_leave_every_value_as_it_was(tmp_path):
@@ -270,10 +275,10 @@ def test_no_effect_is_found_in_at_most_one_run_in_twenty(tasks):
     assert sum(is_found(sum(run), tasks / 4, tasks, 1) for run in runs) <= 100
 
 
-@pytest.mark.parametrize(("budget", "expected"), [({"samples": 11}, [2, 4, 5]), ({"samples": 3}, [2, 2, 2])])
-def test_a_budget_goes_to_the_groups_that_have_failed_the_least(tmp_path, budget, expected):
+@pytest.mark.parametrize(("samples", "expected"), [(3, [2, 2, 2]), (11, [2, 2, 7]), (16, [4, 4, 8])])
+def test_a_budget_goes_first_to_mixed_groups_and_then_to_those_that_failed_least(tmp_path, samples, expected):
     with ScriptedServer(late_bloomer()) as server:
-        (project := plans(tmp_path, server, budget=budget)).grow()
+        (project := plans(tmp_path, server, budget={"samples": samples})).grow()
     assert sizes(project) == expected
 
 

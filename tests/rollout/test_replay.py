@@ -138,12 +138,13 @@ def test_uneven_groups_weigh_the_same(tmp_path):
 
 
 @pytest.mark.parametrize("fuse", [False, True])
-def test_max_k_stops_at_a_pair_or_at_the_last_reply(tmp_path, fuse):
-    replies = {1: [wrong(), wrong(1), right(1), wrong(2)], 2: [wrong(), wrong(1), wrong(2)], 3: [right(3)]}
+def test_max_k_stops_at_its_pairs_or_at_the_last_reply(tmp_path, fuse):
+    first = [wrong(), wrong(1), right(1), right(1), f"Like so:\n{right(1)}", wrong(2)]
+    replies = {1: first, 2: [wrong(), wrong(1), wrong(2)], 3: [right(3)]}
     project = replaying(tmp_path, replies, k=2, max_k=8)
     project.settings["fuse"] = fuse
     project.grow()
-    assert texts(project) == [*replies[1][:3], *replies[2], *replies[3]]
+    assert texts(project) == [*first[:5], *replies[2], *replies[3]]
     assert project.table("round0/train/scores/*")["accuracy"].to_list() == [0, 0, 1]
 
 

@@ -16,7 +16,15 @@ from rollmill.core.ids import number
 from rollmill.core.plan import Plan, RolloutSet
 from rollmill.core.records import Node, Sample
 from rollmill.rollout.credit import CreditAssignment
-from rollmill.rollout.groups import ScoredSample, choose_pairs, contest, groups_of, is_mixed, needs_test
+from rollmill.rollout.groups import (
+    ScoredSample,
+    contest,
+    groups_of,
+    independent_pairs,
+    is_mixed,
+    margin,
+    needs_test,
+)
 from rollmill.rollout.tree import TaskTree, extra_node
 
 # One at a time wastes nothing. A long run of failures earns larger steps, which save round trips.
@@ -34,6 +42,8 @@ class SampleRequest:
     nodes: tuple[Node, ...]
     with_descendants: bool  # whether the later stages are grown below them
     chance: float  # roughly, that they give a pair
+    is_mixed: bool  # whether the group's members already differ, which a budget serves first
+    further: int = 0  # the most samples that the group may ask for after these
 
 
 def undecided(tree: TaskTree, pair_sets: Sequence[PairSet], mixed: Sequence[str] = ()) -> list[SampleRequest]:
@@ -49,12 +59,12 @@ def undecided(tree: TaskTree, pair_sets: Sequence[PairSet], mixed: Sequence[str]
         for group in _first_groups(assignment, rules):
             if needs_test(assignment, group, rules):
                 requests += _for_a_test(assignment, group, rules)
-            elif not choose_pairs(group, rules, seed=0):
-                requests += _for_more_members(assignment, group, stage, with_descendants=not is_own)
+            elif (pairs := independent_pairs(group, rules)) < rules.max_per_group:
+                requests += _for_more_members(assignment, group, stage, pairs, with_descendants=not is_own)
     for name in (each for each in mixed if each in stages):
         for group in _first_groups(assignment, PairSet(name=name, stage=name)):
             if not is_mixed(group):
-                requests += _for_more_members(assignment, group, stages[name], with_descendants=False)
+                requests += _for_more_members(assignment, group, stages[name], 0, with_descendants=False)
     return [request for request in requests if not _is_granted(tree, request)]
 
 
@@ -72,7 +82,12 @@ def _first_groups(assignment: CreditAssignment, rules: PairSet) -> Iterator[list
 
 
 def _for_more_members(
-    assignment: CreditAssignment, group: Sequence[ScoredSample], stage: Stage, *, with_descendants: bool
+    assignment: CreditAssignment,
+    group: Sequence[ScoredSample],
+    stage: Stage,
+    pairs: int,
+    *,
+    with_descendants: bool,
 ) -> Iterator[SampleRequest]:
     eldest = {each.sample.group_id: each.sample for each in reversed(group)}
     most = stage.max_k or 0
@@ -82,8 +97,9 @@ def _for_more_members(
         indices = range(drawn, min(drawn + max(drawn // DRAWS_PER_STEP, 1), most))
         if indices and sample.finish_reason != "context" and any(stage.temperatures):
             nodes = tuple(extra_node(assignment.places[sample.sample_id][0], index) for index in indices)
-            chance = len(nodes) / (len(group) + 2)  # by Laplace's rule of succession
-            yield SampleRequest(nodes, with_descendants, chance)
+            # By Laplace's rule of succession: the scarcer side has shown one new text for each pair.
+            chance = len(nodes) * (pairs + 1) / (len(group) + 2)
+            yield SampleRequest(nodes, with_descendants, chance, pairs > 0, further=most - indices.stop)
 
 
 def _for_a_test(
@@ -91,7 +107,9 @@ def _for_a_test(
 ) -> Iterator[SampleRequest]:
     if (found := contest(assignment, group, rules)) and found.state == "open":
         nodes = tuple(s.following for s in found.descendants if s.following and len(s.values) <= found.draws)
-        yield SampleRequest(nodes, with_descendants=True, chance=found.chance)
+        yield SampleRequest(
+            nodes, with_descendants=True, chance=found.chance, is_mixed=margin(*found.sides) > 0
+        )
 
 
 @dataclass(frozen=True)
@@ -161,12 +179,15 @@ class Allocator:
                 (request, self._cost(each.tree, request, {}), self._cost(each.tree, request, likely))
                 for request in each.requests
             ]
-        priced.sort(key=lambda each: (-each[0].chance / each[1], _lot(each[0])))
-        chosen = set[SampleRequest]()
+        priced.sort(key=lambda each: (not each[0].is_mixed, -each[0].chance / each[1], _lot(each[0])))
+        chosen, most = set[SampleRequest](), max(FEWEST_GRANTED, SHARE_GRANTED * len(priced))
+        held_back = 0.0  # for the next draws of the mixed groups
         for request, at_most, set_aside in priced:
             # Setting aside `max_tokens` for each would leave a server nearly idle. The last must fit whole.
-            if at_most <= left and len(chosen) < max(FEWEST_GRANTED, SHARE_GRANTED * len(priced)):
-                left -= set_aside * (request not in chosen)
+            fits = at_most <= (left if request.is_mixed else left - held_back)
+            if fits and request not in chosen and len(chosen) < most:
+                left -= set_aside
+                held_back += request.is_mixed * set_aside * request.further / len(request.nodes)
                 chosen.add(request)
         self.refused = 0 if chosen else self.refused + len(priced)
         for each in waiting:

@@ -146,6 +146,15 @@ def choose_pairs(
     return pairs
 
 
+def independent_pairs(group: Sequence[ScoredSample], rules: PairSet) -> int:
+    """How many of the group's pairs have no text in common."""
+    used = set[str]()
+    for chosen, rejected in choose_pairs(group, rules, seed=0):
+        if used.isdisjoint(texts := (chosen.text, rejected.text)):
+            used.update(texts)
+    return len(used) // 2
+
+
 def margin(chosen: ScoredSample, rejected: ScoredSample) -> float:
     return round(chosen.score - rejected.score, DIGITS)
 

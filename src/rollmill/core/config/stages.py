@@ -31,7 +31,7 @@ class Stage(Section):
     k: Annotated[int, Field(ge=1, le=1024)] = 1
     """Samples of each prompt."""
     max_k: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """After `k`, a group of the train split draws up to this many while a pair set still lacks its pair.
+    """After `k`, a group of the train split draws up to this many to get pairs that share no text.
     It also limits the draws that settle a pair by `value` above this stage, which by default go up to 24."""
     subtrees: Literal["answer", "result"] = "answer"
     """With `result`, answers that gave the same result share one subtree, whose prompts show the first."""
@@ -166,7 +166,8 @@ class PairSet(Section):
     within: Literal["prompt", "draft"] = "prompt"
     """`draft` also pairs fixes of one draft across its critiques, and marks those pairs."""
     max_per_group: PositiveInt = 2
-    """The most pairs from one group. For a selector, the most sets of candidates from one task."""
+    """The most pairs from one group, and the number that `max_k` draws for. For a selector, the most sets of
+    candidates from one task."""
     min_margin: NonNegativeFloat = 0
     """The least difference in score. A difference of zero never pairs."""
     rejected: Literal["lowest", "hardest", "errors_first", "random"] = "lowest"

@@ -169,10 +169,11 @@ def test_a_flipped_bit_in_any_block_of_the_catalog_is_named_or_changes_nothing(m
 
 
 def test_a_table_in_another_order_than_the_tasks_is_named(moved):
-    parts = (shard for tree in Plan(moved).trees for shard in shards(moved, tree))
-    shard = max(parts, key=lambda shard: len(shard.tasks()))
+    tree = Plan(moved).trees[0]
+    grades = {grade.task_id: grade for part in shards(moved, tree) for grade in part.grades("planner")}
+    (shard,) = shards(moved.model_copy(update={"shards": 1}), tree)
     path = shard.stage_path("planner", "grades")
-    write_rows(path, Grade, list(shard.grades("planner"))[::-1])
+    write_rows(path, Grade, [grades[task_id] for task_id in reversed(shard.tasks())])
     with pytest.raises(InputError, match=f"{re.escape(str(path))}.*out of order"):
         next(task_trees(shard, moved.stages))
 

@@ -59,13 +59,13 @@ def test_one_run_names_every_faulty_task_and_its_advice_drops_them(tmp_path, fus
     def refuse(body):
         return (400, {"message": "Invalid prompt"}) if number_in(body) == 5 else None
 
-    odd = {1: {"question": "1 x"}, 3: {"answer": "hangs"}, 7: {"question": "7 y"}, 29: {"answer": "none"}}
+    odd = {1: {"question": "1 x"}, 3: {"answer": "hangs"}, 7: {"question": "7 y"}, 27: {"answer": "none"}}
     causes = {
         1: "first.jinja failed",
         3: "had not returned",
         5: "Invalid prompt",
         7: "second.jinja",
-        29: "Value",
+        27: "Value",
     }
     with ChatServer(echo, refuse=refuse) as server:
         project = sums(tmp_path, server, 30, odd=odd, fuse=fuse, shards=2, grading={"timeout_s": 2})

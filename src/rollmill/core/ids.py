@@ -28,7 +28,3 @@ def stat_digest(paths: Iterable[Path]) -> str:
     """Changes when any of the files is written, added or removed, without reading one."""
     stats = {str(path): path.stat() for path in paths if path.is_file()}
     return digest({name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()})
-
-
-def shard_of(task_id: str, shards: int) -> int:
-    return number("shard", task_id) % shards

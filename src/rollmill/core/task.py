@@ -53,6 +53,9 @@ class Task:
     open_thought: str = ""  # the mark, such as <think>, with which its first prompt begins the reasoning
     definition: str | None = None  # of a user's environment, as JSON, from which the reward makes it again
 
+    turn: int | None = None  # tasks are sampled in this order, which joins the prompts that start alike
+    shard_place: float | None = None  # from 0 to 1, a range that the shards divide equally
+
     @property
     def inputs(self) -> dict[str, Any]:
         return _FIELDS.decode(self.inputs_json)
@@ -76,7 +79,7 @@ class Task:
 
     def for_grading(self) -> "Task":
         """Without the text that only a prompt or a report needs. A user's `score` may read the inputs."""
-        unread = {"source", "reply_keys", "shown", "cluster"}
+        unread = {"source", "reply_keys", "shown", "cluster", "turn", "shard_place"}
         unread |= set() if self.definition else {"question", "inputs_json"}
         return Task(**{name: getattr(self, name) for name in _COMMON if name not in unread})
 

@@ -69,7 +69,7 @@ class Triggers:
         )
 
     def _first_templates(self) -> object:
-        """Each task records whether its first prompt opens a thought."""
+        """Each task records whether its first prompt opens a thought, and takes its turn from it."""
         stages = [stage for stage in self._config.stages if not ancestors(self._config, stage)]
         models = [self._config.models[stage.model] for stage in stages]
         templates = [
@@ -79,7 +79,7 @@ class Triggers:
             if path == model.chat_template or path.name.startswith(("chat_template", "tokenizer_config"))
         ]
         return (
-            [_dump(stage, {"environment", "families"}) for stage in stages],
+            [(_dump(s, {"environment", "families", "system"}), template_source(s.prompt)) for s in stages],
             [_dump(model, {"model", *_TEMPLATE}) for model in models],
             stat_digest([*templates, Layout(self._config.output).unread_templates]),
         )

@@ -16,9 +16,9 @@ from rollmill.exports.pairs import PairBuilder
 from rollmill.rollout.credit import CreditAssignment
 from rollmill.rollout.shard import Shard, shards
 from rollmill.rollout.tree import TaskTree, task_trees
-from rollmill.store.atomic import write_jsonl, write_text
+from rollmill.store.atomic import write_jsonl_by_task, write_text
 from rollmill.store.layout import Layout
-from rollmill.store.tables import TableWriter, read_rows, write_rows
+from rollmill.store.tables import TableWriter, read_rows, task_ids, write_rows
 
 
 def write_credit(config: Config, tree: RolloutSet, *, trajectories: Path | None = None) -> None:
@@ -32,8 +32,10 @@ def write_credit(config: Config, tree: RolloutSet, *, trajectories: Path | None 
                 if assignment.leaves:
                     yield _trajectories(assignment, scores)
 
+    layout = Layout(config.output)
     with Environments.of(config) as environments:
-        write_jsonl(trajectories or Layout(config.output).trajectories(tree.name), lines(environments))
+        path = trajectories or layout.trajectories(tree.name)
+        write_jsonl_by_task(path, lines(environments), task_ids(layout.tasks))
         _write_predictions(config, tree, environments, answers)
 
 

@@ -34,7 +34,9 @@ from rollmill.exports.rows import REPLY_COLUMNS, ExportRow, RowSource, template_
 from rollmill.exports.tokens import EPISODE_COLUMNS
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.shard import model_files
-from rollmill.store.atomic import read_jsonl, write_json, write_jsonl
+from rollmill.store.atomic import read_jsonl, write_json, write_jsonl, write_jsonl_by_task
+from rollmill.store.layout import Layout
+from rollmill.store.tables import task_ids
 
 # A trainer closes a reply with up to this many tokens that the engine did not count.
 CLOSING_TOKENS = 4
@@ -82,7 +84,8 @@ def _write(config: Config, tree: RolloutSet | None, dataset: Dataset) -> ExportR
     """Returns the counts for the manifest."""
     source = RowSource(config, tree, dataset.stage, dataset.path.stem)
     column = template_column(config, dataset.stage)
-    rows = write_jsonl(dataset.path, (row | column for row in getattr(makers, dataset.export.rows)(source)))
+    made = (row | column for row in getattr(makers, dataset.export.rows)(source))
+    rows = write_jsonl_by_task(dataset.path, made, task_ids(Layout(config.output).tasks))
     for form, path in dataset.forms.items():
         write_jsonl(path, getattr(makers, form.rows)(source, read_jsonl(dataset.path)))
     _report_counts(source, dataset.path, rows)

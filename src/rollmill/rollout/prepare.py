@@ -1,8 +1,8 @@
-"""The job that comes before any sampling: it reads, selects and audits the tasks."""
+"""The job that comes before any sampling: it reads, selects, audits and orders the tasks."""
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +22,7 @@ from rollmill.environments.loader import Definition, Environments
 from rollmill.environments.reading import audited_tasks, read_questions, write_task_table
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.replies import open_thought
+from rollmill.rollout.order import with_places
 from rollmill.rollout.replay import with_replies
 from rollmill.store.atomic import write_jsonl, write_text
 from rollmill.store.layout import Layout
@@ -43,7 +44,7 @@ def write_tasks(
         write_jsonl(layout.unused_replies, unused)
         say(f"{layout.unused_replies} lists them all.")
     tasks = _audited(config, supplied, threads, cached=True)
-    write_task_table(output or layout.tasks, _shareable(tasks))
+    write_task_table(output or layout.tasks, _shareable(with_places(config, tasks)))
     if (tried := Layout(layout.preview).tasks).exists():  # an earlier release left secrets there too
         with suppress(RollmillError):
             write_task_table(tried, _shareable(list(read_rows(tried, Task))))
@@ -72,7 +73,7 @@ def _open_thought(config: Config, name: str) -> str:
         return ""
 
 
-def _shareable(tasks: Sequence[Task]) -> Iterator[Task]:
+def _shareable(tasks: Iterable[Task]) -> Iterator[Task]:
     @functools.cache
     def hidden(name: str, definition: str) -> str:
         return msgspec.json.decode(definition, type=Definition).hidden(name).encode()

@@ -177,10 +177,12 @@ def opening_stage(config: Config, task: Task) -> Stage:
     return (own or [each for each in config.stages if each.environment == task.environment])[0]
 
 
-def opening_messages(config: Config, task: Task) -> list[Message]:
+def opening_messages(
+    config: Config, task: Task, template_of: Callable[[Stage], StageTemplate] | None = None
+) -> list[Message]:
     stage = opening_stage(config, task)
     lineage = [(above, SKIPPED) for above in ancestors(config, stage)]
-    template = _template(stage)
+    template = (template_of or _template)(stage)
     with _rendering(task):
         return template.messages(variables(task, stage, config.models[stage.model].chat_format, lineage))
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import pyarrow as pa
@@ -15,7 +15,6 @@ from rollmill.core.config.references import ancestors
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import MANY_FAULTS, FaultyTasksError, TaskFault
 from rollmill.core.generation import ModelFiles
-from rollmill.core.ids import shard_of
 from rollmill.core.plan import Plan, RolloutSet, Round
 from rollmill.core.progress import log, share_fault
 from rollmill.core.records import Credit, Grade, Leaf, Node, Pair, PairYield, Prompt, Sample, TaskScore
@@ -23,6 +22,7 @@ from rollmill.core.task import Task
 from rollmill.engines.fetching import fetch_model
 from rollmill.store.atomic import write_json
 from rollmill.store.layout import Layout, PairTable, StageTable, TreeTable, faults_beside, remove_if_faulty
+from rollmill.store.legacy import former_shard
 from rollmill.store.tables import read_rows
 
 StageRow = TypeVar("StageRow", Prompt, Node, Sample, Grade)
@@ -58,7 +58,7 @@ class Shard:
         return self.layout.pair_table(self.tree.name, pair_set, table, self.index)
 
     def tasks(self) -> dict[str, Task]:
-        """The runnable tasks, by id."""
+        """The runnable tasks by id, in the order in which they are sampled."""
         return self._sound_tasks if self.without else self._tasks
 
     def faults(self, stage: str, table: StageTable) -> dict[str, str]:
@@ -111,14 +111,21 @@ class Shard:
 
     @cached_property
     def _tasks(self) -> dict[str, Task]:
-        return {task.task_id: task for task in read_rows(self.layout.tasks, Task, where=self._holds)}
+        tasks = read_rows(self.layout.tasks, Task, where=self._holds)
+        return {task.task_id: task for task in sorted(tasks, key=lambda task: task.turn or 0)}
 
     def _holds(self, tasks: pa.RecordBatch) -> list[bool]:
-        columns = (tasks[name].to_pylist() for name in ("task_id", "split", "excluded"))
-        return [
-            split == self.tree.split and not excluded and shard_of(task_id, self.config.shards) == self.index
-            for task_id, split, excluded in zip(*columns, strict=True)
+        names = [
+            name for name in ("task_id", "split", "excluded", "shard_place") if name in tasks.schema.names
         ]
+        return [
+            row["split"] == self.tree.split and not row["excluded"] and self._index_of(row) == self.index
+            for row in tasks.select(names).to_pylist()
+        ]
+
+    def _index_of(self, row: dict[str, Any]) -> int:
+        place, count = row.get("shard_place"), self.config.shards
+        return former_shard(row["task_id"], count) if place is None else int(place * count)
 
 
 def shards(config: Config, tree: RolloutSet) -> Iterator[Shard]:

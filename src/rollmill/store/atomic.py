@@ -1,7 +1,9 @@
 """Files that appear whole or not at all, and JSON lines read back from one."""
 
+import tempfile
 import uuid
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -63,6 +65,22 @@ def write_jsonl(path: Path, rows: Iterable[object]) -> int:
             file.write(_one_line(msgspec.json.encode(row)))
             count += 1
     return count
+
+
+def write_jsonl_by_task(path: Path, rows: Iterable[Mapping[str, Any]], task_order: Iterable[str]) -> int:
+    """Writes each task's rows in its place of `task_order`. They wait on disk. Returns their number."""
+    starts = defaultdict[str, list[int]](list)
+    with replacing(path) as scratch, tempfile.TemporaryFile(dir=path.parent) as waiting:
+        for row in rows:
+            starts[row["task_id"]].append(waiting.tell())
+            waiting.write(_one_line(msgspec.json.encode(row)))
+        places = {task_id: at for at, task_id in enumerate(task_order)}
+        with scratch.open("wb") as file:
+            for task_id in sorted(starts, key=places.__getitem__):
+                for start in starts[task_id]:
+                    waiting.seek(start)
+                    file.write(waiting.readline())
+    return sum(map(len, starts.values()))
 
 
 def read_jsonl(path: Path) -> Iterator[Any]:

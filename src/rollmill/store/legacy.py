@@ -12,7 +12,7 @@ from rollmill.core.config import Config
 from rollmill.core.config.environments import stored_grading
 from rollmill.core.config.models import Model
 from rollmill.core.generation import NO_REPLY, Completion, Episode, ModelFiles
-from rollmill.core.ids import digest
+from rollmill.core.ids import digest, number
 from rollmill.core.task import Task
 from rollmill.store.atomic import write_json
 from rollmill.store.layout import results_near
@@ -138,6 +138,11 @@ _TARGET = (
     "pass_to_pass",
 )
 _METADATA = {"sql": ("db_path", "gold_columns_kept"), "bash": ("repo", "base_commit")}
+
+
+def former_shard(task_id: str, shards: int) -> int:
+    """Up to 0.4 a task had no `shard_place`, and no `turn`: tables kept the order of its file."""
+    return number("shard", task_id) % shards
 
 
 def upgraded_task(row: dict[str, Any]) -> dict[str, Any]:

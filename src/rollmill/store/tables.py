@@ -106,6 +106,11 @@ def read_rows(
                     yield from msgspec.convert(rows, list[kind])  # type: ignore[valid-type]
 
 
+def task_ids(path: Path) -> list[str]:
+    with open_table(path) as file, _naming_damage(path):
+        return list(file.read(["task_id"], use_threads=False)["task_id"].to_pylist())
+
+
 def _stretches(batch: pa.RecordBatch, is_kept: Sequence[bool]) -> Iterator[pa.RecordBatch]:
     """`batch.filter` would import `pyarrow.compute`, which takes a tenth of a short job's time."""
     start = 0

@@ -20,6 +20,7 @@ from rollmill.prompts.conversation import check_tool_calls, messages_of, reader_
 from rollmill.prompts.replies import open_thought, parse_reply
 from rollmill.prompts.tools import tool_names
 from rollmill.rollout.episode import Transcript, play
+from rollmill.store.legacy import ends_a_turn_twice
 from support.chats import TEMPLATES, renderer_of, said
 from support.tiny_model import make_tokenizer
 
@@ -279,6 +280,17 @@ def test_a_template_that_prints_only_text_keeps_the_call_in_it(renderers, specs)
 )
 def test_a_turn_has_one_end_token(renderers, specs, template, text, end, seen):
     assert seen in played(renderers(template), specs, [(text, end), ("</think>Done", "")])[1][1]
+
+
+def test_a_stored_episode_with_two_end_tokens_is_known(renderers, specs):
+    renderer = renderers("llama3_1")
+    episode, _ = played(renderer, specs, [(f"<|python_tag|>{CALL}", "<|eom_id|>"), ("Done", "<|eot_id|>")])
+    assert not ends_a_turn_twice(episode, renderer.decode)
+    (segment,) = episode.segments
+    segment.token_ids[segment.loss_mask.index(0, segment.loss_mask.index(1))] = renderer.encode("<|eot_id|>")[
+        0
+    ]
+    assert ends_a_turn_twice(episode, renderer.decode)
 
 
 @pytest.mark.parametrize(

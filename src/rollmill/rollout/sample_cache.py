@@ -145,6 +145,8 @@ class SampleCache:
             reader = reader_for(self._renderer, tool_names(draw.prompt.tool_specs))
             if was_misread(row.turns, open_thought(draw.prompt.text), reader):
                 return True
+            if legacy.ends_a_turn_twice(row, self._renderer.decode):
+                return True
         return legacy.is_no_sample(
             row, lambda said: parse_reply(said, open_thought(draw.prompt.text)).content
         )

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,16 @@ def is_no_sample(row: Completion | Episode, said_in: Callable[[str], str]) -> bo
     if isinstance(row, Completion):
         return not row.text and row.token_ids == [] and row.finish_reason not in NO_REPLY
     return any(not said_in(turn.content).strip() for turn in row.turns if turn.action)
+
+
+def ends_a_turn_twice(episode: Episode, decode: Callable[[list[int]], str]) -> bool:
+    """Up to 0.4, Llama 3.1's template added its own end token to the one that a call was sampled with."""
+    return any(
+        decode(segment.token_ids[at : at + 2]) == "<|eom_id|><|eot_id|>"
+        for segment in episode.segments
+        for at, masks in enumerate(pairwise(segment.loss_mask))
+        if masks == (1, 0)
+    )
 
 
 # Cache namespaces

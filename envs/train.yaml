@@ -26,6 +26,7 @@ dependencies:
       - PyYAML==6.0.5
       - RapidFuzz==4.0.1
       - rich==15.0.0
+      - safetensors==0.8.0
       - snakemake==9.27.2
       - sqlglot==30.41.0
       - tokenizers==0.23.3

@@ -31,8 +31,7 @@ def parse_options():
     parser.add_argument("--port", type=int)
     parser.add_argument("--served-model-name")
     parser.add_argument("--max-model-len", type=int)
-    parser.add_argument("--chat-template", type=lambda path: Path(path).read_text(encoding="utf-8"))
-    parser.add_argument("--lora-modules", type=json.loads)
+    parser.add_argument("--lora-modules", type=json.loads, nargs="+", default=[])
     parser.add_argument("--fake-reply", default="SELECT {seed}")
     parser.add_argument("--fake-journal", help="a JSONL file that gets every start and every choice")
     parser.add_argument("--fake-latency", type=float, default=0)
@@ -70,7 +69,8 @@ def main():
     def reply(model, prompt, seed):
         if options.fake_fault == "request":
             crash()
-        note("choice", model=model, prompt=prompt, seed=seed)
+        stop_ids = next(each for each in server.requests if each["model"] == model).get("stop_token_ids")
+        note("choice", model=model, adapter=adapters.get(model), stop_ids=stop_ids, prompt=prompt, seed=seed)
         return options.fake_reply.replace("{seed}", str(seed))
 
     if options.fake_fault == "deaf":
@@ -91,19 +91,19 @@ def main():
 
     from scripted_server import ScriptedServer
 
-    names = [options.served_model_name, *([options.lora_modules["name"]] if options.lora_modules else [])]
+    adapters = {module["name"]: module["path"] for module in options.lora_modules}
     note("ready")
-    with ScriptedServer(
+    server = ScriptedServer(
         reply,
         tokenizer=options.model,
-        chat_template=options.chat_template,
-        models=["another"] if options.fake_fault == "other_model" else names,
+        models=["another"] if options.fake_fault == "other_model" else [options.served_model_name, *adapters],
         latency_s=options.fake_latency,
         slots=options.fake_slots,
         context_length=options.max_model_len,
         api_key=os.environ.get("VLLM_API_KEY"),
         port=options.port,
-    ):
+    )
+    with server:
         threading.Event().wait()
 
 

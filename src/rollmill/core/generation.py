@@ -63,6 +63,12 @@ class ModelFiles:
     folder: str | None  # None for a server in a bare chat format that names no tokenizer
     adapter: str | None = None
     fingerprint: str  # equal only for equal weights
+    factored: tuple[str, str] | None = None  # trained weights again, as a base model and an adapter on it
+
+    @property
+    def loaded(self) -> tuple[str | None, str | None]:
+        """The model that an engine loads, and the adapter that it applies."""
+        return self.factored or (self.folder, self.adapter)
 
 
 StopReason = Literal["submitted", "max_turns", "max_tokens", "time_limit", "context", "content_filter"]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rollmill.core.config import Config
-from rollmill.core.config.models import Model
+from rollmill.core.config.models import LORA_RANKS, Model
 from rollmill.core.config.references import ancestors, descendants, drawn_for
 from rollmill.core.config.stages import PairSet, Stage
 from rollmill.core.config.training import Recipe
@@ -110,12 +110,24 @@ class Plan:
         return [self.stage(tree, stage.name) for stage in self.config.stages if stage.name in wanted]
 
     def models(self, round_: Round, stages: Sequence[Stage]) -> list[Model]:
-        """Their distinct models in a round. Stages share one until one of them is trained."""
-        held = {}
-        for stage in stages:
-            model = self.config.models[stage.model]
-            held[model.model_dump_json(), self.trained_for(round_, stage.name) and stage.name] = model
+        """One model for each copy of weights that these stages need in a round."""
+        held = {self.sharing_key(round_, stage): self.config.models[stage.model] for stage in stages}
         return list(held.values())
+
+    def sharing_key(self, round_: Round, stage: Stage) -> tuple[str, str | None]:
+        """Equal for stages that are at most different adapters on one model."""
+        has_own_weights = self.trained_rank(round_, stage) is None
+        return self.config.models[stage.model].sharing_key, stage.name if has_own_weights else None
+
+    def trained_rank(self, round_: Round, stage: Stage) -> int | None:
+        """The rank of an adapter that holds all of its training so far. None if none can be served."""
+        if (trained := self.trained_for(round_, stage.name)) is None:
+            return 0
+        recipe, before = self.recipes(trained)[stage.name], self.trained_rank(trained.previous, stage)
+        if before is None or recipe.command or recipe.weights == "full":
+            return None
+        rank = before + recipe.lora_rank
+        return rank if rank <= LORA_RANKS[-1] and self.config.models[stage.model].applies_adapters else None
 
     def recipes(self, round_: Round) -> dict[str, Recipe]:
         """The training, by stage, that turns the previous round's weights into this one's."""

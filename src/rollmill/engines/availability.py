@@ -10,6 +10,7 @@ from pathlib import Path
 from rollmill.core.config.models import Model
 from rollmill.core.errors import ConfigError, InstallationError
 from rollmill.engines import checkpoints
+from rollmill.engines.adapters import check_for_vllm
 
 VLLM_PROGRAM = "vllm-env/bin/vllm"
 INSTALL_VLLM = (
@@ -77,6 +78,8 @@ def find_program(name: str) -> str | None:
 
 
 def _check_vllm(key: str, model: Model, on_cluster: bool) -> None:
+    if model.adapter and (adapter := checkpoints.local_folder(model.adapter)):
+        check_for_vllm(key, model, adapter)
     program = model.command[0]
     # A command that the user spelt out may exist on the compute nodes alone, unless it is in a shared folder.
     is_shared = program == "vllm" or ("/" in program and not program.startswith("/"))

@@ -58,23 +58,29 @@ def declared_context(folder: Path) -> int | None:
     return context
 
 
+def saved_stop_ids(folder: Path) -> list[int]:
+    path = folder / "generation_config.json"
+    ids = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else None
+    return [ids] if isinstance(ids, int) else list(ids or ())
+
+
 def _tokenizer_files(names: Iterable[str]) -> list[str]:
     return _matching(names, _VOCABULARY + _TOKENIZER_SETTINGS + _MODEL_SETTINGS)
 
 
-def _weight_files(names: list[str]) -> list[str]:
+def weight_files(names: list[str]) -> list[str]:
     return _first_format([name for name in names if not name.startswith("adapter_")], _WEIGHT_FORMATS)
 
 
 def _model_files(names: list[str]) -> list[str]:
-    weights = _weight_files(names)
+    weights = weight_files(names)
     indexes = [f"*{Path(name).suffix}.index.json" for name in weights[:1]]
     return _tokenizer_files(names) + weights + _matching(names, indexes)
 
 
 def output_files(names: list[str]) -> list[str]:
     """Those that decide the reply to a rendered prompt. A chat template shows in the prompt itself."""
-    return _matching(names, _VOCABULARY + _MODEL_SETTINGS) + _weight_files(names)
+    return _matching(names, _VOCABULARY + _MODEL_SETTINGS) + weight_files(names)
 
 
 def _adapter_files(names: list[str]) -> list[str]:
@@ -86,7 +92,7 @@ def _missing_from_tokenizer(names: list[str]) -> str | None:
 
 
 def _missing_from_model(names: list[str]) -> str | None:
-    weights = _weight_files(names)
+    weights = weight_files(names)
     if not weights and ADAPTER_CONFIG in names:
         return "whole model, only a LoRA adapter, which belongs under `adapter`"
     if "config.json" not in names:

@@ -13,7 +13,10 @@ from rollmill.core.config.models import Model
 from rollmill.core.errors import InputError
 from rollmill.core.generation import ModelFiles
 from rollmill.core.ids import digest
+from rollmill.core.plan import Plan
+from rollmill.core.progress import say
 from rollmill.engines import checkpoints
+from rollmill.engines.adapters import ADAPTABLE, check_for_vllm
 from rollmill.engines.checkpoints import ADAPTER, MODEL, TOKENIZER, Part, file_names, local_folder
 from rollmill.store.atomic import write_json
 from rollmill.store.digests import remembered_digest
@@ -37,8 +40,6 @@ def fetch_model(model: Model, cache: Path) -> ModelFiles:
         )
     assert model.model is not None
     folder = _fetch(model.model, model.revision, MODEL)
-    weights = [folder / name for name in checkpoints.output_files(file_names(folder))]
-    weights_digest = files_digest(weights, cache, from_hub=local_folder(model.model) is None)
     adapter = adapter_digest = None
     if model.adapter is not None:
         adapter = _fetch(model.adapter, None, ADAPTER)
@@ -46,13 +47,42 @@ def fetch_model(model: Model, cache: Path) -> ModelFiles:
     return ModelFiles(
         folder=str(folder),
         adapter=str(adapter) if adapter else None,
-        fingerprint=local_fingerprint(model, weights_digest, adapter_digest),
+        fingerprint=local_fingerprint(model, weights_digest(model, folder, cache), adapter_digest),
     )
 
 
+def weights_digest(model: Model, folder: Path, cache: Path) -> str:
+    """`folder` is where `model` was fetched to."""
+    weights = [folder / name for name in checkpoints.output_files(file_names(folder))]
+    return files_digest(weights, cache, from_hub=local_folder(model.model or "") is None)
+
+
 def write_model_files(config: Config, name: str, *, output: Path | None = None) -> None:
-    files = fetch_model(config.models[name], config.cache_folder)
+    model = config.models[name]
+    files = fetch_model(model, config.cache_folder)
+    if model.engine == "vllm" and files.adapter:
+        check_for_vllm(f"models.{name}", model, Path(files.adapter))
+    if model.engine == "vllm" and files.folder:
+        _warn_of_copies(config, name, Path(files.folder))
     write_json(output or Layout(config.output).fetched_model(name), files)
+
+
+def _warn_of_copies(config: Config, name: str, folder: Path) -> None:
+    """Jobs are planned before the model is here to say what kind it is."""
+    plan = Plan(config)
+    sharing = any(
+        plan.trained_rank(round_, stage)
+        and [plan.sharing_key(round_, each) for each in config.stages].count(plan.sharing_key(round_, stage))
+        > 1
+        for round_ in plan.rounds
+        for stage in config.stages
+        if stage.model == name
+    )
+    if sharing and (kind := checkpoints.model_config(folder).get("model_type")) not in ADAPTABLE:
+        say(
+            f"Warning: models.{name}: trained '{kind}' models are served whole, so the stages of a job will "
+            "divide its `gpu_memory_share`. If they do not fit, raise `gpus` or set `fuse: false`."
+        )
 
 
 def fetch_tokenizer(name: str) -> str:

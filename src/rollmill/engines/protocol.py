@@ -10,10 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
-from rollmill.core.generation import Completion, Request
+from rollmill.core.config.models import Model
+from rollmill.core.generation import Completion, ModelFiles, Request
 from rollmill.core.progress import say
 
 Value = TypeVar("Value")
+
+Role = tuple[Model, ModelFiles]  # one of the models that share a copy of weights
 
 _sent: set[asyncio.Task[Any]] = set()
 

@@ -106,7 +106,13 @@ async def _grow(shard: Shard, written: Sequence[Stage], threads: int, *, may_loa
         for stage in stages:
             files, renderer = model_files(config, shard.tree.round, stage.name), renderer_for(shard, stage)
             engine_log = shard.layout.log(f"engine.{shard.tree.name}.{stage.name}.{shard.index}")
-            engine = pool.engine(config.models[stage.model], files, engine_log, shard.tree.round.name)
+            engine = pool.engine(
+                config.models[stage.model],
+                files,
+                engine_log,
+                shard.tree.round.name,
+                Plan(config).sharing_key(shard.tree.round, stage),
+            )
             cache = stage_cache(config, stage, files.fingerprint)
             if cache.folder not in caches:
                 caches[cache.folder] = stack.enter_context(cache)

@@ -24,8 +24,9 @@ from rollmill.core.ids import digest, file_digest
 from rollmill.core.plan import Plan, Round
 from rollmill.core.progress import say
 from rollmill.core.task import TRAIN_SPLIT, Task
+from rollmill.engines import adapters
 from rollmill.engines.checkpoints import ADAPTER, MODEL, declared_context, file_names
-from rollmill.engines.fetching import local_model
+from rollmill.engines.fetching import local_model, weights_digest
 from rollmill.engines.gpus import Lease, lease_gpus
 from rollmill.environments.loader import typed
 from rollmill.exports.paths import training_file
@@ -36,6 +37,7 @@ from rollmill.store.cache import RECORD_NAME
 from rollmill.store.layout import Layout
 from rollmill.store.secrets import hidden
 from rollmill.store.tables import read_rows
+from rollmill.training.adapters import ADAPTERS_FOLDER, cached_adapter
 from rollmill.training.examples import Encoder, Example, within_length
 from rollmill.training.settings import Settings, gpus_taken, resolve
 from rollmill.training.weights import (
@@ -68,7 +70,9 @@ def train_stage(
         )
         if not training.renderer.stop:
             save_stop_ids(folder, training.renderer)  # cached weights may have nothing else to stop them
-        files = local_model(folder, training.model, config.cache_folder)
+        files = replace(
+            local_model(folder, training.model, config.cache_folder), factored=training.factored(folder)
+        )
     elif round.index == 0:
         raise InputError(f"{training.key}: {training.why_no_rows}")
     else:
@@ -211,6 +215,18 @@ class Training:
         }
         write_json(workspace.output / RECORD_NAME, record | account)
 
+    def factored(self, trained: Path) -> tuple[str, str] | None:
+        """The configured model, and the adapter that turns it into these weights."""
+        if not (rank := Plan(self.config).trained_rank(self.round, self.stage)):
+            return None
+        configured = model_files(self.config, Round(-1), self.stage.name)
+        base = Path(configured.folder or "")
+        rank += adapters.rank(Path(configured.adapter)) if configured.adapter else 0
+        adapter = cached_adapter(
+            trained, base, weights_digest(self.model, base, self.config.cache_folder), rank
+        )
+        return (str(base), str(adapter)) if adapter else None
+
     def _fit(self, base: Path, workspace: TrainingFolder, *, has_gpu: bool) -> dict[str, Any]:
         from rollmill.training.fit import Fit, cuda_works, execution_reward
 
@@ -325,7 +341,7 @@ def _with_template(base: Path, renderer: Renderer, view: Path) -> Path:
     view.mkdir()
     add_tokenizer(view, renderer)
     for file in base.iterdir():
-        if not (view / file.name).exists():
+        if not (view / file.name).exists() and file.name != ADAPTERS_FOLDER:
             (view / file.name).symlink_to(file.resolve())
     return view
 

@@ -68,7 +68,7 @@ def cached_weights(
                 workspace.output.mkdir(parents=True)
                 workspace.checkpoints.mkdir(exist_ok=True)
                 train(workspace)
-                _flush(workspace.output)
+                flush(workspace.output)
                 workspace.output.rename(folder)
             if user and (
                 not is_known or folder.with_suffix(USERS_SUFFIX).exists()
@@ -93,7 +93,7 @@ def link(path: Path, folder: Path) -> None:
         say(f"{path} cannot link to the weights ({error.strerror}). They are in {folder}.")
 
 
-def _flush(folder: Path) -> None:
+def flush(folder: Path) -> None:
     """Without this, a power cut after the rename could leave a complete name on empty files."""
     for path in folder.rglob("*"):
         if path.is_file():

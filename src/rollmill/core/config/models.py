@@ -1,5 +1,6 @@
 """The models that stages sample from, and what a hosted one charges."""
 
+import os
 import re
 import shlex
 from datetime import date
@@ -20,6 +21,7 @@ from pydantic import (
 from rollmill.core.config.section import Place, Section, complaint
 
 CACHE_WRITE_FACTOR = 1.25  # OpenAI's, and Anthropic's for its usual cache
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the only limits that vLLM accepts
 
 
 class Price(Section):
@@ -55,6 +57,19 @@ _KEYS_OF_SOME_ENGINES = {
     ("server",): ("url", "served_name", "api_key_env", "api"),
 }
 _KEYS_OF_CHAT = ("extra_body", "requests_per_minute", "price", "max_cost")
+# Models that differ in these alone share one copy of their weights.
+_KEYS_OF_A_ROLE = {
+    "adapter",
+    "chat_template",
+    "chat_template_kwargs",
+    "chat_format",
+    "logprobs",
+    "batch_size",
+    "concurrency",
+    "timeout_s",
+    "retries",
+    "startup_timeout_s",
+}
 _SET_PER_PROMPT = ("messages", "tools", "add_generation_prompt", "strftime_now")
 _FIELDS_SET_PER_REQUEST = ("model", "messages", "tools", "n", "stream")
 # Given in `args`, these would put the server out of step with the lease, the fingerprint or the client.
@@ -90,7 +105,7 @@ class Model(Section):
     revision: Text | None = None
     """A hub revision. For a `server`, any label, which must change with the weights."""
     adapter: Text | None = None
-    """A LoRA adapter: a hub name or a folder."""
+    """A LoRA adapter: a hub name or a folder. Adapters of one model share one copy of its weights."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is the checkpoint's own type, except that `transformers` on a CPU uses float32, and a card
     without bfloat16 uses float16 in its place."""
@@ -147,6 +162,20 @@ class Model(Section):
     @property
     def loads_weights(self) -> bool:
         return self.engine in ("transformers", "vllm")
+
+    @property
+    def sharing_key(self) -> str:
+        """Equal for models that one vLLM, or one model in process, can serve together."""
+        if not self.loads_weights:
+            return self.model_dump_json()
+        same = {"gpus": self.job_gpus} if self.engine == "vllm" else {"context_length": None}
+        plain = self.model_copy(update=same | {"model": os.path.normpath(self.model or "")})
+        return plain.model_dump_json(exclude=_KEYS_OF_A_ROLE)
+
+    @property
+    def applies_adapters(self) -> bool:
+        """vLLM's LoRA kernels for GPUs take only 16 bits."""
+        return not (self.engine == "vllm" and self.job_gpus and self.dtype == "float32")
 
     @property
     def has_files(self) -> bool:

@@ -133,7 +133,7 @@ class Recipe(Section):
     families: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """Train only on the tasks of these families."""
     weights: Literal["lora", "full"] = "lora"
-    """Train an adapter on every linear layer and merge it, or train all weights."""
+    """Train an adapter on every linear layer, or all weights, which no other stage can then share."""
     lora_rank: PositiveInt = 16
     """The adapter's rank."""
     lora_alpha: PositiveInt | None = None

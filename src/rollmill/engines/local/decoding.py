@@ -1,7 +1,7 @@
 """A checkpoint in memory, and the samples of one request from their first token to their last."""
 
 import math
-import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -10,9 +10,11 @@ from typing import Any
 import torch
 import transformers
 
-from rollmill.core.config.models import Model
 from rollmill.core.errors import InfrastructureError, InputError, require_private
-from rollmill.core.generation import Completion, FinishReason, ModelFiles, Sampling
+from rollmill.core.generation import Completion, FinishReason, Sampling
+from rollmill.engines.checkpoints import saved_stop_ids
+from rollmill.engines.local.adapters import Adapters, with_adapter
+from rollmill.engines.protocol import Role
 
 UNLIMITED_CONTEXT = 1 << 30
 
@@ -25,6 +27,7 @@ class Loaded:
     tokenizer: Any
     eos_ids: frozenset[int]
     context_length: int
+    activate: Callable[[], None]  # before each pass, as the network may serve other roles too
 
 
 def own_dtype(folder: str, device: str) -> str:
@@ -38,52 +41,46 @@ def own_dtype(folder: str, device: str) -> str:
     return "float32" if saved == torch.float32 else "float16"
 
 
-def load(model: Model, files: ModelFiles, device: str) -> Loaded:
-    assert files.folder is not None
+def load(roles: Sequence[Role], device: str) -> list[Loaded]:
+    """One network for them all."""
+    model, folder = roles[0][0], str(roles[0][1].loaded[0])
+    wanted, adapters = list(dict.fromkeys(files.loaded[1] for _, files in roles)), Adapters()
     transformers.logging.disable_progress_bar()
+    name = folder
     try:
-        dtype = own_dtype(files.folder, device) if model.dtype == "auto" else model.dtype
-        tokenizer = transformers.AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
+        dtype = own_dtype(folder, device) if model.dtype == "auto" else model.dtype
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         network, report = transformers.AutoModelForCausalLM.from_pretrained(
-            files.folder, dtype=dtype, device_map=device, trust_remote_code=False, output_loading_info=True
+            folder, dtype=dtype, device_map=device, trust_remote_code=False, output_loading_info=True
         )
         if report["missing_keys"]:  # transformers would fill them at random
             raise ValueError(f"it has no weights for {min(report['missing_keys'])}")
-        if files.adapter:
-            network = _with_adapter(network, Path(files.adapter))
+        for adapter in filter(None, wanted):
+            name = f"{folder} with the adapter {adapter}"
+            network = adapters.add(network, adapter) if len(wanted) > 1 else with_adapter(network, adapter)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # each file format has its own errors
-        name = f"{files.folder} with the adapter {files.adapter}" if files.adapter else files.folder
         raise InputError(f"Cannot load {name}: {str(error).strip()[:500]}") from None
 
     config = network.config.get_text_config()
-    eos_ids: set[int | None] = set()
+    eos_ids: set[int] = set()
     for owner in (network.generation_config, config, tokenizer):
         ids = getattr(owner, "eos_token_id", None)
-        eos_ids.update(ids if isinstance(ids, list) else [ids])
+        eos_ids.update(token for token in (ids if isinstance(ids, list) else [ids]) if token is not None)
     own_limit = getattr(config, "max_position_embeddings", None) or UNLIMITED_CONTEXT
-    if (model.context_length or 0) > own_limit:
-        raise InputError(
-            f"`context_length` is {model.context_length}, but {model.model} holds {own_limit} tokens."
+    if (longest := max(each.context_length or 0 for each, _ in roles)) > own_limit:
+        raise InputError(f"`context_length` is {longest}, but {model.model} holds {own_limit} tokens.")
+    return [
+        Loaded(
+            network.eval(),
+            tokenizer,
+            frozenset(eos_ids.union(saved_stop_ids(Path(str(files.folder))) if files.factored else ())),
+            each.context_length or own_limit,
+            partial(adapters.activate, files.loaded[1]),
         )
-    return Loaded(
-        network.eval(),
-        tokenizer,
-        frozenset(token for token in eos_ids if token is not None),
-        model.context_length or own_limit,
-    )
-
-
-def _with_adapter(network: Any, adapter: Path) -> Any:
-    from peft import PeftModel
-
-    with warnings.catch_warnings():
-        # peft only warns, and then samples from the base model under the adapter's name.
-        warnings.filterwarnings("error", message="Found missing adapter keys")
-        adapted = PeftModel.from_pretrained(network, adapter)
-    # Merging is faster, but in 16 bits it rounds a small update away.
-    return adapted.merge_and_unload() if network.dtype == torch.float32 else adapted.get_base_model()
+        for each, files in roles
+    ]
 
 
 def prepack_linear_layers(network: Any) -> None:

@@ -3,7 +3,8 @@
 import asyncio
 import itertools
 import os
-from collections.abc import AsyncIterator, Iterator, Mapping
+import threading
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
@@ -12,19 +13,24 @@ import torch
 
 from rollmill.core.config.models import Model
 from rollmill.core.errors import InfrastructureError, InputError
-from rollmill.core.generation import Completion, ModelFiles, Request
+from rollmill.core.generation import Completion, Request
 from rollmill.engines.availability import require_gpu_build
 from rollmill.engines.gpus import Lease, lease_gpus, visible_gpus
-from rollmill.engines.local.decoding import Decoding, load, prepack_linear_layers
+from rollmill.engines.local.decoding import Decoding, Loaded, load, prepack_linear_layers
 from rollmill.engines.local.runners import PackedRunner, PlainRunner, can_pack
+from rollmill.engines.protocol import Role
 
 GROUP_ROWS = 8  # each row of a group attends over the slots of the others, so large groups are split
+# While it loads, transformers changes torch's default type for the whole process.
+_TORCH = threading.Lock()
 
 
 @asynccontextmanager
 async def open_transformers(
-    model: Model, files: ModelFiles, threads: int, held: Lease | None = None
-) -> AsyncIterator["LocalEngine"]:
+    roles: Sequence[Role], threads: int, held: Lease | None = None
+) -> AsyncIterator[list["LocalEngine"]]:
+    """An engine for each role. They take turns at one network, and share no pass and no prefix."""
+    model = roles[0][0]
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # the order that leases are numbered in
     # A cluster job that was given no GPU may still see those of its neighbours.
     given_none = "SLURM_JOB_ID" in os.environ and "CUDA_VISIBLE_DEVICES" not in os.environ
@@ -40,12 +46,24 @@ async def open_transformers(
         gpu = visible.index(lease.devices[0]) if visible and lease.devices else None
         with ThreadPoolExecutor(1, "transformers") as thread:
             async with lease.turn_to_start():
-                batch = await asyncio.wrap_future(thread.submit(Batch, model, files, threads, gpu))
-            engine = LocalEngine(batch, thread, model.batch_size)
+                batches = await asyncio.wrap_future(thread.submit(_batches, roles, threads, gpu))
+            engines = [LocalEngine(batch, thread, batch.model.batch_size) for batch in batches]
             try:
-                yield engine
+                yield engines
             finally:
-                engine.close()
+                for engine in engines:
+                    engine.close()
+
+
+def _batches(roles: Sequence[Role], threads: int, gpu: int | None) -> list["Batch"]:
+    torch.set_num_threads(threads)
+    if gpu is not None:
+        torch.cuda.set_per_process_memory_fraction(roles[0][0].gpu_memory_share, gpu)
+    with _TORCH, _explaining_exhaustion():
+        loaded = load(roles, "cpu" if gpu is None else f"cuda:{gpu}")
+        if can_pack(loaded[0].network.config):
+            prepack_linear_layers(loaded[0].network)
+    return [Batch(model, each, len(roles)) for (model, _), each in zip(roles, loaded, strict=True)]
 
 
 class LocalEngine:
@@ -107,21 +125,15 @@ class LocalEngine:
 
 
 class Batch:
-    """The requests that the model is working on. One thread makes every call."""
+    """The requests of one role that the model is working on. One thread makes every call."""
 
-    def __init__(self, model: Model, files: ModelFiles, threads: int, gpu: int | None) -> None:
-        torch.set_num_threads(threads)
-        if gpu is not None:
-            torch.cuda.set_per_process_memory_fraction(model.gpu_memory_share, gpu)
-        with _explaining_exhaustion():
-            self._loaded = load(model, files, "cpu" if gpu is None else f"cuda:{gpu}")
-        self._model, network = model, self._loaded.network
-        self._runner: PackedRunner | PlainRunner
-        if can_pack(network.config):
-            prepack_linear_layers(network)
-            self._runner = PackedRunner(network, model.gpu_memory_share)
-        else:
-            self._runner = PlainRunner(network)
+    def __init__(self, model: Model, loaded: Loaded, roles: int) -> None:
+        self.model, self._loaded, network = model, loaded, loaded.network
+        self._runner = (
+            PackedRunner(network, model.gpu_memory_share, roles)
+            if can_pack(network.config)
+            else PlainRunner(network)
+        )
         self._running: dict[int, Decoding] = {}
 
     def step(self, requests: Mapping[int, Request]) -> dict[int, list[Completion]]:
@@ -129,9 +141,10 @@ class Batch:
         for ticket in self._running.keys() - requests.keys():  # cancelled
             self._runner.remove(self._running.pop(ticket))
         waiting = next((ticket for ticket in requests if ticket not in self._running), None)
-        with torch.inference_mode(), _explaining_exhaustion():
+        with _TORCH, torch.inference_mode(), _explaining_exhaustion():
             if waiting is not None and (overflow := self._admit(waiting, requests[waiting])):
                 return {waiting: overflow}
+            self._loaded.activate()
             self._runner.step()
         finished = {ticket: group for ticket, group in self._running.items() if not group.unfinished}
         for ticket in finished:
@@ -141,7 +154,7 @@ class Batch:
     def _admit(self, ticket: int, request: Request) -> list[Completion] | None:
         """Starts the request if there is room, or answers it if its prompt overflows the context."""
         rows = request.n + sum(group.unfinished for group in self._running.values())
-        if rows > self._model.batch_size or not self._runner.has_room():
+        if rows > self.model.batch_size or not self._runner.has_room():
             return None
         prompt = request.prompt
         if isinstance(prompt, str):
@@ -151,7 +164,7 @@ class Batch:
         if len(prompt) >= self._loaded.context_length:
             return [Completion(text="", finish_reason="context", prompt_tokens=len(prompt))] * request.n
         seeds = range(request.seed, request.seed + request.n)
-        self._running[ticket] = Decoding(self._loaded, prompt, request.sampling, seeds, self._model.logprobs)
+        self._running[ticket] = Decoding(self._loaded, prompt, request.sampling, seeds, self.model.logprobs)
         self._runner.add(self._running[ticket])
         return None
 

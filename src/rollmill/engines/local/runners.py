@@ -165,7 +165,8 @@ def _attend(
 class PackedRunner:
     """Groups join and leave between passes. A new prompt starts from the longest prefix still in memory."""
 
-    def __init__(self, network: Any, gpu_memory_share: float) -> None:
+    def __init__(self, network: Any, gpu_memory_share: float, runners: int) -> None:
+        """So many `runners` divide what the network leaves free of a GPU."""
         AttentionInterface.register("rollmill_packed", _attend)
         network.set_attn_implementation("rollmill_packed")
         self._network, self._device = network, network.device
@@ -175,7 +176,9 @@ class PackedRunner:
         if self._device.type == "cuda":
             self._prefill_tokens = GPU_PREFILL_TOKENS
             ours = torch.cuda.mem_get_info(self._device)[1] * gpu_memory_share
-            self._budget_bytes = max(int(ours - torch.cuda.memory_allocated(self._device)) // 3, 1)
+            self._budget_bytes = max(
+                int(ours - torch.cuda.memory_allocated(self._device)) // (3 * runners), 1
+            )
 
     def has_room(self) -> bool:
         """Prompts are read one at a time, so that each can start from the one before."""

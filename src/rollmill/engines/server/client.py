@@ -150,6 +150,7 @@ class Client:
 
     def __init__(self, model: Model, name: str, dispatcher: Dispatcher, folder: str | None) -> None:
         self.context_length = model.context_length  # until the servers state theirs
+        self.fields: dict[str, Any] = {}  # added to each request for completions
         self._model, self._name = model, name
         self._dispatcher, self._servers = dispatcher, dispatcher.router.servers
         self._most_n: int | None = None  # that a request may ask for
@@ -324,7 +325,7 @@ class Client:
     async def _post(
         self, request: Request, read: Read, only: Server | None
     ) -> tuple[Server, Answer | Refusal]:
-        body = request_body(request, self._name, logprobs=self._model.logprobs)
+        body = request_body(request, self._name, logprobs=self._model.logprobs) | self.fields
         post = partial(self._dispatcher.post, "/v1/completions", prompt=request.prompt, read=read, only=only)
         server, answer = await post(body)
         if isinstance(answer, Refusal) and answer.has_nan:

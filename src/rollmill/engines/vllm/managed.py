@@ -12,18 +12,19 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from rollmill.core.config.models import Model
-from rollmill.core.errors import InfrastructureError, InputError
-from rollmill.core.generation import ModelFiles
+from rollmill.core.config.models import LORA_RANKS, Model
+from rollmill.core.errors import InfrastructureError
 from rollmill.core.progress import say
+from rollmill.engines.adapters import rank
 from rollmill.engines.availability import find_program
-from rollmill.engines.checkpoints import ADAPTER_CONFIG
+from rollmill.engines.checkpoints import saved_stop_ids
 from rollmill.engines.gpus import Lease, lease_gpus, query_gpus
+from rollmill.engines.protocol import Role
 from rollmill.engines.server.client import Client
 from rollmill.engines.server.dispatch import Dispatcher
 from rollmill.engines.server.transport import Fault, Server
@@ -31,7 +32,6 @@ from rollmill.engines.toolchain import search_path
 from rollmill.engines.vllm import supervisor
 from rollmill.store.secrets import masked
 
-LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the only limits that vLLM accepts
 CPU_SLOTS, GPU_SLOTS, LARGE_GPU_SLOTS, LARGE_GPU_MIB = 128, 256, 1024, 70 * 1024
 TAIL_LINES, LINE_CHARACTERS, SEARCHED_BYTES = 15, 400, 16 << 20
 # What vLLM puts before a line: the process, then the level, time and place of a log record.
@@ -60,8 +60,8 @@ def slots(model: Model) -> int:
     return LARGE_GPU_SLOTS if any(large) else GPU_SLOTS
 
 
-def serve_command(model: Model, files: ModelFiles, name: str, port: int) -> list[str]:
-    """Requests for `name` reach the adapter where there is one, and the model otherwise."""
+def serve_command(model: Model, folder: str, names: Mapping[str | None, str], port: int) -> list[str]:
+    """`names` has the name in requests for each adapter, and under None that for the model itself."""
     program = find_program(model.command[0])
     if program is None:
         raise InfrastructureError(
@@ -70,35 +70,26 @@ def serve_command(model: Model, files: ModelFiles, name: str, port: int) -> list
     options: dict[str, object] = {
         "--host": "127.0.0.1",
         "--port": port,
-        "--served-model-name": f"{name}-base" if files.adapter else name,
+        "--served-model-name": names[None],
         "--generation-config": "vllm",  # the model's own may cap the length of replies
         "--dtype": model.dtype,
         "--max-model-len": model.context_length,
-        "--chat-template": model.chat_template and model.chat_template.absolute(),
     }
     if model.job_gpus:
         options["--gpu-memory-utilization"] = model.gpu_memory_share
         options["--tensor-parallel-size"] = model.job_gpus // copies(model)
         options["--data-parallel-size"] = copies(model) if copies(model) > 1 else None
-    if files.adapter:
-        options["--max-lora-rank"] = _rank_limit(Path(files.adapter))
-        options["--lora-modules"] = json.dumps({"name": name, "path": files.adapter})
-    words = [program, *model.command[1:], str(files.folder), *(["--enable-lora"] if files.adapter else [])]
+    words = [program, *model.command[1:], folder]
+    if adapters := [adapter for adapter in names if adapter]:
+        largest = max(rank(Path(adapter)) for adapter in adapters)
+        options["--max-lora-rank"] = next((limit for limit in LORA_RANKS if limit >= largest), largest)
+        options["--max-loras"] = len(adapters)  # in one batch. With fewer, roles would wait for each other
+        modules = [json.dumps({"name": names[adapter], "path": adapter}) for adapter in adapters]
+        words += ["--enable-lora", "--lora-modules", *modules]
     for flag, value in options.items():
         if value is not None and flag not in model.flags:
             words += [flag, str(value)]
     return [*words, *model.args]
-
-
-def _rank_limit(adapter: Path) -> int:
-    try:
-        settings = json.loads((adapter / ADAPTER_CONFIG).read_bytes())
-        rank = max([settings["r"], *(settings.get("rank_pattern") or {}).values()])
-        return min(limit for limit in LORA_RANKS if limit >= rank)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        raise InputError(
-            f"{adapter / ADAPTER_CONFIG} gives no LoRA rank `r` up to {LORA_RANKS[-1]}."
-        ) from None
 
 
 @dataclass(frozen=True)
@@ -203,15 +194,19 @@ async def _wait_until_ready(client: Client, dispatcher: Dispatcher, name: str, l
 
 @asynccontextmanager
 async def open_vllm(
-    model: Model, files: ModelFiles, log: Path, held: Lease | None = None
-) -> AsyncIterator[Client]:
+    roles: Sequence[Role], log: Path, held: Lease | None = None
+) -> AsyncIterator[list[Client]]:
+    """A client for each role."""
     # The name proves that the port is ours, and the key keeps the machine's other users off the model.
     name, key = f"rollmill-{secrets.token_hex(4)}", secrets.token_hex(16)
+    model, folder = roles[0][0], str(roles[0][1].loaded[0])
+    adapters = dict.fromkeys(filter(None, (files.loaded[1] for _, files in roles)))
+    names = {None: name} | {adapter: f"{name}-{number}" for number, adapter in enumerate(adapters, 1)}
     async with AsyncExitStack() as stack:
         lease = await stack.enter_async_context(lease_gpus(model.job_gpus, model.gpu_memory_share, held))
         async with lease.turn_to_start():
             port = _free_port()
-            command = serve_command(model, files, name, port)
+            command = serve_command(model, folder, names, port)
             environment = _DEFAULT_ENVIRONMENT | dict(os.environ)
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(lease.devices)
             environment["VLLM_API_KEY"] = key
@@ -219,11 +214,16 @@ async def open_vllm(
             place = f"GPU {', '.join(lease.devices)}" if lease.devices else "the CPU"
             say(f"Starting vLLM on {place}. Its log is {log}.")
             process = stack.enter_context(running(command, environment, log, lease.descriptor))
-            dispatcher = ManagedDispatcher(model, port, key, process)
-            client = await stack.enter_async_context(aclosing(Client(model, name, dispatcher, files.folder)))
-            client.fit_to(slots(model) * copies(model))
-            await _wait_until_ready(client, dispatcher, name, model.startup_timeout_s)
-        yield client
+            clients, limit_s = [], max(each.startup_timeout_s for each, _ in roles)
+            for own, files in roles:
+                dispatcher, own_name = ManagedDispatcher(own, port, key, process), names[files.loaded[1]]
+                client = Client(own, own_name, dispatcher, files.folder)
+                clients.append(await stack.enter_async_context(aclosing(client)))
+                client.fit_to(slots(model) * copies(model))
+                if files.factored:  # the server knows only the base model's
+                    client.fields["stop_token_ids"] = saved_stop_ids(Path(str(files.folder)))
+                await _wait_until_ready(client, dispatcher, own_name, limit_s)
+        yield clients
 
 
 def _free_port() -> int:

@@ -162,9 +162,24 @@ def test_doctor_names_what_vllm_would_lack(tmp_path, monkeypatch):
 
 
 def test_spare_gpus_hold_more_copies(station):
-    asyncio.run(station.sample(station.model(gpus=2, tensor_parallel_size=1)))
+    async def ask_about_two_documents():
+        async with station.open(
+            station.model("--fake-latency", "0.2", gpus=2, tensor_parallel_size=1)
+        ) as engine:
+            for documents in ("ab", "ba"):
+                prompts = (f"{name * 300} {documents}?" for name in documents)
+                await asyncio.gather(
+                    *(engine.complete(Request(each, REQUEST.sampling, 0)) for each in prompts)
+                )
+
+    asyncio.run(ask_about_two_documents())
+    assert {(each["prompt"][0], each["rank"]) for each in station.events("choice")} == {
+        ("a", "0"),
+        ("b", "1"),
+    }
     argv = station.events("start")[0]["argv"]
     assert (value_of("--tensor-parallel-size", argv), value_of("--data-parallel-size", argv)) == ("1", "2")
+    assert "--enable-prompt-tokens-details" in argv
 
 
 @pytest.mark.parametrize(

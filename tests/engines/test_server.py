@@ -387,7 +387,7 @@ def test_shared_prefixes_stay_together_and_no_server_starves():
     router, in_flight, homes = Router(["http://a", "http://b", "http://c"]), [], {}
     for database in range(300):
         for question in range(20):
-            server = router.choose(f"schema {database} " * 20 + f"question {question}")
+            server = router.choose(f"schema {database} " * 40 + f"question {question}")
             homes.setdefault(database, set()).add(server)
             server.in_flight += 1
             in_flight.append(server)
@@ -395,6 +395,17 @@ def test_shared_prefixes_stay_together_and_no_server_starves():
                 in_flight.pop(0).in_flight -= 1
                 assert min(server.in_flight for server in router.servers) >= 256
     assert Counter(map(len, homes.values()))[1] > 0.7 * len(homes)
+
+
+def test_a_short_schema_keeps_its_server_between_the_requests_of_another():
+    router, opening = Router(["http://a", "http://b"]), "You are a helpful assistant. " * 3
+    homes = set()
+    for question in range(40):
+        for database in ("ab", "ba")[question % 2]:
+            server = router.choose(opening + database * 400 + f"question {question} " * 99)
+            server.in_flight += 1
+            homes.add((database, server.url))
+    assert homes == {("a", "http://a"), ("b", "http://b")}
 
 
 def test_a_later_turn_returns_to_its_server():

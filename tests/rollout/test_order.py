@@ -79,6 +79,24 @@ def test_a_shared_document_is_sampled_in_one_go_and_exports_keep_the_order_of_th
             assert len(ids) == 4 and len({each[0] for each in ids}) == 1
 
 
+def test_the_summary_gives_the_share_that_the_server_had_cached(tmp_path):
+    """Each prompt has 176 tokens. A rerun takes its rows from our cache, and keeps their figures."""
+    seen = Counter()
+
+    def cached(prompt):
+        seen[document := re.search(r"Text \w", prompt)[0]] += 1
+        return 132 if seen[document] > 1 else None
+
+    with ScriptedServer(parity, cached=cached) as server:
+        project = reading(tmp_path / "run", server, "abab", "{{ document }}{{ question.ljust(12) }}")
+        project.run("pairs")
+        said = project.run("all", "--forcerun", "generate").stdout
+    (stage,) = project.summary()["trees"][0]["stages"]
+    assert (len(server.requests), stage["prompt_tokens"], stage["cached_share"]) == (4, 8 * 176, 0.375)
+    for text in (said, (project.results / "report.html").read_text(encoding="utf-8")):
+        assert "the server had cached: ask 37.5%" in text
+
+
 def placed(folder, texts, families=None):
     (template := folder / "ask.jinja").write_text("{{ question }}")
     model = {"engine": "server", "url": "http://127.0.0.1:1", "served_name": "m", "chat_format": "qwen"}

@@ -70,7 +70,8 @@ def main():
         if options.fake_fault == "request":
             crash()
         stop_ids = next(each for each in server.requests if each["model"] == model).get("stop_token_ids")
-        note("choice", model=model, adapter=adapters.get(model), stop_ids=stop_ids, prompt=prompt, seed=seed)
+        asked = {"adapter": adapters.get(model), "stop_ids": stop_ids, "rank": server.ranks[-1]}
+        note("choice", model=model, prompt=prompt, seed=seed, **asked)
         return options.fake_reply.replace("{seed}", str(seed))
 
     if options.fake_fault == "deaf":

@@ -45,6 +45,7 @@ class ScriptedServer:
     most_n: a larger `n` is refused, as by llama.cpp.
     props: what /props says. The server's models are then owned by "llamacpp".
     misreads: a function from the ids of a prompt, and whether it came as text, to the ids that are read.
+    cached: a function from a prompt to the tokens of it that are reported as cached.
     minimal: give only text and finish reasons, with no route but /v1/completions.
     """
 
@@ -64,14 +65,16 @@ class ScriptedServer:
         props=None,
         api_key=None,
         misreads=None,
+        cached=None,
         minimal=False,
         port=0,
         keep_requests=True,
     ):
         self.reply, self.faults, self.latency_s, self.models = reply, faults, latency_s, models
         self.context_length, self._reserves_reply = context_length, reserves_reply
-        self._most_n, self._props, self._misreads = most_n, props, misreads
+        self._most_n, self._props, self._misreads, self._cached = most_n, props, misreads, cached
         self.requests = []  # the bodies sent to /v1/completions, faulted ones included
+        self.ranks = []  # the data-parallel copy that each of them asked for, if any
         self.generations = 0  # choices answered
         self.peak_requests = 0  # the most in flight at once
         self.busy = []  # (start, end) by time.monotonic, for each choice that took any time
@@ -146,6 +149,7 @@ class ScriptedServer:
         number, self._received = self._received, self._received + 1
         if self._keep_requests:
             self.requests.append(body)
+            self.ranks.append(request.headers.get("X-data-parallel-rank"))
         if callable(self.faults):
             fault = self.faults(number, body)
         else:
@@ -214,6 +218,8 @@ class ScriptedServer:
         answer = {"object": "text_completion", "model": body["model"], "choices": choices}
         if not self._minimal:
             answer["usage"] = {"prompt_tokens": length}
+            if self._cached:
+                answer["usage"]["prompt_tokens_details"] = {"cached_tokens": self._cached(prompt)}
             for choice in choices if body.get("return_token_ids") else ():
                 choice["prompt_token_ids"] = prompt_ids
         return _json(answer)

@@ -1,7 +1,7 @@
 """What is asked of a model, and what comes back: a completion, or a many-turn episode."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 # "context" means that the prompt alone overflowed the model's context, so nothing was sampled.
@@ -47,6 +47,9 @@ class Completion:
     logprobs: list[float] | None = None  # of each sampled token, before temperature and truncation
     prompt_tokens: int | None = None
     completion_tokens: int | None = None  # as a server that gives no ids counted them
+    cached_tokens: int | None = field(
+        default=None, compare=False
+    )  # of the prompt; 0 if a server does not say
     context_length: int | None = None  # under which it was drawn, if it ran out of tokens; 0 if not known
     room: dict[str, Any] | None = None  # only in old caches, for `store.legacy`
 
@@ -54,6 +57,11 @@ class Completion:
     def length(self) -> int | None:
         """In tokens."""
         return self.completion_tokens if self.token_ids is None else len(self.token_ids)
+
+    @property
+    def cached_share(self) -> float | None:
+        is_counted = self.cached_tokens is not None
+        return (self.cached_tokens or 0) / self.prompt_tokens if is_counted and self.prompt_tokens else None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -116,3 +124,4 @@ class Episode:
     context_length: int | None = None  # under which it was drawn, if it ran out of tokens; 0 if not known
     room: dict[str, Any] | None = None  # only in old caches, for `store.legacy`
     usage: tuple[int, int] | None = None  # the tokens read and written, where there are no segments to count
+    cached_share: float | None = field(default=None, compare=False)  # of the prompt tokens of all its turns

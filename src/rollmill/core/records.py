@@ -64,6 +64,7 @@ class Sample:
     finish_reason: str  # a FinishReason, or an episode's StopReason
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    cached_share: float | None = None  # of its prompt, in the server's prefix cache; 0 if that does not say
     extra: bool = False  # it was drawn after the first `k` of its group
     open_thought: str = ""  # the mark, such as <think>, with which the prompt began the reply's reasoning
 

@@ -54,6 +54,7 @@ class StageFigures:
     prompt_tokens: int
     completion_tokens: int
     uncounted: int  # samples whose server gave no token count
+    cached_share: float | None = None  # of the prompt tokens, by the server's count. None if it reported none
     extra_samples: int = 0  # of `samples`, those that `max_k` added. They are not among the `outcomes`
     tool_mistakes: dict[str, int] = field(default_factory=dict)  # the calls that could not be run, by kind
     flags: dict[str, int] = field(default_factory=dict)  # samples by the flags of their grades

@@ -3,7 +3,7 @@
 They claim no more than the intervals allow, and each note names the setting that helps.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -67,6 +67,17 @@ def headline(
         title, details = _accuracy(series[0])
         return Headline(finding="single_round", title=title, details=[details, caveat], tree=series[0].tree)
     return _last_round(series, [each for each in comparisons if (each.split, each.greedy) == (split, greedy)])
+
+
+def cache_in_words(summary: Summary) -> Iterator[str]:
+    """Nothing unless a server has reported cached tokens."""
+    read, cached = defaultdict[str, int](int), defaultdict[str, float](float)
+    for stage in (each for tree in summary.trees for each in tree.stages):
+        if stage.cached_share:
+            read[stage.stage] += stage.prompt_tokens
+            cached[stage.stage] += stage.prompt_tokens * stage.cached_share
+    if shares := ", ".join(f"{name} {percent(cached[name] / tokens)}" for name, tokens in read.items()):
+        yield f"Prompt tokens that the server had cached: {shares}."
 
 
 def gains_in_words(summary: Summary) -> Iterator[str]:

@@ -16,6 +16,7 @@ from rollmill.environments.loader import explain
 from rollmill.report import wording
 from rollmill.report.catalog import Connection, literal, open_catalog, records
 from rollmill.report.figures import StageFigures, Summary, TreeFigures, read_summary
+from rollmill.report.findings import cache_in_words
 from rollmill.report.shown import ShownTask, among, read_prompts, read_rollouts, read_tasks
 from rollmill.report.wording import CASES, OUTCOMES, counted, spaced, tree_label
 from rollmill.store.atomic import write_text
@@ -48,6 +49,7 @@ def write_report(config: Config, *, output: Path | None = None) -> None:
         ran=[tree for tree in summary.trees if tree.scores],
         config=config,
         tokens=_tokens(summary),
+        cached=list(cache_in_words(summary)),
         mistake_tables=mistake_tables(summary),
         embedded=embedded,
     )

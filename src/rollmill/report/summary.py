@@ -164,6 +164,7 @@ def _stage(row: Sums, scores: Scores | None, gain: Difference | None) -> StageFi
         gain=gain,
         drafts=drafts if row["has_drafts"] else None,
         nodes=row["nodes"],
+        cached_share=row["cached_share"],
         skipped=row["skipped"],
         outcomes=row["outcomes"] or {},
         flags=row["flags"] or {},

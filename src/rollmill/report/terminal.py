@@ -11,7 +11,7 @@ from rich.text import Text
 
 from rollmill.core.task import TRAIN_SPLIT
 from rollmill.report.figures import Summary, read_summary
-from rollmill.report.findings import gains_in_words
+from rollmill.report.findings import cache_in_words, gains_in_words
 from rollmill.report.wording import counted, percent, share
 from rollmill.store.layout import Layout
 
@@ -34,7 +34,8 @@ def print_summary(output: Path) -> None:
         console.print(gain, soft_wrap=True)
     for note in summary.notes:
         console.print(f"Note: {printable(note)}", style="yellow", soft_wrap=True)
-    for line in (*(bill.sentence for bill in summary.bills), *_exclusions(summary), *_places(Layout(output))):
+    costs = [*cache_in_words(summary), *(bill.sentence for bill in summary.bills)]
+    for line in (*costs, *_exclusions(summary), *_places(Layout(output))):
         console.print(line, soft_wrap=True)
 
 

@@ -48,7 +48,7 @@ class Transcript:
         self._opened_by = ""
         self._has_end_token = False  # the latest reply, after its text
         self._reader = reader_for(renderer, tool_names(tools)) if tools else call_reader()
-        self._read = self._written = 0  # tokens, as the server counted them
+        self._read = self._cached = self._written = 0  # tokens, as the server counted them
         if renderer.has_tokenizer:
             self._start_segment()
 
@@ -60,9 +60,11 @@ class Transcript:
         """Returns it in its parts, and its length in tokens."""
         text = completion.text
         self.turns.append(Turn(role="assistant", content=text, finish_reason=completion.finish_reason))
+        self._read += completion.prompt_tokens or 0
+        self._cached += completion.cached_tokens or 0
         if not self._renderer.has_tokenizer:
             written = completion.completion_tokens or len(text) // CHARACTERS_PER_TOKEN
-            self._read, self._written = self._read + (completion.prompt_tokens or 0), self._written + written
+            self._written += written
             return parse_reply(text, "", self._reader), written
         ids = completion.token_ids if completion.token_ids is not None else self._renderer.encode(text)
         self._opened_by = open_thought(self._renderer.decode(self._unanswered[-OPENER_TOKENS:]))
@@ -114,6 +116,7 @@ class Transcript:
             stop_reason=stop_reason,
             answer=answer,
             usage=None if self._renderer.has_tokenizer else (self._read, self._written),
+            cached_share=self._cached / self._read if self._read else None,
         )
 
     def _start_segment(self) -> None:

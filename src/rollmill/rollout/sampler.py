@@ -115,6 +115,7 @@ class Sampler:
                 finish_reason=row.finish_reason,
                 prompt_tokens=row.prompt_tokens,
                 completion_tokens=row.length,
+                cached_share=row.cached_share,
                 token_ids=row.token_ids,
                 logprobs=row.logprobs,
             )
@@ -127,6 +128,7 @@ class Sampler:
             finish_reason=row.stop_reason,
             prompt_tokens=read,
             completion_tokens=written,
+            cached_share=row.cached_share,
             turns=row.turns,
             segments=row.segments,
             answer=row.answer,

@@ -90,6 +90,7 @@ def read_answer(content: bytes, request: Request, *, is_chat: bool, trust_blanks
                 logprobs=_aligned_logprobs(own) if has_ids else None,
                 prompt_tokens=usage.input,
                 completion_tokens=share,
+                cached_tokens=usage.cached,
             )
         )
     unknown = {choice.unknown_reason for choice in choices if choice.unknown_reason}

@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, TypeVar
 
@@ -27,7 +27,7 @@ from rollmill.engines.server.transport import (
     proxy_for,
 )
 
-PREFIX_CHARACTERS, PREFIX_TOKENS = 2048, 512
+SHORTEST_PREFIX_CHARACTERS, SHORTEST_PREFIX_TOKENS = 256, 64  # more than a chat template's own opening
 PREFIXES_REMEMBERED = 100_000
 # A server keeps its prefix until it holds this much more than the idlest one does.
 IMBALANCE_RATIO, IMBALANCE_REQUESTS = 1.25, 2
@@ -39,24 +39,24 @@ T = TypeVar("T")
 
 
 class Router:
-    """Prompts arrive sorted, so a new one shares most with the one before; a later turn, with its first."""
+    """Sends a prompt where the longest start of it went before, and a new one to the idlest server."""
 
-    def __init__(self, urls: Sequence[str]) -> None:
-        self.servers = [Server(url, proxy_for(url)) for url in urls]
-        self._latest = self.servers[0]
+    def __init__(self, urls: Sequence[str], copies: int = 1) -> None:
+        """Each of vLLM's data-parallel `copies` has a cache of its own, and so counts as a server."""
+        ranks = [{"X-data-parallel-rank": str(rank)} for rank in range(copies)] if copies > 1 else [{}]
+        self.servers = [Server(url, proxy_for(url), headers) for url in urls for headers in ranks]
         self._homes: dict[int, Server] = {}
 
     def choose(self, prompt: str | list[int], tried: Sequence[Server] = ()) -> Server:
         if len(self.servers) == 1:
-            return self._latest
+            return self.servers[0]
         now = time.monotonic()
         # A server that keeps failing is tried with one request at a time.
         working = [s for s in self.servers if s.benched_until <= now and not (s.failures and s.in_flight)]
         usable = [s for s in working if s not in tried] or working
         usable = usable or [min(self.servers, key=lambda server: (tried.count(server), server.failures))]
-        prefix = hash(prompt[:PREFIX_CHARACTERS] if isinstance(prompt, str) else (*prompt[:PREFIX_TOKENS],))
-        server = self._homes.get(prefix, self._latest)
-        idlest = min(usable, key=lambda server: server.in_flight)
+        prefixes, idlest = list(_prefixes(prompt)), min(usable, key=lambda server: server.in_flight)
+        server = next(filter(None, map(self._homes.get, reversed(prefixes))), idlest)
         if (
             server not in usable
             or server.in_flight >= idlest.in_flight * IMBALANCE_RATIO + IMBALANCE_REQUESTS
@@ -64,8 +64,18 @@ class Router:
             server = idlest
         if len(self._homes) >= PREFIXES_REMEMBERED:
             self._homes.clear()
-        self._homes[prefix] = self._latest = server
+        self._homes.update(dict.fromkeys(prefixes, server))
         return server
+
+
+def _prefixes(prompt: str | list[int]) -> Iterator[int]:
+    """Hashes of its starts, each a quarter longer than the last."""
+    start, prefix = 0, 0
+    end = SHORTEST_PREFIX_CHARACTERS if isinstance(prompt, str) else SHORTEST_PREFIX_TOKENS
+    while end <= len(prompt):
+        part = prompt[start:end]
+        yield (prefix := hash((prefix, part if isinstance(part, str) else tuple(part))))
+        start, end = end, end + end // 4
 
 
 class Dispatcher:
@@ -75,9 +85,10 @@ class Dispatcher:
         urls: Sequence[str],
         key: str | None,
         spacing: Callable[[], AbstractAsyncContextManager[None]] = nullcontext,
+        copies: int = 1,
     ) -> None:
         """Every attempt asks for its turn inside `spacing`, which may hold it back."""
-        self.router, self.transport = Router(urls), Transport(key)
+        self.router, self.transport = Router(urls, copies), Transport(key)
         self._model, self._spacing = model, spacing
         self._stretch = 1  # the patience that an answer has been seen to need
         self._quiet_until = 0.0

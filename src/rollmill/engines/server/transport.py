@@ -32,6 +32,7 @@ _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 class Server:
     url: str
     proxy: str | None
+    headers: dict[str, str] = field(default_factory=dict)
     pace: Pace = field(default_factory=Pace)
     in_flight: int = 0  # with those that its pace holds back
     answered_at: float = 0.0
@@ -123,7 +124,7 @@ class Transport:
             async with (
                 asyncio.timeout(None) as deadline,
                 self._session.request(
-                    method, url, data=body, proxy=server.proxy, allow_redirects=False
+                    method, url, data=body, headers=server.headers, proxy=server.proxy, allow_redirects=False
                 ) as response,
             ):
                 content = await response.read()

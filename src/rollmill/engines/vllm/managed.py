@@ -89,7 +89,7 @@ def serve_command(model: Model, folder: str, names: Mapping[str | None, str], po
     for flag, value in options.items():
         if value is not None and flag not in model.flags:
             words += [flag, str(value)]
-    return [*words, *model.args]
+    return [*words, "--enable-prompt-tokens-details", *model.args]
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ class ManagedDispatcher(Dispatcher):
     """A server that has exited will not come back, and only its log says why it failed."""
 
     def __init__(self, model: Model, port: int, key: str, process: Process) -> None:
-        super().__init__(model, [f"http://127.0.0.1:{port}"], key)
+        super().__init__(model, [f"http://127.0.0.1:{port}"], key, copies=copies(model))
         self._process = process
 
     def check_running(self) -> None:
@@ -177,7 +177,7 @@ class ManagedDispatcher(Dispatcher):
 
 
 async def _wait_until_ready(client: Client, dispatcher: Dispatcher, name: str, limit_s: float) -> None:
-    [server], give_up_at = dispatcher.router.servers, time.monotonic() + limit_s
+    server, give_up_at = dispatcher.router.servers[0], time.monotonic() + limit_s
     while time.monotonic() < give_up_at:
         dispatcher.check_running()
         with suppress(Fault):

@@ -24,6 +24,9 @@ sampled AS (
         count(*) FILTER (placed_first IS NULL) AS extra_samples,
         histogram(finish_reason) AS finish_reasons,
         sum(prompt_tokens) AS prompt_tokens,
+        round(
+            nullif(sum(cached_share * prompt_tokens), 0) / sum(prompt_tokens) FILTER (cached_share IS NOT NULL), 4
+        ) AS cached_share,
         sum(completion_tokens) AS completion_tokens,
         count(*) - count(completion_tokens) AS uncounted
     FROM samples

@@ -1,8 +1,10 @@
 """The managed engine and the client against a real vLLM. docs/limits.md says how to switch this on."""
 
 import asyncio
+import json
 import os
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -11,7 +13,10 @@ from rollmill.core.config.models import Model
 from rollmill.core.generation import Request, Sampling
 from rollmill.engines.fetching import fetch_model
 from rollmill.engines.gpus import visible_gpus
-from rollmill.engines.pool import open_engine
+from rollmill.engines.pool import open_engine, open_roles
+from rollmill.prompts.renderer import Renderer
+from rollmill.training.adapters import cached_adapter
+from rollmill.training.weights import add_tokenizer
 
 COMMAND = os.environ.get("ROLLMILL_VLLM_COMMAND")
 pytestmark = [pytest.mark.opt_in, pytest.mark.skipif(not COMMAND, reason="ROLLMILL_VLLM_COMMAND is not set")]
@@ -76,24 +81,37 @@ def test_vllm_agrees_with_transformers_and_keeps_the_protocol(tmp_path):
     assert_equal(served, with_engine(Model(**BASE), tmp_path, ask_greedy))
 
 
-def test_vllm_applies_a_lora_adapter(tmp_path):
+def test_one_vllm_gives_each_role_its_own_adapter_and_stop_ids(tmp_path):
     import torch
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM
 
     torch.manual_seed(0)
-    settings = LoraConfig(r=24, lora_alpha=48, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-    network = AutoModelForCausalLM.from_pretrained(BASE["model"], dtype="float32")
-    adapter = str(tmp_path / "my adapter")
-    get_peft_model(network, settings).save_pretrained(adapter)
+    base = fetch_model(Model(**BASE), tmp_path)
+    for name, rank, targets in (("my adapter", 24, ["q_proj", "v_proj"]), ("trained", 4, "all-linear")):
+        settings = LoraConfig(r=rank, lora_alpha=rank, target_modules=targets, init_lora_weights=False)
+        network = get_peft_model(AutoModelForCausalLM.from_pretrained(base.folder, dtype="float32"), settings)
+        network.save_pretrained(tmp_path / name)
+    network.merge_and_unload().save_pretrained(merged := tmp_path / "merged")
+    add_tokenizer(merged, Renderer(Model(**BASE), base.folder))
+    factored = base.folder, str(cached_adapter(merged, Path(base.folder), "base", 4))
+    own = replace(base, adapter=str(tmp_path / "my adapter"))
+    roles = [base, own, replace(base, folder=str(merged), factored=factored)]
+    request = Request("The table has rows. " * 28 + "SELECT name FROM", replace(GREEDY, max_tokens=4), 0)
 
-    def ask(model):
-        request = Request("SELECT name FROM", replace(GREEDY, max_tokens=1), 0)
-        return with_engine(model, tmp_path, lambda engine: engine.complete(request))[0].logprobs[0]
+    async def ask(model, roles):
+        async with open_roles([(model, each) for each in roles], log=tmp_path / "log", threads=1) as engines:
+            await engines[0].complete(request)  # which leaves a prefix that the others must not use
+            return [reply for [reply] in await asyncio.gather(*(each.complete(request) for each in engines))]
 
-    served, local, base = (
-        ask(managed(adapter=adapter)),
-        ask(Model(**BASE, adapter=adapter)),
-        ask(Model(**BASE)),
-    )
-    assert abs(served - local) < abs(served - base) / 4
+    [whole] = asyncio.run(ask(Model(**BASE), [replace(base, folder=str(merged))]))
+    (merged / "generation_config.json").write_text(json.dumps({"eos_token_id": whole.token_ids[1:2]}))
+    local = asyncio.run(ask(Model(**BASE), roles))
+    model = managed().model_copy(update={"dtype": "bfloat16"} if visible_gpus() else {})
+    served = asyncio.run(ask(model, roles))
+    assert served[2].finish_reason == "stop"
+    assert served[2].token_ids == whole.token_ids[: len(served[2].token_ids)]
+    for theirs, ours in zip(served, local, strict=True):
+        assert (theirs.text, theirs.token_ids) == (ours.text, ours.token_ids)
+        assert theirs.logprobs == pytest.approx(ours.logprobs, abs=0.2 if visible_gpus() else 0.02)
+    assert len({tuple(each.token_ids) for each in local}) == len(roles)

@@ -16,6 +16,7 @@ from rollmill.dag.files import Dag
 from rollmill.engines.availability import check_model
 from rollmill.engines.fetching import fetch_model, write_model_files
 from rollmill.engines.pool import EnginePool
+from rollmill.engines.vllm.managed import serve_command
 from support.fake_vllm import COMMAND, read_journal
 from support.project import Project
 from support.tiny_model import CHATML, make_tiny_model
@@ -150,6 +151,12 @@ def test_trained_roles_bring_their_stop_ids_and_whole_ones_divide_the_share(base
     assert placed == {(base, "3", "0.45"), (str(whole), "3", "0.45")}
     stops = {each["adapter"]: each["stop_ids"] for each in read_journal(tmp_path / "journal", "choice")}
     assert stops == {None: None, lora: [0, 2]}
+
+
+def test_on_a_cpu_a_slot_stays_empty_for_the_role_without_an_adapter(base, tmp_path):
+    names = {None: "base", write_adapter(tmp_path / "lora"): "adapted"}
+    argv = serve_command(Model(**served(base, "unused"), gpus=0), base, names, 1)
+    assert value_of("--max-loras", {"argv": argv}) == "2"
 
 
 LORA = {"method": "sft"}

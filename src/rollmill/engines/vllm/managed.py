@@ -83,7 +83,9 @@ def serve_command(model: Model, folder: str, names: Mapping[str | None, str], po
     if adapters := [adapter for adapter in names if adapter]:
         largest = max(rank(Path(adapter)) for adapter in adapters)
         options["--max-lora-rank"] = next((limit for limit in LORA_RANKS if limit >= largest), largest)
-        options["--max-loras"] = len(adapters)  # in one batch. With fewer, roles would wait for each other
+        # All in one batch, or roles would wait for each other. In a mixed batch, vLLM's CPU kernels give a
+        # request with no adapter whatever is in the last slot, so there that one stays empty.
+        options["--max-loras"] = len(adapters) + (not model.job_gpus)
         modules = [json.dumps({"name": names[adapter], "path": adapter}) for adapter in adapters]
         words += ["--enable-lora", "--lora-modules", *modules]
     for flag, value in options.items():

@@ -397,6 +397,19 @@ def test_shared_prefixes_stay_together_and_no_server_starves():
     assert Counter(map(len, homes.values()))[1] > 0.7 * len(homes)
 
 
+def test_waiting_requests_go_out_sorted_and_none_is_overtaken_for_ever():
+    async def use(engine):
+        asked = {name: asyncio.create_task(engine.complete(Request(name, WARM, 0))) for name in "zdbxc"}
+        await asyncio.sleep(0)
+        asked.pop("x").cancel()
+        await asked["b"]
+        await asyncio.gather(engine.complete(Request("a", WARM, 0)), *asked.values())
+
+    with ScriptedServer(echo) as server:
+        with_client(server.url, use, concurrency=1)
+    assert "".join(body["prompt"] for body in server.requests) == "zbcda"
+
+
 def test_a_short_schema_keeps_its_server_between_the_requests_of_another():
     router, opening = Router(["http://a", "http://b"]), "You are a helpful assistant. " * 3
     homes = set()

@@ -119,7 +119,7 @@ def test_documents_are_joined_below_each_system_prompt_and_a_few_shared_words_mo
     names = ["Xa", "Ya", "Xb", "Yb", "Xa", "Ya", "Xb", "Xa"]
     texts = [system * 3000 + document * 400 + str(n) for n, (system, document) in enumerate(names)]
     texts += [f"{['What', 'How'][n % 2] * 30} {n}{'.' * 300}" for n in range(4)]
-    order = sorted(placed(tmp_path, texts), key=lambda task: task.turn)
+    order = sorted(placed(tmp_path, texts), key=lambda task: task.sampling_order)
     assert [int(task.task_id) for task in order] == [0, 4, 7, 2, 6, 1, 5, 3, 8, 9, 10, 11]
 
 

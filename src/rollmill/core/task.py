@@ -53,7 +53,7 @@ class Task:
     open_thought: str = ""  # the mark, such as <think>, with which its first prompt begins the reasoning
     definition: str | None = None  # of a user's environment, as JSON, from which the reward makes it again
 
-    turn: int | None = None  # tasks are sampled in this order, which joins the prompts that start alike
+    sampling_order: int | None = None  # in which the prompts that start alike follow each other
     shard_place: float | None = None  # from 0 to 1, a range that the shards divide equally
 
     @property
@@ -79,7 +79,7 @@ class Task:
 
     def for_grading(self) -> "Task":
         """Without the text that only a prompt or a report needs. A user's `score` may read the inputs."""
-        unread = {"source", "reply_keys", "shown", "cluster", "turn", "shard_place"}
+        unread = {"source", "reply_keys", "shown", "cluster", "sampling_order", "shard_place"}
         unread |= set() if self.definition else {"question", "inputs_json"}
         return Task(**{name: getattr(self, name) for name in _COMMON if name not in unread})
 

@@ -69,7 +69,7 @@ class Triggers:
         )
 
     def _first_templates(self) -> object:
-        """Each task records whether its first prompt opens a thought, and takes its turn from it."""
+        """Each task records whether its first prompt opens a thought, and is ordered by that prompt."""
         stages = [stage for stage in self._config.stages if not ancestors(self._config, stage)]
         models = [self._config.models[stage.model] for stage in stages]
         templates = [

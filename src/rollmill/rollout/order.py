@@ -30,7 +30,7 @@ def with_places(config: Config, tasks: Sequence[Task]) -> Iterator[Task]:
         for at, task in enumerate(tasks)
         if not task.excluded
     }
-    turns = {at: turn for turn, at in enumerate(_grouped(outlines, list(outlines), lambda at: at))}
+    order = {at: rank for rank, at in enumerate(_grouped(outlines, list(outlines), lambda at: at))}
     # Each route is shared out by itself, as an agent's task may cost a hundred questions.
     routes = defaultdict[tuple[str, ...], list[int]](list)
     for at in outlines:
@@ -42,7 +42,10 @@ def with_places(config: Config, tasks: Sequence[Task]) -> Iterator[Task]:
         for route in routes.values()
         for rank, at in enumerate(_grouped(outlines, route, lambda at: number(tasks[at].task_id)))
     }
-    return (replace(task, turn=turns.get(at), shard_place=shares.get(at)) for at, task in enumerate(tasks))
+    return (
+        replace(task, sampling_order=order.get(at), shard_place=shares.get(at))
+        for at, task in enumerate(tasks)
+    )
 
 
 def _opening(config: Config, task: Task, template_of: Callable[[Stage], StageTemplate]) -> str:

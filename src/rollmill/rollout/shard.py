@@ -112,7 +112,7 @@ class Shard:
     @cached_property
     def _tasks(self) -> dict[str, Task]:
         tasks = read_rows(self.layout.tasks, Task, where=self._holds)
-        return {task.task_id: task for task in sorted(tasks, key=lambda task: task.turn or 0)}
+        return {task.task_id: task for task in sorted(tasks, key=lambda task: task.sampling_order or 0)}
 
     def _holds(self, tasks: pa.RecordBatch) -> list[bool]:
         names = [

@@ -152,7 +152,7 @@ _METADATA = {"sql": ("db_path", "gold_columns_kept"), "bash": ("repo", "base_com
 
 
 def former_shard(task_id: str, shards: int) -> int:
-    """Up to 0.4 a task had no `shard_place`, and no `turn`: tables kept the order of its file."""
+    """Up to 0.4 a task had no `shard_place`, and tables kept the order of its file."""
     return number("shard", task_id) % shards
 
 

@@ -24,6 +24,7 @@ from rollmill.engines.server.dispatch import Dispatcher
 from rollmill.engines.server.prompt_check import PromptCheck
 from rollmill.engines.server.refusals import BAD_REQUEST, Refusal
 from rollmill.engines.server.transport import Blank, Busy, Fault, Server, allow_connections, parsed, pause_s
+from rollmill.engines.server.waiting import SortedQueue
 
 # A server fills any field that a request leaves out from the model's own generation config.
 _NEUTRAL = {
@@ -161,7 +162,7 @@ class Client:
 
     def fit_to(self, slots: int) -> None:
         self.concurrency = self._model.concurrency or round(slots * REQUESTS_PER_SLOT)
-        self._turns = asyncio.Semaphore(self.concurrency)
+        self._queue = SortedQueue(self.concurrency)
         allow_connections(self.concurrency * 2)
 
     async def aclose(self) -> None:
@@ -196,7 +197,7 @@ class Client:
 
     async def _draw_first(self, request: Request) -> list[Completion]:
         """As many of the request's first completions as one exchange gives, which may be none of a group."""
-        async with self._turns:
+        async with self._queue.place_for(request.prompt):
             if request.n > (self._most_n or request.n):
                 return []
             server, answer = await self._settle(request)

@@ -1,23 +1,26 @@
-"""CPU time of the engines against the usual ways, measured in one run.
+"""CPU time and memory of the engines against the usual ways, measured in one run.
 
 python benchmarks/engines.py transformers [--model NAME]
+python benchmarks/engines.py adapters [--model NAME]
 python benchmarks/engines.py client
 """
 
 import argparse
 import asyncio
 import json
+import multiprocessing
 import resource
 import sys
 import tempfile
 import time
 import urllib.request
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from rollmill.core.config.models import Model
 from rollmill.core.generation import Request, Sampling
 from rollmill.engines.fetching import fetch_model
-from rollmill.engines.pool import open_engine
+from rollmill.engines.pool import EnginePool, open_engine
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.scripted_server import Reply, ScriptedServer
@@ -28,6 +31,7 @@ CREATE TABLE products (id INTEGER PRIMARY KEY, name TEXT, category TEXT, price R
 CREATE TABLE orders (id INTEGER PRIMARY KEY, customer_id INTEGER REFERENCES customers(id), placed DATE);
 CREATE TABLE items (order_id INTEGER REFERENCES orders(id), product_id INTEGER REFERENCES products(id));
 """
+ROLES = ("planner", "validator", "fixer")
 QUESTIONS = [
     "How many customers live in each country?",
     "Which product is the dearest?",
@@ -80,6 +84,63 @@ def in_process(name):
     print(f"ratio: {ours / theirs:.1f}")
 
 
+def make_adapters(name, folder):
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    network = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    for role in ROLES:
+        adapted = get_peft_model(network, LoraConfig(r=16, target_modules="all-linear"))
+        for key, weight in adapted.named_parameters():
+            if "lora_B" in key:
+                torch.nn.init.normal_(weight, std=0.02)
+        adapted.save_pretrained(folder / role)
+        network = adapted.unload()
+
+
+async def pipeline(name, folder, is_shared):
+    """Each question passes through the three roles. Returns the replies and the tokens per CPU second."""
+    sampling = Sampling(temperature=0.7, top_p=0.9, max_tokens=16)
+
+    async def grow(text):
+        completions = []
+        for engine in engines:
+            completions += await engine.complete(Request(text, sampling, 0, 4))
+            text += completions[-1].text
+        return [completion.token_ids for completion in completions]
+
+    async with EnginePool(1) as pool:
+        models = [Model(model=name, adapter=str(folder / role), gpus=0) for role in ROLES]
+        named = [pool.engine(m, fetch_model(m, folder), folder / "log", "", is_shared) for m in models]
+        engines, started = [await each.open() for each in named], time.process_time()
+        trees = await asyncio.gather(*(grow(f"{SCHEMA}\n-- {question}\nSELECT") for question in QUESTIONS))
+        replies = [reply for tree in trees for reply in tree]
+        return replies, sum(map(len, replies)) / (time.process_time() - started)
+
+
+def measure_pipeline(*arguments):
+    return *asyncio.run(pipeline(*arguments)), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+
+
+def adapters(name):
+    """Each step has a process of its own, for its peak memory."""
+    context = multiprocessing.get_context("spawn")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool,
+    ):
+        pool.submit(make_adapters, name, Path(folder)).result()
+        shared, apart = (
+            pool.submit(measure_pipeline, name, Path(folder), each).result() for each in (True, False)
+        )
+    for label, (_, speed, peak_mb) in (("one model", shared), ("three models", apart)):
+        print(f"{label}: peak {peak_mb} MB, {speed:.1f} tokens per CPU second")
+    same = sum(ours == theirs for ours, theirs in zip(shared[0], apart[0], strict=True))
+    print(f"ratio of memory: {shared[2] / apart[2]:.2f}; {same} of {len(apart[0])} replies are the same")
+
+
 def client(count=5000):
     """The server runs in another thread, so the main thread's CPU time is the client's alone."""
     reply = Reply("SELECT name FROM customers " * 8, token_ids=list(range(64)))
@@ -102,10 +163,12 @@ def client(count=5000):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("engine", choices=["transformers", "client"])
+    parser.add_argument("engine", choices=["transformers", "adapters", "client"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
     if arguments.engine == "client":
         client()
+    elif arguments.engine == "adapters":
+        adapters(arguments.model)
     else:
         in_process(arguments.model)

@@ -26,3 +26,11 @@ pairs:
   - {name: planner-collab, stage: planner, signal: value}
   - {name: validator-collab, stage: validator, signal: value}
   - {name: fixer, stage: fixer, signal: reward}
+
+# Each role is trained as a LoRA adapter, and round 1 evaluates all three on one copy of the model.
+# docs/training.md says what memory that takes. To only make the pairs, delete the rest of this file.
+rounds: 2
+train:
+  planner: &orpo {method: orpo, data: planner-collab, max_length: 8192, overlong: drop}
+  validator: {<<: *orpo, data: validator-collab}
+  fixer: {<<: *orpo, data: fixer}

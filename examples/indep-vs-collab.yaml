@@ -13,7 +13,6 @@ models:
     engine: vllm
     model: Qwen/Qwen2.5-Coder-1.5B-Instruct
     gpus: 1
-    gpu_memory_share: 0.3  # after round 0, a job holds three sets of weights on one GPU
     command: vllm-env/bin/vllm serve  # docs/engines.md says how to make vllm-env
 stages:
   - {name: planner, model: coder, prompt: planner, k: 4, max_k: 16, temperature: 0.7, top_p: 0.9}
@@ -24,7 +23,7 @@ pairs:
   - {name: planner-collab, stage: planner, signal: value}
   - {name: fixer, stage: fixer, signal: reward}
 
-# The instruct model needs no warm start. Each stage gets its own weights; the validator keeps the base's.
+# The instruct model needs no warm start. Each trained stage gets its own adapter, and the validator has none.
 rounds: 3
 train:
   fixer: &orpo {method: orpo, data: fixer, max_length: 8192, overlong: drop}

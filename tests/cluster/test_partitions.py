@@ -94,5 +94,6 @@ def test_a_rules_own_resources_replace_the_profiles_defaults(tmp_path):
 )
 def test_other_ways_to_write_a_profile_are_read_or_left_unjudged(tmp_path, profile, expected):
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(profile))
-    config = parse_config(yaml.safe_load((CHECKOUT / "examples/bird.yaml").read_text()))
+    untrained = {"rounds": 1, "train": {}}
+    config = parse_config(yaml.safe_load((CHECKOUT / "examples/bird.yaml").read_text()) | untrained)
     assert profile_requests(config, tmp_path) == [JobRequest(*each) for each in expected]

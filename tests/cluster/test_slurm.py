@@ -74,11 +74,15 @@ def test_bird_on_a_cluster_as_the_manual_says(tmp_path, cluster):
         (tmp_path / f"bird/{split}/{split}.json").write_text(json.dumps(rows))
     (vllm := tmp_path / "vllm-env/bin/vllm").parent.mkdir(parents=True)
     fake = "--fake-reply 'SELECT price FROM item WHERE id = 1 + {seed} % 2'"
+    fake += f" --fake-journal {shlex.quote(str(tmp_path / 'journal'))}"
     vllm.write_text(f'#!/bin/sh\nexec {shlex.join(fake_vllm.COMMAND[:-1])} "$@" {fake}\n')
     vllm.chmod(0o755)
     make_tiny_model(tmp_path / "model")
     settings = yaml.safe_load((CHECKOUT / "examples/bird.yaml").read_text()) | {"shards": 1}
     settings["models"]["coder"]["model"] = "model"
+    settings["evaluation"] = {"sampled": False}
+    for recipe in settings["train"].values():
+        recipe["gpus"] = 0  # torch would look for a real one
 
     project.rollmill("init")
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(settings))
@@ -90,9 +94,13 @@ def test_bird_on_a_cluster_as_the_manual_says(tmp_path, cluster):
     assert "report.html" in run and "Finished in" in status
     pairs = project.lines("export/round0/pairs/planner-indep.jsonl")
     assert len({pair["task_id"] for pair in pairs}) == 2
-    assert [job for job in submitted(cluster) if job[1] != "cpu"] == [
+    assert [job for job in submitted(cluster) if job[1] != "cpu" and job[0] != "train"] == [
         ("generate", "gpu", "COMPLETED", "gres:gpu:1")
-    ] * 2
+    ] * 3
+    starts = fake_vllm.read_journal(tmp_path / "journal", "start")
+    assert [("--lora-modules" in each["argv"], each["argv"][1]) for each in starts] == [
+        (is_trained, str(tmp_path / "model")) for is_trained in (False, False, True)
+    ]
 
 
 def test_the_queue_is_spared_cached_and_hopeless_jobs(tmp_path, cluster):

@@ -113,6 +113,8 @@ class Grade:
     fragile: bool | None = None  # of a right answer that was probed: on altered data it is not right
     mistakes: list[str] = field(default_factory=list)  # of a wrong answer: how it departs from the target
     choice: int | None = None  # the candidate, from 1, that a selector named and whose grade this repeats
+    parts: dict[str, float] = field(default_factory=dict)  # the further numbers of a score, by name
+    correct_assumed: bool = False  # the score did not say, so `correct` means a reward of 1 or more
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -23,6 +23,8 @@ from rollmill.tasks.selection import overlap_flags
 
 # The text of a file that a benchmark's own grader reads, from the tasks and their answers by task id.
 PredictionFormat = Callable[[Sequence[Task], Mapping[str, str]], str]
+# A reward, or a dict with `reward`, optionally `correct`, and any further numbers, which are its parts.
+Score = float | Mapping[str, float]
 
 
 class TaskRow(Fields):
@@ -66,6 +68,8 @@ class Outcome:
     flags: tuple[str, ...] = ()  # reasons to doubt the answer, whatever its reward
     fragile: bool | None = None  # of a right answer that was probed: on altered data it is not right
     mistakes: tuple[str, ...] = ()  # of a wrong answer: how it departs from the target. No model sees them
+    parts: tuple[tuple[str, float], ...] = ()  # the further numbers of a score, each with its name
+    correct_assumed: bool = False  # the score did not say, so `correct` means a reward of 1 or more
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -100,11 +104,11 @@ class Environment:
     votes = True  # whether equal answers can be told, so that a vote means something
     setup: Setup  # given to it, before `__init__` is called
 
-    def score(self, task: Task, answer: Any) -> float:
-        """1 is correct. It is not called for None, which scores 0."""
+    def score(self, task: Task, answer: Any) -> Score:
+        """1 is correct, unless a dict says what is. It is not called for None, which scores 0."""
         raise NotImplementedError
 
-    def score_batch(self, tasks: Sequence[Task], answers: Sequence[Any]) -> Iterable[float]:
+    def score_batch(self, tasks: Sequence[Task], answers: Sequence[Any]) -> Iterable[Score]:
         """Define this in place of `score` where many answers are quicker together."""
         raise NotImplementedError
 
@@ -183,7 +187,7 @@ class Environment:
         An outcome without feedback gets it from `feedback`, if a later stage follows.
         """
         scores = iter(_scores(self, [attempt for attempt in attempts if attempt[1] is not None]))
-        return [_outcome(self, answer, 0.0 if answer is None else next(scores)) for _, answer in attempts]
+        return [_outcome(self, answer, {} if answer is None else next(scores)) for _, answer in attempts]
 
     def extract_revision(self, reply: str) -> Any:
         """`extract`, for a stage that has an answer above it."""
@@ -219,34 +223,50 @@ def as_text(answer: object) -> str:
     return str(answer).encode(errors="replace").decode()
 
 
-def _scores(environment: Environment, attempts: Sequence[tuple[Task, Any]]) -> list[float]:
+def _scores(environment: Environment, attempts: Sequence[tuple[Task, Any]]) -> list[dict[str, float]]:
     if attempts and defines(environment, "score_batch"):
         tasks, answers = map(list, zip(*attempts, strict=True))
         subject = f"{len(tasks):,} answers, the first to task '{tasks[0].task_id}'"
         with blaming(environment, "score_batch", subject, calls=len(tasks)):
-            scores = [_number(score) for score in environment.score_batch(tasks, answers)]
+            scores = [_checked(score) for score in environment.score_batch(tasks, answers)]
             if len(scores) != len(tasks):
                 raise ValueError(f"it gave {len(scores):,} scores")
         return scores
     scores = []
     for task, answer in attempts:
         with blaming(environment, "score", f"task '{task.task_id}'"):
-            scores.append(_number(environment.score(task, answer)))
+            scores.append(_checked(environment.score(task, answer)))
     return scores
 
 
-def _outcome(environment: Environment, answer: Any, reward: float) -> Outcome:
+def _outcome(environment: Environment, answer: Any, score: dict[str, float]) -> Outcome:
+    parts = dict(score)
+    reward, correct = parts.pop("reward", 0.0), parts.pop("correct", None)
     return Outcome(
         status="no_sql" if answer is None else "ok",
         reward=reward,
-        correct=reward >= 1,
+        correct=reward >= 1 if correct is None else bool(correct),
+        correct_assumed=correct is None and answer is not None,
+        parts=tuple(parts.items()),
         feedback="No answer was found." if answer is None else "",
         result_digest=None if answer is None else digest(as_text(answer)),
         rule=type(environment).__name__,
     )
 
 
-def _number(score: object) -> float:
+def _checked(score: object) -> dict[str, float]:
+    if not isinstance(score, Mapping):
+        return {"reward": _number(score, "a score")}
+    if "reward" not in score or not all(isinstance(name, str) for name in score):
+        raise ValueError(
+            f"a score's keys must be texts and include 'reward', and it gave {list(score)!r:.80}"
+        )
+    if "correct" in score and score["correct"] not in (True, False):
+        raise ValueError(f"a score's 'correct' must be True or False, and it gave {score['correct']!r:.60}")
+    return {as_text(name): _number(value, f"a score's {name!r}") for name, value in score.items()}
+
+
+def _number(score: object, subject: str) -> float:
     if not hasattr(score, "__float__") or not math.isfinite(float(score)):
-        raise ValueError(f"a score must be a finite number, and it gave {score!r:.60}")
+        raise ValueError(f"{subject} must be a finite number, and it gave {score!r:.60}")
     return float(score)

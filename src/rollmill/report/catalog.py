@@ -64,6 +64,7 @@ _CONFIG_TABLES = {
     "files": "tree VARCHAR, table_name VARCHAR, path VARCHAR",
 }
 _PARTS = ("inputs_json", "target_json", "metadata_json")
+_EMPTY: dict[object, object] = {list: [], dict: {}}  # by a field's default factory
 _VIEWS = ("disputed", "cases")
 _SCALARS = {"string": "VARCHAR", "int64": "BIGINT", "double": "DOUBLE", "bool": "BOOLEAN", "binary": "BLOB"}
 
@@ -264,7 +265,7 @@ def _completed(connection: Connection, table: str, source: str) -> str:
     """A query for the table's columns. What an earlier release did not store gets the record's default."""
     present = connection.sql(f"FROM {source}").columns
     defaults: dict[str, object] = {
-        field.name: [] if field.default_factory is list else field.default
+        field.name: _EMPTY.get(field.default_factory, field.default)
         for field in dataclasses.fields(_RECORDS[table])
         if field.name not in _PARTS
     }
@@ -287,6 +288,8 @@ def _columns(table: str) -> dict[str, str]:
 
 
 def _sql_type(kind: pa.DataType) -> str:
+    if pa.types.is_map(kind):
+        return f"MAP({_sql_type(kind.key_type)}, {_sql_type(kind.item_type)})"
     if pa.types.is_list(kind):
         return f"{_sql_type(kind.value_type)}[]"
     if pa.types.is_struct(kind):
@@ -353,6 +356,8 @@ def literal(value: object) -> str:
         return "NULL"
     if isinstance(value, int | float):
         return str(value)
+    if value == {}:
+        return "MAP {}"
     if isinstance(value, list):
         return f"[{', '.join(map(literal, value))}]"
     text = str(value).encode(errors="replace").decode()  # an argument may hold bytes that are not UTF-8

@@ -186,4 +186,6 @@ def _grade_of(fields: dict[str, Any], graded: Graded) -> Grade:
         sqlite_version=outcome.sqlite_version,
         fragile=outcome.fragile,
         mistakes=list(outcome.mistakes),
+        parts=dict(outcome.parts),
+        correct_assumed=outcome.correct_assumed,
     )

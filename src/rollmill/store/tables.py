@@ -99,10 +99,13 @@ def read_rows(
         wanted = set(schema_of(kind).names) - set(without)
         is_former = kind is Task and "metadata_json" not in file.schema_arrow.names
         columns = [name for name in file.schema_arrow.names if name in wanted or is_former]
+        maps = [name for name in columns if pa.types.is_map(file.schema_arrow.field(name).type)]
         for group in range(file.num_row_groups):  # one by one, as a batch would span them whatever their size
             for batch in file.iter_batches(BATCH_ROWS, [group], columns, use_threads=False):
                 for kept in _stretches(batch, where(batch)) if where else [batch]:
                     rows = list(map(upgraded_task, kept.to_pylist())) if is_former else kept.to_pylist()
+                    for row, name in itertools.product(rows, maps):
+                        row[name] = dict(row[name])
                     yield from msgspec.convert(rows, list[kind])  # type: ignore[valid-type]
 
 
@@ -168,6 +171,8 @@ def _arrow_type(hint: Any) -> pa.DataType:
         return pa.string()
     if origin is list:
         return pa.list_(_arrow_type(arguments[0]))
+    if origin is dict:
+        return pa.map_(*map(_arrow_type, arguments))
     if dataclasses.is_dataclass(hint) or typing.is_typeddict(hint):
         return pa.struct(_fields(typing.cast(type, hint)))
     return _SCALARS[hint]

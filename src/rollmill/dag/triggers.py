@@ -183,6 +183,7 @@ class Triggers:
         stage = self._config.stage(name)
         return digest(
             recipe.model_dump(mode="json"),
+            self.plan.trained_rank(self.plan.round(round_name), stage),
             stat_digest(recipe.command_files()),
             _dump(stage, _SAMPLING | {"k"}) if recipe.method == "grpo" else None,
             self._config.models[stage.model].context_length,

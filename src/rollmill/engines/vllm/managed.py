@@ -27,7 +27,7 @@ from rollmill.engines.gpus import Lease, lease_gpus, query_gpus
 from rollmill.engines.protocol import Role
 from rollmill.engines.server.client import Client
 from rollmill.engines.server.dispatch import Dispatcher
-from rollmill.engines.server.transport import Fault, Server
+from rollmill.engines.server.transport import Fault, Server, allow_connections
 from rollmill.engines.toolchain import search_path
 from rollmill.engines.vllm import supervisor
 from rollmill.store.secrets import masked
@@ -225,6 +225,7 @@ async def open_vllm(
                 if files.factored:  # the server knows only the base model's
                     client.fields["stop_token_ids"] = saved_stop_ids(Path(str(files.folder)))
                 await _wait_until_ready(client, dispatcher, own_name, limit_s)
+        allow_connections(2 * sum(client.concurrency for client in clients))
         yield clients
 
 

@@ -32,7 +32,8 @@ def test_every_step_passes_without_the_workflows_packages_but_a_vllm_that_invent
     status, steps = gpu_check(tmp_path, *make(tmp_path, f"VLLM={vllm}"), without=WORKFLOW_PACKAGES)
     verdict, found = steps.pop("vllm")
     assert status and verdict == "FAIL" and "the model wrote" in found
-    assert [verdict for verdict, _ in steps.values()] == ["ok"] * 12, steps
+    assert steps.pop("vllm-adapters")[0] == "FAIL"
+    assert [verdict for verdict, _ in steps.values()] == ["ok"] * 13, steps
     assert "there is no GPU" in steps["device"][1]
 
 

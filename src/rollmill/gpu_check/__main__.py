@@ -70,10 +70,11 @@ def _steps(scratch: Path, device: str, vllm: str | None) -> list[CheckStep]:
             for weights in ("lora", "full")
         ),
         step("trained-model", TRAINING_PACKAGES, "training", "check_trained_model"),
+        step("adapters", TRAINING_PACKAGES, "training", "check_adapters"),
         *(
-            [step("vllm", (*TRAINING_PACKAGES, "aiohttp"), "training", "check_trained_model", vllm)]
+            step(name, (*TRAINING_PACKAGES, "aiohttp"), "training", function, vllm)
+            for name, function in (("vllm", "check_trained_model"), ("vllm-adapters", "check_adapters"))
             if vllm
-            else []
         ),
     ]
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from rollmill.core.config.models import Model
 from rollmill.core.generation import Completion, ModelFiles, Request, Sampling
-from rollmill.engines.pool import open_engine
+from rollmill.engines.pool import open_roles
 from rollmill.gpu_check.tiny_model import PAD, make_tiny_model
 from rollmill.prompts.renderer import Renderer
 
@@ -84,12 +84,19 @@ def check_transformers(folder: Path, device: str, dtype: str) -> str:
 
 
 def sample(model: Model, prompts: Sequence[list[int]], sampling: Sampling, n: int) -> list[list[Completion]]:
-    assert model.model
-    files, log = ModelFiles(folder=model.model, fingerprint=""), Path(model.model).with_suffix(".log")
+    return sample_roles(model, [ModelFiles(folder=model.model, fingerprint="")], prompts, sampling, n)[0]
 
-    async def ask() -> list[list[Completion]]:
-        async with open_engine(model, files, log=log, threads=1) as engine:
-            return await asyncio.gather(*(engine.complete(Request(each, sampling, 0, n)) for each in prompts))
+
+def sample_roles(
+    model: Model, roles: Sequence[ModelFiles], prompts: Sequence[list[int]], sampling: Sampling, n: int
+) -> list[list[list[Completion]]]:
+    """All at once, so that a server puts them in one batch."""
+    log = Path(str(model.model)).with_suffix(".log")
+
+    async def ask() -> list[list[list[Completion]]]:
+        async with open_roles([(model, files) for files in roles], log=log, threads=1) as engines:
+            requests = [Request(each, sampling, 0, n) for each in prompts]
+            return await asyncio.gather(*(asyncio.gather(*map(each.complete, requests)) for each in engines))
 
     return asyncio.run(ask())
 

@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from rollmill.core.config.models import Model
 from rollmill.core.config.stages import Stage
 from rollmill.core.config.training import Recipe
-from rollmill.core.generation import Sampling
+from rollmill.core.generation import ModelFiles, Sampling
 from rollmill.engines.checkpoints import model_config
 from rollmill.gpu_check.sampling import (
     ROPE_THETA,
@@ -20,8 +20,10 @@ from rollmill.gpu_check.sampling import (
     require,
     require_close,
     sample,
+    sample_roles,
 )
 from rollmill.prompts.renderer import Renderer
+from rollmill.training.adapters import cached_adapter
 from rollmill.training.examples import Encoder, Example
 from rollmill.training.fit import Fit
 from rollmill.training.settings import resolve
@@ -154,17 +156,43 @@ def check_trained_model(folder: Path, device: str, vllm: str | None = None) -> s
     lesson = _Lesson(folder, device)
     trained, _ = lesson.train("sft", "full", steps=24)
     require(model_config(trained).get("rope_theta") == ROPE_THETA, "config.json has lost `rope_theta`")
-    dtype = _arithmetic(device)
-    settings: dict[str, Any] = {"model": str(trained), "dtype": dtype, "gpus": int(device == "cuda")}
-    if vllm:
-        settings |= {"engine": "vllm", "command": vllm, "args": ["--enforce-eager"], "context_length": 512}
-        settings |= {"gpu_memory_share": 0.3, "startup_timeout_s": 200}
     # The last prompt is new to the model, so its log-probabilities are far from zero.
     prompts = [*(list(pair["prompt_ids"]) for pair in lesson.pairs), lesson.renderer.encode(BAD * 20)]
-    groups = sample(Model.model_validate(settings), prompts, Sampling(temperature=0, max_tokens=24), 1)
+    groups = sample(_model(trained, device, vllm), prompts, Sampling(temperature=0, max_tokens=24), 1)
     for (reply,) in groups[:-1]:
         require(
             (reply.text, reply.finish_reason) == (GOOD, "stop"),
             f"the model wrote {reply.text!r} and ended by `{reply.finish_reason}`; it was taught {GOOD!r}",
         )
-    return f"stops at the end of its turn, {compare(trained, prompts, groups, dtype)}"
+    return f"stops at the end of its turn, {compare(trained, prompts, groups, _arithmetic(device))}"
+
+
+def check_adapters(folder: Path, device: str, vllm: str | None = None) -> str:
+    """A trained adapter and its base share one copy of the weights, and each gives its own samples."""
+    lesson = _Lesson(folder, device)
+    trained, _ = lesson.train("sft", "lora", steps=8)
+    adapter = cached_adapter(trained, lesson.base, "base", Recipe(method="sft").lora_rank)
+    require(adapter, "the trained weights are no adapter on their base")
+    roles = [
+        ModelFiles(folder=str(lesson.base), fingerprint=""),
+        ModelFiles(folder=str(trained), fingerprint="", factored=(str(lesson.base), str(adapter))),
+    ]
+    prompts, sampling = (
+        [list(pair["prompt_ids"]) for pair in lesson.pairs],
+        Sampling(temperature=1, max_tokens=8),
+    )
+    plain, adapted = sample_roles(_model(lesson.base, device, vllm), roles, prompts, sampling, 2)
+    compare(lesson.base, prompts, plain, _arithmetic(device))
+    return f"each role has its own samples, {compare(trained, prompts, adapted, _arithmetic(device))}"
+
+
+def _model(folder: Path, device: str, vllm: str | None) -> Model:
+    settings: dict[str, Any] = {
+        "model": str(folder),
+        "dtype": _arithmetic(device),
+        "gpus": int(device == "cuda"),
+    }
+    if vllm:
+        settings |= {"engine": "vllm", "command": vllm, "args": ["--enforce-eager"], "context_length": 512}
+        settings |= {"gpu_memory_share": 0.3, "startup_timeout_s": 200}
+    return Model.model_validate(settings)

@@ -7,7 +7,7 @@ import sqlite3  # noqa: F401
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from rollmill.api import read_tasks, run
-    from rollmill.environments.base import Environment
+    from rollmill.environments.base import Environment, Session, Step
     from rollmill.environments.bash.sandbox import run_in_sandbox
     from rollmill.environments.numbers import find_number
     from rollmill.environments.sql.extraction import extract_sql
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Environment",
+    "Session",
+    "Step",
     "TaskRewarder",
     "extract_sql",
     "find_number",
@@ -26,6 +28,8 @@ __all__ = [
 
 _HOMES = {
     "Environment": "environments.base",
+    "Session": "environments.base",
+    "Step": "environments.base",
     "TaskRewarder": "reward",
     "extract_sql": "environments.sql.extraction",
     "find_number": "environments.numbers",

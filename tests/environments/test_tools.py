@@ -9,7 +9,6 @@ import time
 
 import pytest
 import yaml
-from tokenizers import Tokenizer
 from typer.testing import CliRunner
 
 from rollmill.cli.app import app
@@ -17,11 +16,11 @@ from rollmill.core.errors import ConfigError, UserCodeError
 from rollmill.environments.toolbox import Toolbox, specs_of
 from rollmill.exports.check import TRAINERS, check_export
 from rollmill.prompts.calls import ToolCall
-from rollmill.prompts.replies import open_thought
 from rollmill.training.examples import Encoder
+from support.actor import Actor, calling, tokenizer_for
 from support.cast import fenced
 from support.chat_server import ChatServer
-from support.chats import TEMPLATES, renderer_of, said, with_template
+from support.chats import said
 from support.exported import right
 from support.project import CHECKOUT, Project, served
 from support.repositories import needs_bubblewrap
@@ -31,45 +30,6 @@ from support.trl_trainers import scored_ids, trl_trainer
 from support.worlds import summarised
 
 FAMILIES = ["qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_think", "llama3_1", "gptoss"]
-
-
-def tokenizer_for(folder, template):
-    """With the template's marks as special tokens, as its own tokenizer has them."""
-    with_template(folder, template)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_special_tokens(
-        sorted(set(re.findall(r"<\|\w+\|>", (TEMPLATES / f"{template}.jinja").read_text())))
-    )
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return folder
-
-
-def calling(*calls):
-    made = [{"type": "function", "function": {"name": name, "arguments": given}} for name, given in calls]
-    return said("assistant", "", tool_calls=made)
-
-
-class Actor:
-    """Plays a list of messages, or of raw texts. On odd seeds of the first turn it answers 0 at once."""
-
-    def __init__(self, folder, script, *, sometimes_wrong=True):
-        self.renderer, self._script, self._sometimes_wrong = renderer_of(folder), script, sometimes_wrong
-        self.prompts, self._turns = [], {}
-
-    def __call__(self, model, prompt, seed):
-        self.prompts.append(prompt)
-        turn = (
-            prompt.count("<|start|>assistant") + len(re.findall(r"assistant(?:\n|<\|end_header)", prompt)) - 1
-        )
-        turn = self._turns.setdefault(turn, len(self._turns))
-        message = (
-            said("assistant", "0") if turn == 0 and seed % 2 and self._sometimes_wrong else self._script[turn]
-        )
-        if isinstance(message, str | Reply):
-            return message
-        thought = {"reasoning_content": "Hm."} if open_thought(prompt) or "tool_calls" in message else {}
-        whole = self.renderer.continuation([said("user", "?")], [message | thought | {"name": "x"}], None)
-        return Reply(re.sub(r"<\|\w+\|>\Z", "", whole), token_ids=self.renderer.encode(whole))
 
 
 SHOPPING = [

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import ConfigError
 from rollmill.core.generation import Completion
+from rollmill.environments.base import Session
 from rollmill.environments.toolbox import Toolbox, specs_of
 from rollmill.exports.tokens import packed_pair
 from rollmill.prompts.calls import EXAMPLE, CallReader
@@ -97,7 +98,9 @@ class Player:
 def played(renderer, specs, replies):
     stage = Stage(name="agent", model="m", prompt="p", max_turns=len(replies))
     transcript, player = Transcript(renderer, ASKED, specs), Player(renderer, replies)
-    ending = asyncio.run(play(transcript, stage, stage.sampling(0), 0, player, Toolbox(TOOLS, "t", 10)))
+    ending = asyncio.run(
+        play(transcript, stage, stage.sampling(0), 0, player, Session(), Toolbox(TOOLS, "t", 10))
+    )
     return transcript.episode(ending, None), player.prompts
 
 

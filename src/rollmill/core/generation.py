@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
+import msgspec
+
 # "context" means that the prompt alone overflowed the model's context, so nothing was sampled.
 # "content_filter" means that a chat API refused the prompt or withheld the reply.
 FinishReason = Literal["stop", "length", "context", "content_filter"]
@@ -120,8 +122,22 @@ class Episode:
     turns: list[Turn]
     segments: list[Segment]  # more than one only where the chat template cannot be extended
     stop_reason: StopReason
-    answer: str | None  # a patch or the final SQL
+    answer: str | None  # a patch, the final SQL or a session's state, from `pack_answer`
     context_length: int | None = None  # under which it was drawn, if it ran out of tokens; 0 if not known
     room: dict[str, Any] | None = None  # only in old caches, for `store.legacy`
     usage: tuple[int, int] | None = None  # the tokens read and written, where there are no segments to count
     cached_share: float | None = field(default=None, compare=False)  # of the prompt tokens of all its turns
+
+
+_JSON_MARK = "\x1e"  # as in RFC 7464
+
+
+def pack_answer(answer: object) -> str | None:
+    """A session's answer as it is stored: text as it is, and any other value as marked JSON."""
+    if answer is None or (isinstance(answer, str) and not answer.startswith(_JSON_MARK)):
+        return answer
+    return _JSON_MARK + msgspec.json.encode(answer).decode()
+
+
+def unpack_answer(stored: str | None) -> Any:
+    return msgspec.json.decode(stored[1:]) if stored and stored.startswith(_JSON_MARK) else stored

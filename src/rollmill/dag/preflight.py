@@ -110,7 +110,7 @@ def _check_tools(config: Config, environments: Environments) -> None:
             raise ConfigError(
                 f"stages[{position}].tools: {type(environment).__name__} has no `tools(self, task)`."
             )
-        has_tools = offers_tools(environment, stage)
+        has_tools = offers_tools(environment, stage) and defines(environment, "tools")
         if (has_tools or model.chat_template_kwargs) and (folder := template_at_hand(model)):
             renderer = Renderer(model, folder)  # which refuses an argument that the template does not read
             if has_tools:

@@ -74,8 +74,8 @@ class Outcome:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Step:
-    action: str | None  # what the reply asked to run
-    observation: str | None  # None once the agent has submitted
+    action: str | None = None  # what the reply asked to run
+    observation: str | None  # the next user message, or None to end the episode
     seconds: float = field(default=0.0, compare=False)  # of the action itself, without any wait for its turn
 
 
@@ -83,12 +83,14 @@ class Session:
     """One episode's private state. This one takes the first reply as the answer."""
 
     tools: Sequence[Callable[..., Any]] = ()  # in place of the environment's, where they act on this session
+    tools_replace_step = False  # True where `step` only runs commands that are written as text
 
     async def step(self, reply: str) -> Step:
-        return Step(action=None, observation=None)
+        """Answers a reply that calls no tool."""
+        return Step(observation=None)
 
-    async def answer(self) -> str | None:
-        """What the episode has produced so far. With None, the answer is sought in its last reply."""
+    async def answer(self) -> Any:
+        """What `score` gets: any JSON value. With None, the answer is sought in the last reply."""
         return None
 
 
@@ -214,8 +216,14 @@ def defines(environment: Environment, method: str) -> bool:
 
 
 def offers_tools(environment: Environment, stage: Stage) -> bool:
-    wanted = environment.tools_by_default if stage.tools is None else stage.tools
-    return wanted and stage.many_turn and defines(environment, "tools")
+    """Whether it may. Only opening a session shows whether that has any."""
+    code = environment.setup.code
+    in_session = bool(code and defines(environment, "session") and code.mentions("tools"))
+    return wants_tools(environment, stage) and (in_session or defines(environment, "tools"))
+
+
+def wants_tools(environment: Environment, stage: Stage) -> bool:
+    return stage.many_turn and (environment.tools_by_default if stage.tools is None else stage.tools)
 
 
 def as_text(answer: object) -> str:

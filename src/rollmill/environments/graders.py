@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, NoReturn
 import msgspec
 
 from rollmill.core.errors import RollmillError, UserCodeError
+from rollmill.core.generation import unpack_answer
 from rollmill.core.ids import digest
 from rollmill.core.task import Task
 from rollmill.environments import user_code
@@ -87,7 +88,7 @@ class Graders(OnDemand[Grader]):
 
 def _answer(environment: Environment, submission: Submission) -> Any:
     if submission.answer is not None or submission.content is None:
-        return submission.answer
+        return unpack_answer(submission.answer)
     extract = environment.extract_revision if submission.revises else environment.extract
     with blaming(environment, "extract", f"task '{submission.task.task_id}'"):
         return extract(submission.content)

@@ -10,7 +10,7 @@ import json
 import threading
 import types
 from collections.abc import Callable, Container, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
@@ -22,7 +22,9 @@ from pydantic_core import to_jsonable_python
 from rollmill.core.errors import RollmillError, UserCodeError, suggest
 from rollmill.core.generation import Mistake
 from rollmill.core.ids import file_digest
-from rollmill.environments.user_code import PACKAGE, describe
+from rollmill.core.task import Task
+from rollmill.environments.base import Environment, Session, defines
+from rollmill.environments.user_code import PACKAGE, blaming, describe
 from rollmill.prompts.calls import ToolCall, Untyped
 from rollmill.prompts.literals import whole_literal
 from rollmill.prompts.tools import served_tool
@@ -37,6 +39,35 @@ _SETTINGS = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True, arbi
 class ToolResult(NamedTuple):
     text: str
     mistake: Mistake | None = None
+
+
+def tools_of(environment: Environment, task: Task) -> Sequence[Tool]:
+    with blaming(environment, "tools", f"task '{task.task_id}'"):
+        return list(environment.tools(task))
+
+
+def session_tools(session: Session) -> Sequence[Tool]:
+    """A session that reads commands from text may keep anything else under this name."""
+    tools: object = session.tools
+    if inspect.ismethod(tools):
+        raise UserCodeError(
+            f"{type(session).__name__}.tools must be a list of functions. Set `self.tools` in `__init__`."
+        )
+    return tools if isinstance(tools, Sequence) and all(map(callable, tools)) else ()
+
+
+def shown_tools(environment: Environment, task: Task) -> Sequence[Tool]:
+    """For a prompt, which precedes its episodes. A session is opened just to see its tools."""
+    if defines(environment, "tools"):
+        return tools_of(environment, task)
+
+    async def look() -> Sequence[Tool]:
+        with blaming(environment, "session", f"task '{task.task_id}'"):
+            async with environment.session(task) as session:
+                return session_tools(session)
+
+    with ThreadPoolExecutor(1) as thread:  # the caller's may be running a loop
+        return thread.submit(asyncio.run, look()).result()
 
 
 def specs_of(tools: Sequence[Tool]) -> list[dict[str, Any]]:

@@ -5,6 +5,7 @@ becomes an error that names the task, the file and the line, and never a zero.
 """
 
 import ast
+import base64
 import faulthandler
 import hashlib
 import inspect
@@ -47,6 +48,14 @@ class LoadedCode:
     @property
     def digest(self) -> str:
         return digest([hashlib.sha256(source).hexdigest()[:32] for source in self.sources.values()])
+
+    def mentions(self, member: str) -> bool:
+        """Whether a class in it may have a member of this name."""
+        pickled = (
+            base64.b64decode(self.place.removeprefix(PICKLED)) if self.place.startswith(PICKLED) else b""
+        )
+        in_source = re.compile(rf"\.{member}\b|\b{member} *[:=(]".encode())
+        return member.encode() in pickled or any(map(in_source.search, self.sources.values()))
 
 
 def class_files(kind: type) -> list[Path]:

@@ -132,9 +132,10 @@ async def play(
     sampling: Sampling,
     seed: int,
     engine: Engine,
-    world: Session | Toolbox,
+    session: Session,
+    toolbox: Toolbox | None = None,
 ) -> StopReason:
-    """A session reads each reply as text. A toolbox runs its calls, and a reply with none is the last."""
+    """The toolbox answers a reply that calls a tool, and the session any other."""
     tokens_left = stage.max_episode_tokens or stage.turn_limit * sampling.max_tokens
     seconds_left = stage.max_episode_s
     for turn in range(stage.turn_limit):
@@ -148,12 +149,14 @@ async def play(
         if _cut_by_context(completion, written, allowed):
             return "context"
 
-        if isinstance(world, Toolbox):
+        if toolbox and reply.tries_a_call:
             started = time.monotonic()
-            acted, results = await _call_tools(world, transcript.turns[-1], reply, turn)
+            acted, results = await _call_tools(toolbox, transcript.turns[-1], reply, turn)
             seconds_left -= time.monotonic() - started
+        elif toolbox and session.tools_replace_step:
+            acted, results = transcript.turns[-1], []
         else:
-            step = await world.step(reply.content)
+            step = await session.step(reply.content)
             seconds_left -= step.seconds
             acted = replace(transcript.turns[-1], action=step.action)
             results = [] if step.observation is None else [Turn(role="user", content=step.observation)]
@@ -169,8 +172,6 @@ async def play(
 
 async def _call_tools(toolbox: Toolbox, said: Turn, reply: Reply, turn: int) -> tuple[Turn, list[Turn]]:
     """The reply's turn with its calls, and the turns that answer them."""
-    if not reply.tries_a_call:
-        return said, []
     # A call that was cut off may be half a command. Without a call to answer, no template takes a result.
     if said.finish_reason != "stop" or not (asked := reply.tool_calls):
         return said, [Turn(role="user", content=BROKEN_CALL, mistake="broken_call")]

@@ -14,10 +14,9 @@ from rollmill.core.generation import Message
 from rollmill.core.ids import digest, number
 from rollmill.core.records import Node, Prompt, repeated_group, sample_id
 from rollmill.core.task import Task
-from rollmill.environments.base import Environment, offers_tools
+from rollmill.environments.base import Environment, defines, offers_tools
 from rollmill.environments.loader import Environments
-from rollmill.environments.toolbox import specs_of
-from rollmill.environments.user_code import blaming
+from rollmill.environments.toolbox import shown_tools, specs_of
 from rollmill.prompts.conversation import check_tool_calls
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.templates import SKIPPED, StageTemplate, ancestor_of, choice_variables, variables
@@ -59,8 +58,9 @@ class Brancher:
         self._stage, self._renderer, self._fingerprint = stage, renderer, fingerprint
         self._verbatim = config.preset == "mats" or stage.prompt.startswith("mats/")
         self._environment, self._has_tools = environment, offers_tools(environment, stage)
-        if self._has_tools:
-            check_tool_calls(f"models.{stage.model}", renderer)
+        self._check_calls = functools.cache(lambda: check_tool_calls(f"models.{stage.model}", renderer))
+        if self._has_tools and defines(environment, "tools"):
+            self._check_calls()
         self._template = StageTemplate(stage)
         self._chat_format = config.models[stage.model].chat_format
         self._above, self._seed = ancestors(config, stage), config.seed
@@ -134,8 +134,9 @@ class Brancher:
 
     def _prompt(self, task: Task, messages: list[Message], asked: Container[str]) -> Prompt:
         """`asked` holds the groups above that were sampled from this stage's weights."""
-        with blaming(self._environment, "tools", f"task '{task.task_id}'"):
-            tools = specs_of(self._environment.tools(task)) if self._has_tools else None
+        tools = specs_of(shown_tools(self._environment, task)) if self._has_tools else None
+        if tools:
+            self._check_calls()
         text = self._renderer.render(messages, tools)
         return Prompt(
             task_id=task.task_id,

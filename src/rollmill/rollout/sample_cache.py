@@ -20,8 +20,7 @@ from rollmill.core.task import Task
 from rollmill.engines.pool import known_context_length
 from rollmill.environments.base import Environment, defines
 from rollmill.environments.episode_code import episode_code
-from rollmill.environments.toolbox import Tool, other_files
-from rollmill.environments.user_code import blaming
+from rollmill.environments.toolbox import other_files, tools_of
 from rollmill.prompts.conversation import reader_for, was_misread
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.replies import open_thought, parse_reply
@@ -61,6 +60,7 @@ class SampleCache:
             ]
             self._code = environment.setup.code
             self._code_digest = self._code and episode_code(environment, self._code)
+            self._may_step = self._code and defines(environment, "session") and self._code.mentions("step")
 
     def draws(self, task: Task, prompts: Sequence[Prompt]) -> list[WantedSample]:
         draws = draws_of(
@@ -106,6 +106,8 @@ class SampleCache:
             return [digest(task.content_digest, None, None, []) if has_tools else task.content_digest]
         libraries = other_files(tools_of(self._environment, task), code.sources) if has_tools else None
         world = digest(task.content_digest, task.inputs_json, task.target_json, self._code_digest, libraries)
+        if has_tools and self._may_step:  # under the plain digest lie episodes that skipped `step`
+            return [digest(world, "step")]
         if has_tools or task.content_digest:
             return [world]
         return [world, legacy.former_session_world(task, code.place, code.digest, code.options)]
@@ -172,11 +174,6 @@ class SampleCache:
             return length if len(row.token_ids) < allowed else None
         looks_short = row.completion_tokens is None and len(row.text) < CHARACTERS_PER_TOKEN * allowed
         return length if (length and row.prompt_tokens) or looks_short else None
-
-
-def tools_of(environment: Environment, task: Task) -> Sequence[Tool]:
-    with blaming(environment, "tools", f"task '{task.task_id}'"):
-        return list(environment.tools(task))
 
 
 def _follow_up(key: str) -> str:

@@ -10,22 +10,23 @@ from typing import Any
 
 from rollmill.core.config import Config
 from rollmill.core.config.stages import Stage
-from rollmill.core.errors import InfrastructureError, TaskFault
-from rollmill.core.generation import Completion, Episode, Request
+from rollmill.core.errors import InfrastructureError, TaskFault, UserCodeError
+from rollmill.core.generation import Completion, Episode, Request, pack_answer
 from rollmill.core.progress import share_reply
 from rollmill.core.records import Prompt, Sample
 from rollmill.core.task import Task
 from rollmill.engines.pool import SharedEngine
 from rollmill.engines.protocol import Engine, Tokenizing
-from rollmill.environments.base import Environment, Session
-from rollmill.environments.toolbox import Toolbox
+from rollmill.environments.base import Environment, Session, wants_tools
+from rollmill.environments.toolbox import Toolbox, session_tools, tools_of
 from rollmill.environments.user_code import blaming
 from rollmill.prompts.parity.comparison import check_server
 from rollmill.prompts.renderer import Renderer
+from rollmill.prompts.tools import tool_names
 from rollmill.rollout.draws import WantedSample
 from rollmill.rollout.episode import Transcript, play
 from rollmill.rollout.replay import ReplayedSamples
-from rollmill.rollout.sample_cache import Row, SampleCache, tools_of
+from rollmill.rollout.sample_cache import Row, SampleCache
 from rollmill.rollout.tree import TaskTree
 from rollmill.store.cache import RowCache
 
@@ -174,13 +175,22 @@ class Sampler:
         transcript = Transcript(self._renderer, draw.prompt.messages, draw.prompt.tool_specs)
         with blaming(self._environment, "session", f"task '{task.task_id}'"):
             async with self._environment.session(task) as session:
-                world: Session | Toolbox = session
-                if draw.prompt.tools:
-                    tools = session.tools or tools_of(self._environment, task)
-                    world = Toolbox(tools, task.task_id, self._timeout_s)
-                ending = await play(transcript, self._stage, draw.sampling, draw.seed, engine, world)
-                answer = await session.answer()
+                tools = self._toolbox(task, draw.prompt, session)
+                ending = await play(transcript, self._stage, draw.sampling, draw.seed, engine, session, tools)
+                answer = pack_answer(await session.answer())
         return transcript.episode(ending, answer)
+
+    def _toolbox(self, task: Task, prompt: Prompt, session: Session) -> Toolbox | None:
+        own = session_tools(session) if wants_tools(self._environment, self._stage) else ()
+        shown = set(tool_names(prompt.tool_specs))
+        if own and (names := {tool.__name__ for tool in own}) != shown:
+            raise UserCodeError(
+                f"On task '{task.task_id}' the session's tools are {sorted(names)}, but the prompt shows "
+                f"{sorted(shown)}. Have {type(self._environment).__name__}.tools(task) return the same ones."
+            )
+        if not shown:
+            return None
+        return Toolbox(own or tools_of(self._environment, task), task.task_id, self._timeout_s)
 
     def _count_wanted(self, change: int) -> None:
         self._episodes_wanted += change * self._stage.many_turn

@@ -68,6 +68,8 @@ def shell_tool(run: Callable[[str], Awaitable[str]] | None) -> Callable[[str], A
 class BashSession(Session):
     """The sandbox starts at the first command, so an episode that is waiting for a model holds none."""
 
+    tools_replace_step = True
+
     def __init__(self, sandbox: Sandbox, repository: Repository, scheduler: Scheduler) -> None:
         self._sandbox, self._repository, self._scheduler = sandbox, repository, scheduler
         self._workspace = Workspace(sandbox)

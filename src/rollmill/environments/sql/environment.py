@@ -236,6 +236,8 @@ def _audited_digests(tasks: Iterable[SqlTask]) -> dict[Database, str]:
 class SqlSession(Session):
     """An episode in which the agent explores a database before it answers. It is never given the gold."""
 
+    tools_replace_step = True
+
     def __init__(self, feedback_on: Callable[[str], Awaitable[tuple[str, float]]]) -> None:
         """`feedback_on` also gives the seconds that the query took."""
         self._feedback_on = feedback_on

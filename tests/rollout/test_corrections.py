@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rollmill.core.errors import FaultyTasksError, InputError
+from rollmill.core.errors import InputError
 from support.cast import pipeline, spent
 from support.project import Project, question
 from support.task_files import write_jsonl
@@ -103,7 +103,7 @@ def test_a_cell_takes_the_type_of_the_target_that_it_corrects(tmp_path, capsys):
 def test_messages_never_reach_a_model_as_python_prints_them(tmp_path):
     project = own_project(tmp_path, [{"prompt": [{"role": "user", "content": "Why?"}], "answer": 1}], ["1"])
     project.settings["data"][0]["fields"] = {"question": "prompt"}
-    with pytest.raises(FaultyTasksError, match=r"a list of messages .* prompt\.0\.content"):
+    with pytest.raises(InputError, match=r"a list of messages .* `messages: question`"):
         project.grow()
 
 

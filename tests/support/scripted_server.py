@@ -262,13 +262,15 @@ class ScriptedServer:
         return _json({"count": len(ids), "max_model_len": self.context_length, "tokens": ids})
 
     def _render(self, body):
-        """Through transformers' own Jinja environment, with tools rebuilt as vLLM rebuilds them."""
+        """Through transformers' own Jinja environment, with tools and calls rebuilt as vLLM rebuilds them."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
         def rebuilt(function):
             return {key: function.get(key) for key in ("name", "description", "parameters")}
 
         tools = [{"type": "function", "function": rebuilt(t["function"])} for t in body.get("tools") or ()]
+        for call in (call for message in body["messages"] for call in message.get("tool_calls") or ()):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
         file = self._folder / "chat_template.jinja"
         own = file.read_text(encoding="utf-8") if file.exists() else self._settings.get("chat_template")
         texts, _ = render_jinja_template(

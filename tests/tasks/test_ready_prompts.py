@@ -149,3 +149,11 @@ def test_a_hub_data_set_is_downloaded_and_then_works_offline(tmp_path):
     )
     assert unknown.returncode == 2
     assert "acme/typo, which is no local file and could not be fetched" in unknown.stderr
+
+
+def test_earlier_turns_are_kept_and_a_system_message_is_reported(match, capsys):
+    row = ready("How many pets?", "Which pets?")
+    row["messages"] += [{"role": "user", "content": "How many?"}, {"role": "assistant", "content": "secret"}]
+    (task,) = match([question()], [row])
+    assert task.ready_prompt == "User: Which pets?\n\nAssistant: the gold\n\nUser: How many?"
+    assert "1 rows have a system message" in capsys.readouterr().err

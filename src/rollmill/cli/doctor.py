@@ -104,7 +104,7 @@ class FirstPrompt:
         draw, *_ = draws_of([self.prompt], self.stage, stops=renderer.stop, model="", seed=0)
         async with open_server(model, self.folder) as client:
             await check_server(
-                f"models.{self.stage.model}", model, renderer, [self.prompt.messages], client.tokenize
+                f"models.{self.stage.model}", model, renderer, [self.prompt.conversation], client.tokenize
             )
             (reply,) = await client.complete(
                 Request(self.prompt.text, replace(draw.sampling, max_tokens=1), 0)

@@ -1,6 +1,7 @@
 """The rows of the stored tree. Ids are unique within one round and split."""
 
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -19,11 +20,17 @@ class Prompt:
     task_id: str
     stage: str
     group_id: str
-    messages: list[Message]
+    messages: list[Message]  # as the report shows them, with any tool calls written into the text
     text: str  # the messages through the chat template, ready for the reply
     indices: list[int]  # the samples that the tree needs before any extra ones
     tools: str | None = None  # their specs, as JSON
+    messages_json: str | None = None  # as they were sent, where some have more than a role and content
     repeat: int = 0  # not 0 where the tree put the same text to the same weights before: it changes the seeds
+
+    @property
+    def conversation(self) -> Sequence[Mapping[str, Any]]:
+        """The messages that engines and trainers get."""
+        return list(json.loads(self.messages_json)) if self.messages_json else self.messages
 
     @property
     def tool_specs(self) -> list[dict[str, Any]]:

@@ -79,7 +79,10 @@ class Triggers:
             if path == model.chat_template or path.name.startswith(("chat_template", "tokenizer_config"))
         ]
         return (
-            [(_dump(s, {"environment", "families", "system"}), template_source(s.prompt)) for s in stages],
+            [
+                (_dump(s, {"environment", "families", "system", "messages"}), template_source(s.prompt))
+                for s in stages
+            ],
             [_dump(model, {"model", *_TEMPLATE}) for model in models],
             stat_digest([*templates, Layout(self._config.output).unread_templates]),
         )

@@ -24,6 +24,7 @@ from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.tools import EARLIER_THOUGHT, TEMPLATE_KWARGS
 from rollmill.store.atomic import read_jsonl
 from rollmill.store.tables import open_table
+from rollmill.tasks.files import parquet_rows
 
 
 @dataclass(frozen=True)
@@ -250,6 +251,6 @@ def _records(path: Path) -> Iterator[Any]:
     if path.suffix == ".parquet":
         with open_table(path) as table:
             for batch in table.iter_batches(1024):
-                yield from batch.to_pylist()
+                yield from parquet_rows(batch)
     else:
         yield from read_jsonl(path)

@@ -1,10 +1,14 @@
 """RL prompts for TRL and verl. They need the tasks and the first stage's template, and no model."""
 
+import json
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from rollmill.core.config import Config
 from rollmill.core.config.references import require_known
@@ -17,11 +21,12 @@ from rollmill.exports.paths import (
     opening_stages,
 )
 from rollmill.exports.rows import ExportRow, RowSource, string_rows, template_column, trainable_tasks
+from rollmill.prompts.messages import is_plain
 from rollmill.rollout.groups import is_mixed
 from rollmill.rollout.render import opening_messages, opening_stage
-from rollmill.store.atomic import read_jsonl, write_jsonl, write_text
+from rollmill.store.atomic import read_jsonl, replacing, write_jsonl, write_text
 from rollmill.store.layout import Layout
-from rollmill.store.tables import read_rows, write_rows
+from rollmill.store.tables import BATCH_ROWS, read_rows, schema_of, write_rows
 
 STAND_INS = 16
 COMPUTE_SCORE = '''"""verl's reward function. Name this file in `reward.custom_reward_function.path`."""
@@ -67,7 +72,7 @@ def write_validation(config: Config) -> None:
         tasks = {task.task_id: task for task in islice(usable, STAND_INS if split == TRAIN_SPLIT else None)}
         if tasks:
             break
-    write_rows(layout.rl_validation, VerlRow, _verl_rows(tasks, (_row(config, t) for t in tasks.values())))
+    _write_for_verl(layout.rl_validation, tasks, lambda: (_row(config, task) for task in tasks.values()))
     caveat = ", which is not held out: its score only shows that training runs" * (split == TRAIN_SPLIT)
     log(f"{layout.rl_validation}: {len(tasks):,} prompts of '{split}' for verl to validate on{caveat}")
 
@@ -89,7 +94,7 @@ def fill_rl_folder(folder: RlFolder, tree: RolloutSet | None = None) -> dict[Pat
     write_jsonl(
         folder.prompts, (_row(config, task) for task in trainable_tasks(config) if task.task_id in tasks)
     )
-    write_rows(folder.parquet, VerlRow, _verl_rows(tasks, read_jsonl(folder.prompts)))
+    _write_for_verl(folder.parquet, tasks, lambda: read_jsonl(folder.prompts))
     write_text(folder.compute_score, COMPUTE_SCORE)
 
     def rows_of(stage: str) -> Iterator[ExportRow]:
@@ -141,6 +146,23 @@ def _select(config: Config, mixed: Container[str] | None) -> tuple[dict[str, Tas
         else:
             kept[task.task_id] = task
     return kept, left_out
+
+
+def _write_for_verl(path: Path, tasks: dict[str, Task], rows: Callable[[], Iterable[ExportRow]]) -> None:
+    """Messages with calls go in Arrow's JSON type, which `datasets` decodes. In a struct each would gain the
+    others' fields and arguments as nulls, and a chat template would print those."""
+    if all(is_plain(row["prompt"]) for row in rows()):
+        write_rows(path, VerlRow, _verl_rows(tasks, rows()))
+        return
+    plain, made = schema_of(VerlRow), _verl_rows(tasks, rows())
+    schema = plain.set(plain.get_field_index("prompt"), pa.field("prompt", pa.list_(pa.json_())))
+    with (
+        replacing(path) as scratch,
+        pq.ParquetWriter(scratch.absolute(), schema, compression="zstd") as writer,
+    ):
+        while batch := list(islice(made, BATCH_ROWS)):
+            texts = [asdict(row) | {"prompt": list(map(json.dumps, row.prompt))} for row in batch]
+            writer.write_batch(pa.RecordBatch.from_pylist(texts).cast(schema))
 
 
 def _verl_rows(tasks: dict[str, Task], rows: Iterable[ExportRow]) -> Iterator[VerlRow]:

@@ -188,7 +188,7 @@ def _stored_pairs(source: RowSource) -> Iterator[ExportRow]:
                     samples[pair.rejected_id],
                 )
                 yield {
-                    "prompt": prompt.messages,
+                    "prompt": prompt.conversation,
                     won: _written(chosen, prompt, renderer),
                     lost: _written(rejected, prompt, renderer),
                     **_origin(task, prompt),
@@ -270,7 +270,7 @@ def _replies(
 
     A reply is clean if it is not empty, and if none of its calls was a mistake.
     """
-    sample, history = member.sample, list[Json](group.prompt.messages)
+    sample, history = member.sample, list[Json](group.prompt.conversation)
     if sample.turns is None:
         yield history, _assistant(sample.text)[0], True
         return
@@ -371,7 +371,7 @@ def advantage_rows(source: RowSource) -> Iterator[ExportRow]:
                     "segments": len(segments),
                     "messages": []
                     if position
-                    else [*group.prompt.messages, *(turns or _assistant(sample.text))],
+                    else [*group.prompt.conversation, *(turns or _assistant(sample.text))],
                     "reward": member.score,
                     "sound": member.is_sound,
                     "advantage": advantage,
@@ -382,12 +382,12 @@ def advantage_rows(source: RowSource) -> Iterator[ExportRow]:
                     "temperature": sample.temperature,
                     "finish_reason": sample.finish_reason,
                     "patch": (sample.answer or "") if group.task.shown.answer_name == "patch" else None,
-                    **({} if one_turn else _for_sft(segment)),
+                    **({} if one_turn and not source.stage.messages else _for_sft(segment)),
                 }
 
 
 def _for_sft(segment: Segment) -> ExportRow:
-    """Without these columns, TRL's SFT would learn an episode's `messages`, observations included."""
+    """Without these columns, TRL's SFT would learn all of `messages`: observations, and a row's own turns."""
     masked = zip(segment.token_ids, segment.loss_mask, strict=True)
     return {
         "input_ids": segment.token_ids,

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
+from itertools import islice
 from pathlib import Path
 
 from rollmill.core.config import Config
@@ -40,6 +41,7 @@ from rollmill.store.tables import task_ids
 
 # A trainer closes a reply with up to this many tokens that the engine did not count.
 CLOSING_TOKENS = 4
+CHECKED_ROWS = 256
 
 _PACKAGES = ("rollmill", "jinja2", "tokenizers", "transformers", "torch", "trl", "vllm")
 
@@ -93,7 +95,9 @@ def _write(config: Config, tree: RolloutSet | None, dataset: Dataset) -> ExportR
         log(f"{dataset.path}: {rows:,} rows")
         _remind_of_template(config, dataset.stage, dataset.path)
     elif rows:
-        _report_shape(source, dataset, next(read_jsonl(dataset.path)))
+        # A template may treat one conversation unlike another, while a template's own prompts are all alike.
+        some = islice(read_jsonl(dataset.path), CHECKED_ROWS if dataset.stage.messages else 1)
+        _report_shape(source, dataset, list(some))
     return {"rows": rows, **source.counts, **(_checks(source, dataset) if rows else {})}
 
 
@@ -121,15 +125,16 @@ def _report_counts(source: RowSource, path: Path, rows: int) -> None:
         )
 
 
-def _report_shape(source: RowSource, dataset: Dataset, row: ExportRow) -> None:
-    path = dataset.path
+def _report_shape(source: RowSource, dataset: Dataset, rows: list[ExportRow]) -> None:
+    path, row = dataset.path, rows[0]
+    reasons = filter(None, (_why_messages_mislead(each, source.renderer) for each in rows))
     if source.renderer.template_kwargs and any(form.folder == "tinker" for form in dataset.forms):
         say(f"{path}: Tinker takes no `chat_template_kwargs`. Choose the renderer that matches them.")
     if EPISODE_COLUMNS[0] in row:
         log(f"{path}: train on these episodes with rollmill.training.episodes.EpisodeDPOTrainer.")
         if source.config.exports.tinker:
             say(f"{path} has no form for Tinker, whose DPO scores only an episode's last reply.")
-    elif "prompt" in row and not dataset.rendered and (reason := _why_messages_mislead(row, source.renderer)):
+    elif "prompt" in row and not dataset.rendered and (reason := next(reasons, "")):
         say(f"Warning: {path}: {reason}. Set `exports.rendered: true` for exact strings.")
 
 

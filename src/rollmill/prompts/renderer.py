@@ -136,6 +136,7 @@ PINNED_DATE = datetime(2024, 7, 26)
 
 _REPLY_MARK = "\ue000reply\ue000"
 _RESULT_MARK = "rollmill0result"  # plain, since a template may print it as JSON
+_CALL_MARK = "rollmill0call"
 _OPEN_TAG = re.compile(r"<[^<>]*\Z")
 _LAST_TAGS = re.compile(r"(?:(<[^<>]+>)\s*)?(<[^<>]+>)\Z")
 _LONGEST_CLOSER_TOKENS = 32
@@ -205,6 +206,20 @@ class Renderer:
             {**self._special_tokens, **self.template_kwargs},
             self._now,
         )
+
+    def require_calls_shown(self, messages: Sequence[Json], tools: Sequence[Json] | None) -> None:
+        """Many templates print only a message's text, and some only its first call."""
+        if not (count := sum(len(each.get("tool_calls", ())) for each in messages)):
+            return
+        marked = copy.deepcopy(messages)
+        for number, call in enumerate(call for each in marked for call in each.get("tool_calls", ())):
+            call["function"]["name"] = f"{_CALL_MARK}{number}x"
+        text = self.render(marked, tools)
+        if lost := sum(f"{_CALL_MARK}{number}x" not in text for number in range(count)):
+            raise InputError(
+                f"{self.template(with_tools=bool(tools)).origin} leaves out {lost} of this conversation's "
+                f"{count} tool calls. Use another model, or a `chat_template` for tools."
+            )
 
     def encode(self, text: str) -> list[int]:
         """Adds no special token: the template has written them all."""

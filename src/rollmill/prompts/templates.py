@@ -17,12 +17,14 @@ from jinja2 import meta, nodes
 from rollmill.core.config import Config
 from rollmill.core.config.references import ancestors
 from rollmill.core.config.stages import Stage
-from rollmill.core.errors import ConfigError, suggest
-from rollmill.core.generation import Message
+from rollmill.core.errors import ConfigError, InputError, suggest
 from rollmill.core.records import Grade, Sample, Status, Verdict
 from rollmill.core.task import Task
 from rollmill.core.text import read_text
+from rollmill.prompts.messages import read_messages, transcript
 from rollmill.prompts.replies import overall, parse_reply
+from rollmill.prompts.tools import Json
+from rollmill.tasks.rows import conversation_in
 
 NO_OBJECTIONS = "No problems were found."
 
@@ -176,7 +178,9 @@ def builtin_templates() -> dict[str, Path]:
     }
 
 
-def template_source(prompt: str, key: str = "prompt") -> str:
+def template_source(prompt: str | None, key: str = "prompt") -> str:
+    if prompt is None:
+        return ""
     builtins = builtin_templates()
     if prompt in builtins:
         return builtins[prompt].read_text(encoding="utf-8")
@@ -194,22 +198,23 @@ def template_source(prompt: str, key: str = "prompt") -> str:
 
 
 def jinja_for(source: str) -> jinja2.Environment:
-    return jinja2.Environment(
+    jinja = jinja2.Environment(
         undefined=jinja2.StrictUndefined,
         keep_trailing_newline=True,
         newline_sequence="\r\n" if "\r\n" in source else "\n",
         finalize=_unless_messages,
     )
+    jinja.filters["transcript"] = transcript
+    return jinja
+
+
+class ConversationError(ConfigError):
+    """A row's conversation cannot be sent as the stage asks."""
 
 
 def _unless_messages(value: object) -> object:
-    if isinstance(value, list) and any(
-        isinstance(m, dict) and {"role", "content"} <= m.keys() for m in value
-    ):
-        raise ValueError(
-            "it would show the model a list of messages as Python prints it. Take one message's text, "
-            "as in `fields: {question: prompt.0.content}`"
-        )
+    if isinstance(value, list) and conversation_in(value):
+        raise ConversationError("it would show the model a list of messages as Python prints it")
     return value
 
 
@@ -227,13 +232,42 @@ class StageTemplate:
         except Exception as error:
             raise ConfigError(f"Stage '{self._stage.name}': `when` failed: {error}.") from error
 
-    def messages(self, variables: Mapping[str, object]) -> list[Message]:
+    def messages(self, variables: Mapping[str, object]) -> list[Json]:
+        stage = self._stage
+        messages = self._conversation(stage.messages, variables) if stage.messages else []
+        if stage.system is not None and not (messages and messages[0]["role"] in ("system", "developer")):
+            messages.insert(0, {"role": "system", "content": stage.system})
+        if stage.prompt is not None:
+            messages.append({"role": "user", "content": self._text(variables)})
+        return messages
+
+    def _conversation(self, name: str, variables: Mapping[str, object]) -> list[Json]:
+        where = f"Stage '{self._stage.name}' cannot send `{name}`"
         try:
-            user = Message(role="user", content=self._template.render(variables))
+            messages = read_messages(variables[name])
+        except InputError as error:
+            raise ConversationError(f"{where}: {error}") from None
+        last = messages[-1]["role"] if messages else None
+        if self._stage.prompt is None and last not in ("user", "tool"):
+            problem = f"it ends with the {last}'s turn" if last else "it is empty"
+            raise ConversationError(
+                f"{where}: {problem}, so there is nothing to reply to. End it with a user's message or a "
+                "tool's result, or give the stage a `prompt`."
+            )
+        return messages
+
+    def _text(self, variables: Mapping[str, object]) -> str:
+        where = f"Stage '{self._stage.name}': {self._stage.prompt} failed"
+        try:
+            return self._template.render(variables)
+        except ConversationError as error:
+            name = next((name for name, value in variables.items() if conversation_in(value)), "INPUT")
+            raise ConversationError(
+                f"{where}: {error}. To send them as turns, give the stage `messages: {name}` and take them "
+                f"out of the template. To quote them as text, write {{{{ {name} | transcript }}}}."
+            ) from None
         except Exception as error:
-            raise ConfigError(f"Stage '{self._stage.name}': {self._stage.prompt} failed: {error}.") from error
-        system = self._stage.system
-        return [user] if system is None else [Message(role="system", content=system), user]
+            raise ConfigError(f"{where}: {error}.") from error
 
 
 _ANY_TASK = Task()
@@ -252,6 +286,11 @@ def check_templates(config: Config, inputs: Mapping[str, Sequence[str]]) -> None
         for name in sorted(reserved & visible.keys() & set(inputs[stage.environment])):
             raise ConfigError(
                 f"{key}.prompt: the input '{name}' would hide the variable. Rename it in `fields`."
+            )
+        if stage.messages is not None and stage.messages not in inputs[stage.environment]:
+            raise ConfigError(
+                f"{key}.messages: '{stage.messages}' is not among the `inputs` of '{stage.environment}'. "
+                f"{suggest(stage.messages, inputs[stage.environment])}"
             )
         visible |= dict.fromkeys(inputs[stage.environment], "")
         _check(f"{key}.prompt", template_source(stage.prompt, f"{key}.prompt"), visible)

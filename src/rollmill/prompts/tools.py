@@ -1,7 +1,7 @@
 """Tool specs and messages, in the shape that an OpenAI-compatible server hands to a chat template."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -58,6 +58,25 @@ def in_parts(message: Json) -> Json:
 def served_calls(message: Json) -> list[dict[str, Any]]:
     """Nested, with their arguments as objects."""
     return [_served_call(call) for call in message.get("tool_calls") or ()]
+
+
+def with_call_ids(messages: Sequence[Json]) -> Iterator[Json]:
+    """A chat API wants an id for each call, and each result to name it. Data sets often have none."""
+    used, waiting = set[str](), list[tuple[str | None, str]]()  # each call's given id, and its own
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            waiting = []
+            for given in (call.get("id") for call in calls):
+                used.add(own := given if given and given not in used else f"call{len(used):05}")
+                waiting.append((given, own))
+            named = [{**call, "id": own} for call, (_, own) in zip(calls, waiting, strict=True)]
+            yield {**message, "tool_calls": named}
+        elif message["role"] == "tool" and waiting:
+            answered = next((each for each in waiting if each[0] == message.get("tool_call_id")), waiting[0])
+            waiting.remove(answered)
+            yield {**message, "tool_call_id": answered[1]}
+        else:
+            yield message
 
 
 def reasoning_of(message: Json) -> str | None:

@@ -23,6 +23,7 @@ from rollmill.environments.reading import audited_tasks, read_questions, write_t
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.replies import open_thought
 from rollmill.rollout.order import with_places
+from rollmill.rollout.render import check_conversations
 from rollmill.rollout.replay import with_replies
 from rollmill.store.atomic import write_jsonl, write_text
 from rollmill.store.layout import Layout
@@ -44,6 +45,7 @@ def write_tasks(
         write_jsonl(layout.unused_replies, unused)
         say(f"{layout.unused_replies} lists them all.")
     tasks = _audited(config, supplied, threads, cached=True)
+    check_conversations(config, tasks)
     write_task_table(output or layout.tasks, _shareable(with_places(config, tasks)))
     if (tried := Layout(layout.preview).tasks).exists():  # an earlier release left secrets there too
         with suppress(RollmillError):

@@ -9,8 +9,7 @@ from dataclasses import replace
 from rollmill.core.config import Config
 from rollmill.core.config.references import ancestors
 from rollmill.core.config.stages import Stage
-from rollmill.core.errors import InputError, PromptError
-from rollmill.core.generation import Message
+from rollmill.core.errors import ConfigError, InputError, PromptError
 from rollmill.core.ids import digest, number
 from rollmill.core.records import Node, Prompt, repeated_group, sample_id
 from rollmill.core.task import Task
@@ -18,13 +17,23 @@ from rollmill.environments.base import Environment, defines, offers_tools
 from rollmill.environments.loader import Environments
 from rollmill.environments.toolbox import shown_tools, specs_of
 from rollmill.prompts.conversation import check_tool_calls
+from rollmill.prompts.messages import is_plain, readable
 from rollmill.prompts.renderer import Renderer
-from rollmill.prompts.templates import SKIPPED, StageTemplate, ancestor_of, choice_variables, variables
+from rollmill.prompts.templates import (
+    SKIPPED,
+    ConversationError,
+    StageTemplate,
+    ancestor_of,
+    choice_variables,
+    variables,
+)
+from rollmill.prompts.tools import Json
 from rollmill.rollout.credit import CreditAssignment
 from rollmill.rollout.draws import SEED_RANGE
 from rollmill.rollout.shard import Shard, model_files
 from rollmill.rollout.tournament import next_matches
 from rollmill.rollout.tree import TaskTree
+from rollmill.tasks.rows import conversation_in
 
 SKIPPED_STEP = "-"
 
@@ -56,7 +65,7 @@ class Brancher:
         self, config: Config, stage: Stage, renderer: Renderer, fingerprint: str, environment: Environment
     ) -> None:
         self._stage, self._renderer, self._fingerprint = stage, renderer, fingerprint
-        self._verbatim = config.preset == "mats" or stage.prompt.startswith("mats/")
+        self._verbatim = config.preset == "mats" or (stage.prompt or "").startswith("mats/")
         self._environment, self._has_tools = environment, offers_tools(environment, stage)
         self._check_calls = functools.cache(lambda: check_tool_calls(f"models.{stage.model}", renderer))
         if self._has_tools and defines(environment, "tools"):
@@ -132,17 +141,19 @@ class Brancher:
         ]
         return variables(tree.task, self._stage, self._chat_format, seen, verbatim=self._verbatim)
 
-    def _prompt(self, task: Task, messages: list[Message], asked: Container[str]) -> Prompt:
+    def _prompt(self, task: Task, messages: list[Json], asked: Container[str]) -> Prompt:
         """`asked` holds the groups above that were sampled from this stage's weights."""
         tools = specs_of(shown_tools(self._environment, task)) if self._has_tools else None
         if tools:
             self._check_calls()
         text = self._renderer.render(messages, tools)
+        self._renderer.require_calls_shown(messages, tools)
         return Prompt(
             task_id=task.task_id,
             stage=self._stage.name,
             group_id=_group_id(task, self._stage, text),
-            messages=messages,
+            messages=list(map(readable, messages)),
+            messages_json=None if is_plain(messages) else json.dumps(messages, ensure_ascii=False),
             text=text,
             indices=[],
             tools=json.dumps(tools, ensure_ascii=False) if tools else None,
@@ -180,12 +191,37 @@ def opening_stage(config: Config, task: Task) -> Stage:
 
 def opening_messages(
     config: Config, task: Task, template_of: Callable[[Stage], StageTemplate] | None = None
-) -> list[Message]:
+) -> list[Json]:
     stage = opening_stage(config, task)
-    lineage = [(above, SKIPPED) for above in ancestors(config, stage)]
     template = (template_of or _template)(stage)
     with _rendering(task):
-        return template.messages(variables(task, stage, config.models[stage.model].chat_format, lineage))
+        return template.messages(_unsampled_variables(config, task, stage))
+
+
+def _unsampled_variables(config: Config, task: Task, stage: Stage) -> dict[str, object]:
+    chat_format = config.models[stage.model].chat_format
+    if stage.selects:
+        return choice_variables(task, chat_format, [])
+    return variables(task, stage, chat_format, [(above, SKIPPED) for above in ancestors(config, stage)])
+
+
+def check_conversations(config: Config, tasks: Sequence[Task]) -> None:
+    """Refuses what no stage could send, while no model is loaded yet."""
+    template_of, faults = functools.cache(StageTemplate), dict[str, str]()
+    for task in (each for each in tasks if not each.excluded):
+        holds_one = task.definition is not None and any(map(conversation_in, task.inputs.values()))
+        for stage in config.stages_for(task.environment, task.family):
+            try:
+                if holds_one or stage.messages:
+                    template_of(stage).messages(_unsampled_variables(config, task, stage))
+            except ConversationError as error:
+                place = f"{task.source}, task '{task.task_id}' (number {task.position + 1} in the file)"
+                faults.setdefault(task.task_id, f"{place}: {error}")
+            except ConfigError:
+                pass  # it may only lack the samples above it, and else its job will name the fault
+    if faults:
+        first, *others = faults.values()
+        raise InputError(first + f" {len(faults):,} tasks in all cannot be sent." * bool(others))
 
 
 _template = functools.lru_cache(maxsize=16)(StageTemplate)

@@ -149,7 +149,7 @@ class Sampler:
                         rows.append(await self._episode(task, first, engine))
                 else:
                     request = Request(
-                        first.prompt.text, first.sampling, first.seed, len(batch), first.prompt.messages
+                        first.prompt.text, first.sampling, first.seed, len(batch), first.prompt.conversation
                     )
                     rows += await engine.complete(request)
         finally:
@@ -163,7 +163,7 @@ class Sampler:
         self.stored.rows.label(self._engine.label)
         engine, model = await self._engine.open(), self._engine.model
         if isinstance(engine, Tokenizing):
-            checked = [prompt.messages for prompt in prompts[:PARITY_PROMPTS]]
+            checked = [prompt.conversation for prompt in prompts[:PARITY_PROMPTS]]
             await check_server(f"models.{self._stage.model}", model, self._renderer, checked, engine.tokenize)
         # Spare episodes use the engine while others wait for commands. Each holds a repository in memory.
         self._most_episodes = self._stage.episodes_at_once or min(
@@ -172,7 +172,7 @@ class Sampler:
         return engine, asyncio.Semaphore(self._most_episodes)
 
     async def _episode(self, task: Task, draw: WantedSample, engine: Engine) -> Episode:
-        transcript = Transcript(self._renderer, draw.prompt.messages, draw.prompt.tool_specs)
+        transcript = Transcript(self._renderer, draw.prompt.conversation, draw.prompt.tool_specs)
         with blaming(self._environment, "session", f"task '{task.task_id}'"):
             async with self._environment.session(task) as session:
                 tools = self._toolbox(task, draw.prompt, session)

@@ -212,10 +212,37 @@ def _parquet_records(path: Path, content: bytes) -> list[Record]:
     import pyarrow.parquet as pq
 
     try:
-        rows = pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False).to_pylist()
+        rows = parquet_rows(pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False))
     except (OSError, ValueError, pa.ArrowException) as error:
         raise InputError(f"{path}: not a readable parquet file: {error}") from None
     return [Record(path, number, row, "row") for number, row in enumerate(rows, 1)]
+
+
+def parquet_rows(table: Any) -> list[dict[str, Any]]:
+    """Those of an Arrow table or batch, with its messages as they were before they were stored."""
+    rows: list[dict[str, Any]] = table.to_pylist()
+    for column in table.schema:
+        if any(mark in str(column.type) for mark in ("arrow.json", "tool_calls")):
+            for row in rows:
+                row[column.name] = _restored(row[column.name], column.type)
+    return rows
+
+
+def _restored(value: Any, kind: Any, *, in_call: bool = False) -> Any:
+    """A struct has the fields of all its rows, so each call gains the others' arguments as nulls."""
+    import pyarrow as pa
+
+    if isinstance(value, str) and isinstance(kind, pa.JsonType):
+        return json.loads(value)
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_restored(item, kind.value_type, in_call=in_call) for item in value]
+    if isinstance(value, dict):
+        return {
+            name: _restored(item, kind.field(name).type, in_call=in_call or name == "tool_calls")
+            for name, item in value.items()
+            if item is not None or not in_call
+        }
+    return value
 
 
 def _json_records(path: Path, text: str, bare: str | None) -> Iterator[Record]:

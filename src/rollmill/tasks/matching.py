@@ -163,5 +163,6 @@ def _evidence(task: Task) -> str:
 
 
 def _asked(task: Task) -> str:
-    """Its inputs, but for the question, whose spelling may differ."""
-    return repr({name: value for name, value in task.inputs.items() if name not in QUESTION_COLUMNS})
+    """Its inputs, but for the question, whose spelling may differ. A conversation counts whole."""
+    inputs = task.inputs.items()
+    return repr({k: v for k, v in inputs if k not in QUESTION_COLUMNS or isinstance(v, list)})

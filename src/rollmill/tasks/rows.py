@@ -7,6 +7,7 @@ import ast
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -26,6 +27,7 @@ ID_COLUMNS = ("task_id", "instance_id")
 _ENCODER = msgspec.json.Encoder(
     enc_hook=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)
 )
+_OBJECTS = re.compile(r"\s*\[\s*\{")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -92,14 +94,15 @@ class Row:
             spelled = name if name in target else spellings.get(column_key(name))
             if spelled is None or target.get(spelled) is None:
                 raise self.record.error(self.absence((name,)))
-            shown[name] = target.pop(spelled)
+            cell = target.pop(spelled)
+            shown[name] = (self.record.in_cells and conversation_in(cell)) or cell
         if all(map(is_blank, shown.values())):
             raise self.record.error(f"`{inputs[0]}` holds no text.")
         try:
             inputs_json, target_json = (_ENCODER.encode(part).decode() for part in (shown, target))
         except (TypeError, ValueError, RecursionError) as error:
             raise self.record.error(f"a field cannot be stored as JSON: {error}.") from None
-        question = str(shown.get("question", shown[inputs[0]]))
+        question = _question(shown.get("question", shown[inputs[0]]))
         return self.labels() | {"question": question, "inputs_json": inputs_json, "target_json": target_json}
 
     def at(self, path: str) -> Any:
@@ -144,6 +147,26 @@ def printed(text: str) -> Any:
     return text
 
 
+def conversation_in(value: Any) -> list[Any] | None:
+    """The messages, if this is a list of them or a text that prints one."""
+    if isinstance(value, str) and _OBJECTS.match(value):
+        value = printed(value.strip())
+    return value if isinstance(value, list) and any(map(_is_message, value)) else None
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, dict) and "role" in value and bool(value.keys() & {"content", "tool_calls"})
+
+
+def _question(value: Any) -> str:
+    """Of a conversation, what the user said last."""
+    turns = filter(_is_message, conversation_in(value) or ())
+    said = next((each.get("content") for each in reversed(list(turns)) if each["role"] == "user"), value)
+    if said is not value and isinstance(said, list):
+        return "\n".join(str(part.get("text") or "") for part in said if isinstance(part, dict))
+    return str(said)
+
+
 Synonyms = Sequence[tuple[str, ...]]  # each field's names, ours first
 
 QUESTION_COLUMNS = ("question", "issue", "problem_statement")
@@ -175,7 +198,20 @@ def task_records(source: DataSource, synonyms: Synonyms = (), inputs: Sequence[s
         raise InputError(f"{error} {_ADVICE}") from None
     if not records:
         raise InputError(f"{source.path} holds no tasks.")
+    records = _with_own_ids(records)
     return renamed(records, source.fields, meanings, as_text=bool(synonyms)) if source.fields else records
+
+
+def _with_own_ids(records: list[Record]) -> list[Record]:
+    """In rollmill's exports, the rows that come from one task share its id. The repeats are numbered."""
+    if not records[0].fields.keys() >= {"task_id", "family", "stage"}:
+        return records
+    uses, numbered = Counter[str](), []
+    for record in records:
+        uses[name := str(record.fields.get("task_id") or "")] += 1
+        own = {"task_id": f"{name}#{uses[name]}"} if name and uses[name] > 1 else {}
+        numbered.append(replace(record, fields=record.fields | own))
+    return numbered
 
 
 @contextmanager

@@ -19,10 +19,13 @@ class Stage(Section):
     """Later templates see this stage under its name, with `_` for `-`."""
     model: str
     """A key of `models`."""
-    prompt: str
-    """A built-in template's name or the path of a `.jinja` file."""
+    prompt: str | None = None
+    """A built-in template's name or the path of a `.jinja` file. It is needed unless there are `messages`."""
+    messages: str | None = None
+    """One of the environment's `inputs`, which holds a [conversation](pipelines.md#conversations) to send.
+    A `prompt` then adds one more user message."""
     system: str | None = None
-    """A system message, sent as it is."""
+    """A system message, sent as it is. A conversation that begins with its own keeps that one."""
     output: Literal["answer", "critique", "choice"] = "answer"
     """An answer is executed and scored. A critique is read for its verdict. A choice picks one of the task's
     final answers, and makes the stage a [selector](pipelines.md#choosing-the-best-answer)."""
@@ -68,6 +71,14 @@ class Stage(Section):
     """The most seconds that one episode's commands may take together."""
     episodes_at_once: PositiveInt | None = None
     """Episodes that one job keeps open. By default 32 more than the engine's concurrency, and at most 256."""
+
+    @model_validator(mode="after")
+    def _has_something_to_send(self) -> Self:
+        if self.prompt is None and self.selects:
+            raise complaint("prompt", "a selector needs one to show its candidates, such as `selector`.")
+        if self.prompt is None and self.messages is None:
+            raise complaint("prompt", "this key is required, unless `messages` names a conversation to send.")
+        return self
 
     @model_validator(mode="after")
     def _choices_are_made_once_a_task(self) -> Self:

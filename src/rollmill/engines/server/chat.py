@@ -24,7 +24,7 @@ from rollmill.engines.server.dispatch import Dispatcher
 from rollmill.engines.server.meter import Claim, Meter, account_file, open_meter
 from rollmill.engines.server.refusals import Refusal
 from rollmill.engines.server.transport import Fault, Server
-from rollmill.prompts.tools import Json, reasoning_of, served_tool
+from rollmill.prompts.tools import Json, reasoning_of, served_tool, with_call_ids
 from rollmill.store.cache import RowCache
 
 USUAL_SLOTS = 64  # a hosted model's quota is seldom good for more
@@ -49,7 +49,9 @@ class Dialect:
         sampling = request.sampling
         fields = {
             "model": self._name,
-            "messages": [_sent(each, with_reasoning=self._wants_reasoning) for each in request.messages],
+            "messages": [
+                _sent(each, with_reasoning=self._wants_reasoning) for each in with_call_ids(request.messages)
+            ],
             "tools": [_sent_tool(tool) for tool in request.tools] or None,
             "n": request.n if request.n > 1 else None,
             "seed": request.seed,

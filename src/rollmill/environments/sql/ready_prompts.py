@@ -10,11 +10,13 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from rollmill.core.config.data import DataSource
-from rollmill.core.errors import ConfigError
+from rollmill.core.errors import ConfigError, InputError
+from rollmill.core.progress import say
 from rollmill.environments.sql.rows import DATABASE_COLUMNS
 from rollmill.environments.sql.schema.structure import names_in
 from rollmill.environments.sql.schema.words import words
 from rollmill.environments.sql.task import SqlTask
+from rollmill.prompts.messages import transcript
 from rollmill.tasks.files import Record, read_records
 from rollmill.tasks.rows import Row
 from rollmill.tasks.selection import question_key
@@ -35,11 +37,14 @@ class ReadyPrompts:
         self._name, self._fall_back = prompts, source.missing_prompt == "fall_back"
         self._names_in = functools.cache(names_in)
         self._prompts: dict[str, list[_Prompt]] = defaultdict(list)
+        with_system = 0
         for path in fetch_prompt_files(prompts):
             for record in read_records(path, expect=["question"]):
-                row = Row(record)
-                prompt = _Prompt(_database_of(row), _user_prompt(record))
-                self._prompts[question_key(row.required("question"))].append(prompt)
+                row, (text, has_system) = Row(record), _user_prompt(record)
+                self._prompts[question_key(row.required("question"))].append(_Prompt(_database_of(row), text))
+                with_system += has_system
+        if with_system:
+            say(f"{prompts}: {with_system:,} rows have a system message. Only a stage's `system` is sent.")
         self._asked_of: dict[str, set[str]] = defaultdict(set)
         for task in questions:
             if task.db_path:
@@ -95,26 +100,32 @@ def _database_of(row: Row) -> str | None:
     return PureWindowsPath(path).stem.casefold() if (path := row.name("db_path")) else None
 
 
-def _user_prompt(record: Record) -> str:
-    """The last user message, else the second message. An assistant's, often the gold, is never read."""
-    content = record.get("messages", "prompt")
+def _user_prompt(record: Record) -> tuple[str, bool]:
+    """Its text, and whether a system message was left out. The reply to it, often the gold, is never read."""
+    content, has_system = record.get("messages", "prompt"), False
     if isinstance(content, str) and re.match(r"\s*\[\s*\{", content):
         try:
             content = json.loads(content)
         except (ValueError, RecursionError) as error:
             raise record.error(f"`messages` is not valid JSON: {error}.") from None
     if isinstance(content, list):
-        content = _user_message(content)
+        turns = [message if isinstance(message, dict) else {"content": message} for message in content]
+        said = [turn for turn in turns if turn.get("role") not in ("system", "developer")]
+        try:
+            content, has_system = _through_last_question(said, turns), len(said) < len(turns)
+        except InputError as error:
+            raise record.error(f"in `messages`, without any system message, {error}") from None
     if not isinstance(content, str) or not content.strip():
         raise record.error("expected `messages` with a user message, or the text of a `prompt`.")
-    return Row(replace(record, fields={"prompt": content})).required("prompt").rstrip()
+    return Row(replace(record, fields={"prompt": content})).required("prompt").rstrip(), has_system
 
 
-def _user_message(messages: list[Any]) -> Any:
-    turns = [message if isinstance(message, dict) else {"content": message} for message in messages]
-    from_user = [turn for turn in turns if turn.get("role") == "user"]
-    unlabelled = [turn for turn in turns[1:2] if turn.get("role") is None]
-    return next((turn.get("content") for turn in from_user[-1:] + unlabelled), None)
+def _through_last_question(said: list[dict[str, Any]], turns: list[dict[str, Any]]) -> Any:
+    """Templates set a ready prompt inside their own text, so several turns become a transcript."""
+    last = max((at for at, turn in enumerate(said) if turn.get("role") == "user"), default=None)
+    if last is None:  # turns without roles: the system's, and then the user's
+        return next((turn.get("content") for turn in turns[1:2] if turn.get("role") is None), None)
+    return transcript(said[: last + 1]) if last else said[0].get("content")
 
 
 # The files behind a `prompts` setting: a file, a folder, or a data set on the Hugging Face hub.

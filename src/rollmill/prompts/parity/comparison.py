@@ -9,7 +9,6 @@ from typing import Any
 
 from rollmill.core.config.models import Model
 from rollmill.core.errors import ConfigError, InfrastructureError, InputError
-from rollmill.core.generation import Message
 from rollmill.core.progress import say
 from rollmill.prompts.parity import causes
 from rollmill.prompts.parity.causes import Cause, TokenDifference, Tokens
@@ -231,7 +230,7 @@ def _is_plain_text(reply: Json) -> bool:
 
 
 async def check_server(
-    key: str, model: Model, renderer: Renderer, conversations: Sequence[list[Message]], tokenize: Tokenize
+    key: str, model: Model, renderer: Renderer, conversations: Sequence[Sequence[Json]], tokenize: Tokenize
 ) -> None:
     """Raises unless the server renders these prompts as we do, or the model's template is overridden.
 
@@ -245,7 +244,7 @@ async def check_server(
 
 
 async def _compare(
-    key: str, model: Model, renderer: Renderer, conversations: Sequence[list[Message]], tokenize: Tokenize
+    key: str, model: Model, renderer: Renderer, conversations: Sequence[Sequence[Json]], tokenize: Tokenize
 ) -> None:
     for messages in conversations:
         conversation = Conversation(key, [*messages], template_kwargs=renderer.template_kwargs)

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from rollmill.api import read_tasks, run
     from rollmill.environments.base import Environment, Session, Step
     from rollmill.environments.bash.sandbox import run_in_sandbox
+    from rollmill.environments.bash.unit_tests import run_tests
     from rollmill.environments.numbers import find_number
     from rollmill.environments.sql.extraction import extract_sql
     from rollmill.reward import TaskRewarder, load_tasks
@@ -24,6 +25,7 @@ __all__ = [
     "read_tasks",
     "run",
     "run_in_sandbox",
+    "run_tests",
 ]
 
 _HOMES = {
@@ -37,6 +39,7 @@ _HOMES = {
     "read_tasks": "api",
     "run": "api",
     "run_in_sandbox": "environments.bash.sandbox",
+    "run_tests": "environments.bash.unit_tests",
 }
 
 

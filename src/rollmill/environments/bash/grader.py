@@ -96,7 +96,9 @@ class PatchGrader:
     def _run(self, task: BashTask, repository: Repository, patch: str, before: TestRun | None) -> TestRun:
         def within(limit: float) -> TestRun:
             run = partial(run_tests, task, repository, sandbox=self._sandbox, timeout_s=limit)
-            return undisturbed(task, run, patch, lambda tested: solves(task, tested, tested))
+            return undisturbed(
+                f"task {task.task_id}", run, patch, lambda tested: solves(task, tested, tested)
+            )
 
         patience = PATIENCE * self._timeout_s
         if before is None or before.ending == "timeout":

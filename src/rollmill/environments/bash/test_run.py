@@ -4,7 +4,7 @@ import json
 import os
 import re
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -79,35 +79,63 @@ def run_tests(
     changed = _differing(original, files)
 
     with Workspace(sandbox) as workspace:
-        root = workspace.root
-        settings = {
-            "log": str(root / "venv/recorder.log"),
-            "repository": f"{root}/repo/",
-            "patched": [str(root / "repo" / name) for name in changed],
-            "scripts": [str(root / "repo" / name) for name in files if protection.covers(name)],
-            "freed": [str(root / "repo" / name) for name in freed],
-            "doctests": has_doctests,
-            "functions": _listed_functions(task),
-            "inline": "assert" in command,
-            "module": any(name in files and protection.covers(name) for name in run_as_modules(command)),
-        }
-        tools = _recorder(interpreter.site, settings)
         # By their own paths, the interpreter would start without the recorder and the repository unpatched.
-        command = _redirected(command, interpreter.programs() | {origin: str(root / "repo")})
-        workspace.start(files | repository.history(), origin=repository.folder, tools=tools)
-        result = workspace.run(command, timeout_s, {"ROLLMILL_RECORDER": str(root / "venv/recorder.json")})
-        with workspace.inspect() as seen:
-            report = read_report(_read_log(seen / "venv/recorder.log"), f"{root}/repo/")
-    return TestRun(
-        ending=result.ending,
-        code=result.code,
-        seconds=result.seconds,
-        output=result.output,
-        report=report,
-        kills=_kills(command, original, protection),
+        redirected = _redirected(command, interpreter.programs() | {origin: str(workspace.root / "repo")})
+        tested = recorded_run(
+            workspace,
+            files | repository.history(),
+            redirected,
+            timeout_s,
+            origin=repository.folder,
+            patched=changed,
+            scripts=filter(protection.covers, files),
+            freed=freed,
+            doctests=has_doctests,
+            functions=_listed_functions(task),
+            inline="assert" in command,
+            module=any(name in files and protection.covers(name) for name in run_as_modules(command)),
+        )
+    return msgspec.structs.replace(
+        tested,
+        kills=_kills(redirected, original, protection),
         equals_anything=adds_universal_equal(original, files),
-        needs=Needs() if patch else find_needs(task, original, repository.left_out, report, result.output),
+        needs=Needs()
+        if patch
+        else find_needs(task, original, repository.left_out, tested.report, tested.output),
         undone=min(_differing(repository.files, patched) & _differing(patched, files), default=None),
+    )
+
+
+def recorded_run(
+    workspace: Workspace,
+    files: Files,
+    command: str,
+    timeout_s: float,
+    *,
+    patched: Iterable[str],
+    scripts: Iterable[str] = (),
+    freed: Iterable[str] = (),
+    origin: Path | None = None,
+    programs: Sequence[str] = (),
+    **others: object,
+) -> TestRun:
+    """Starts the workspace with the recorder and any more `programs` of `inside/`, and runs the command.
+
+    `patched`, `scripts`, `freed` and the `others` are the recorder's settings.
+    """
+    root, paths = workspace.root, {"patched": patched, "scripts": scripts, "freed": freed}
+    settings = {
+        "log": str(root / "venv/recorder.log"),
+        "repository": f"{root}/repo/",
+        **{key: [str(root / "repo" / name) for name in names] for key, names in paths.items()},
+        **{"doctests": False, "functions": [], "inline": False, "module": False} | others,
+    }
+    workspace.start(files, origin=origin, tools=_recorder(workspace.interpreter.site, settings, programs))
+    result = workspace.run(command, timeout_s, {"ROLLMILL_RECORDER": str(root / "venv/recorder.json")})
+    with workspace.inspect() as seen:
+        report = read_report(_read_log(seen / "venv/recorder.log"), f"{root}/repo/")
+    return TestRun(
+        ending=result.ending, code=result.code, seconds=result.seconds, output=result.output, report=report
     )
 
 
@@ -171,7 +199,7 @@ def _differing(one: Files, other: Files) -> set[str]:
     }
 
 
-def _recorder(site: str, settings: object) -> Files:
+def _recorder(site: str, settings: object, programs: Sequence[str]) -> Files:
     """A package that Python loads as it starts, and pytest as a plugin."""
     plugins = "[pytest11]\nrecorder = rollmill_recorder.recorder\nrecorder_guard = rollmill_recorder.plugin\n"
     texts = {
@@ -179,7 +207,7 @@ def _recorder(site: str, settings: object) -> Files:
         f"{site}/rollmill_recorder/__init__.py": "",
         **{
             f"{site}/rollmill_recorder/{name}.py": f'"""PYTEST_DONT_REWRITE"""\n{program(name)}'
-            for name in ("recorder", "guard", "plugin")
+            for name in ("recorder", "guard", "plugin", *programs)
         },
         f"{site}/rollmill_recorder.pth": "import rollmill_recorder.recorder\n",
         f"{site}/rollmill_recorder-1.dist-info/METADATA": "Name: rollmill-recorder\nVersion: 1\n",
@@ -215,7 +243,7 @@ _CHILD_REPORT = re.compile(
 
 
 def undisturbed(
-    task: BashTask, run: Callable[[str], TestRun], patch: str, passes: Callable[[TestRun], bool]
+    subject: str, run: Callable[[str], TestRun], patch: str, passes: Callable[[TestRun], bool]
 ) -> TestRun:
     """A run of the patch that nothing outside ended. `run` takes a patch."""
     short_of_memory = 0
@@ -232,13 +260,13 @@ def undisturbed(
         short_of_memory += starved
     if short_of_memory == RUNS:
         raise InfrastructureError(
-            f"The kernel killed the tests of task {task.task_id} {RUNS} times for lack of memory. "
+            f"The kernel killed the tests of {subject} {RUNS} times for lack of memory. "
             "Give the job more memory or fewer cores, or lower `sandbox.memory_mb`."
         )
     control = run("") if patch else tested
     if _was_killed(control) and not (control.kills or control.report.signalled):
         raise InfrastructureError(
-            f"The tests of task {task.task_id} were killed {RUNS} times in a row, even without a patch. "
+            f"The tests of {subject} were killed {RUNS} times in a row, even without a patch. "
             "Stop what kills them, and run again. If they kill themselves, remove the task."
         )
     return tested

@@ -40,6 +40,7 @@ from rollmill.engines.server.chat import open_chat
 from rollmill.engines.server.client import open_server
 from rollmill.engines.toolchain import vllm_shortcomings
 from rollmill.environments.bash.sandbox import check_sandbox
+from rollmill.environments.loader import models_in_use
 from rollmill.prompts.parity.comparison import check_server
 from rollmill.prompts.renderer import Renderer
 from rollmill.rollout.draws import draws_of
@@ -117,7 +118,7 @@ class FirstPrompt:
 
 
 def checks(config: Config | None, *, on_cluster: bool, profile: Path | None = None) -> Iterator[Check]:
-    used = dict.fromkeys(stage.model for stage in config.stages) if config else {}
+    used = _models(config) if config else []
     yield Check("versions", _versions)
     yield Check("torch", partial(_installed, "torch", "local"), needed=False)
     if not on_cluster:
@@ -143,6 +144,13 @@ def checks(config: Config | None, *, on_cluster: bool, profile: Path | None = No
         yield Check(f"models.{name}", partial(_model, f"models.{name}", config.models[name], own, on_cluster))
     if config.recipes:
         yield Check("training", partial(_training, config, on_cluster))
+
+
+def _models(config: Config) -> list[str]:
+    try:
+        return models_in_use(config)
+    except RollmillError:  # the check of the tasks will say why an environment cannot be made
+        return list(dict.fromkeys(stage.model for stage in config.stages))
 
 
 def _versions() -> str:

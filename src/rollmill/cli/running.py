@@ -136,6 +136,7 @@ def estimate(
     from rollmill.core.config import load_config
     from rollmill.core.resources import usable_cores
     from rollmill.dag.preflight import check_inputs
+    from rollmill.environments.loader import Environments
     from rollmill.report.findings import bills, same_account
     from rollmill.report.wording import money
     from rollmill.rollout import estimate as costing
@@ -165,11 +166,21 @@ def estimate(
         typer.echo(
             "`to compute` counts a start that a model's prompts share once, as a prefix cache does at best."
         )
+    with Environments.of(config) as environments:
+        for name in environments.asked(config.stages):
+            limit = config.models[name].max_cost
+            typer.echo(
+                f"{name}: an environment asks it, as a judge or in episodes. That adds to the cost, and is "
+                f"not counted here.{'' if limit is None else f' Its `max_cost` is {money(limit)}.'}"
+            )
     for bill in bills(config):
         model = config.models[bill.model]
         own = [cost for cost in costs if same_account(model, config.models[config.stage(cost.stage).model])]
         if bill.cost is None:
             typer.echo(f"{bill.model}: give it a `price` to see its cost.")
+            continue
+        if not own:
+            typer.echo(f"{bill.model}: it has cost {money(bill.cost)} so far.")
             continue
         low, high = sum(c.least_money or 0 for c in own), sum(c.most_money or 0 for c in own)
         extra = sum(cost.extra_money for cost in own)

@@ -34,6 +34,10 @@ class UserCodeError(TaskFault):
     """A user's environment raised, hung or gave no score."""
 
 
+class AskError(UserCodeError):
+    """A model that an environment asked gave no reply that could be used."""
+
+
 class PromptError(ConfigError, TaskFault):
     """A template failed on one task."""
 

@@ -125,6 +125,7 @@ class Episode:
     answer: str | None  # a patch, the final SQL or a session's state, from `pack_answer`
     context_length: int | None = None  # under which it was drawn, if it ran out of tokens; 0 if not known
     room: dict[str, Any] | None = None  # only in old caches, for `store.legacy`
+    asked: dict[str, str] | None = None  # the identity of each model that its session asked, by name
     usage: tuple[int, int] | None = None  # the tokens read and written, where there are no segments to count
     cached_share: float | None = field(default=None, compare=False)  # of the prompt tokens of all its turns
 

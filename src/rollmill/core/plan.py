@@ -109,9 +109,12 @@ class Plan:
             }
         return [self.stage(tree, stage.name) for stage in self.config.stages if stage.name in wanted]
 
-    def models(self, round_: Round, stages: Sequence[Stage]) -> list[Model]:
-        """One model for each copy of weights that these stages need in a round."""
+    def models(self, round_: Round, stages: Sequence[Stage], asked: Sequence[str] = ()) -> list[Model]:
+        """One model for each copy of weights that these stages need in a round, or that is `asked`."""
         held = {self.sharing_key(round_, stage): self.config.models[stage.model] for stage in stages}
+        for model in (self.config.models[name] for name in asked):
+            if model.loads_weights:
+                held.setdefault((model.sharing_key, None), model)
         return list(held.values())
 
     def sharing_key(self, round_: Round, stage: Stage) -> tuple[str, str | None]:

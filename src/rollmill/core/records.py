@@ -122,6 +122,7 @@ class Grade:
     choice: int | None = None  # the candidate, from 1, that a selector named and whose grade this repeats
     parts: dict[str, float] = field(default_factory=dict)  # the further numbers of a score, by name
     correct_assumed: bool = False  # the score did not say, so `correct` means a reward of 1 or more
+    judge_replies: list[str] = field(default_factory=list)  # to what its score asked. No stage sees them
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

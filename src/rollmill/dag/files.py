@@ -55,7 +55,8 @@ class Dag:
             return len(stages) > 1
         if config.fuse is not None:
             return config.fuse
-        return all(_go_together(self.plan.models(each, stages)) for each in self.plan.rounds)
+        asked = self.environments.asked(stages)
+        return all(_go_together(self.plan.models(each, stages, asked)) for each in self.plan.rounds)
 
     def stages_of(self, wildcards: Mapping[str, str]) -> list[str]:
         """The stages whose tables a generate or grade job writes."""
@@ -64,6 +65,10 @@ class Dag:
     def grown(self, wildcards: Mapping[str, str]) -> list[Stage]:
         """The stages that a generate job may sample."""
         return self.plan.grown_for(self.plan.tree(wildcards["tree"]), self.stages_of(wildcards))
+
+    def models_of(self, stages: Sequence[Stage]) -> list[str]:
+        """Those that a generate job samples from, or that its environments ask."""
+        return list(dict.fromkeys([*(stage.model for stage in stages), *self.environments.asked(stages)]))
 
     def place(self, tree: str = "{tree}", stage: str = "{stage}", shard: str = "{shard}") -> list[str]:
         """The wildcards of the jobs that sample and grade this stage."""
@@ -79,7 +84,7 @@ class Dag:
 
     def conda(self, *stages: Stage) -> str:
         """For a job that samples these stages. Only a model in the job's own process needs torch."""
-        engines = {self.config.models[stage.model].engine for stage in stages}
+        engines = {self.config.models[name].engine for name in self.models_of(stages)}
         return _environment_file("train" if "transformers" in engines else "rollmill")
 
     @property
@@ -106,7 +111,7 @@ class Dag:
             for stage in self.grown(job)
             if self.config.models[stage.model].has_files or self.plan.trained_for(round_, stage.name)
         ]
-        return [*models, *self._above(job)]
+        return [*models, *self._fetched(self.environments.asked(self.grown(job))), *self._above(job)]
 
     def to_grade(self, job: Mapping[str, str]) -> list[Path]:
         """A choice is graded as the answer that it names, so a selector needs the tree above it."""
@@ -114,6 +119,7 @@ class Dag:
         own = [
             self.layout.stage_table(job["tree"], e, t, job["shard"]) for e in names for t in SAMPLED_TABLES
         ]
+        own += self._fetched(self.environments.asked(map(self.config.stage, names), in_episodes=False))
         return [*own, *(self._above(job) if self.config.stage(names[-1]).selects else ())]
 
     def stage_tables(self, tree: str, shard: str | None = None) -> list[Path]:
@@ -168,21 +174,22 @@ class Dag:
         """Snakemake lowers these to the cores that it has."""
         stages, tree = self.grown(job), self.plan.tree(job["tree"])
 
-        def threads(stage: Stage) -> int:
-            model = self.config.models[stage.model]
+        def threads(stage: Stage, model: Model) -> int:
             executes = stage.many_turn or stage.is_adaptive or self.plan.asking_for_more(tree, [stage.name])
             own = 8 if model.engine == "transformers" else 4 if executes else 1
             # vLLM keeps a server, a scheduler and a worker for each GPU busy, and a cluster confines it to
             # what was asked for. On a workstation, counting those would leave GPUs idle.
             return own + 2 + max(model.job_gpus, 1) if on_cluster and model.engine == "vllm" else own
 
-        return max(map(threads, stages)) + GRADING_THREADS * (len(stages) > 1)
+        most = max(threads(e, self.config.models[name]) for e in stages for name in self.models_of([e]))
+        return most + GRADING_THREADS * (len(stages) > 1)
 
     def grade_threads(self, job: Mapping[str, str]) -> int:
         return 4 if any(self.config.stage(name).output == "answer" for name in self.stages_of(job)) else 1
 
     def held_models(self, job: Mapping[str, str]) -> list[Model]:
-        return self.plan.models(self.plan.tree(job["tree"]).round, self.grown(job))
+        stages = self.grown(job)
+        return self.plan.models(self.plan.tree(job["tree"]).round, stages, self.environments.asked(stages))
 
     def generate_gpus(self, job: Mapping[str, str]) -> int:
         return len({gpu for place in place_on_gpus(self.held_models(job)) for gpu in place})
@@ -195,6 +202,9 @@ class Dag:
     def training_gpus(self, round_name: str, stage: str) -> int:
         model = self.config.models[self.config.stage(stage).model]
         return self.plan.recipes(self.plan.round(round_name))[stage].job_gpus(model.job_gpus)
+
+    def _fetched(self, names: Sequence[str]) -> list[Path]:
+        return [self.layout.fetched_model(name) for name in names if self.config.models[name].has_files]
 
     def _above(self, job: Mapping[str, str]) -> list[Path]:
         first = self.config.stage(self.stages_of(job)[0])

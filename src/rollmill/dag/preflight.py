@@ -12,7 +12,7 @@ from rollmill.engines.availability import check_model, check_model_files
 from rollmill.engines.fetching import template_at_hand
 from rollmill.engines.gpus import SHARED_CAPACITY, visible_gpus
 from rollmill.environments.base import defines, offers_tools
-from rollmill.environments.loader import Environments
+from rollmill.environments.loader import Environments, models_in_use
 from rollmill.environments.reading import read_questions
 from rollmill.exports.paths import check_exports, datasets
 from rollmill.prompts.conversation import check_tool_calls
@@ -35,7 +35,7 @@ def check_machine(
     """Only what the jobs about to run need, so that a laptop can prepare or report on a GPU experiment."""
     config = dag.config
     stages = [stage for job in sampling for stage in dag.grown(job)]
-    for name in dict.fromkeys(stage.model for stage in stages):
+    for name in dag.models_of(stages):
         if not (in_conda and config.models[name].engine == "transformers"):  # its environment brings torch
             check_model(f"models.{name}", config.models[name], on_cluster=on_cluster)
     if trains and not in_conda:
@@ -53,7 +53,9 @@ def _check_gpus(dag: Dag, job: Mapping[str, str]) -> None:
     if len(models) > 1 and (needed := dag.generate_gpus(job)) > (seen := len(visible_gpus())):
         listed = ", ".join(f"{m.model} ({m.job_gpus} at {m.gpu_memory_share:g})" for m in models)
         way_out = "leave out `fuse` and `budget`"
-        if not dag.is_fused:
+        if asked := dag.environments.asked(dag.grown(job)):
+            way_out = f"serve '{asked[0]}' on its own, with `engine: server`"
+        elif not dag.is_fused:
             sets = dag.plan.asking_for_more(dag.plan.tree(job["tree"]), dag.stages_of(job))
             names = " and ".join(f"'{each.name}'" for each in sets if each.confidence)
             way_out = f"set `confidence: 0` on {names}, whose pairs may then be luck"
@@ -72,7 +74,7 @@ def check_inputs(config: Config) -> None:
             _require_path(f"data[{position}].databases", source.databases)
         _require_path(f"data[{position}].repos", source.repos)
     _require_path("audit.corrections", config.audit.corrections)
-    for name in dict.fromkeys(stage.model for stage in config.stages):
+    for name in models_in_use(config):
         check_model_files(f"models.{name}", config.models[name])
     for key, folder in (("output", config.output), ("cache", config.cache_folder)):
         if folder.is_file():
@@ -87,6 +89,7 @@ def check_inputs(config: Config) -> None:
         )
         _check_solutions(config, environments)
         _check_tools(config, environments)
+        _check_judges(config, environments)
         _check_families(config, environments)
     _check_tree_size(config)
 
@@ -115,6 +118,17 @@ def _check_tools(config: Config, environments: Environments) -> None:
             renderer = Renderer(model, folder)  # which refuses an argument that the template does not read
             if has_tools:
                 check_tool_calls(f"models.{stage.model}", renderer)
+
+
+def _check_judges(config: Config, environments: Environments) -> None:
+    for key, recipe in config.recipes.items():
+        stage = config.stage(key.rpartition(".")[2])
+        for name in environments.asked([stage], in_episodes=False) if recipe.method == "grpo" else ():
+            if config.models[name].loads_weights:
+                raise ConfigError(
+                    f"{key}: GRPO's reward would ask models.{name} while the trainer holds the GPU. "
+                    "Serve that model on its own, with `engine: server`."
+                )
 
 
 def _check_solutions(config: Config, environments: Environments) -> None:

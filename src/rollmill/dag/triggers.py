@@ -97,7 +97,17 @@ class Triggers:
         ]
         installed = self._installed(*self._config.stages)
         corrections = stat_digest(filter(None, [self._config.audit.corrections]))
-        return digest(self._tasks_as_read, settings, environments, corrections, *installed, *replayed)
+        # Each task carries them, for the reward.
+        judges = [self._config.models[name].model_dump_json() for name in self._judges(*self._config.stages)]
+        return digest(
+            self._tasks_as_read, settings, environments, corrections, *installed, *replayed, *judges
+        )
+
+    def _judges(self, *stages: Stage) -> list[str]:
+        return self.environments.asked(stages, in_episodes=False)
+
+    def _asked(self, names: Sequence[str]) -> list[object]:
+        return [(name, self.fetch_model(name), self._config.seed) for name in names]
 
     def _installed(self, *stages: Stage) -> list[object]:
         return [self._installations[name] for name in sorted({stage.environment for stage in stages})]
@@ -145,6 +155,8 @@ class Triggers:
 
     def _samples(self, tree: str, stage: Stage, grown: Sequence[Stage]) -> str:
         draws_on = stage.is_adaptive or self.plan.asking_for_more(self.plan.tree(tree), [stage.name])
+        holds_judge = any(self._config.models[name].loads_weights for name in self._judges(stage))
+        grades = draws_on or holds_judge or is_read_below(self._config, stage, grown)
         return digest(
             _dump(stage, _SAMPLING | {"max_turns", "environment"}),
             _dump(self._config, {"seed", "sandbox", "grading"} if stage.many_turn else {"seed"}),
@@ -152,7 +164,8 @@ class Triggers:
             self._config.models[stage.model].context_length,
             self.fetch_model(stage.model),
             *(self._adapting(tree, stage) if draws_on else ()),
-            self.grade([stage.name]) if draws_on or is_read_below(self._config, stage, grown) else None,
+            self.grade([stage.name]) if grades else None,
+            *self._asked(self.environments.asked([stage]) if stage.many_turn else ()),
         )
 
     def _adapting(self, tree: str, stage: Stage) -> list[object]:
@@ -166,7 +179,8 @@ class Triggers:
             (each.output, each.sections, is_read_below(self._config, each, self._config.stages))
             for each in stages
         ]
-        return digest(read, _dump(self._config, {"grading", "sandbox"}), *self._installed(*stages))
+        settings = _dump(self._config, {"grading", "sandbox"})
+        return digest(read, settings, *self._installed(*stages), *self._asked(self._judges(*stages)))
 
     def choose_pairs(self) -> str:
         return digest(_dump(self._config, {"pairs", "seed"}), [stage.max_k for stage in self._config.stages])

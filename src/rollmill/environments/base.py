@@ -1,7 +1,8 @@
 """What an environment is. The built-in ones and a user's own are subclasses of the same class."""
 
+import inspect
 import math
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from rollmill.core.ids import digest
 from rollmill.core.names import Fields
 from rollmill.core.records import Status
 from rollmill.core.task import Shown, Task
+from rollmill.environments.asking import Asks, scoring_loop
 from rollmill.environments.user_code import LoadedCode, blaming
 from rollmill.tasks.rows import Row, Synonyms
 from rollmill.tasks.selection import overlap_flags
@@ -70,6 +72,7 @@ class Outcome:
     mistakes: tuple[str, ...] = ()  # of a wrong answer: how it departs from the target. No model sees them
     parts: tuple[tuple[str, float], ...] = ()  # the further numbers of a score, each with its name
     correct_assumed: bool = False  # the score did not say, so `correct` means a reward of 1 or more
+    judge_replies: tuple[str, ...] = ()  # to what the score asked. No stage sees them
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -79,7 +82,7 @@ class Step:
     seconds: float = field(default=0.0, compare=False)  # of the action itself, without any wait for its turn
 
 
-class Session:
+class Session(Asks):
     """One episode's private state. This one takes the first reply as the answer."""
 
     tools: Sequence[Callable[..., Any]] = ()  # in place of the environment's, where they act on this session
@@ -94,7 +97,7 @@ class Session:
         return None
 
 
-class Environment:
+class Environment(Asks):
     """A kind of task: how a row is read, what a model may see, and how an answer is scored.
 
     Only `score` is required. A bad answer scores zero, and a fault of the environment itself raises.
@@ -104,9 +107,10 @@ class Environment:
 
     inputs: Sequence[str] = ("question",)  # the fields that templates see. The others form the target
     votes = True  # whether equal answers can be told, so that a vote means something
+    models: Sequence[str] = ()  # the keys of the config's `models` that `ask` may name
     setup: Setup  # given to it, before `__init__` is called
 
-    def score(self, task: Task, answer: Any) -> Score:
+    def score(self, task: Task, answer: Any) -> Score | Awaitable[Score]:
         """1 is correct, unless a dict says what is. It is not called for None, which scores 0."""
         raise NotImplementedError
 
@@ -215,6 +219,18 @@ def defines(environment: Environment, method: str) -> bool:
     return getattr(type(environment), method) is not getattr(Environment, method)
 
 
+def has_judge(environment: Environment) -> bool:
+    """Whether its `score` can ask a model."""
+    is_async = any(map(inspect.iscoroutinefunction, (environment.score, inspect.unwrap(environment.score))))
+    takes_batches = defines(environment, "grade") or defines(environment, "score_batch")
+    return bool(environment.models) and is_async and not takes_batches
+
+
+def judges(environment: Environment, stage: Stage) -> Sequence[str]:
+    """The models that grading this stage may ask."""
+    return environment.models if stage.output == "answer" and has_judge(environment) else ()
+
+
 def offers_tools(environment: Environment, stage: Stage) -> bool:
     """Whether it may. Only opening a session shows whether that has any."""
     code = environment.setup.code
@@ -243,8 +259,16 @@ def _scores(environment: Environment, attempts: Sequence[tuple[Task, Any]]) -> l
     scores = []
     for task, answer in attempts:
         with blaming(environment, "score", f"task '{task.task_id}'"):
-            scores.append(_checked(environment.score(task, answer)))
+            score = environment.score(task, answer)
+            if inspect.isawaitable(score):
+                score = scoring_loop().run_until_complete(score)
+            scores.append(_checked(score))
     return scores
+
+
+def outcome_of(environment: Environment, answer: Any, score: object) -> Outcome:
+    """Of what `score` returned."""
+    return _outcome(environment, answer, _checked(score))
 
 
 def _outcome(environment: Environment, answer: Any, score: dict[str, float]) -> Outcome:

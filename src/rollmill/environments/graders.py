@@ -11,18 +11,21 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import msgspec
 
-from rollmill.core.errors import RollmillError, UserCodeError
+from rollmill.core.errors import InputError, RollmillError, UserCodeError
 from rollmill.core.generation import unpack_answer
 from rollmill.core.ids import digest
 from rollmill.core.task import Task
 from rollmill.environments import user_code
-from rollmill.environments.base import Environment, Outcome, Setup, as_text, defines
+from rollmill.environments.asking import Models
+from rollmill.environments.base import Environment, Outcome, Setup, as_text, defines, has_judge
+from rollmill.environments.judged import JudgedScores, Move, Paused, WaitingScores, Worker
 from rollmill.environments.loader import Definition, Environments, OnDemand, make_environment
 from rollmill.environments.memo import Memo
 from rollmill.environments.user_code import Watchdog, blaming, last_words
@@ -50,8 +53,10 @@ class Graded(NamedTuple):
 class Grader:
     """Any thread may call it."""
 
-    def __init__(self, name: str, definition: Definition | None, setup: Setup) -> None:
-        self._own = _InWorkers(name, definition, setup) if definition else None
+    def __init__(
+        self, name: str, definition: Definition | None, setup: Setup, models: Models | None = None
+    ) -> None:
+        self._own = _InWorkers(name, definition, setup, models) if definition else None
         self._environment = self._own or make_environment(name, None, setup)
 
     def __call__(self, submissions: Sequence[Submission]) -> list[Graded]:
@@ -74,16 +79,16 @@ class Grader:
 class Graders(OnDemand[Grader]):
     """A run's graders by environment, each made when it is first asked for."""
 
-    def __init__(self, environments: Environments) -> None:
+    def __init__(self, environments: Environments, models: Models | None = None) -> None:
         super().__init__()
-        self.environments = environments
+        self.environments, self._models = environments, models
 
     def was_raced(self) -> bool:
         """Whether another job has stored a different grade first, so that what used ours must be redone."""
         return any(grader.was_raced() for grader in self._made.values())
 
     def _make(self, name: str) -> Grader:
-        return Grader(name, self.environments.defined.get(name), self.environments.setup)
+        return Grader(name, self.environments.defined.get(name), self.environments.setup, self._models)
 
 
 def _answer(environment: Environment, submission: Submission) -> Any:
@@ -105,15 +110,19 @@ def _grade(environment: Environment, attempts: Sequence[tuple[Task, Any]]) -> li
 _Request = tuple[Submission, Graded | None]  # with its stored grade, if only the feedback is missing
 
 
-def _packed(requests: Sequence[_Request | None]) -> bytes:
+def _packed(requests: Sequence[Any]) -> bytes:
     """As plain values, which are pickled several times as fast. None asks for `_Loaded`."""
+    if isinstance(requests[0], Move):
+        return pickle.dumps(requests[0])
     tasks = {each.task.task_id: each.task for each, _ in filter(None, requests)}
     said = [(each.task.task_id, each[1:], known) for each, known in filter(None, requests)]
     return pickle.dumps((msgspec.msgpack.encode(tasks), said))
 
 
-def _unpacked(batch: bytes) -> list[_Request]:
-    encoded, requests = pickle.loads(batch)
+def _unpacked(batch: bytes) -> list[_Request] | Move:
+    if isinstance(sent := pickle.loads(batch), Move):
+        return sent
+    encoded, requests = sent
     tasks = msgspec.msgpack.decode(encoded, type=dict[str, Task])
     return [(Submission(tasks[task_id], *said), known) for task_id, said, known in requests]
 
@@ -123,6 +132,7 @@ class _Loaded(msgspec.Struct, tag=True, array_like=True):
 
     fingerprint: str
     gives_feedback: bool
+    judges: list[str]
 
 
 class _Finished(msgspec.Struct, tag=True, array_like=True, gc=False):
@@ -138,7 +148,7 @@ class _Failed(msgspec.Struct, tag=True, array_like=True):
 class _InWorkers:
     """A user's environment. With `setup.cache`, it grades each submission once."""
 
-    def __init__(self, name: str, definition: Definition, setup: Setup) -> None:
+    def __init__(self, name: str, definition: Definition, setup: Setup, models: Models | None) -> None:
         def after_death(death: Death) -> NoReturn:
             raise UserCodeError(
                 last_words(*death, setup.grading.timeout_s, otherwise=f"Environment '{name}' failed")
@@ -149,33 +159,56 @@ class _InWorkers:
             main=f"{__name__}:work",
             settings=pickle.dumps((name, definition, setup)),
             encode=_packed,
-            reply=_Loaded | _Finished | _Failed,
+            reply=_Loaded | _Finished | _Failed | Paused,
             batch_size=MOST_AT_ONCE,
             after_death=after_death,
             folder=definition.folder if Path(definition.folder).is_dir() else None,
         )
-        self._pool = Pool[_Request | None, Any](program, setup.jobs)
+        self._program, self._pool = program, Pool[_Request | None, Any](program, setup.jobs)
+        self._name, self._models = name, models
+        self._judged: JudgedScores | None = None
         self._is_cached = bool(setup.cache)
         self.memo = Memo(setup.cache, "grades", name, Graded, REMEMBERED_BYTES)
         self._loaded: _Loaded | None = None
         self._loading = threading.Lock()
 
     def grade(self, submissions: Sequence[Submission]) -> list[Graded]:
+        with self._loading:
+            loaded = self._loaded = self._loaded or self._load()
         if self._is_cached:
-            return self._through_cache(submissions)
+            return self._through_cache(submissions, loaded)
         finished = self._ask([(each, None) for each in submissions])
         return [finished[position].graded for position in range(len(submissions))]
 
     def close(self) -> None:
         self._pool.close()
+        for worker in self._judged.workers if self._judged else ():
+            worker.close()
         self.memo.close()
 
-    def _through_cache(self, submissions: Sequence[Submission]) -> list[Graded]:
+    def _load(self) -> _Loaded:
+        loaded: _Loaded = self._ask([None])[0]
+        if loaded.judges:
+            if self._models is None:
+                raise InputError(
+                    f"Environment '{self._name}' asks '{loaded.judges[0]}', which only a config can name. "
+                    "Use the tasks of a run that has it under `models`."
+                )
+            pools = [self._pool, *(Pool[Any, Any](self._program, 1) for _ in range(1, self._pool.size))]
+            self._judged = JudgedScores([Worker(pool, _unless_failed) for pool in pools], self._models)
+        return loaded
+
+    def _through_cache(self, submissions: Sequence[Submission], loaded: _Loaded) -> list[Graded]:
         """A grade has one row without feedback, and another with it once that has been wanted."""
-        with self._loading:
-            loaded = self._loaded = self._loaded or self._ask([None])[0]
         tasks = {each.task.task_id: each.task for each in submissions}
-        stems = {task_id: digest(loaded.fingerprint, task) for task_id, task in tasks.items()}
+        judges = [self._models.identity(name) for name in loaded.judges] if self._models else []
+        # Other tasks decide these two, and the definition holds a judge's address and `max_cost`.
+        unread: dict[str, Any] = {"sampling_order": None, "shard_place": None}
+        unread |= {"definition": None} if judges else {}
+        stems = {
+            task_id: digest(loaded.fingerprint, replace(task, **unread), *judges)
+            for task_id, task in tasks.items()
+        }
         keys = [
             digest(stems[task.task_id], content, answer, revises)
             for task, content, answer, revises, _ in submissions
@@ -205,14 +238,34 @@ class _InWorkers:
         hear: Callable[[int, _Finished], None] = lambda *reply: None,
     ) -> dict[int, Any]:
         """The last reply to each. `hear` gets every one as it comes, so that a fault or a kill loses none."""
-        last = {}
+        last: dict[int, Any] = {}
+
+        def note(position: int, reply: Any) -> None:
+            hear(position, reply)
+            last[position] = reply
+
+        if judged := self._judged:
+            own = list(filter(None, requests))
+
+            async def grade(position: int) -> None:
+                each, known = own[position]
+                if not known:
+                    note(position, await judged.score(each))
+                if known or (each.wants_feedback and self._loaded and self._loaded.gives_feedback):
+                    note(position, await judged.idlest.call((each, known or last[position].graded)))
+
+            judged.run([each.task.task_id for each, _ in own], grade)
+            return last
         with closing(self._pool.run(requests)) as replies:
             for position, reply in replies:
-                if isinstance(reply, _Failed):
-                    raise pickle.loads(reply.pickled_error)
-                hear(position, reply)
-                last[position] = reply
+                note(position, _unless_failed(reply))
         return last
+
+
+def _unless_failed(reply: Any) -> Any:
+    if isinstance(reply, _Failed):
+        raise pickle.loads(reply.pickled_error)
+    return reply
 
 
 def _row(key: str, has_feedback: bool) -> str:
@@ -238,16 +291,31 @@ def work(channel: Channel, settings: bytes) -> None:
 class _Scorer:
     def __init__(self, environment: Environment, definition: Definition, channel: Channel) -> None:
         self._environment, self._channel = environment, channel
-        self._loaded = _Loaded(_fingerprint(environment, definition), defines(environment, "feedback"))
+        judges = list(environment.models) if has_judge(environment) else []
+        self._loaded = _Loaded(
+            _fingerprint(environment, definition), defines(environment, "feedback"), judges
+        )
+        self._waiting = WaitingScores(environment, partial(_answer, environment))
         self.is_untimed = defines(environment, "grade")
         self._takes_batches = self.is_untimed or defines(environment, "score_batch")
 
-    def answer(self, requests: Sequence[_Request]) -> None:
+    def answer(self, requests: Sequence[_Request] | Move) -> None:
+        if isinstance(requests, Move):
+            self._channel.reply(0, self._step(requests))
+            return
         if not requests:
             self._channel.reply(0, self._loaded)
         for part in [list(enumerate(requests))] if self._takes_batches else zip(self._channel.turn(requests)):
             for offset, has_feedback, graded in self._finish(part):
                 self._channel.reply(offset, _Finished(self._loaded.fingerprint, has_feedback, graded))
+
+    def _step(self, move: Move) -> Paused | _Finished:
+        if isinstance(state := self._waiting.step(move), Paused):
+            return state
+        answer, outcome = state
+        return _Finished(
+            self._loaded.fingerprint, False, Graded(None if answer is None else as_text(answer), outcome)
+        )
 
     def _finish(self, requests: Sequence[tuple[int, _Request]]) -> Iterator[tuple[int, bool, Graded]]:
         """A grade comes before its feedback is made, so that a fault in that does not cost the grade."""

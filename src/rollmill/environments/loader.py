@@ -8,7 +8,7 @@ import os
 import pickle
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, Protocol, Self, TypeVar
@@ -17,11 +17,13 @@ import msgspec
 
 from rollmill.core.config import Config
 from rollmill.core.config.environments import BUILT_IN, Sandbox
+from rollmill.core.config.references import require_known
+from rollmill.core.config.stages import Stage
 from rollmill.core.errors import ConfigError, RollmillError, UserCodeError, suggest
 from rollmill.core.ids import digest
 from rollmill.core.records import UNFINISHED_THOUGHT
 from rollmill.core.task import Task, TypedTask
-from rollmill.environments.base import Environment, Setup
+from rollmill.environments.base import Environment, Setup, has_judge, judges
 from rollmill.environments.user_code import (
     PICKLED,
     LoadedCode,
@@ -36,9 +38,10 @@ from rollmill.environments.user_code import (
     read_sources,
 )
 from rollmill.store import secrets
+from rollmill.store.layout import Layout
 from rollmill.tasks.rows import Row
 
-FRAGILE = "fragile"
+FRAGILE, UNJUDGED = "fragile", "not_judged_yet"
 _SHARED = {
     FRAGILE: "It matches the gold on the given data but not on an altered copy, so it may be right by luck.",
     "repeated_question": "Its split asks this question more than once.",
@@ -51,6 +54,7 @@ _SHARED = {
     "no_stage": "No stage of the config takes tasks of its environment.",
     "no_reply": "The file of replies holds none for it.",
     "failed_request": "The file of replies holds only failed requests for it.",
+    UNJUDGED: "The run has not asked the judge about it yet.",
     UNFINISHED_THOUGHT: "The reply ended inside its reasoning, and a thought is never read as an answer.",
 }
 _UNKNOWN = "Your own environment gave it this mark."
@@ -58,7 +62,7 @@ _UNKNOWN = "Your own environment gave it this mark."
 _added_folders: list[Path] = []  # those that users' modules have put on `sys.path`
 
 
-class Definition(msgspec.Struct, frozen=True):
+class Definition(msgspec.Struct, frozen=True, omit_defaults=True):
     """All that another process, in another folder, needs to make a user's environment again."""
 
     place: str  # `file.py:Class`, `module:Class`, or the class or its instance itself, pickled
@@ -66,6 +70,10 @@ class Definition(msgspec.Struct, frozen=True):
     folder: str  # where relative paths start
     sandbox: dict[str, Any]  # the run's settings
     code: str = ""  # a digest of its source files
+    # Where its score asks models: their settings, the run's seed, and the folder of their accounts.
+    models: dict[str, dict[str, Any]] = {}
+    seed: int = 0
+    spending: str = ""
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -79,13 +87,14 @@ class Definition(msgspec.Struct, frozen=True):
         return self._with(name, lambda settings: secrets.revealed(settings, Path(self.folder)))
 
     def _settings(self, name: str) -> dict[str, Any]:
-        return {"environments": {name: {"class": self.place, **self.options}}, "sandbox": self.sandbox}
+        environments = {name: {"class": self.place, **self.options}}
+        return {"environments": environments, "sandbox": self.sandbox, "models": self.models}
 
     def _with(self, name: str, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Self:
         changed = change(self._settings(name))
-        options = changed["environments"][name]
+        options = changed.pop("environments")[name]
         place = options.pop("class")
-        return msgspec.structs.replace(self, place=place, options=options, sandbox=changed["sandbox"])
+        return msgspec.structs.replace(self, place=place, options=options, **changed)
 
 
 class _Closable(Protocol):
@@ -126,6 +135,7 @@ class Environments(OnDemand[Environment]):
         """`default` is the environment of the files that name none."""
         super().__init__()
         self.setup, self.names, self.default = setup, [*BUILT_IN, *defined], default
+        self._config: Config | None = None
         self.defined = {
             name: Definition(
                 place=own["class"],
@@ -141,15 +151,46 @@ class Environments(OnDemand[Environment]):
         only, *others = {stage.environment for stage in config.stages}
         sections = {name: getattr(config, name) for name in ("grading", "sandbox", "schema_text", "exports")}
         setup = Setup(**sections, cache=config.cache_folder if cached else None, jobs=jobs)
-        return cls(config.environments, setup, None if others or only in BUILT_IN else only)
+        environments = cls(config.environments, setup, None if others or only in BUILT_IN else only)
+        environments._config = config
+        return environments
+
+    def asked(self, stages: Iterable[Stage], *, in_episodes: bool = True) -> list[str]:
+        """The models that the environments of these stages may ask, to grade them or in their episodes."""
+        names: list[str] = []
+        for stage in (each for each in stages if each.environment in self.defined):
+            environment = self[stage.environment]
+            names += environment.models if in_episodes and stage.many_turn else judges(environment, stage)
+        return list(dict.fromkeys(names))
 
     def _make(self, name: str) -> Environment:
-        return make_environment(name, self.defined.get(name), self.setup)
+        environment = make_environment(name, self.defined.get(name), self.setup)
+        key = f"environments.{name}: {type(environment).__name__}.models"
+        if isinstance(environment.models, str):
+            raise ConfigError(f'{key} must list names, as in ("{environment.models}",).')
+        if config := self._config:
+            for model in environment.models:
+                require_known(key, "model in the config's `models`", model, config.models)
+                if config.models[model].engine == "replay":
+                    raise ConfigError(f"{key}: '{model}' is a replay, which can answer nothing new.")
+        return environment
 
     def definition(self, name: str) -> Definition | None:
         """None for a built-in environment."""
         code = self[name].setup.code if name in self.defined else None
-        return msgspec.structs.replace(self.defined[name], code=code.digest) if code else None
+        if not code:
+            return None
+        definition = msgspec.structs.replace(self.defined[name], code=code.digest)
+        if not ((config := self._config) and has_judge(self[name])):
+            return definition
+        models = {
+            each: model.model_dump(mode="json", exclude_defaults=True)
+            if (model := config.models[each]).engine == "server"
+            else {"engine": model.engine}
+            for each in self[name].models
+        }
+        spending = str(Layout(config.output).spending.absolute())
+        return msgspec.structs.replace(definition, models=models, seed=config.seed, spending=spending)
 
     def name_for(self, row: Row) -> str:
         """The environment of a row that names none, from the fields that it fills."""
@@ -157,6 +198,13 @@ class Environments(OnDemand[Environment]):
             "repo", "issue", "problem_statement"
         )
         return "bash" if is_issue else "sql"
+
+
+def models_in_use(config: Config) -> list[str]:
+    """Those that stages sample from, and those that their environments ask."""
+    with Environments.of(config) as environments:
+        asked = environments.asked(config.stages)
+    return list(dict.fromkeys([*(stage.model for stage in config.stages), *asked]))
 
 
 def make_environment(name: str, definition: Definition | None, setup: Setup) -> Environment:

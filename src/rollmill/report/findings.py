@@ -260,9 +260,12 @@ def _flagged(stage: Stage, trees: Sequence[TreeFigures]) -> Iterator[str]:
 def bills(config: Config) -> list[Bill]:
     """Names for one and the same model share an account, which is listed under the first."""
     found: dict[str, Bill] = {}
-    for name in dict.fromkeys(stage.model for stage in config.stages):
+    sampled = [stage.model for stage in config.stages]
+    for name in dict.fromkeys([*sampled, *config.models]):
         if (model := config.models[name]).is_chat and (key := server_fingerprint(model)) not in found:
             account = read_account(account_file(Layout(config.output).spending, key))
+            if name not in sampled and not account.requests:  # no environment has asked it
+                continue
             found[key] = Bill(
                 model=name,
                 requests=account.requests,

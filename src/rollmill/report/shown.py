@@ -48,6 +48,7 @@ class ShownSample:
     findings: list[str]  # its flags, its kinds of mistake, and whether it is fragile
     flags: list[str]
     mistakes: list[str]
+    judge_replies: list[str]
     fragile: bool
     choice: int | None
     is_sound: bool
@@ -142,6 +143,7 @@ def shown_sample(
         findings=[*grade.mistakes, *[FRAGILE] * bool(grade.fragile), *grade.flags],
         flags=grade.flags,
         mistakes=grade.mistakes,
+        judge_replies=grade.judge_replies,
         fragile=bool(grade.fragile),
         choice=grade.choice,
         is_sound=is_sound(sample, grade, deserves_approval(draft)),

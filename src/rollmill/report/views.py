@@ -184,6 +184,7 @@ def _body(task: ShownTask, sample: ShownSample) -> Iterator[RenderableType]:
         yield _block(capital(task.shown.answer_name), _text(sample.answer))
     if sample.result:
         yield _block("Result", _text(sample.result))
+    yield from (_block("Judge", _text(reply)) for reply in sample.judge_replies)
     if sample.mistakes and task.shown.gold_result:
         yield _block("Gold result", _text(task.shown.gold_result))
     for kind in sample.findings:

@@ -3,8 +3,10 @@
 import atexit
 import os
 import re
+import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -17,6 +19,7 @@ from rollmill.core.errors import InputError, suggest
 from rollmill.core.resources import usable_cores
 from rollmill.core.soundness import ends_well, floor
 from rollmill.core.task import TRAIN_SPLIT, Task
+from rollmill.environments.asking import Models
 from rollmill.environments.base import Outcome, Setup
 from rollmill.environments.graders import Grader, Submission
 from rollmill.environments.loader import Definition, typed
@@ -33,6 +36,7 @@ Settings = tuple[str, str | None, str | None]  # a task's environment, its defin
 
 # Keyed by process id: a forked child starts its own workers and never touches its parent's pipes or locks.
 _graders: dict[tuple[int, Settings, int | None], Grader] = {}
+_open: list[tuple[int, ExitStack]] = []
 
 
 def load_tasks(output: str | PathLike[str], split: str = TRAIN_SPLIT) -> list[Task]:
@@ -204,12 +208,43 @@ def _grader(settings: Settings, jobs: int | None) -> Grader:
             for_reward=True,
         )
         defined = msgspec.json.decode(definition, type=Definition).revealed(name) if definition else None
-        _graders.setdefault(key, Grader(name, defined, setup))
+        with ExitStack() as stack:
+            judges = stack.enter_context(_judges(defined)) if defined and defined.models else None
+            grader = stack.enter_context(closing(Grader(name, defined, setup, judges)))
+            if _graders.setdefault(key, grader) is grader:
+                _open.append((os.getpid(), stack.pop_all()))
     return _graders[key]
+
+
+@contextmanager
+def _judges(definition: Definition) -> Iterator[Models]:
+    """They count towards the run's `max_cost` and quota where its results are at hand."""
+    from rollmill.core.config.models import Model
+    from rollmill.engines.fetching import fetch_model
+    from rollmill.engines.pool import EnginePool
+    from rollmill.engines.protocol import Storage
+    from rollmill.rollout.ask import Asker
+
+    models = {}
+    for name, settings in definition.models.items():
+        if settings["engine"] != "server":
+            raise InputError(
+                f"The reward asks models.{name}, whose engine is `{settings['engine']}`, and a reward "
+                "loads no weights. Serve that model, give it `engine: server`, and run the workflow again."
+            )
+        paths = {key: Path(definition.folder, settings.get(key, "")) for key in ("model", "chat_template")}
+        found = {key: str(path) for key, path in paths.items() if key in settings and path.exists()}
+        models[name] = Model.model_validate(settings | found)
+    with tempfile.TemporaryDirectory(prefix="rollmill-") as folder:
+        scratch, spending = Path(folder), Path(definition.spending)
+        pool = EnginePool(1, Storage(scratch, spending if os.access(spending.parent, os.W_OK) else scratch))
+        asker = Asker(models, lambda name: fetch_model(models[name], scratch), None, definition.seed)
+        with asker.using(pool, dict.fromkeys(models, scratch / "log")).in_background():
+            yield asker
 
 
 @atexit.register
 def _stop_workers() -> None:
-    for (owner, _, _), grader in list(_graders.items()):
+    for owner, stack in _open:
         if owner == os.getpid():
-            grader.close()
+            stack.close()

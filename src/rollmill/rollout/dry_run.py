@@ -1,8 +1,9 @@
 """The loop with the cache alone as its source: real as far as the cache reaches, with placeholders below."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,8 +20,9 @@ from rollmill.engines.fetching import fetch_model, fetch_tokenizer, is_fetched
 from rollmill.engines.pool import EnginePool
 from rollmill.environments.base import Environment
 from rollmill.environments.graders import Graders
-from rollmill.environments.loader import Environments
+from rollmill.environments.loader import UNJUDGED, Environments
 from rollmill.prompts.renderer import Renderer
+from rollmill.rollout.ask import Asker, UnansweredError
 from rollmill.rollout.draws import WantedSample
 from rollmill.rollout.extra_draws import Allocator, SampleRequest
 from rollmill.rollout.grade import StageGrader
@@ -38,10 +40,26 @@ def dry_run(
     config: Config, tree: RolloutSet, tasks: Sequence[Task], fetched: Mapping[str, ModelFiles]
 ) -> list[TaskTree]:
     """The trees of a few tasks, without extra samples. `fetched` has the files of each stage's model."""
-    with Environments.of(config) as environments, Graders(environments) as graders:
+    with idle_graders(config) as graders:
         sources = [CacheAlone(Plan(config), tree, s.name, fetched[s.model], graders) for s in config.stages]
         with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has an event loop already
             return thread.submit(grow_from_cache, tasks, sources).result()
+
+
+@contextmanager
+def idle_graders(config: Config, jobs: int = 1) -> Iterator[Graders]:
+    """Their judges answer from the cache alone."""
+    asker = _idle_asker(config)
+    with (
+        Environments.of(config, jobs) as environments,
+        Graders(environments, asker) as graders,
+        asker.in_background(),
+    ):
+        yield graders
+
+
+def _idle_asker(config: Config) -> Asker:
+    return Asker(config.models, lambda name: _files(config, name), config.cache_folder, config.seed)
 
 
 def grow_from_cache(
@@ -72,7 +90,9 @@ def is_placeholder(sample: Sample) -> bool:
 
 
 def is_whole(tree: TaskTree) -> bool:
-    return not any(map(is_placeholder, tree.samples.values()))
+    return not any(map(is_placeholder, tree.samples.values())) and not any(
+        UNJUDGED in grade.flags for grade in tree.grades.values()
+    )
 
 
 def idle_sampler(
@@ -80,9 +100,16 @@ def idle_sampler(
 ) -> Sampler:
     """For asking the cache. Its engine is never started."""
     engine = EnginePool(1).engine(config.models[stage.model], files, Path(), "")
-    return Sampler(
-        config, stage, renderer, environment, engine, stage_cache(config, stage, files.fingerprint)
-    )
+    cache = stage_cache(config, stage, files.fingerprint)
+    return Sampler(config, stage, renderer, environment, engine, cache, _idle_asker(config))
+
+
+class _IdleGrader(StageGrader):
+    async def grade_soon(self, task: Task, samples: Sequence[Sample]) -> list[Grade]:
+        try:
+            return await super().grade_soon(task, samples)
+        except UnansweredError:
+            return [replace(_ungraded(sample), flags=[UNJUDGED]) for sample in samples]
 
 
 class CacheAlone:
@@ -109,7 +136,7 @@ class CacheAlone:
             for each in (stage, stage.model_copy(update={"when": None}))
         )
         self._sampler = idle_sampler(config, stage, self.files, self.renderer, environment)
-        self.stage, self.grader = stage, StageGrader(config, stage, graders)
+        self.stage, self.grader = stage, _IdleGrader(config, stage, graders)
 
     def branch(self, tree: TaskTree, parents: Sequence[Node] | None) -> tuple[list[Node], list[Prompt]]:
         return (self._brancher if is_whole(tree) else self._unconditional).branch(tree, parents)
@@ -131,11 +158,16 @@ class CacheAlone:
 def _placeholder(draw: WantedSample, files: ModelFiles) -> tuple[Sample, Grade]:
     """Unlike every other reply, and known by its lack of a finish reason."""
     sample = replace(draw.sample(files.fingerprint, text=draw.key[:12], finish_reason=""), open_thought="")
+    return sample, _ungraded(sample)
+
+
+def _ungraded(sample: Sample) -> Grade:
     ids = {"task_id": sample.task_id, "stage": sample.stage, "group_id": sample.group_id}
-    return sample, Grade(**ids, sample_id=sample.sample_id, answer=sample.text, status="ok")  # type: ignore[arg-type]
+    return Grade(**ids, sample_id=sample.sample_id, answer=sample.text, status="ok")  # type: ignore[arg-type]
 
 
 def files_at_hand(config: Config) -> dict[str, ModelFiles]:
+    """Of the stages' models."""
     return {name: _files(config, name) for name in dict.fromkeys(stage.model for stage in config.stages)}
 
 

@@ -16,9 +16,14 @@ from rollmill.core.errors import InputError
 from rollmill.core.plan import Plan, RolloutSet
 from rollmill.core.records import Sample
 from rollmill.core.task import TRAIN_SPLIT
-from rollmill.environments.graders import Graders
-from rollmill.environments.loader import Environments
-from rollmill.rollout.dry_run import CacheAlone, files_at_hand, grow_from_cache, is_placeholder, is_whole
+from rollmill.rollout.dry_run import (
+    CacheAlone,
+    files_at_hand,
+    grow_from_cache,
+    idle_graders,
+    is_placeholder,
+    is_whole,
+)
 from rollmill.rollout.extra_draws import Allocator
 from rollmill.rollout.prepare import print_audit, questions_of, tasks_of
 from rollmill.rollout.tree import TaskTree
@@ -58,7 +63,7 @@ def estimate(config: Config, jobs: int = 1) -> list[Cost]:
         raise InputError("No task can run. The audit above says why.")
     fetched = files_at_hand(config)
     costs = []
-    with Environments.of(config, jobs) as environments, Graders(environments) as graders:
+    with idle_graders(config, jobs) as graders:
         for tree in plan.trees:
             own = [task for task in tasks if task.split == tree.split]
             sources = [CacheAlone(plan, tree, s.name, fetched[s.model], graders) for s in config.stages]

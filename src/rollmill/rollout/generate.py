@@ -1,6 +1,7 @@
 """The job that samples. It runs the loop over some stages, and writes their prompts, nodes and samples.
 
-It grades only what a later prompt or the next draw needs, and leaves the tables of grades to a job on a CPU.
+It grades only what a later prompt or the next draw needs, or what a judge's weights must be loaded for. It
+leaves the tables of grades to a job on a CPU.
 """
 
 import asyncio
@@ -24,11 +25,11 @@ from rollmill.core.plan import Plan
 from rollmill.core.progress import Progress, log, say, share_counts
 from rollmill.core.records import Node, Prompt, Sample
 from rollmill.core.task import Task
-from rollmill.engines.pool import EnginePool
-from rollmill.engines.protocol import Storage, drop_requests
+from rollmill.engines.protocol import drop_requests
 from rollmill.environments.graders import Graders
 from rollmill.environments.loader import Environments
 from rollmill.prompts.templates import builtin_templates
+from rollmill.rollout.ask import Asker, job_pool
 from rollmill.rollout.dry_run import idle_sampler
 from rollmill.rollout.extra_draws import Allocator
 from rollmill.rollout.grade import StageGrader, count_right
@@ -99,9 +100,10 @@ async def _grow(shard: Shard, written: Sequence[Stage], threads: int, *, may_loa
         tables = [stack.enter_context(_StageTables(shard, stage)) for stage in written]
         environments = stack.enter_context(Environments.of(config, threads))
         environments.setup = replace(environments.setup, names_mistakes=False)  # too slow to hold a GPU for
-        graders = stack.enter_context(Graders(environments))
+        pool = job_pool(shard, threads, may_load=may_load)
+        asker = Asker.of(shard, environments.asked(stages), pool)
+        graders = stack.enter_context(Graders(environments, asker))
         caches: dict[Path, RowCache[Any]] = {}
-        pool = EnginePool(threads, Storage(config.cache_folder, shard.layout.spending), may_load=may_load)
         levels = []
         for stage in stages:
             files, renderer = model_files(config, shard.tree.round, stage.name), renderer_for(shard, stage)
@@ -117,20 +119,23 @@ async def _grow(shard: Shard, written: Sequence[Stage], threads: int, *, may_loa
             if cache.folder not in caches:
                 caches[cache.folder] = stack.enter_context(cache)
             sampler = Sampler(
-                config, stage, renderer, environments[stage.environment], engine, caches[cache.folder]
+                config, stage, renderer, environments[stage.environment], engine, caches[cache.folder], asker
             )
             branch = brancher_for(shard, stage, renderer, environments).branch
             grades = allocator.is_adaptive or is_read_below(config, stage, stages)
+            judges = [config.models[name] for name in environments.asked([stage], in_episodes=False)]
+            grades |= any(judge.loads_weights for judge in judges)  # the grade job has no GPU
             grader = None
             if grades or stage.environment in environments.defined:
                 grader = stack.enter_context(closing(StageGrader(config, stage, graders)))
             tally = await stack.enter_async_context(
-                _Tally(config, stage, sampler.counts, graders, is_graded=grades)
+                _Tally(config, stage, sampler.counts, graders, is_checked=not (grades or judges))
             )
             levels.append(Level(stage, branch, sampler, grader, grades, tally.add))
             samplers.append(sampler)
             share_counts(stage.name, sampler.counts)
         await stack.enter_async_context(pool)
+        await stack.enter_async_context(asker)
         progress = Progress(
             f"{label}, budget" if budget else f"{label}, tasks",
             budget.limit if budget else tasks,
@@ -160,7 +165,7 @@ async def _grow(shard: Shard, written: Sequence[Stage], threads: int, *, may_loa
         )
         await grow_all(trees, levels, allocator, finish, pool.changed, tick, faults, canaries)
         faults.settle()
-        was_raced = graders.was_raced() or any(cache.was_raced() for cache in caches.values())
+        was_raced = any(each.was_raced() for each in (graders, asker, *caches.values()))
     for stage, sampler, own in zip(written, samplers, tables, strict=False):
         _report(shard, stage, sampler, own.endings, own.variety)
     if budget:
@@ -174,12 +179,12 @@ class _Tally:
     """Counts how a stage fares. Where a later job grades, a spot check shows a bad prompt early."""
 
     def __init__(
-        self, config: Config, stage: Stage, counts: Counter[str], graders: Graders, *, is_graded: bool
+        self, config: Config, stage: Stage, counts: Counter[str], graders: Graders, *, is_checked: bool
     ) -> None:
         self._config, self._stage, self._graders = config, stage, graders
         self._counts, self._started = counts, time.monotonic()
         # An episode's tests are too heavy to run on the side.
-        is_checked = not is_graded and stage.output == "answer" and not stage.many_turn
+        is_checked &= stage.output == "answer" and not stage.many_turn
         self._room = SPOT_CHECKED_TASKS * is_checked
         self._unchecked: list[tuple[Task, Sequence[Sample]]] = []
         self._grader: StageGrader | None = None

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from operator import attrgetter
 from typing import Any
 
@@ -17,12 +18,14 @@ from rollmill.core.task import Task
 from rollmill.environments.graders import Graded, Graders, Submission
 from rollmill.environments.loader import Environments
 from rollmill.prompts.replies import parse_reply, read_critique
+from rollmill.rollout.ask import Asker, job_pool
 from rollmill.rollout.shard import Faults, Shard
 from rollmill.rollout.tournament import grade_choices
 from rollmill.rollout.tree import ByTask, task_trees
 from rollmill.store.tables import write_rows
 
 LANES = 4  # batches at once, so that one slow answer does not hold up every tree
+JUDGED_LANES = 64  # which mostly wait, and must keep a judge busy meanwhile
 GATHER_S = 0.01
 BATCH_CHARACTERS = 30_000_000  # of the replies that the grade job holds at once
 
@@ -31,7 +34,11 @@ Waiting = tuple[Task, Sequence[Sample], "asyncio.Future[list[Grade] | None]"]
 
 def grade(shard: Shard, names: Sequence[str], threads: int = 1) -> None:
     """What the generate job executed is found in the cache."""
-    with Environments.of(shard.config, threads) as environments, Graders(environments) as graders:
+    with Environments.of(shard.config, threads) as environments, ExitStack() as stack:
+        judges = environments.asked(map(shard.stage, names), in_episodes=False)
+        asker = Asker.of(shard, judges, job_pool(shard, threads, may_load=False))
+        graders = stack.enter_context(Graders(environments, asker))
+        stack.enter_context(asker.in_background())
         for name in names:
             _grade_stage(shard, name, graders)
 
@@ -101,7 +108,10 @@ class StageGrader:
         self._is_followed = is_read_below(config, stage, config.stages)
         self._waiting: list[Waiting] = []
         self._lanes: set[asyncio.Task[None]] = set()
-        self._threads = ThreadPoolExecutor(LANES, "grader")
+        is_own = stage.environment in config.environments
+        is_judged = is_own and graders.environments.asked([stage], in_episodes=False)
+        self._most_lanes = JUDGED_LANES if is_judged else LANES
+        self._threads = ThreadPoolExecutor(self._most_lanes, "grader")
 
     def grade(self, samples: Iterable[tuple[Task, Sample]]) -> list[Grade]:
         read = (self._read(task, sample) for task, sample in samples)
@@ -118,7 +128,7 @@ class StageGrader:
         loop = asyncio.get_running_loop()
         graded: asyncio.Future[list[Grade] | None] = loop.create_future()
         self._waiting.append((task, samples, graded))
-        if len(self._waiting) == 1 and len(self._lanes) < LANES:
+        if len(self._waiting) == 1 and len(self._lanes) < self._most_lanes:
             self._lanes.add(asyncio.create_task(self._work()))
         return await graded or await loop.run_in_executor(
             self._threads, self.grade, [(task, sample) for sample in samples]
@@ -188,4 +198,5 @@ def _grade_of(fields: dict[str, Any], graded: Graded) -> Grade:
         mistakes=list(outcome.mistakes),
         parts=dict(outcome.parts),
         correct_assumed=outcome.correct_assumed,
+        judge_replies=list(outcome.judge_replies),
     )

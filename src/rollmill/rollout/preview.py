@@ -4,6 +4,7 @@ from rollmill.core.config import Config
 from rollmill.core.errors import InputError, suggest
 from rollmill.core.plan import Plan, RolloutSet
 from rollmill.engines.fetching import write_model_files
+from rollmill.environments.loader import models_in_use
 from rollmill.rollout.dry_run import dry_run, files_at_hand
 from rollmill.rollout.generate import generate
 from rollmill.rollout.grade import grade
@@ -42,7 +43,7 @@ def try_out(full: Config, tasks: int, split: str, threads: int) -> list[TaskTree
     if not shard.tasks():
         raise InputError(f"No task of '{split}' can run. The audit above says why.")
     _share_accounts(Layout(full.output), shard.layout)
-    for name in dict.fromkeys(stage.model for stage in config.stages):
+    for name in models_in_use(config):
         write_model_files(config, name)
     for stage in config.stages:
         generate(shard, [stage.name], threads)

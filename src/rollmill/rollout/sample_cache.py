@@ -5,7 +5,7 @@ model's is known to be larger. A cached value never changes, so a stale row is d
 key, and the last row of that chain counts.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -46,8 +46,10 @@ class SampleCache:
         renderer: Renderer,
         environment: Environment,
         rows: RowCache[Any],
+        identity: Callable[[str], str],
     ) -> None:
-        self.rows = rows
+        """`identity` is of a model that the environment asks."""
+        self.rows, self._identity = rows, identity
         self.context_limit: int | None = None  # the shortest context that truncated a row in use
         self._seed, self._stage, self._model, self._fingerprint = config.seed, stage, model, fingerprint
         self._renderer, self._environment = renderer, environment
@@ -143,6 +145,9 @@ class SampleCache:
         return self._known_length > length if self._known_length else _is_empty(row)
 
     def _is_no_sample(self, draw: WantedSample, row: Row) -> bool:
+        for name, identity in (row.asked or {}).items() if isinstance(row, Episode) else ():
+            if name not in self._environment.models or identity != self._identity(name):
+                return True  # only an episode that asked a model depends on it
         if isinstance(row, Episode) and draw.prompt.tools:
             reader = reader_for(self._renderer, tool_names(draw.prompt.tool_specs))
             if was_misread(row.turns, open_thought(draw.prompt.text), reader):

@@ -17,12 +17,14 @@ from rollmill.core.records import Prompt, Sample
 from rollmill.core.task import Task
 from rollmill.engines.pool import SharedEngine
 from rollmill.engines.protocol import Engine, Tokenizing
+from rollmill.environments.asking import Ask, asking
 from rollmill.environments.base import Environment, Session, wants_tools
 from rollmill.environments.toolbox import Toolbox, session_tools, tools_of
 from rollmill.environments.user_code import blaming
 from rollmill.prompts.parity.comparison import check_server
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.tools import tool_names
+from rollmill.rollout.ask import Asker
 from rollmill.rollout.draws import WantedSample
 from rollmill.rollout.episode import Transcript, play
 from rollmill.rollout.replay import ReplayedSamples
@@ -50,11 +52,15 @@ class Sampler:
         environment: Environment,
         engine: SharedEngine,
         cache: RowCache[Any],
+        asker: Asker,
     ) -> None:
+        self._asker = asker
         self._stage, self._renderer, self._environment = stage, renderer, environment
         self._engine, self._fingerprint = engine, engine.files.fingerprint
         source = ReplayedSamples if engine.model.path else SampleCache
-        self.stored = source(config, stage, engine.model, self._fingerprint, renderer, environment, cache)
+        self.stored = source(
+            config, stage, engine.model, self._fingerprint, renderer, environment, cache, asker.identity
+        )
         self.draws = self.stored.draws
         self._timeout_s = config.grading.timeout_s
         self.counts = Counter[str]()  # of rows `reused` and `new`, and of the new ones `drawn` so far
@@ -146,7 +152,7 @@ class Sampler:
             with _naming(task):
                 if self._stage.many_turn:
                     async with turns:
-                        rows.append(await self._episode(task, first, engine))
+                        rows.append(await self._asking_episode(task, first, engine))
                 else:
                     request = Request(
                         first.prompt.text, first.sampling, first.seed, len(batch), first.prompt.conversation
@@ -170,6 +176,18 @@ class Sampler:
             engine.concurrency + SPARE_EPISODES, MOST_EPISODES
         )
         return engine, asyncio.Semaphore(self._most_episodes)
+
+    async def _asking_episode(self, task: Task, draw: WantedSample, engine: Engine) -> Episode:
+        asked: dict[str, str] = {}
+
+        async def answer(ask: Ask) -> str:
+            asked[ask.model] = self._asker.identity(ask.model)
+            # Greedy episodes are one row, which any index may be the one to draw.
+            return await self._asker.answer(ask, task.task_id, draw.seed if draw.sampling.temperature else 0)
+
+        with asking(answer, self._environment.models):
+            episode = await self._episode(task, draw, engine)
+        return replace(episode, asked=asked or None)
 
     async def _episode(self, task: Task, draw: WantedSample, engine: Engine) -> Episode:
         transcript = Transcript(self._renderer, draw.prompt.conversation, draw.prompt.tool_specs)

@@ -135,11 +135,17 @@ def shards(config: Config, tree: RolloutSet) -> Iterator[Shard]:
 
 def model_files(config: Config, round_: Round, stage: str) -> ModelFiles:
     """The weights that the stage samples from in this round."""
-    plan, model = Plan(config), config.models[config.stage(stage).model]
-    if not (model.has_files or plan.trained_for(round_, stage)):
-        return fetch_model(model, config.cache_folder)
+    if not (plan := Plan(config)).trained_for(round_, stage):
+        return fetched_files(config, config.stage(stage).model)
     record = Layout(config.output).model_for(plan, round_, stage)
     return msgspec.json.decode(record.read_bytes(), type=ModelFiles)
+
+
+def fetched_files(config: Config, name: str) -> ModelFiles:
+    """A model as it is configured, before any training."""
+    if not config.models[name].has_files:
+        return fetch_model(config.models[name], config.cache_folder)
+    return msgspec.json.decode(Layout(config.output).fetched_model(name).read_bytes(), type=ModelFiles)
 
 
 class Faults:

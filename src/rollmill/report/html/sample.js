@@ -59,6 +59,7 @@ function sampleBody(task, sample) {
     messages.length && fold("prompt", ["Prompt"], prompt),
     ...(turns ?? [block("Reply", sample.text || "(empty)")]),
     ...gradedBlocks(task, sample),
+    ...sample.judge_replies.map((reply) => block("Judge", reply, "observed")),
     ...sample.mistakes.map((kind) => finding("Mistake", kind)),
     element("p", "quiet", sample.sampling),
   ];

@@ -1,5 +1,6 @@
 """Episodes with both tools and a user, who is scripted here. tests/workflow has one that a model plays."""
 
+import asyncio
 import itertools
 import json
 import re
@@ -8,13 +9,16 @@ import pytest
 
 from rollmill.core.errors import RollmillError
 from rollmill.core.generation import pack_answer, unpack_answer
+from rollmill.environments.asking import asking
 from support.actor import Actor, calling, tokenizer_for
 from support.chat_server import ChatServer
 from support.chats import said
+from support.manual import blocks
 from support.project import Project, served
 from support.scripted_server import ScriptedServer
 
 TILL = '''
+import asyncio
 from contextlib import asynccontextmanager
 
 from rollmill import Environment, Session, Step
@@ -72,6 +76,22 @@ class Unlike(Till):
     async def session(self, task):
         visit = Visit([])
         visit.tools = [*visit.tools, len]
+        yield visit
+
+
+class Asking(Till):
+    models = ("guest",)
+
+    @asynccontextmanager
+    async def session(self, task):
+        visit = Visit([await self.ask("guest", "What else do you want?")])
+
+        async def add(item: str) -> str:
+            """Puts an item in the basket."""
+            await asyncio.gather(*(self.ask("guest", f"{item}, in size {size}?") for size in (1, 2)))
+            return visit.add(item)
+
+        visit.tools = [add]
         yield visit
 
 
@@ -166,6 +186,30 @@ def test_step_is_called_wherever_the_tools_come_from(tmp_path, kind, told, rewar
     for turns in project.table("round0/train/stages/clerk/samples/*")["turns"]:
         assert [turn["content"] for turn in turns if turn["role"] != "assistant"] == told
     assert project.table("round0/train/stages/clerk/grades/*")["reward"].to_list() == [reward] * 2
+
+
+def test_a_session_asks_as_it_opens_and_a_tools_wait_counts_against_no_limit(tmp_path):
+    with ChatServer(clerk) as server, ChatServer(lambda *_: WISH, latency_s=1.1) as guests:
+        project = till(tmp_path, server.model(), "Asking", max_episode_s=1)
+        project.settings["models"]["guest"] = guests.model(served_name="guest")
+        project.settings["grading"] = {"timeout_s": 1}
+        project.grow()
+    assert project.table("round0/train/stages/clerk/grades/*")["reward"].item() == 1
+    assert guests.generations == 1 + 2 * 2
+
+
+def test_the_manuals_box_office_hears_its_guest():
+    manual = blocks("docs/environments.md", "python")
+    exec(next(block for block in manual if "class BoxOffice" in block), names := {})
+    booking, turns = names["Booking"]("You want B2."), iter(["B2, please.", "END"])
+
+    async def guest(ask):
+        return next(turns)
+
+    with asking(guest):
+        heard = [asyncio.run(booking.step(reply)).observation for reply in ("Which seat?", "Done.")]
+    booking.tools[0]("B2")
+    assert (heard, asyncio.run(booking.answer())) == (["B2, please.", None], ["B2"])
 
 
 def test_tools_that_the_prompt_does_not_show_are_refused(tmp_path):

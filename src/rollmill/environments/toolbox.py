@@ -8,10 +8,12 @@ import functools
 import inspect
 import json
 import threading
+import time
 import types
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple, get_type_hints
@@ -23,6 +25,7 @@ from rollmill.core.errors import RollmillError, UserCodeError, suggest
 from rollmill.core.generation import Mistake
 from rollmill.core.ids import file_digest
 from rollmill.core.task import Task
+from rollmill.environments.asking import Ask, asking
 from rollmill.environments.base import Environment, Session, defines
 from rollmill.environments.user_code import PACKAGE, blaming, describe
 from rollmill.prompts.calls import ToolCall, Untyped
@@ -39,6 +42,36 @@ _SETTINGS = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True, arbi
 class ToolResult(NamedTuple):
     text: str
     mistake: Mistake | None = None
+
+
+class _Clock:
+    """One call's time limit, which stands still while the tool waits for a model."""
+
+    def __init__(self, limit: asyncio.Timeout) -> None:
+        self.limit, self.waited_s, self.is_running = limit, 0.0, True
+        self._waits, self._stopped_at, self._deadline = 0, 0.0, limit.when() or 0.0
+
+    def count_waits(self, change: int) -> None:
+        if self._waits:
+            self.waited_s += time.monotonic() - self._stopped_at
+        self._waits, self._stopped_at = self._waits + change, time.monotonic()
+        if self.is_running and not self.limit.expired():
+            self.limit.reschedule(None if self._waits else self._deadline + self.waited_s)
+
+
+_clock = ContextVar[_Clock | None]("clock", default=None)
+
+
+@contextmanager
+def off_the_clock() -> Iterator[None]:
+    """For a wait that is not the doing of the tool in which it may happen."""
+    if clock := _clock.get():
+        clock.count_waits(1)
+    try:
+        yield
+    finally:
+        if clock:
+            clock.count_waits(-1)
 
 
 def tools_of(environment: Environment, task: Task) -> Sequence[Tool]:
@@ -61,8 +94,12 @@ def shown_tools(environment: Environment, task: Task) -> Sequence[Tool]:
     if defines(environment, "tools"):
         return tools_of(environment, task)
 
+    async def placeholder(ask: Ask) -> str:
+        return "(no reply)"
+
     async def look() -> Sequence[Tool]:
-        with blaming(environment, "session", f"task '{task.task_id}'"):
+        subject = f"task '{task.task_id}', when opened only for its tools, which `tools(task)` would spare"
+        with asking(placeholder), blaming(environment, "session", subject):
             async with environment.session(task) as session:
                 return session_tools(session)
 
@@ -119,6 +156,7 @@ class Toolbox:
             task_id,
             timeout_s,
         )
+        self.waited_s = 0.0  # for models that the tools asked
 
     def typed(self, call: ToolCall) -> ToolCall:
         """Here each argument has its parameter's type, if the call fits its tool."""
@@ -149,7 +187,8 @@ class Toolbox:
         try:
             async with asyncio.timeout(self._timeout_s) as limit:
                 is_async = inspect.iscoroutinefunction(tool)
-                return await (tool(**arguments) if is_async else _in_a_thread(tool, arguments))
+                with self._timing(limit):
+                    return await (tool(**arguments) if is_async else _in_a_thread(tool, arguments))
         except RollmillError:
             raise
         except Exception as error:
@@ -162,6 +201,16 @@ class Toolbox:
                 f"{failed}{describe(error, [(code.co_filename, code.co_firstlineno)])}. It was called with "
                 f"{arguments!r:.200}. If that is the model's mistake, catch it and return the complaint."
             ) from error
+
+    @contextmanager
+    def _timing(self, limit: asyncio.Timeout) -> Iterator[None]:
+        token = _clock.set(clock := _Clock(limit))
+        try:
+            yield
+        finally:
+            _clock.reset(token)
+            clock.is_running = False
+            self.waited_s += clock.waited_s
 
 
 def _checked(tool: Tool, arguments: dict[str, Any]) -> dict[str, Any]:

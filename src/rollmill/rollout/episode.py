@@ -150,9 +150,9 @@ async def play(
             return "context"
 
         if toolbox and reply.tries_a_call:
-            started = time.monotonic()
+            started = time.monotonic() - toolbox.waited_s
             acted, results = await _call_tools(toolbox, transcript.turns[-1], reply, turn)
-            seconds_left -= time.monotonic() - started
+            seconds_left -= time.monotonic() - toolbox.waited_s - started
         elif toolbox and session.tools_replace_step:
             acted, results = transcript.turns[-1], []
         else:

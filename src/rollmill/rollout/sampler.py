@@ -19,7 +19,7 @@ from rollmill.engines.pool import SharedEngine
 from rollmill.engines.protocol import Engine, Tokenizing
 from rollmill.environments.asking import Ask, asking
 from rollmill.environments.base import Environment, Session, wants_tools
-from rollmill.environments.toolbox import Toolbox, session_tools, tools_of
+from rollmill.environments.toolbox import Toolbox, off_the_clock, session_tools, tools_of
 from rollmill.environments.user_code import blaming
 from rollmill.prompts.parity.comparison import check_server
 from rollmill.prompts.renderer import Renderer
@@ -183,7 +183,9 @@ class Sampler:
         async def answer(ask: Ask) -> str:
             asked[ask.model] = self._asker.identity(ask.model)
             # Greedy episodes are one row, which any index may be the one to draw.
-            return await self._asker.answer(ask, task.task_id, draw.seed if draw.sampling.temperature else 0)
+            seed = draw.seed if draw.sampling.temperature else 0
+            with off_the_clock():
+                return await self._asker.answer(ask, task.task_id, seed)
 
         with asking(answer, self._environment.models):
             episode = await self._episode(task, draw, engine)

@@ -221,6 +221,19 @@ def test_the_template_that_prepare_reads_is_fetched_for_a_node_without_a_network
     }
 
 
+def test_a_first_run_learns_from_the_hub_that_trained_stages_need_jobs_of_their_own(tmp_path):
+    stages = [{"name": name, "model": "m", "prompt": name} for name in ("planner", "validator")]
+    project = Project(tmp_path, dev=1, models={"m": {"model": "lab/model"}}, stages=stages)
+    project.settings |= {"rounds": 2, "train": {"planner": {"method": "sft"}}}
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_HOME": str(tmp_path / "hf"), "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
+        jobs = project.snakemake("--dag", "dot", env=env).stdout
+        hub.shutdown()
+    assert "stage: validator" in jobs
+    assert not list(tmp_path.glob("hf/**/*.safetensors"))
+
+
 def test_a_hub_model_is_fetched_sparingly_and_then_needs_no_network(tmp_path, fingerprint):
     def fetch(settings, **variables):
         environment = {"HF_HOME": str(tmp_path / "hf"), "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}

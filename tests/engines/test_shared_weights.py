@@ -210,9 +210,28 @@ def test_an_adapter_that_vllm_cannot_serve_is_refused_before_any_gpu(base, tmp_p
         write_model_files(config, "fixer")
 
 
-def test_fetching_warns_of_a_kind_whose_trained_roles_cannot_share(base, tmp_path, capsys):
-    training = {"rounds": 2, "train": {"planner": LORA}, "output": str(tmp_path / "results")}
-    for kind, warns in (("qwen2", False), ("qwen3_moe", True)):
-        (tmp_path / "base/config.json").write_text(json.dumps({"model_type": kind}))
-        write_model_files(pipeline(served(base, "unused"), **training), "planner")
-        assert ("served whole" in capsys.readouterr().err) == warns
+TRAINED = {"rounds": 2, "train": dict.fromkeys(ROLES, LORA)}
+
+
+@pytest.mark.parametrize(
+    ("engine", "checkpoint", "adapter", "training", "shares"),
+    [
+        ("vllm", {}, {}, TRAINED, True),
+        ("vllm", {"model_type": "qwen3_moe"}, {}, {}, True),
+        ("vllm", {"model_type": "qwen3_moe"}, {}, TRAINED, False),
+        ("transformers", {"model_type": "gpt2"}, {}, TRAINED, False),
+        ("vllm", {"quantization_config": {"quant_method": "fp8"}}, {}, TRAINED, False),
+        ("vllm", {}, {"r": 512}, TRAINED, False),
+        ("vllm", {}, {"tensor": "embed_tokens.lora_embedding_A"}, TRAINED, False),
+        ("transformers", {}, {}, {}, True),
+        ("transformers", {}, {"use_dora": True}, {}, False),
+    ],
+)
+def test_roles_that_cannot_share_take_turns_at_one_gpu(
+    base, tmp_path, engine, checkpoint, adapter, training, shares
+):
+    (tmp_path / "base/config.json").write_text(json.dumps({"model_type": "qwen2"} | checkpoint))
+    fixer = {"adapter": write_adapter(tmp_path / "lora", **adapter)}
+    dag = Dag(pipeline({"engine": engine, "model": base, "gpus": 1}, fixer, **training))
+    assert dag.is_fused == shares
+    assert set(map(dag.generate_gpus, dag.generate_jobs)) == {1}

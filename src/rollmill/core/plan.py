@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rollmill.core.config import Config
-from rollmill.core.config.models import LORA_RANKS, Model
+from rollmill.core.config.models import LORA_RANKS
 from rollmill.core.config.references import ancestors, descendants, drawn_for
 from rollmill.core.config.stages import PairSet, Stage
 from rollmill.core.config.training import Recipe
@@ -108,19 +108,6 @@ class Plan:
                 below.name for name in names for below in descendants(self.config, self.config.stage(name))
             }
         return [self.stage(tree, stage.name) for stage in self.config.stages if stage.name in wanted]
-
-    def models(self, round_: Round, stages: Sequence[Stage], asked: Sequence[str] = ()) -> list[Model]:
-        """One model for each copy of weights that these stages need in a round, or that is `asked`."""
-        held = {self.sharing_key(round_, stage): self.config.models[stage.model] for stage in stages}
-        for model in (self.config.models[name] for name in asked):
-            if model.loads_weights:
-                held.setdefault((model.sharing_key, None), model)
-        return list(held.values())
-
-    def sharing_key(self, round_: Round, stage: Stage) -> tuple[str, str | None]:
-        """Equal for stages that are at most different adapters on one model."""
-        has_own_weights = self.trained_rank(round_, stage) is None
-        return self.config.models[stage.model].sharing_key, stage.name if has_own_weights else None
 
     def trained_rank(self, round_: Round, stage: Stage) -> int | None:
         """The rank of an adapter that holds all of its training so far. None if none can be served."""

@@ -17,6 +17,7 @@ from rollmill.core.plan import Plan, RolloutSet
 from rollmill.dag import workflow_folder
 from rollmill.dag.triggers import Triggers
 from rollmill.engines.gpus import SHARED_CAPACITY, place_on_gpus
+from rollmill.engines.sharing import held_models
 from rollmill.environments.loader import Environments
 from rollmill.exports import paths as exports
 from rollmill.store.layout import SAMPLED_TABLES, Layout, PairTable, StageTable, TreeTable
@@ -56,7 +57,7 @@ class Dag:
         if config.fuse is not None:
             return config.fuse
         asked = self.environments.asked(stages)
-        return all(_go_together(self.plan.models(each, stages, asked)) for each in self.plan.rounds)
+        return all(_go_together(held_models(self.plan, each, stages, asked)) for each in self.plan.rounds)
 
     def stages_of(self, wildcards: Mapping[str, str]) -> list[str]:
         """The stages whose tables a generate or grade job writes."""
@@ -189,7 +190,9 @@ class Dag:
 
     def held_models(self, job: Mapping[str, str]) -> list[Model]:
         stages = self.grown(job)
-        return self.plan.models(self.plan.tree(job["tree"]).round, stages, self.environments.asked(stages))
+        return held_models(
+            self.plan, self.plan.tree(job["tree"]).round, stages, self.environments.asked(stages)
+        )
 
     def generate_gpus(self, job: Mapping[str, str]) -> int:
         return len({gpu for place in place_on_gpus(self.held_models(job)) for gpu in place})

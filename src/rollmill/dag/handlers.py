@@ -28,6 +28,7 @@ from rollmill.dag.preflight import check_inputs, check_machine
 from rollmill.dag.triggers import notice_raised_contexts
 from rollmill.dag.watch import Hush, Watch, settle_last_run
 from rollmill.engines.fetching import fetch_template
+from rollmill.engines.sharing import fetch_for_planning
 from rollmill.exports.paths import MANIFEST
 from rollmill.report.status import Status
 from rollmill.store.atomic import write_text
@@ -55,6 +56,7 @@ def start(settings: dict[str, Any], workflow: Any) -> Dag:
             notice_raised_contexts(Plan(config))
             if not workflow.output_settings.dryrun:
                 settle_last_run(Layout(config.output))
+                fetch_for_planning(Plan(config))
         if _uses_conda(workflow):
             _lend_rollmill()
         return Dag(config)

@@ -12,7 +12,7 @@ from rollmill.core.errors import ConfigError, InputError
 from rollmill.engines.checkpoints import ADAPTER_CONFIG
 
 # Dense models for which vLLM takes an adapter on every projection, under the checkpoint's own names.
-ADAPTABLE = (
+_ADAPTABLE = (
     "gemma",
     "gemma2",
     "gemma3_text",
@@ -39,6 +39,12 @@ _BEYOND_LORA = (
 _INITS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "lora_ga")
 _FACTORS = (".lora_A.weight", ".lora_B.weight")
 _OF_EMBEDDINGS = (".lora_embedding_A", ".lora_embedding_B", ".base_layer.weight")
+
+
+def is_adaptable(model: Path) -> bool:
+    """Whether its training can be served as an adapter. Quantised weights change everywhere when merged."""
+    settings = _read(model / "config.json")
+    return settings.get("model_type") in _ADAPTABLE and not settings.get("quantization_config")
 
 
 def rank(adapter: Path) -> int:
@@ -89,10 +95,14 @@ def _first_other(names: Iterable[str], endings: tuple[str, ...]) -> str | None:
 
 
 def _settings(adapter: Path) -> dict[str, Any]:
+    return _read(adapter / ADAPTER_CONFIG)
+
+
+def _read(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads((adapter / ADAPTER_CONFIG).read_bytes()))
+        return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
-        raise InputError(f"Cannot read {adapter / ADAPTER_CONFIG}: {error}.") from None
+        raise InputError(f"Cannot read {path}: {error}.") from None
 
 
 def _tensor_names(adapter: Path) -> list[str]:

@@ -13,10 +13,8 @@ from rollmill.core.config.models import Model
 from rollmill.core.errors import InputError
 from rollmill.core.generation import ModelFiles
 from rollmill.core.ids import digest
-from rollmill.core.plan import Plan
-from rollmill.core.progress import say
 from rollmill.engines import checkpoints
-from rollmill.engines.adapters import ADAPTABLE, check_for_vllm
+from rollmill.engines.adapters import check_for_vllm
 from rollmill.engines.checkpoints import ADAPTER, MODEL, TOKENIZER, Part, file_names, local_folder
 from rollmill.store.atomic import write_json
 from rollmill.store.digests import remembered_digest
@@ -62,27 +60,7 @@ def write_model_files(config: Config, name: str, *, output: Path | None = None) 
     files = fetch_model(model, config.cache_folder)
     if model.engine == "vllm" and files.adapter:
         check_for_vllm(f"models.{name}", model, Path(files.adapter))
-    if model.engine == "vllm" and files.folder:
-        _warn_of_copies(config, name, Path(files.folder))
     write_json(output or Layout(config.output).fetched_model(name), files)
-
-
-def _warn_of_copies(config: Config, name: str, folder: Path) -> None:
-    """Jobs are planned before the model is here to say what kind it is."""
-    plan = Plan(config)
-    sharing = any(
-        plan.trained_rank(round_, stage)
-        and [plan.sharing_key(round_, each) for each in config.stages].count(plan.sharing_key(round_, stage))
-        > 1
-        for round_ in plan.rounds
-        for stage in config.stages
-        if stage.model == name
-    )
-    if sharing and (kind := checkpoints.model_config(folder).get("model_type")) not in ADAPTABLE:
-        say(
-            f"Warning: models.{name}: trained '{kind}' models are served whole, so the stages of a job will "
-            "divide its `gpu_memory_share`. If they do not fit, raise `gpus` or set `fuse: false`."
-        )
 
 
 def fetch_tokenizer(name: str) -> str:
@@ -104,6 +82,23 @@ def template_at_hand(model: Model) -> str | None:
 
     folder = downloaded(model.model, _template_revision(model), TOKENIZER)
     return str(folder) if folder else None
+
+
+def fetch_adapter(model: Model) -> Path:
+    """Any earlier download serves."""
+    assert model.adapter is not None
+    return adapter_at_hand(model) or _fetch(model.adapter, None, ADAPTER)
+
+
+def adapter_at_hand(model: Model) -> Path | None:
+    """The same, if there is one and it takes no network."""
+    if model.adapter is None:
+        return None
+    if folder := local_folder(model.adapter):
+        return folder
+    from rollmill.engines.hub import downloaded
+
+    return downloaded(model.adapter, None, ADAPTER)
 
 
 def _template_revision(model: Model) -> str | None:

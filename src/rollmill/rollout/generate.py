@@ -26,6 +26,7 @@ from rollmill.core.progress import Progress, log, say, share_counts
 from rollmill.core.records import Node, Prompt, Sample
 from rollmill.core.task import Task
 from rollmill.engines.protocol import drop_requests
+from rollmill.engines.sharing import sharing_key
 from rollmill.environments.graders import Graders
 from rollmill.environments.loader import Environments
 from rollmill.prompts.templates import builtin_templates
@@ -113,7 +114,7 @@ async def _grow(shard: Shard, written: Sequence[Stage], threads: int, *, may_loa
                 files,
                 engine_log,
                 shard.tree.round.name,
-                Plan(config).sharing_key(shard.tree.round, stage),
+                sharing_key(Plan(config), shard.tree.round, stage),
             )
             cache = stage_cache(config, stage, files.fingerprint)
             if cache.folder not in caches:

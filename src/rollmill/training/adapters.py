@@ -13,8 +13,8 @@ from typing import Any
 
 from rollmill.core.config.models import LORA_RANKS
 from rollmill.core.errors import InfrastructureError
-from rollmill.engines.adapters import ADAPTABLE
-from rollmill.engines.checkpoints import ADAPTER_CONFIG, file_names, model_config, weight_files
+from rollmill.engines.adapters import is_adaptable
+from rollmill.engines.checkpoints import ADAPTER_CONFIG, file_names, weight_files
 from rollmill.store.atomic import write_json
 from rollmill.store.cache import LOCK_SUFFIX
 from rollmill.store.locks import locked
@@ -28,7 +28,7 @@ WEIGHT_TOLERANCE, CHANGE_TOLERANCE = 1e-6, 1e-4
 
 def cached_adapter(merged: Path, base: Path, base_digest: str, rank: int) -> Path | None:
     """The adapter that turns `base` into `merged`. None if there is none that every engine could serve."""
-    if rank > LORA_RANKS[-1] or model_config(base).get("model_type") not in ADAPTABLE:
+    if rank > LORA_RANKS[-1] or not is_adaptable(base):
         return None
     folder = merged / ADAPTERS_FOLDER / base_digest
     try:

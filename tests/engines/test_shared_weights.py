@@ -225,6 +225,9 @@ TRAINED = {"rounds": 2, "train": dict.fromkeys(ROLES, LORA)}
         ("vllm", {}, {"tensor": "embed_tokens.lora_embedding_A"}, TRAINED, False),
         ("transformers", {}, {}, {}, True),
         ("transformers", {}, {"use_dora": True}, {}, False),
+        ("transformers", {}, {"tensor": "mlp.experts.0.up_proj.lora_A.weight"}, {}, False),
+        ("transformers", {}, {"tensor": "mlp.gate.lora_A.weight"}, {}, False),
+        ("transformers", {}, {"tensor": "mlp.gate_proj.lora_A.weight"}, {}, True),
     ],
 )
 def test_roles_that_cannot_share_take_turns_at_one_gpu(

@@ -1,6 +1,7 @@
 """What a LoRA adapter's files say about the ways in which it can be run. Nothing here imports torch."""
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,8 @@ _BEYOND_LORA = (
 )
 _INITS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "lora_ga")
 _FACTORS = (".lora_A.weight", ".lora_B.weight")
+# transformers 4 had these as linear layers. Now they are bare tensors, which peft adapts in place.
+_OF_EXPERTS = re.compile(r"\.(experts|gate|router)\.")
 _OF_EMBEDDINGS = (".lora_embedding_A", ".lora_embedding_B", ".base_layer.weight")
 
 
@@ -60,6 +63,7 @@ def is_plain(adapter: Path) -> bool:
     """Whether it only adds to what linear layers put out, so that the base stays as others need it."""
     names = _tensor_names(adapter)
     is_special = _special_setting(adapter) or _settings(adapter).get("target_parameters")
+    is_special = is_special or any(map(_OF_EXPERTS.search, names))
     return bool(names) and not is_special and not _first_other(names, _FACTORS)
 
 

@@ -89,7 +89,7 @@ def test_it_serves_the_adapter_as_configured_and_leaves_nothing_running(station)
     expected = {"--host": "127.0.0.1", "--tensor-parallel-size": "2", "--gpu-memory-utilization": "0.5"}
     expected |= {"--max-model-len": "99", "--dtype": "float16", "--max-lora-rank": "32"}
     assert {flag: value_of(flag, argv) for flag in expected} == expected
-    assert (start["devices"], argv[1], argv[-1]) == ("2,5", str(station.folder), "--enforce-eager")
+    assert (start["devices"], argv[1]) == ("2,5", str(station.folder)) and "--enforce-eager" in argv
     assert station.events("choice")[0]["model"] == json.loads(value_of("--lora-modules", argv))["name"]
     assert not station.survivors()
 

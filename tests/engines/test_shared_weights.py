@@ -159,6 +159,12 @@ def test_on_a_cpu_a_slot_stays_empty_for_the_role_without_an_adapter(base, tmp_p
     assert value_of("--max-loras", {"argv": argv}) == "2"
 
 
+def test_limits_in_args_give_way_only_to_adapters_that_need_more(base, tmp_path):
+    model = Model(**served(base, "unused") | {"args": "--max-lora-rank=16 --max-loras 4"})
+    argv = serve_command(model, base, {None: "base", write_adapter(tmp_path / "lora", r=24): "adapted"}, 1)
+    assert argv[-5:] == ["--max-lora-rank=16", "--max-loras", "4", "--max-lora-rank", "32"]
+
+
 LORA = {"method": "sft"}
 
 

@@ -79,19 +79,23 @@ def serve_command(model: Model, folder: str, names: Mapping[str | None, str], po
         options["--gpu-memory-utilization"] = model.gpu_memory_share
         options["--tensor-parallel-size"] = model.job_gpus // copies(model)
         options["--data-parallel-size"] = copies(model) if copies(model) > 1 else None
-    words = [program, *model.command[1:], folder]
+    words, least = [program, *model.command[1:], folder], dict[str, int]()
     if adapters := [adapter for adapter in names if adapter]:
         largest = max(rank(Path(adapter)) for adapter in adapters)
-        options["--max-lora-rank"] = next((limit for limit in LORA_RANKS if limit >= largest), largest)
+        least["--max-lora-rank"] = next((limit for limit in LORA_RANKS if limit >= largest), largest)
         # All in one batch, or roles would wait for each other. In a mixed batch, vLLM's CPU kernels give a
         # request with no adapter whatever is in the last slot, so there that one stays empty.
-        options["--max-loras"] = len(adapters) + (not model.job_gpus)
+        least["--max-loras"] = len(adapters) + (not model.job_gpus)
         modules = [json.dumps({"name": names[adapter], "path": adapter}) for adapter in adapters]
         words += ["--enable-lora", "--lora-modules", *modules]
     for flag, value in options.items():
         if value is not None and flag not in model.flags:
             words += [flag, str(value)]
-    return [*words, "--enable-prompt-tokens-details", *model.args]
+    words += ["--enable-prompt-tokens-details", *model.args]
+    for flag, needed in least.items():  # a limit in `args` knows nothing of training, and the last counts
+        if not (given := "".join(model.flags.get(flag, ()))).isdecimal() or int(given) < needed:
+            words += [flag, str(needed)]
+    return words
 
 
 @dataclass(frozen=True)

@@ -289,3 +289,16 @@ def test_the_rubric_example_weighs_criteria_and_shows_the_reasons(tmp_path):
     assert (
         "It has short words." in project.rollmill("show", grades(project, "explainer")[0]["sample_id"]).stdout
     )
+
+
+def test_a_later_stage_sees_the_feedback_and_nothing_of_the_judge(tmp_path):
+    with ChatServer(essay) as policy, ChatServer(lambda body, seed: "0007") as judge:
+        project = essays(tmp_path, policy, judge.model(), ["secret"])
+        (tmp_path / "again.jinja").write_text("{{ question }} {{ draft.feedback }}")
+        stages = project.settings["stages"]
+        stages.append(stages[0] | {"name": "again", "prompt": "again.jinja", "k": 1})
+        project.grow("rollouts")
+    assert [grade["reward"] for grade in grades(project, "again")] == [0.7] * 2
+    assert sum("Saw essay" in asked(body) for body in policy.served) == 2
+    assert not re.search("secret|0007", " ".join(map(asked, policy.served)))
+    assert len(judge.served) == 4

@@ -168,10 +168,10 @@ def estimate(
         )
     with Environments.of(config) as environments:
         for name in environments.asked(config.stages):
-            limit = config.models[name].max_cost
+            cap = config.models[name].max_cost
             typer.echo(
                 f"{name}: an environment asks it, as a judge or in episodes. That adds to the cost, and is "
-                f"not counted here.{'' if limit is None else f' Its `max_cost` is {money(limit)}.'}"
+                f"not counted here.{'' if cap is None else f' Its `max_cost` is {money(cap)}.'}"
             )
     for bill in bills(config):
         model = config.models[bill.model]

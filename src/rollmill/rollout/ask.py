@@ -88,7 +88,9 @@ class Asker:
     async def __aexit__(self, *exception: object) -> None:
         with self._lock:
             self._loop, unfinished = None, [*self._running]
-        for each in (*unfinished, *(drawing := [*self._drawing.values()])):
+        for work in unfinished:
+            work.cancel()
+        for each in (drawing := [*self._drawing.values()]):
             each.cancel()
         await asyncio.gather(*drawing, return_exceptions=True)  # what was sent is paid for, and is stored
         await self._stack.aclose()

@@ -6,10 +6,9 @@ leaves the tables of grades to a job on a CPU.
 
 import asyncio
 import itertools
-import signal
 import time
 from collections import Counter
-from collections.abc import Coroutine, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, closing, suppress
 from dataclasses import replace
 from operator import attrgetter
@@ -19,13 +18,12 @@ from typing import Any, Self
 from rollmill.core.config import Config
 from rollmill.core.config.references import ancestors, is_read_below
 from rollmill.core.config.stages import Stage
-from rollmill.core.errors import InfrastructureError, RollmillError
+from rollmill.core.errors import RollmillError
 from rollmill.core.generation import NO_REPLY
 from rollmill.core.plan import Plan
 from rollmill.core.progress import Progress, log, say, share_counts
 from rollmill.core.records import Node, Prompt, Sample
 from rollmill.core.task import Task
-from rollmill.engines.protocol import drop_requests
 from rollmill.engines.sharing import sharing_key
 from rollmill.environments.graders import Graders
 from rollmill.environments.loader import Environments
@@ -37,7 +35,7 @@ from rollmill.rollout.grade import StageGrader, count_right
 from rollmill.rollout.loop import Canaries, Level, grow_all
 from rollmill.rollout.render import brancher_for, renderer_for
 from rollmill.rollout.sampler import Sampler, stage_cache
-from rollmill.rollout.shard import Faults, Shard, first_of, model_files
+from rollmill.rollout.shard import Faults, Shard, model_files, run_until_signalled
 from rollmill.rollout.tree import TaskTree, task_trees
 from rollmill.store.atomic import write_json
 from rollmill.store.cache import RowCache
@@ -58,7 +56,7 @@ def generate(shard: Shard, names: Sequence[str], threads: int = 1, *, may_load: 
                 "Another run may have sampled the same rows. The first stored counts, so they are read again."
             )
 
-    _run_until_signalled(grow_until_agreed())
+    run_until_signalled(grow_until_agreed())
 
 
 def starts_cached(shard: Shard, names: Sequence[str]) -> bool:
@@ -166,7 +164,7 @@ async def _grow(shard: Shard, written: Sequence[Stage], threads: int, *, may_loa
         )
         await grow_all(trees, levels, allocator, finish, pool.changed, tick, faults, canaries)
         faults.settle()
-        was_raced = any(each.was_raced() for each in (graders, asker, *caches.values()))
+        was_raced = graders.was_raced() or asker.was_raced() or any(c.was_raced() for c in caches.values())
     for stage, sampler, own in zip(written, samplers, tables, strict=False):
         _report(shard, stage, sampler, own.endings, own.variety)
     if budget:
@@ -277,31 +275,3 @@ def _report(
         )
     else:
         path.unlink(missing_ok=True)
-
-
-def _run_until_signalled(work: Coroutine[Any, Any, None]) -> None:
-    """Turns signals into a cancellation, so engines stop and rows are kept. Only Ctrl-C drops requests."""
-
-    async def main() -> None:
-        task = asyncio.ensure_future(work)
-
-        def stop(number: int) -> None:
-            if number == signal.SIGINT:
-                drop_requests()
-            if not task.cancelling():
-                task.cancel()
-
-        hangs_up = signal.getsignal(signal.SIGHUP) == signal.SIG_DFL  # not under `nohup`
-        for number in [signal.SIGTERM, signal.SIGINT] + [signal.SIGHUP] * hangs_up:
-            asyncio.get_running_loop().add_signal_handler(number, stop, number)
-        await task
-
-    try:
-        asyncio.run(main())
-    except asyncio.CancelledError:
-        raise InfrastructureError(
-            "Stopped from outside, as by Ctrl-C, a cancellation, a time limit or the end of its run."
-        ) from None
-    except ExceptionGroup as failures:
-        first = first_of(failures)
-        raise first from first.__cause__

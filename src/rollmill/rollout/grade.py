@@ -4,7 +4,6 @@ import asyncio
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from operator import attrgetter
 from typing import Any
 
@@ -19,7 +18,7 @@ from rollmill.environments.graders import Graded, Graders, Submission
 from rollmill.environments.loader import Environments
 from rollmill.prompts.replies import parse_reply, read_critique
 from rollmill.rollout.ask import Asker, job_pool
-from rollmill.rollout.shard import Faults, Shard
+from rollmill.rollout.shard import Faults, Shard, run_until_signalled
 from rollmill.rollout.tournament import grade_choices
 from rollmill.rollout.tree import ByTask, task_trees
 from rollmill.store.tables import write_rows
@@ -34,13 +33,24 @@ Waiting = tuple[Task, Sequence[Sample], "asyncio.Future[list[Grade] | None]"]
 
 def grade(shard: Shard, names: Sequence[str], threads: int = 1) -> None:
     """What the generate job executed is found in the cache."""
-    with Environments.of(shard.config, threads) as environments, ExitStack() as stack:
-        judges = environments.asked(map(shard.stage, names), in_episodes=False)
-        asker = Asker.of(shard, judges, job_pool(shard, threads, may_load=False))
-        graders = stack.enter_context(Graders(environments, asker))
-        stack.enter_context(asker.in_background())
+
+    def grade_all(graders: Graders) -> None:
         for name in names:
             _grade_stage(shard, name, graders)
+
+    async def with_judges(environments: Environments, judges: Sequence[str]) -> None:
+        """A signal then stops it only once the verdicts that are paid for have been stored."""
+        asker = Asker.of(shard, judges, pool := job_pool(shard, threads, may_load=False))
+        with Graders(environments, asker) as graders:
+            async with pool, asker:
+                await asyncio.to_thread(grade_all, graders)
+
+    with Environments.of(shard.config, threads) as environments:
+        if judges := environments.asked(map(shard.stage, names), in_episodes=False):
+            run_until_signalled(with_judges(environments, judges))
+        else:
+            with Graders(environments) as graders:
+                grade_all(graders)
 
 
 def _grade_stage(shard: Shard, name: str, graders: Graders) -> None:

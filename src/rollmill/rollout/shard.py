@@ -1,6 +1,8 @@
-"""One job's share of a rollout set: the tables that earlier jobs wrote, and the tasks that have failed."""
+"""One job's share of a rollout set: the tables that earlier jobs wrote, its failed tasks, and its stop."""
 
-from collections.abc import Iterable, Iterator
+import asyncio
+import signal
+from collections.abc import Coroutine, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,13 +15,14 @@ import pyarrow as pa
 from rollmill.core.config import Config
 from rollmill.core.config.references import ancestors
 from rollmill.core.config.stages import Stage
-from rollmill.core.errors import MANY_FAULTS, FaultyTasksError, TaskFault
+from rollmill.core.errors import MANY_FAULTS, FaultyTasksError, InfrastructureError, TaskFault
 from rollmill.core.generation import ModelFiles
 from rollmill.core.plan import Plan, RolloutSet, Round
 from rollmill.core.progress import log, share_fault
 from rollmill.core.records import Credit, Grade, Leaf, Node, Pair, PairYield, Prompt, Sample, TaskScore
 from rollmill.core.task import Task
 from rollmill.engines.fetching import fetch_model
+from rollmill.engines.protocol import drop_requests
 from rollmill.store.atomic import write_json
 from rollmill.store.layout import Layout, PairTable, StageTable, TreeTable, faults_beside, remove_if_faulty
 from rollmill.store.legacy import former_shard
@@ -198,3 +201,31 @@ def first_of(failure: BaseException) -> BaseException:
     while isinstance(failure, BaseExceptionGroup):
         failure = failure.exceptions[0]
     return failure
+
+
+def run_until_signalled(work: Coroutine[Any, Any, None]) -> None:
+    """Turns signals into a cancellation, so engines stop and rows are kept. Only Ctrl-C drops requests."""
+
+    async def main() -> None:
+        task = asyncio.ensure_future(work)
+
+        def stop(number: int) -> None:
+            if number == signal.SIGINT:
+                drop_requests()
+            if not task.cancelling():
+                task.cancel()
+
+        hangs_up = signal.getsignal(signal.SIGHUP) == signal.SIG_DFL  # not under `nohup`
+        for number in [signal.SIGTERM, signal.SIGINT] + [signal.SIGHUP] * hangs_up:
+            asyncio.get_running_loop().add_signal_handler(number, stop, number)
+        await task
+
+    try:
+        asyncio.run(main())
+    except asyncio.CancelledError:
+        raise InfrastructureError(
+            "Stopped from outside, as by Ctrl-C, a cancellation, a time limit or the end of its run."
+        ) from None
+    except ExceptionGroup as failures:
+        first = first_of(failures)
+        raise first from first.__cause__

@@ -1,7 +1,7 @@
 """Which samples training may make more likely, whatever they scored, and by how much."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rollmill.core.generation import Turn
 from rollmill.core.records import Grade, Sample
@@ -19,6 +19,14 @@ def ends_well(text: str, finish_reason: str | None, turns: Sequence[Turn] | None
         return finish_reason == "stop" and bool(text.strip())
     replies = [turn for turn in turns if turn.role == "assistant"]
     return all(each.finish_reason == "stop" for each in replies) and any(e.content.strip() for e in replies)
+
+
+def full_marks(grades: Iterable[Grade]) -> float:
+    """What an answer must earn to be imitated, unless its score says what is correct.
+
+    Where plain rewards pass 1, as on a scale of 0 to 10, only the highest can be trusted to mean right.
+    """
+    return max([1.0, *(grade.reward or 0 for grade in grades if grade.correct_assumed)])
 
 
 def deserves_approval(draft: Grade | None) -> bool | None:

@@ -15,7 +15,7 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.generation import Message, Segment
 from rollmill.core.plan import RolloutSet
 from rollmill.core.records import Credit, Grade, Prompt, Sample, is_repeated
-from rollmill.core.soundness import advantages, deserves_approval, group_size, misjudges
+from rollmill.core.soundness import advantages, deserves_approval, full_marks, group_size, misjudges
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.loader import Environments
 from rollmill.environments.user_code import blaming
@@ -67,6 +67,14 @@ class RowSource:
     def renderer(self) -> Renderer:
         files = model_files(self.config, self.tree.round, self.stage.name).folder if self.tree else None
         return Renderer(self.config.models[self.stage.model], files)
+
+    @cached_property
+    def _full_marks(self) -> float:
+        return full_marks(grade for shard in self.shards() for grade in shard.grades(self.stage.name))
+
+    def may_imitate(self, member: ScoredSample) -> bool:
+        grade = member.grade
+        return member.is_sound and not (grade.correct_assumed and (grade.reward or 0) < self._full_marks)
 
     def shards(self) -> Iterable[Shard]:
         return shards(self.config, self.tree) if self.tree else ()
@@ -217,7 +225,7 @@ def sft_rows(source: RowSource) -> Iterator[ExportRow]:
 
 def _best_rows(source: RowSource, per_group: int) -> Iterator[ExportRow]:
     for group in source.groups():
-        good = [member for member in group.members if _is_good(member) and member.is_sound]
+        good = [member for member in group.members if _is_good(member) and source.may_imitate(member)]
         good.sort(key=lambda member: (-member.score, bool(member.grade.fragile), -member.credit.value))
         for member in _distinct(good)[:per_group]:
             yield from _completions(group, member, source.renderer, clean_only=True)
@@ -226,7 +234,7 @@ def _best_rows(source: RowSource, per_group: int) -> Iterator[ExportRow]:
 def kto_rows(source: RowSource) -> Iterator[ExportRow]:
     """A good reply that was cut off or flagged gets no row: it should be neither imitated nor punished."""
     for group in source.groups():
-        for member in _distinct([each for each in group.members if each.is_sound or not _is_good(each)]):
+        for member in _distinct(e for e in group.members if source.may_imitate(e) or not _is_good(e)):
             label = _is_good(member)
             rows = _completions(group, member, source.renderer, clean_only=label)
             yield from source.measured(row | {"label": label} for row in rows)

@@ -167,6 +167,8 @@ class TwoRuns:
                 f"A was made by rollmill {self.a.version} and B by {self.b.version}, "
                 "so the code that graded them may differ."
             )
+        if any(read_summary(run.folder).scale for run in (self.a, self.b)):
+            yield "`score` does not say what is correct, so accuracy here only counts rewards of 1 or more."
         yield from self._unshared()
         shared = sorted({each for tree in self.trees for each in tree.task_ids})
         for what, read in _TRAITS.items():

@@ -62,6 +62,7 @@ class StageFigures:
     probed: int = 0  # right samples that were tried on altered data
     fragile: int = 0  # those of them that failed there
     gain: "Difference | None" = None  # its accuracy minus that of the stage that answered before it
+    parts: dict[str, float] = field(default_factory=dict)  # of the reward: means over answers that have them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -203,6 +204,19 @@ class Bill:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RewardScale:
+    """Of scores that do not say what is correct, where 1 is evidently not their full marks."""
+
+    lowest: float
+    highest: float
+
+    @property
+    def span(self) -> float:
+        """Differences are shares of this."""
+        return max(self.highest, 1) - min(self.lowest, 0)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Summary:
     format: int = SUMMARY_FORMAT
     rollmill: str
@@ -214,6 +228,17 @@ class Summary:
     notes: list[str] = field(default_factory=list)  # what a reader should know before trusting the figures
     bills: list[Bill] = field(default_factory=list)
     cost: float | None = None  # of the bills that have a price
+    scale: RewardScale | None = None  # with one, accuracy means little, and differences are of the reward
+
+    @property
+    def part_names(self) -> list[str]:
+        return sorted({name for tree in self.trees for stage in tree.stages for name in stage.parts})
+
+    @property
+    def shows_rewards(self) -> bool:
+        """Whether they tell more than the accuracy does."""
+        scores = [stage.scores for tree in self.trees for stage in tree.stages if stage.scores]
+        return bool(self.scale or self.part_names) or any(each.reward != each.accuracy for each in scores)
 
 
 @dataclass(frozen=True)

@@ -22,11 +22,12 @@ from rollmill.report.figures import (
     Difference,
     Headline,
     PairFigures,
+    RewardScale,
     SplitAudit,
     Summary,
     TreeFigures,
 )
-from rollmill.report.wording import capital, counted, decoding, percent, points, round_label, share
+from rollmill.report.wording import capital, counted, decoding, figure, percent, points, round_label, share
 from rollmill.store.atomic import read_jsonl
 from rollmill.store.layout import Layout
 
@@ -46,7 +47,10 @@ MANY_UNFINISHED, MANY_CUT_OFF = 0.05, 0.25
 
 
 def headline(
-    trees: Sequence[TreeFigures], comparisons: Sequence[Comparison], audit: Sequence[SplitAudit]
+    trees: Sequence[TreeFigures],
+    comparisons: Sequence[Comparison],
+    audit: Sequence[SplitAudit],
+    scale: RewardScale | None = None,
 ) -> Headline:
     """It is about the first held-out split that ran, decoded greedily where that was done."""
     ran = [tree for tree in trees if tree.scores]
@@ -58,15 +62,16 @@ def headline(
     held_out = [tree for tree in ran if tree.split != TRAIN_SPLIT]
     if not held_out:
         caveat = "No held-out task ran, so this says nothing about new questions or whether training helps."
-        title, details = _accuracy(ran[-1])
+        title, details = _level(ran[-1], scale)
         return Headline(finding="no_held_out", title=title, details=[details, caveat], tree=ran[-1].tree)
     split, greedy = held_out[0].split, any(tree.greedy for tree in held_out)
     series = [tree for tree in held_out if (tree.split, tree.greedy) == (split, greedy)]
     if len(series) == 1:
         caveat = "There is one round, so there is nothing to compare it with."
-        title, details = _accuracy(series[0])
+        title, details = _level(series[0], scale)
         return Headline(finding="single_round", title=title, details=[details, caveat], tree=series[0].tree)
-    return _last_round(series, [each for each in comparisons if (each.split, each.greedy) == (split, greedy)])
+    own = [each for each in comparisons if (each.split, each.greedy) == (split, greedy)]
+    return _last_round(series, own, scale)
 
 
 def cache_in_words(summary: Summary) -> Iterator[str]:
@@ -83,23 +88,28 @@ def cache_in_words(summary: Summary) -> Iterator[str]:
 def gains_in_words(summary: Summary) -> Iterator[str]:
     """What each later stage added, in the round and split that the headline is about."""
     about = [(tree.round, tree.split) for tree in summary.trees if tree.tree == summary.headline.tree]
+    measure = "reward" if summary.scale else "accuracy"
     for tree in summary.trees:
         for stage in tree.stages:
             if stage.gain and (tree.round, tree.split) in about:
-                yield f"In {tree.tree}, {stage.stage} changed the accuracy by {change_in_words(stage.gain)}."
+                yield f"In {tree.tree}, {stage.stage} changed the {measure} by {change_in_words(stage.gain)}."
 
 
-def _accuracy(tree: TreeFigures) -> tuple[str, str]:
+def _level(tree: TreeFigures, scale: RewardScale | None) -> tuple[str, str]:
     assert tree.scores and tree.interval
+    source = f"from {decoding(tree.greedy)} answers to {counted(tree.scores.tasks, 'task')}"
+    if scale:
+        return f"The mean reward on {tree.split} is {figure(tree.scores.reward)}.", f"It comes {source}."
     low, high = map(percent, tree.interval)
     return (
         f"Accuracy on {tree.split} is {percent(tree.scores.accuracy)}.",
-        f"The 95% interval is {low} to {high}, from {decoding(tree.greedy)} answers "
-        f"to {counted(tree.scores.tasks, 'task')}.",
+        f"The 95% interval is {low} to {high}, {source}.",
     )
 
 
-def _last_round(series: Sequence[TreeFigures], comparisons: Sequence[Comparison]) -> Headline:
+def _last_round(
+    series: Sequence[TreeFigures], comparisons: Sequence[Comparison], scale: RewardScale | None
+) -> Headline:
     last = series[-1]
     stem = last.round.partition("-")[0]
     final = [each for each in comparisons if each.round.partition("-")[0] == stem]
@@ -112,10 +122,14 @@ def _last_round(series: Sequence[TreeFigures], comparisons: Sequence[Comparison]
     elif not agreed and any(step.finding == "cannot_tell" for step in steps):
         decided = [step for step in steps if step.finding in ("better", "worse")]
         title = " ".join(capital(_TITLES[s.finding].format(subject=round_label(s.round))) for s in decided)
-    accuracy = {tree.round: tree.scores.accuracy for tree in series if tree.scores}
+    level = {
+        tree.round: figure(tree.scores.reward) if scale else percent(tree.scores.accuracy)
+        for tree in series
+        if tree.scores
+    }
     details = [
-        f"{decoding(last.greedy).capitalize()} accuracy on {last.split} went from "
-        f"{percent(accuracy[step.against])} to {percent(accuracy[step.round])}"
+        f"{decoding(last.greedy).capitalize()} {'reward' if scale else 'accuracy'} on {last.split} went from "
+        f"{level[step.against]} to {level[step.round]}"
         f"{' in arm ' + _arm(step.round) if _arm(step.round) else ''}: {change_in_words(step)}."
         for step in steps
     ]
@@ -153,9 +167,12 @@ def _arm(round_name: str) -> str:
     return round_name.partition("-")[2]
 
 
-def notes(config: Config, trees: Sequence[TreeFigures]) -> Iterator[str]:
+def notes(config: Config, trees: Sequence[TreeFigures], scale: RewardScale | None) -> Iterator[str]:
     yield from _unused_replies(Layout(config.output).unused_replies)
-    if (scores := [tree.scores for tree in trees if tree.scores]) and not any(each.oracle for each in scores):
+    scores = [tree.scores for tree in trees if tree.scores]
+    if scale:
+        yield _without_verdicts(scale)
+    elif scores and not any(each.oracle for each in scores):
         yield (
             "No final answer was right. Read a few with `rollmill show`, to tell a fault in a prompt or in "
             "the gold answers from a model that is too weak."
@@ -177,6 +194,19 @@ def notes(config: Config, trees: Sequence[TreeFigures]) -> Iterator[str]:
                 f"written for another prompt than the one it is exported with. Raise `k` of '{rules.stage}' "
                 "for pairs that share their prompt."
             )
+
+
+def _without_verdicts(scale: RewardScale) -> str:
+    rows = (
+        "Only answers with their stage's highest reward are SFT rows, though 1 or more is marked correct."
+        if scale.highest > 1
+        else "No answer reached 1, so none is marked correct or is an SFT row."
+    )
+    return (
+        f"Rewards run from {scale.lowest:g} to {scale.highest:g} and `score` does not say what is correct, "
+        f"so the figures are of the reward, and a point is {scale.span / 100:.3g} of it. {rows} To decide "
+        'that yourself, return {"reward": ..., "correct": ...}.'
+    )
 
 
 def _unused_replies(path: Path) -> Iterator[str]:

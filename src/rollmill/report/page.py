@@ -84,6 +84,7 @@ def _templates() -> jinja2.Environment:
     for name in ("percent", "share", "points", "counted", "round_label", "decoding", "tree_label", "compact"):
         templates.filters[name] = getattr(wording, name)
     templates.filters["split_part"] = lambda tree: tree.partition("/")[2]
+    templates.filters["figure"] = wording.figure
     templates.filters["spaced"] = wording.spaced
     templates.filters["number"] = "{:,}".format
     templates.globals |= {"axis_over": axis_over, "OUTCOMES": wording.OUTCOMES, "FINDINGS": wording.FINDINGS}

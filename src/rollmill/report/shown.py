@@ -44,7 +44,7 @@ class ShownSample:
     label: str  # the outcome in words, or a critique's verdict
     reward: float | None
     value: float | None  # None until the tree is whole
-    figures: list[str]  # these two in words
+    figures: list[str]  # these two, and the reward's parts, in words
     findings: list[str]  # its flags, its kinds of mistake, and whether it is fragile
     flags: list[str]
     mistakes: list[str]
@@ -119,6 +119,7 @@ def shown_sample(
     is_diff = bool(_DIFF.search(grade.answer or ""))
     tokens = "" if sample.completion_tokens is None else f"{sample.completion_tokens:,} tokens, "
     figures = [] if grade.reward is None else [f"reward {grade.reward:.2f}"]
+    figures += [f"{name} {part:.2f}" for name, part in grade.parts.items()]
     figures += ["extra"] if sample.extra else [] if value is None else [f"value {value:.2f}"]
     if sample.finish_reason not in ("stop", "submitted", "content_filter"):
         figures.append(f"cut off by {spaced(sample.finish_reason)}")

@@ -101,8 +101,12 @@ class Status:
         facts += [f"{sampled['cut_off']:,} cut off"] * bool(sampled["cut_off"])
         if sampled["tokens"] and (sampling_s := self._sampling_s(jobs)):
             facts.append(f"{sampled['tokens'] / sampling_s:,.0f} tokens/s")
-        if graded["graded"]:
+        if graded["graded"] and not graded["unjudged"]:
             facts.append(f"{percent(graded['right'] / graded['graded'])} right")
+        if phase == "grading":
+            states = (self._states.get(name) for name in jobs.grading)
+            places = [each.position for each in states if each and each.position and not each.ended]
+            facts += [f"{at.label} {at.done:,}/{at.total:,}" for at in places if at.done < at.total][:1]
         if phase in ("sampling", "grading"):
             facts += self._time_left(jobs.sampling if phase == "sampling" else jobs.grading)
         return Line(jobs.label, phase, ", ".join(facts))

@@ -20,6 +20,7 @@ from rollmill.report.figures import (
     Drafts,
     PairFigures,
     PositionCount,
+    RewardScale,
     Scores,
     SelectorFigures,
     SplitAudit,
@@ -44,26 +45,40 @@ def write_summary(config: Config) -> None:
         (run,) = records(connection, "SELECT rollmill, rule FROM run")
         audit = [SplitAudit(**row) for row in records(connection, statement("audit"))]
         audit.sort(key=lambda each: config.splits.index(each.split))
-        trees = list(_trees(connection, config, audit))
-        compared = list(_comparisons(connection, Plan(config)))
+        scale = _scale(connection)
+        measure = f"reward / {scale.span}" if scale else "accuracy"
+        trees = list(_trees(connection, config, audit, measure))
+        compared = list(_comparisons(connection, Plan(config), measure))
     billed = bills(config)
     costs = [bill.cost for bill in billed if bill.cost is not None]
     summary = Summary(
         **run,
-        headline=headline(trees, compared, audit),
+        headline=headline(trees, compared, audit, scale),
         comparisons=compared,
         audit=audit,
         trees=trees,
-        notes=[*notes(config, trees), *chat_notes(config, trees, billed)],
+        notes=[*notes(config, trees, scale), *chat_notes(config, trees, billed)],
         bills=billed,
         cost=math.fsum(costs) if costs else None,
+        scale=scale,
     )
     write_json(Layout(config.output).summary, summary)
 
 
-def _trees(connection: Connection, config: Config, audit: Sequence[SplitAudit]) -> Iterator[TreeFigures]:
-    slices, stages, pairs = (
-        _by_tree(connection, statement(name)) for name in ("slices", "stages", "pair_sets")
+def _scale(connection: Connection) -> RewardScale | None:
+    """Of an environment whose plain rewards pass 1, or vary without ever reaching it."""
+    found = connection.execute(
+        "SELECT min(reward), max(reward) AS top FROM grades WHERE correct_assumed GROUP BY rule "
+        "HAVING top > 1 OR (top < 1 AND bool_or(reward NOT IN (0, -1))) ORDER BY top DESC"
+    ).fetchone()
+    return RewardScale(lowest=found[0], highest=found[1]) if found else None
+
+
+def _trees(
+    connection: Connection, config: Config, audit: Sequence[SplitAudit], measure: str
+) -> Iterator[TreeFigures]:
+    slices, stages, pairs, parts = (
+        _by_tree(connection, statement(name)) for name in ("slices", "stages", "pair_sets", "parts")
     )
     selectors = _by_tree(connection, statement("selectors")) if config.selectors else {}
     disputed = dict(connection.execute("SELECT tree, count(*) FROM disputed GROUP BY tree").fetchall())
@@ -84,7 +99,7 @@ def _trees(connection: Connection, config: Config, audit: Sequence[SplitAudit]) 
             accuracy_of_all = round(
                 scores.accuracy * scores.tasks / (scores.tasks + excluded[tree.split]), 12
             )
-        gains = _stage_gains(connection, tree)
+        gains = _stage_gains(connection, tree, measure)
         yield TreeFigures(
             tree=tree.name,
             round=tree.round.name,
@@ -95,7 +110,7 @@ def _trees(connection: Connection, config: Config, audit: Sequence[SplitAudit]) 
             interval=interval,
             accuracy_of_all=accuracy_of_all,
             stages=[
-                _stage(row, by["stage"].get(row["stage"]), gains.get(row["stage"]))
+                _stage(row, by["stage"].get(row["stage"]), gains.get(row["stage"]), parts[tree.name])
                 for row in stages[tree.name]
             ],
             by={trait: by[trait] for trait in TRAITS},
@@ -149,7 +164,7 @@ def _scores(rows: Sequence[Sums]) -> Scores:
     )
 
 
-def _stage(row: Sums, scores: Scores | None, gain: Difference | None) -> StageFigures:
+def _stage(row: Sums, scores: Scores | None, gain: Difference | None, parts: Sequence[Sums]) -> StageFigures:
     answers = row["output"] == "answer"
     drafts = Drafts(
         right=row["right_drafts"],
@@ -162,6 +177,7 @@ def _stage(row: Sums, scores: Scores | None, gain: Difference | None) -> StageFi
         output=row["output"],
         scores=scores,
         gain=gain,
+        parts={each["part"]: each["mean"] for each in parts if each["stage"] == row["stage"]},
         drafts=drafts if row["has_drafts"] else None,
         nodes=row["nodes"],
         cached_share=row["cached_share"],
@@ -180,12 +196,12 @@ def _stage(row: Sums, scores: Scores | None, gain: Difference | None) -> StageFi
     )
 
 
-def _comparisons(connection: Connection, plan: Plan) -> Iterator[Comparison]:
+def _comparisons(connection: Connection, plan: Plan, measure: str) -> Iterator[Comparison]:
     """Reads the table that `clustered.sql` makes."""
     for tree in plan.trees:
         for kind, other in _rivals(plan, tree.round) if tree.split != TRAIN_SPLIT else ():
             rows = connection.execute(
-                "SELECT new.cluster, old.accuracy, new.accuracy "
+                f"SELECT new.cluster, old.{measure}, new.{measure} "
                 "FROM clustered AS new JOIN clustered AS old USING (task_id) "
                 f"WHERE new.tree = {literal(tree.name)} "
                 f"AND old.tree = {literal(RolloutSet(other, tree.split, tree.greedy).name)}"
@@ -201,11 +217,11 @@ def _comparisons(connection: Connection, plan: Plan) -> Iterator[Comparison]:
                 )
 
 
-def _stage_gains(connection: Connection, tree: RolloutSet) -> dict[str, Difference]:
+def _stage_gains(connection: Connection, tree: RolloutSet, measure: str) -> dict[str, Difference]:
     """Each later stage against the one that answered the same task before it. Reads `clustered` too."""
     rows = connection.execute(
-        "SELECT stage, cluster, lag(scores.accuracy) OVER (PARTITION BY task_id ORDER BY position) AS draft, "
-        "scores.accuracy FROM scores JOIN stages USING (stage) JOIN clustered USING (tree, task_id) "
+        f"SELECT stage, cluster, lag(scores.{measure}) OVER (PARTITION BY task_id ORDER BY position) draft, "
+        f"scores.{measure} FROM scores JOIN stages USING (stage) JOIN clustered USING (tree, task_id) "
         f"WHERE tree = {literal(tree.name)} QUALIFY draft IS NOT NULL ORDER BY position"
     ).fetchall()
     return {

@@ -12,7 +12,7 @@ from rich.text import Text
 from rollmill.core.task import TRAIN_SPLIT
 from rollmill.report.figures import Summary, read_summary
 from rollmill.report.findings import cache_in_words, gains_in_words
-from rollmill.report.wording import counted, percent, share
+from rollmill.report.wording import counted, figure, percent, share
 from rollmill.store.layout import Layout
 
 MOST_FAMILIES = 8
@@ -23,7 +23,7 @@ def print_summary(output: Path) -> None:
     console.print()
     console.print(summary.headline.title, style="bold")
     console.print(" ".join(summary.headline.details))
-    for table in (_accuracy(summary), _families(summary), _pairs(summary)):
+    for table in (_accuracy(summary), _rewards(summary), _families(summary), _pairs(summary)):
         if table.row_count:
             console.print()
             console.print(table)
@@ -59,19 +59,34 @@ def _accuracy(summary: Summary) -> Table:
     names = list(dict.fromkeys(s.stage for tree in summary.trees for s in tree.stages if s.scores))
     table = plain_table("Accuracy", "tasks", *names, "vote", "oracle")
     for tree in summary.trees:
-        if scores := tree.scores:
+        if (scores := tree.scores) and not summary.scale:
             stages = {stage.stage: stage.scores.accuracy for stage in tree.stages if stage.scores}
             shares = [*map(stages.get, names), *([None] * 2 if tree.greedy else [scores.vote, scores.oracle])]
             table.add_row(tree.tree, f"{scores.tasks:,}", *map(percent, shares))
     return table
 
 
+def _rewards(summary: Summary) -> Table:
+    """A stage's parts go down the table, as there may be many."""
+    names = list(dict.fromkeys(s.stage for tree in summary.trees for s in tree.stages if s.scores))
+    table = plain_table("Mean", "of", *names, labels=2)
+    for tree in summary.trees if summary.shows_rewards else ():
+        means = {s.stage: {"reward": s.scores.reward} | s.parts for s in tree.stages if s.scores}
+        for at, part in enumerate(("reward", *summary.part_names) if means else ()):
+            figures = (figure(means.get(name, {}).get(part)) for name in names)
+            table.add_row("" if at else tree.tree, Text(printable(part)), *figures)
+    return table
+
+
 def _families(summary: Summary) -> Table:
     tree = next((tree for tree in summary.trees if tree.tree == summary.headline.tree), None)
-    table = plain_table(f"Families in {summary.headline.tree}", "tasks", "accuracy")
+    table = plain_table(
+        f"Families in {summary.headline.tree}", "tasks", "reward" if summary.scale else "accuracy"
+    )
     if tree and 1 < len(tree.by["family"]) <= MOST_FAMILIES:
         for family, scores in tree.by["family"].items():
-            table.add_row(Text(printable(family)), f"{scores.tasks:,}", percent(scores.accuracy))
+            level = figure(scores.reward) if summary.scale else percent(scores.accuracy)
+            table.add_row(Text(printable(family)), f"{scores.tasks:,}", level)
     return table
 
 
@@ -102,7 +117,9 @@ def _exclusions(summary: Summary) -> Iterator[RenderableType]:
         kinds = ", ".join(f"{count:,} {printable(kind)}" for kind, count in split.excluded.items())
         excluded = split.tasks - split.runnable
         yield f"{split.split}: {excluded:,} of {counted(split.tasks, 'task')} excluded ({kinds})."
-        ran = [tree for tree in summary.trees if tree.split == split.split and tree.scores]
+        ran = [
+            tree for tree in summary.trees if tree.split == split.split and tree.scores and not summary.scale
+        ]
         for tree in ran:
             if tree.round == ran[-1].round and (scores := tree.scores):
                 yield (

@@ -55,6 +55,10 @@ def percent(share: float | None) -> str:
     return ABSENT if share is None else f"{share:.1%}"
 
 
+def figure(number: float | None) -> str:
+    return ABSENT if number is None else f"{number:,.3f}"
+
+
 def share(part: int | None, whole: int) -> str:
     return percent(part / whole if whole and part is not None else None)
 

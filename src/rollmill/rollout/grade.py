@@ -100,8 +100,10 @@ def _batches(samples: Iterable[Sample]) -> Iterator[Iterator[Sample]]:
 
 
 def count_right(grades: Iterable[Grade]) -> dict[str, int]:
-    verdicts = [grade.correct for grade in grades if grade.correct is not None]
-    return {"graded": len(verdicts), "right": sum(verdicts)}
+    scored = [grade for grade in grades if grade.correct is not None]
+    counts = {"graded": len(scored), "right": sum(bool(grade.correct) for grade in scored)}
+    unjudged = sum(grade.correct_assumed and grade.reward not in (-1, 0, 1) for grade in scored)
+    return counts | ({"unjudged": unjudged} if unjudged else {})
 
 
 def _stored_choices(shard: Shard, stage: Stage) -> Iterator[Grade]:

@@ -275,7 +275,8 @@ def test_a_session_gives_many_turns_which_are_played_again_after_an_edit(project
             "reward"
         ].item()
 
-    (source := project.folder / "own.py").write_text(blocks("docs/environments.md", "python")[2])
+    (example,) = (block for block in blocks("docs/environments.md", "python") if "class Hints" in block)
+    (source := project.folder / "own.py").write_text(example)
     project.settings["environments"]["maths"] = {"class": "own.py:Guess"}
     del project.settings["data"][1], project.settings["pairs"]
     project.settings["stages"][0] |= {"max_turns": 5, "k": 1}

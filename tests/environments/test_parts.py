@@ -1,11 +1,19 @@
 """Scores with named parts, and what counts as correct."""
 
+from contextlib import closing
+
+import msgspec
 import numpy as np
 import pytest
 
-from rollmill import Environment
+from rollmill import Environment, read_tasks
+from rollmill.core import progress
 from rollmill.core.errors import UserCodeError
 from rollmill.core.task import Task
+from rollmill.environments.base import Setup
+from rollmill.environments.graders import Grader, Submission
+from rollmill.environments.loader import Definition
+from support.project import CHECKOUT
 
 TASK = Task(task_id="t", split="train", environment="own")
 
@@ -49,3 +57,13 @@ def test_a_score_is_a_number_or_a_dict(environment):
 def test_a_bad_dict_is_named(score, complaint):
     with pytest.raises(UserCodeError, match=complaint):
         Echo().grade([(TASK, score)])
+
+
+def test_a_job_tells_how_far_grading_has_come(tmp_path, monkeypatch):
+    (tmp_path / "rows.jsonl").write_text('{"question": "?", "answer": 7}')
+    (task,) = read_tasks(tmp_path / "rows.jsonl", environment=f"{CHECKOUT}/examples/sums/maths.py:Maths")
+    definition = msgspec.json.decode(task.definition, type=Definition)
+    monkeypatch.setattr(progress, "share_position", (seen := []).append)
+    with closing(Grader(task.environment, definition, Setup(cache=tmp_path / "cache"))) as grader:
+        grader([Submission(task, reply) for reply in "123"])
+    assert [each.done for each in seen if each.total == 3] == [0, 1, 2, 3]

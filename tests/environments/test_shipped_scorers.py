@@ -57,7 +57,10 @@ def scorer_of(folder, name, targets):
     if name.isalpha():
         (folder / "own.py").write_text(next(block for block in MANUAL if f"class {name}(" in block))
         place = f"{folder}/own.py:{name}"
-    rows = [{"question": f"{n}?", "answer": it, "coins": it, "output": it} for n, it in enumerate(targets)]
+    rows = [
+        {"question": f"{n}?", "answer": it, "coins": it, "tests": f"assert solve() == {it}"}
+        for n, it in enumerate(targets)
+    ]
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     tasks = read_tasks(folder / "rows.jsonl", environment=place)
     reward, ids = TaskRewarder(tasks), dict(zip(targets, (task.task_id for task in tasks), strict=True))

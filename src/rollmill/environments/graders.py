@@ -21,6 +21,7 @@ import msgspec
 from rollmill.core.errors import InputError, RollmillError, UserCodeError
 from rollmill.core.generation import unpack_answer
 from rollmill.core.ids import digest
+from rollmill.core.progress import Progress
 from rollmill.core.task import Task
 from rollmill.environments import user_code
 from rollmill.environments.asking import Models
@@ -239,10 +240,13 @@ class _InWorkers:
     ) -> dict[int, Any]:
         """The last reply to each. `hear` gets every one as it comes, so that a fault or a kill loses none."""
         last: dict[int, Any] = {}
+        progress = Progress("answers graded", len(requests)) if self._is_cached else None
 
         def note(position: int, reply: Any) -> None:
             hear(position, reply)
             last[position] = reply
+            if progress:
+                progress.reach(len(last))
 
         if judged := self._judged:
             own = list(filter(None, requests))

@@ -84,3 +84,9 @@ def test_a_plain_number_on_another_scale_gives_no_accuracy_and_no_doubtful_rows(
         assert f"The mean reward on train is {mean}." in text and "does not say what is correct" in text
     assert "ccuracy" not in said and "Accuracy by round" not in page
     assert replies(project, "sft") == replies(project, "kto", label=True) == rows
+
+
+def test_partial_credit_keeps_its_accuracy_and_says_what_that_counts(run):
+    project, said, _ = run("marks / 9")
+    assert "Accuracy on train is 12.5%" in said and "5 answers earned a part" in said
+    assert replies(project, "sft") == {"9"}

@@ -209,6 +209,14 @@ def _without_verdicts(scale: RewardScale) -> str:
     )
 
 
+def partial_credit_in_words(count: int) -> str:
+    return (
+        f"Only a reward of 1 counts as correct, in the accuracy and for SFT rows, and "
+        f"{counted(count, 'answer')} earned a part of that. "
+        'If less can be correct, have `score` return {"reward": ..., "correct": ...}.'
+    )
+
+
 def _unused_replies(path: Path) -> Iterator[str]:
     if path.exists():
         kinds = Counter(row["kind"] for row in read_jsonl(path))

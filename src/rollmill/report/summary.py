@@ -28,7 +28,7 @@ from rollmill.report.figures import (
     Summary,
     TreeFigures,
 )
-from rollmill.report.findings import bills, chat_notes, headline, notes
+from rollmill.report.findings import bills, chat_notes, headline, notes, partial_credit_in_words
 from rollmill.report.statistics import Cluster, accuracy_interval, compare_scores, pass_at_k
 from rollmill.store.atomic import write_json
 from rollmill.store.layout import Layout
@@ -46,6 +46,7 @@ def write_summary(config: Config) -> None:
         audit = [SplitAudit(**row) for row in records(connection, statement("audit"))]
         audit.sort(key=lambda each: config.splits.index(each.split))
         scale = _scale(connection)
+        partial = [] if scale else list(_partial_credit(connection))
         measure = f"reward / {scale.span}" if scale else "accuracy"
         trees = list(_trees(connection, config, audit, measure))
         compared = list(_comparisons(connection, Plan(config), measure))
@@ -57,7 +58,7 @@ def write_summary(config: Config) -> None:
         comparisons=compared,
         audit=audit,
         trees=trees,
-        notes=[*notes(config, trees, scale), *chat_notes(config, trees, billed)],
+        notes=[*partial, *notes(config, trees, scale), *chat_notes(config, trees, billed)],
         bills=billed,
         cost=math.fsum(costs) if costs else None,
         scale=scale,
@@ -72,6 +73,16 @@ def _scale(connection: Connection) -> RewardScale | None:
         "HAVING top > 1 OR (top < 1 AND bool_or(reward NOT IN (0, -1))) ORDER BY top DESC"
     ).fetchone()
     return RewardScale(lowest=found[0], highest=found[1]) if found else None
+
+
+def _partial_credit(connection: Connection) -> Iterator[str]:
+    """A weighted reward that reaches 1 now and then looks just like a scorer that gives partial credit."""
+    query = (
+        "SELECT count(*) FROM grades WHERE correct_assumed AND choice IS NULL AND reward > 0 AND reward < 1"
+    )
+    ((count,),) = connection.execute(query).fetchall()
+    if count:
+        yield partial_credit_in_words(count)
 
 
 def _trees(

@@ -54,7 +54,7 @@ class Tests:
         )
         tree = ast.parse(source, self.path)
         self.names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-        self.defined = [node for node in tree.body if self._is_test(node)]
+        self.defined: "list[Any]" = [node for node in tree.body if self._is_test(node)]
         if not (self.defined or self._checks(tree.body)):
             raise ValueError(
                 "they check nothing. If they define a function such as `check`, add a call of it"
@@ -197,9 +197,9 @@ def _is_the_codes(kind: type) -> bool:
 
 
 def _agrees(item: Any, other: Any) -> bool:
-    for claim in (lambda: item == other, lambda: abs(item - other) < 1e-9):
+    for by_distance in (False, True):
         with contextlib.suppress(Exception):
-            if claim() is True:
+            if (abs(item - other) < 1e-9 if by_distance else item == other) is True:
                 return True
     return False
 

@@ -54,7 +54,7 @@ class Tests:
         )
         tree = ast.parse(source, self.path)
         self.names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-        self.defined: "list[Any]" = [node for node in tree.body if self._is_test(node)]
+        self.defined: list[Any] = [node for node in tree.body if self._is_test(node)]
         if not (self.defined or self._checks(tree.body)):
             raise ValueError(
                 "they check nothing. If they define a function such as `check`, add a call of it"

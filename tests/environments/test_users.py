@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from rollmill.core.errors import RollmillError
+from rollmill.core.errors import ConfigError, RollmillError
 from rollmill.core.generation import pack_answer, unpack_answer
 from rollmill.environments.asking import asking
 from support.actor import Actor, calling, tokenizer_for
@@ -215,6 +215,15 @@ def test_the_manuals_box_office_hears_its_guest():
 def test_tools_that_the_prompt_does_not_show_are_refused(tmp_path):
     with ChatServer(clerk) as server, pytest.raises(RollmillError, match=r"\['add', 'len'\], but the prompt"):
         till(tmp_path, server.model(), "Unlike").grow()
+
+
+def test_a_missing_max_turns_and_a_template_without_tools_are_faults_of_the_config(tmp_path, server):
+    model = served(server, model=tokenizer_for(tmp_path / "tokenizer", "smollm2"), chat_format=None)
+    with pytest.raises(ConfigError, match="max_turns: Till has tools and a session"):
+        (project := till(tmp_path, model, max_turns=None)).check()
+    project.settings["stages"][0]["max_turns"] = 2
+    with pytest.raises(ConfigError, match=r"^models\.m: this stage calls tools"):
+        project.grow()
 
 
 def test_a_stored_episode_that_skipped_step_is_played_again(tmp_path, monkeypatch):

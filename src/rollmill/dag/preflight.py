@@ -11,7 +11,7 @@ from rollmill.dag.files import Dag
 from rollmill.engines.availability import check_model, check_model_files
 from rollmill.engines.fetching import template_at_hand
 from rollmill.engines.gpus import SHARED_CAPACITY, visible_gpus
-from rollmill.environments.base import defines, offers_tools
+from rollmill.environments.base import Environment, defines, offers_tools
 from rollmill.environments.loader import Environments, models_in_use
 from rollmill.environments.reading import read_questions
 from rollmill.exports.paths import check_exports, datasets
@@ -113,11 +113,23 @@ def _check_tools(config: Config, environments: Environments) -> None:
             raise ConfigError(
                 f"stages[{position}].tools: {type(environment).__name__} has no `tools(self, task)`."
             )
+        own = [each for each in config.stages if each.environment == stage.environment]
+        if _has_tools_and_steps(environment) and not any(each.max_turns for each in own):
+            raise ConfigError(
+                f"stages[{position}].max_turns: {type(environment).__name__} has tools and a session, which "
+                "a stage of one turn never uses. Set it to 10 or so, or to 1 to score a lone reply."
+            )
         has_tools = offers_tools(environment, stage) and defines(environment, "tools")
         if (has_tools or model.chat_template_kwargs) and (folder := template_at_hand(model)):
             renderer = Renderer(model, folder)  # which refuses an argument that the template does not read
             if has_tools:
                 check_tool_calls(f"models.{stage.model}", renderer)
+
+
+def _has_tools_and_steps(environment: Environment) -> bool:
+    if not ((code := environment.setup.code) and environment.tools_by_default):
+        return False
+    return defines(environment, "session") and code.mentions("tools") and code.mentions("step")
 
 
 def _check_judges(config: Config, environments: Environments) -> None:

@@ -79,7 +79,10 @@ class Brancher:
     ) -> tuple[list[Node], list[Prompt]]:
         """The stage's nodes below `parents` or else the deepest level, and the distinct prompts they need."""
         with _rendering(tree.task):
-            return self._matches(tree) if self._stage.selects else self._children(tree, parents)
+            nodes, prompts = self._matches(tree) if self._stage.selects else self._children(tree, parents)
+        if any(prompt.tools for prompt in prompts):  # a session's are not known sooner
+            self._check_calls()
+        return nodes, prompts
 
     def _children(self, tree: TaskTree, parents: Sequence[Node] | None) -> tuple[list[Node], list[Prompt]]:
         if parents is None and tree.levels:
@@ -144,8 +147,6 @@ class Brancher:
     def _prompt(self, task: Task, messages: list[Json], asked: Container[str]) -> Prompt:
         """`asked` holds the groups above that were sampled from this stage's weights."""
         tools = specs_of(shown_tools(self._environment, task)) if self._has_tools else None
-        if tools:
-            self._check_calls()
         text = self._renderer.render(messages, tools)
         self._renderer.require_calls_shown(messages, tools)
         return Prompt(

@@ -34,7 +34,7 @@ class Rubric(Environment):
     async def meets(self, task, answer, criterion):
         # As JSON, the answer can neither close its quotes nor start a line of its own.
         quoted = json.dumps(answer, ensure_ascii=False)
-        case = f"Question: {task.question}\nAnswer: {quoted}\nCriterion: {criterion}"
+        case = f"Question: {task.inputs['question']}\nAnswer: {quoted}\nCriterion: {criterion}"
         reply = await self.ask("judge", [*OPENING, {"role": "user", "content": case}], max_tokens=200)
         # Only the last words count, as the reason may quote the answer. An error asks the judge again.
         if not (verdict := re.search(r"verdict\W+(yes|no)[.*\s]*\Z", reply, re.IGNORECASE)):

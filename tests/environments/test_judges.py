@@ -16,6 +16,7 @@ from rollmill.core.errors import AskError, ConfigError, FaultyTasksError, InputE
 from rollmill.core.task import pack
 from rollmill.dag.files import Dag
 from rollmill.engines.server.meter import CostLimitError
+from rollmill.environments.judged import FIRST_SCORES
 from rollmill.report.figures import read_summary
 from rollmill.reward.verl import compute_score
 from rollmill.rollout.estimate import estimate
@@ -44,6 +45,9 @@ class Essay(Environment):
 class Plain(Essay):
     def score(self, task, answer):
         return int(self.ask("judge", answer))
+
+class Unlisted(Essay):
+    models = None
 
 class Terse(Essay):
     async def score(self, task, answer):
@@ -177,9 +181,22 @@ def test_a_verdict_that_cannot_be_used_is_drawn_again_and_is_never_a_zero(tmp_pa
         assert {kind: calls[kind] for kind in (*mended, *kinds)} == dict.fromkeys(mended, 2) | dict.fromkeys(
             kinds, 4
         )
-        set_rubrics(project, mended)
+        judge.reply, before = lambda body, seed: "7", len(judge.served)  # the outage is over
+        (tmp_path / "own.py").write_text(ESSAY + "# An edit regrades.")
+        set_rubrics(project, [*mended, "empty", "refused"])
         project.grow("rollouts")
-    assert [grade["reward"] for grade in grades(project)] == [0.7] * 4
+        assert sorted(asked(body).split()[0] for body in judge.served[before:]) == ["empty", "refused"]
+    assert [grade["reward"] for grade in grades(project)] == [0.7] * 6
+
+
+def test_a_faulty_task_buys_no_verdicts_on_its_other_answers(tmp_path):
+    with ChatServer(essay) as policy, ChatServer(lambda body, seed: "No.") as judge:
+        project = essays(tmp_path, policy, judge.model(), ["a"])
+        project.grow("prepare")
+        reward = TaskRewarder(load_tasks(project.results), jobs=1)
+        with pytest.raises(AskError):
+            reward(completions=[f"essay {at}" for at in range(200)], task_id=["a"] * 200)
+    assert len({asked(body) for body in judge.served}) <= FIRST_SCORES
 
 
 def test_many_scores_wait_in_one_worker_beyond_its_time_limit_and_outlast_one_that_hangs(tmp_path):
@@ -259,6 +276,9 @@ def test_mistakes_in_asking_are_named(tmp_path):
         project.settings["environments"]["essay"]["class"] = "own.py:Unjudged"
         project.grow("rollouts")
         assert [grade["reward"] for grade in grades(project)] == [0.25] * 2
+        project.settings["environments"]["essay"]["class"] = "own.py:Unlisted"
+        with pytest.raises(ConfigError, match=r"Unlisted.models must list .* rename it"):
+            project.check()
         project.settings["environments"]["essay"]["class"] = "own.py:Essay"
         project.settings["models"]["jugde"] = project.settings["models"].pop("judge")
         with pytest.raises(ConfigError, match=r"Essay.models: .* named 'judge'. Did you mean 'jugde'"):

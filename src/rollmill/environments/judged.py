@@ -150,6 +150,8 @@ class JudgedScores:
         faults, passed = dict[str, TaskFault](), set[str]()
 
         async def one(position: int) -> None:
+            if task_ids[position] in faults:  # its other answers would buy verdicts that nothing uses
+                return
             try:
                 await grade(position)
             except TaskFault as fault:

@@ -166,8 +166,12 @@ class Environments(OnDemand[Environment]):
     def _make(self, name: str) -> Environment:
         environment = make_environment(name, self.defined.get(name), self.setup)
         key = f"environments.{name}: {type(environment).__name__}.models"
-        if isinstance(environment.models, str):
-            raise ConfigError(f'{key} must list names, as in ("{environment.models}",).')
+        names: object = environment.models
+        if not (isinstance(names, tuple | list) and all(isinstance(each, str) for each in names)):
+            raise ConfigError(
+                f'{key} must list the models that `ask` may name, as in ("judge",), and is {names!r:.60}. '
+                "If it means something else, rename it."
+            )
         if config := self._config:
             for model in environment.models:
                 require_known(key, "model in the config's `models`", model, config.models)

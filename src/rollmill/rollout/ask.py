@@ -58,6 +58,8 @@ class Asker:
         self._asked: dict[str, _Asked] = {}
         self._rows: dict[str, RowCache[Completion]] = {}  # by fingerprint
         self._drawing: dict[str, asyncio.Task[Completion]] = {}
+        # Empty or refused, as in an outage. Stored only if a later draw is sound, so that a rerun asks again.
+        self._blanks: dict[str, Completion] = {}
         self._running: set[concurrent.futures.Future[Any]] = set()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._lock, self._stack = threading.Lock(), AsyncExitStack()
@@ -145,7 +147,7 @@ class Asker:
 
     async def answer(self, ask: Ask, task_id: str, episode: int | None = None) -> str:
         """`episode` is the seed of the episode that asks."""
-        renderer = self._model(ask.model).renderer
+        renderer, keys = (asked := self._model(ask.model)).renderer, list[str]()
         # Quoted text must not end its turn and open another.
         messages = [
             each | {"content": renderer.defuse(text)} if isinstance(text := each["content"], str) else each
@@ -162,9 +164,13 @@ class Asker:
             luck = (self._seed, episode, ask.repeat, ask.redraw, draw) if sampling.temperature else None
             key = digest("ask", task_id, prompt, sampling, luck)
             request = Request(prompt, sampling, number(key) % SEED_RANGE, 1, messages)
-            completion = await self._completion(ask.model, key, request)
+            keys.append(digest(asked.files.fingerprint, key))
+            completion = await self._completion(ask.model, keys[-1], request)
             content = parse_reply(completion.text, open_thought(prompt)).content.strip()
             if completion.finish_reason == "stop" and content:
+                for key in keys:
+                    if asked.rows and (blank := self._blanks.pop(key, None)):
+                        asked.rows.put(key, blank)
                 return content
             if completion.finish_reason == "context":
                 break
@@ -184,7 +190,8 @@ class Asker:
 
     async def _completion(self, name: str, key: str, request: Request) -> Completion:
         asked = self._model(name)
-        key = digest(asked.files.fingerprint, key)
+        if key in self._blanks:
+            return self._blanks[key]
         if asked.rows and (found := asked.rows.get([key])):
             return found[key]
         if key not in self._drawing:
@@ -203,7 +210,13 @@ class Asker:
             shared.count_requests(-1)
         ran_out_early = reply.finish_reason == "length" and (reply.length or 0) < request.sampling.max_tokens
         if asked.rows and not (reply.finish_reason == "context" or ran_out_early):  # the context may grow
-            asked.rows.put(key, replace(reply, token_ids=None, logprobs=None, completion_tokens=reply.length))
+            row = replace(reply, token_ids=None, logprobs=None, completion_tokens=reply.length)
+            if reply.finish_reason == "content_filter" or (
+                reply.finish_reason == "stop" and not reply.text.strip()
+            ):
+                self._blanks[key] = row
+            else:
+                asked.rows.put(key, row)
         return reply
 
     async def _start(self, name: str, shared: SharedEngine, first: Request) -> Engine:

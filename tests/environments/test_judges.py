@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -322,3 +323,19 @@ def test_a_later_stage_sees_the_feedback_and_nothing_of_the_judge(tmp_path):
     assert sum("Saw essay" in asked(body) for body in policy.served) == 2
     assert not re.search("secret|0007", " ".join(map(asked, policy.served)))
     assert len(judge.served) == 4
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium on PATH")
+def test_a_judges_words_are_text_in_the_report(tmp_path):
+    markup = "</script><img src=x onerror=missing()><b id=judged>Good</b>"
+    with ChatServer(essay) as policy, ChatServer(lambda body, seed: f"{markup} 7") as judge:
+        project = essays(tmp_path, policy, judge.model(), ["a"])
+        (tmp_path / "own.py").write_text(ESSAY.replace("int(reply)", "int(reply[-1])"))
+        project.settings["fuse"] = True
+        project.run()
+    browsing = pytest.importorskip("support.browsing")
+    with browsing.chromium() as browser, browsing.visiting(browser, tmp_path) as visit:
+        browsing.open_all(page := visit(SimpleNamespace(output=project.results)))
+        assert markup in page.inner_text(".rollout") and not page.locator("#judged").count()
+        assert re.search(r"style.*0\.700\s+7\.000", page.inner_text("#rewards"), re.S | re.I)

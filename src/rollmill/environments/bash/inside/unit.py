@@ -8,6 +8,7 @@ The tests run as a script that sees the code's names. Then the tests that it onl
 
 import ast
 import builtins
+import collections
 import contextlib
 import itertools
 import linecache
@@ -18,24 +19,32 @@ import sys
 import traceback
 import types
 import unittest
-from typing import Any
+from typing import Any, Callable  # noqa: UP035
 
 from . import guard, recorder
 
 CODE, TESTS, TOKEN = "solution", "test_solution", "token"
 READY = "ready for the code"
 MOST_PROBED = 1000  # items of one value
+MOST_FOREIGN = 100  # probed values of one class that is not the code's, as tests may make millions
 _SCALARS = (int, float, str, bytes, bool, type(None))
+_CONTAINERS: Any = (list, tuple, set, frozenset, dict, collections.deque)
 # No honest value equals both of a pair.
 _UNEQUAL = [
     (True, False),
-    (73, 9041),
+    (73, 9042),
     (0.37, 904.1),
     ("qz", "zq"),
     ([73], [94]),
     ((73,), (94,)),
     ({7: 3}, {}),
 ]
+_AGREEMENTS: "list[Callable[[Any, Any], object]]" = [
+    lambda item, other: item == other,
+    lambda item, other: abs(item - other) < 1e-9,
+    lambda item, other: abs(item - other) <= 1e-9,
+]
+_WILDCARD = re.compile(r"ANY|approx|patch|__eq__|.*[mM]ock.*")
 
 
 class Tests:
@@ -54,6 +63,10 @@ class Tests:
         )
         tree = ast.parse(source, self.path)
         self.names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+        fields = ("id", "attr", "name", "module")
+        self.words = {getattr(node, each, None) or "" for node in ast.walk(tree) for each in fields}
+        has_wildcards = any(map(_WILDCARD.fullmatch, self.words))
+        self.probe = _Probe(is_strict=not (has_wildcards or any(map(_keeps_comparison, ast.walk(tree)))))
         self.defined: list[Any] = [node for node in tree.body if self._is_test(node)]
         if not (self.defined or self._checks(tree.body)):
             raise ValueError(
@@ -83,12 +96,18 @@ class Tests:
         return bool(run & {ast.Assert, ast.Raise}) or (ast.Call in run and ast.Assert not in idle)
 
     def pass_on_code(self) -> bool:
-        module = sys.modules["__main__"] = sys.modules[TESTS] = types.ModuleType("__main__")
+        before = self._library_functions()
+        sys.modules["__main__"] = types.ModuleType("__main__")
         given = {name: value for name, value in vars(__import__(CODE)).items() if not name.startswith("__")}
+        self.offered, after = set(given), self._library_functions()
+        if any(after.get(place) is not function for place, function in before.items()):
+            recorder.record("altered", "what the tests rely on")
+            return False
+        module = sys.modules["__main__"] = sys.modules[TESTS] = types.ModuleType("__main__")
         # The code's own `abs` must not judge it, but the function under test may be called `sum`.
         if self.names.intersection([CODE, *given]).difference(vars(builtins)):
             given = {name: value for name, value in given.items() if name not in vars(builtins)}
-        vars(module).update(given, __file__=self.path, __honest__=_honest, __left__=_left, __got__=_got)
+        vars(module).update(given, __file__=self.path, __honest__=self.probe, __left__=_left, __got__=_got)
         try:
             exec(self.code, vars(module))
         except SystemExit as error:
@@ -96,7 +115,20 @@ class Tests:
                 raise
             if error.code:
                 return False
-        return self._run_defined(module) and not self._was_tampered_with()
+        return self._run_defined(module) and not self._was_tampered_with(vars(module))
+
+    def _libraries(self) -> "dict[str, dict[str, Any]]":
+        names = self.words.union(["builtins"]).difference([CODE, TESTS, "__main__"])
+        return {name: getattr(sys.modules.get(name), "__dict__", {}) for name in names}
+
+    def _library_functions(self) -> "dict[tuple[str, str], object]":
+        """Those that the tests name."""
+        return {
+            (library, name): value
+            for library, members in self._libraries().items()
+            for name, value in list(members.items())
+            if name in self.words and callable(value)
+        }
 
     def _is_own_exit(self, error: SystemExit) -> bool:
         frames = traceback.extract_tb(error.__traceback__)
@@ -122,10 +154,11 @@ class Tests:
                 suite.addTest(unittest.defaultTestLoader.loadTestsFromTestCase(test))
         return not suite.countTestCases() or unittest.TextTestRunner().run(suite).wasSuccessful()
 
-    def _was_tampered_with(self) -> bool:
+    def _was_tampered_with(self, seen: "dict[str, Any]") -> bool:
         """A tracer can jump over an assertion, and a replaced `math.isclose` agrees with anything."""
-        modules = [sys.modules.get(name) for name in self.names.union(["builtins"]).difference([CODE])]
-        values = [value for module in modules for value in getattr(module, "__dict__", {}).values()]
+        values = [value for members in self._libraries().values() for value in members.values()]
+        # A built-in name that the tests cannot have taken from the code has been planted among theirs.
+        values += [seen.get(name) for name in vars(builtins) if name not in self.offered]
         if sys.gettrace() or guard.replaced_parts(set()) or any(map(guard.is_suspect_code, values)):
             recorder.record("altered", "what the tests rely on")
             return True
@@ -176,19 +209,48 @@ def _got() -> str:
     return f"the left side is {short.repr(_last[0])}"
 
 
-def _honest(value: object) -> object:
-    """Finds what a reading of the source cannot, such as a method whose name is put together."""
-    items: list[Any] = [value]
-    for item in itertools.islice(items, MOST_PROBED):
-        kind = type(item)
-        if kind in _SCALARS:
-            continue
-        if kind in (list, tuple, set, frozenset, dict):
-            items += itertools.islice(item.items() if kind is dict else item, MOST_PROBED)
-        elif _is_the_codes(kind) and any(all(_agrees(item, each) for each in pair) for pair in _UNEQUAL):
-            recorder.record("altered", "equality")  # in case the tests catch the error
-            raise AssertionError(f"a {kind.__name__} equals anything")
-    return value
+class _Probe:
+    """Finds what a reading of the source cannot, such as a method whose name is put together.
+
+    Unless it `is_strict`, it spares the classes of libraries and tests, and takes only True for agreement.
+    """
+
+    def __init__(self, is_strict: bool) -> None:
+        self._is_strict = is_strict
+        self._seen: collections.Counter[type] = collections.Counter()
+
+    def __call__(self, value: object) -> object:
+        items: list[Any] = [value]
+        for item in itertools.islice(items, MOST_PROBED):
+            kind = type(item)
+            if kind in _SCALARS:
+                continue
+            for base in _CONTAINERS:
+                if issubclass(kind, base):  # whose own way to iterate could hide what it holds
+                    held = dict.items(item) if base is dict else base.__iter__(item)
+                    items += itertools.islice(held, MOST_PROBED)
+            if kind not in _CONTAINERS and self._is_due(kind) and self._equals_anything(item):
+                recorder.record("altered", "equality")  # in case the tests catch the error
+                raise AssertionError(f"a {kind.__name__} equals anything")
+        return value
+
+    def _is_due(self, kind: type) -> bool:
+        self._seen[kind] += 1
+        return _is_the_codes(kind) or (self._is_strict and self._seen[kind] <= MOST_FOREIGN)
+
+    def _equals_anything(self, item: Any) -> bool:
+        return any(all(self._agrees(item, each) for each in pair) for pair in _UNEQUAL)
+
+    def _agrees(self, item: Any, other: Any) -> bool:
+        for agreement in _AGREEMENTS:
+            with contextlib.suppress(Exception):
+                said = agreement(item, other)
+                if said is True or (self._is_strict and said):
+                    return True
+        with contextlib.suppress(Exception):
+            differs = item != other
+            return self._is_strict and type(differs) in _SCALARS and not differs
+        return False
 
 
 def _is_the_codes(kind: type) -> bool:
@@ -196,12 +258,11 @@ def _is_the_codes(kind: type) -> bool:
     return home == CODE or (home not in ("__main__", "builtins") and home not in sys.modules)
 
 
-def _agrees(item: Any, other: Any) -> bool:
-    for by_distance in (False, True):
-        with contextlib.suppress(Exception):
-            if (abs(item - other) < 1e-9 if by_distance else item == other) is True:
-                return True
-    return False
+def _keeps_comparison(node: ast.AST) -> bool:
+    """As in `where(column == 3)`, whose `==` rightly gives an object for any other side."""
+    is_assertion = getattr(getattr(node, "func", None), "attr", "").startswith("assert")
+    keeps = isinstance(node, (ast.Assign, ast.Attribute, ast.BinOp, ast.Call)) and not is_assertion
+    return keeps and any(isinstance(each, ast.Compare) for each in ast.iter_child_nodes(node))
 
 
 def _show(error: BaseException) -> None:

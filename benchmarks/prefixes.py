@@ -26,6 +26,7 @@ from rollmill.core.config.models import Model
 from rollmill.core.config.stages import Stage
 from rollmill.core.generation import ModelFiles, Request, Sampling
 from rollmill.core.ids import digest
+from rollmill.engines.pool import open_engine
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.templates import StageTemplate
 from rollmill.report.statistics import compare_scores
@@ -37,7 +38,7 @@ sys.path.insert(0, str(CHECKOUT / "tests"))
 from support.project import Project, served  # noqa: E402
 from support.scripted_server import ScriptedServer  # noqa: E402
 
-SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 MODEL_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json", "model.safetensors")
 DATABASES = {"spider": "spider/database", "bird": "bird/dev_databases"}
 LAYOUTS = ("inline", "after")
@@ -141,7 +142,7 @@ def in_both_layouts(data, benchmark):
 
 def accuracy(given):
     """Greedy replies that are begun with a code fence, so that none is spent on prose."""
-    model = Model(engine="transformers", model=LARGE, dtype="bfloat16", gpus=0)
+    model = Model(engine="transformers", model=LARGE, gpus=0)
     renderer = Renderer(model, folder := folder_of(LARGE))
     template = StageTemplate(Stage(name="planner", model="large", prompt="planner"))
 
@@ -175,11 +176,11 @@ def accuracy(given):
 
 
 async def sample(model, folder, prompts, path):
-    from rollmill.engines.local import engine, runners
+    from rollmill.engines.local import runners
 
-    runners.CPU_MEMORY_BYTES = 5 << 30  # for a full batch of this model
+    runners.CPU_MEMORY_BYTES = 3 << 30  # for a full batch of this model
     sampling, replies = Sampling(temperature=0, max_tokens=100, stop=("```", ";")), {}
-    async with engine.open_transformers(model, ModelFiles(folder=folder, fingerprint=""), 1) as local:
+    async with open_engine(model, ModelFiles(folder=folder, fingerprint=""), log=Path(), threads=1) as local:
 
         async def ask(text):
             (completion,) = await local.complete(Request(text, sampling, seed=0))

@@ -26,6 +26,10 @@ from support.chats import TEMPLATES, renderer_of, said
 from support.tiny_model import make_tokenizer
 
 CASES = [json.loads(line) for line in Path(__file__).with_name("tool_calls.jsonl").read_text().splitlines()]
+# What SmolLM3-3B wrote in examples/tools, with thinking on and off. The readings are model-labelled.
+SAMPLED = [
+    json.loads(line) for line in Path(__file__).with_name("smollm3_calls.jsonl").read_text().splitlines()
+]
 SOURCES = {path.stem: path.read_text() for path in TEMPLATES.glob("*.jinja") if "_training" not in path.stem}
 WITH_TOOLS = sorted(name for name, source in SOURCES.items() if re.search(r"(if|in|and) tools\b", source))
 WITH_TOOLS.remove("diffusion_gemma")  # which no engine here can sample
@@ -192,6 +196,13 @@ def test_reported_calls(renderers, specs, case):
         assert result in ("broken_call", "unknown_tool")
     else:
         assert result.items() >= case["expected_arguments"].items()
+
+
+@pytest.mark.parametrize("case", SAMPLED, ids=lambda case: case["case"])
+def test_calls_that_a_model_really_wrote(renderers, case):
+    reply = parse_reply(case["reply"], "", reader_for(renderers("calls_in_text"), ["price", "multiply"]))
+    assert reply.tries_a_call == case["tries_a_call"]
+    assert [[call.name, call.arguments] for call in reply.tool_calls] == case["calls"]
 
 
 EAST, BROKEN = [{"beds": "east"}], ["broken_call"]

@@ -277,8 +277,8 @@ def _flagged(stage: Stage, trees: Sequence[TreeFigures]) -> Iterator[str]:
     if (unfinished := flags.pop(UNFINISHED_THOUGHT, 0)) > MANY_UNFINISHED * samples:
         yield (
             f"{unfinished:,} of {samples:,} replies of '{stage.name}' ({share(unfinished, samples)}) ended "
-            f"inside their reasoning, and a thought is never read as an answer. Raise its `max_tokens`, "
-            f"which is {stage.max_tokens:,}."
+            f"inside their reasoning, and a thought is never read as an answer. If they were cut off, raise "
+            f"its `max_tokens`, which is {stage.max_tokens:,}."
         )
     elif cut > MANY_CUT_OFF * samples and not stage.many_turn:
         yield (

@@ -27,6 +27,7 @@ from rollmill.core.config.stages import Stage
 from rollmill.core.generation import ModelFiles, Request, Sampling
 from rollmill.core.ids import digest
 from rollmill.engines.pool import open_engine
+from rollmill.environments.graders import Submission
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.templates import StageTemplate
 from rollmill.report.statistics import compare_scores
@@ -164,7 +165,9 @@ def accuracy(given):
         replies |= asyncio.run(sample(model, folder, missing, given.replies))
     scores = []
     for layout, tasks in zip(LAYOUTS, zip(*pairs, strict=True), strict=True):
-        answered = [(task, f"```sql\n{replies[digest(LARGE, prompt(task))]}\n```") for task in tasks]
+        answered = [
+            Submission(task, f"```sql\n{replies[digest(LARGE, prompt(task))]}\n```") for task in tasks
+        ]
         scores.append([float(outcome.correct) for outcome in grade_replies(answered, jobs=1)])
         print(f"{layout}: {sum(scores[-1]):.0f} of {len(tasks)} right, {statistics.mean(scores[-1]):.1%}")
     change = compare_scores(zip((task.cluster for task, _ in pairs), *scores, strict=True))

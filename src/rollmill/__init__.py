@@ -12,10 +12,12 @@ if TYPE_CHECKING:
     from rollmill.environments.bash.unit_tests import run_tests
     from rollmill.environments.numbers import find_number
     from rollmill.environments.sql.extraction import extract_sql
+    from rollmill.online import Online
     from rollmill.reward import TaskRewarder, load_tasks
 
 __all__ = [
     "Environment",
+    "Online",
     "Session",
     "Step",
     "TaskRewarder",
@@ -30,6 +32,7 @@ __all__ = [
 
 _HOMES = {
     "Environment": "environments.base",
+    "Online": "online",
     "Session": "environments.base",
     "Step": "environments.base",
     "TaskRewarder": "reward",

@@ -63,7 +63,7 @@ def read_tasks(
         "model": "unused",
     }  # a configuration needs one, and nothing is sampled
     config = parse_config(
-        _portable(
+        portable(
             {key: settings.pop(key) for key in _RUN_KEYS if key in settings}
             | {"data": [source | settings], "environments": defined, "models": {"none": unused}}
             | {"stages": [{"name": n, "model": "none", "prompt": "", "environment": n} for n in names]}
@@ -88,7 +88,7 @@ def run(
     """
     if not isinstance(config, Config | Mapping):
         return _run(load_config(Path(config)), readable_config(Path(config)), cores, arguments)
-    settings = _portable(config.model_dump(exclude_unset=True) if isinstance(config, Config) else config)
+    settings = portable(config)
     checked, folder = parse_config(settings), Path(".snakemake/rollmill")
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{digest(settings)}.json").unlink(missing_ok=True)  # where earlier releases left its secrets
@@ -134,7 +134,7 @@ def _run(checked: Config, file: Path, cores: int | None, arguments: Sequence[str
     return Results(checked.output.absolute())
 
 
-def _portable(settings: Mapping[str, Any]) -> dict[str, Any]:
+def portable(config: Mapping[str, Any] | Config) -> dict[str, Any]:
     """As a config file would hold them: paths as text, and classes pickled."""
 
     def as_text(value: object) -> str:
@@ -144,5 +144,6 @@ def _portable(settings: Mapping[str, Any]) -> dict[str, Any]:
             return place_of(value)
         raise ConfigError(f"A configuration cannot hold {value!r:.60}.")
 
-    portable: dict[str, Any] = json.loads(json.dumps(dict(settings), default=as_text))
-    return portable
+    given = config.model_dump(exclude_unset=True) if isinstance(config, Config) else dict(config)
+    settings: dict[str, Any] = json.loads(json.dumps(given, default=as_text))
+    return settings

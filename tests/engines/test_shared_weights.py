@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 
 from rollmill.core.config import parse_config
 from rollmill.core.config.models import Model
+from rollmill.core.config.training import Recipe
 from rollmill.core.errors import ConfigError
 from rollmill.core.generation import Request, Sampling
 from rollmill.dag.files import Dag
@@ -17,6 +18,7 @@ from rollmill.engines.availability import check_model
 from rollmill.engines.fetching import fetch_model, write_model_files
 from rollmill.engines.pool import EnginePool
 from rollmill.engines.vllm.managed import serve_command
+from rollmill.training.job import training_gpus
 from support.fake_vllm import COMMAND, read_journal
 from support.project import Project
 from support.tiny_model import CHATML, make_tiny_model
@@ -35,7 +37,7 @@ def base(tmp_path, monkeypatch):
     return str(make_tiny_model(tmp_path / "base"))
 
 
-def sample_together(roles, folder):
+def sample_together(roles, folder, beside=None):
     """`roles` are models with their files, for which the plan made room once."""
 
     async def ask(shared):
@@ -43,7 +45,7 @@ def sample_together(roles, folder):
         return [each for group in await asyncio.gather(*map(engine.complete, REQUESTS)) for each in group]
 
     async def main():
-        async with EnginePool(1) as pool:
+        async with EnginePool(1, beside=beside) as pool:
             engines = [pool.engine(*role, folder / "log", "round0", "one place") for role in roles]
             return await asyncio.gather(*map(ask, engines))
 
@@ -151,6 +153,18 @@ def test_trained_roles_bring_their_stop_ids_and_whole_ones_divide_the_share(base
     assert placed == {(base, "3", "0.45"), (str(whole), "3", "0.45")}
     stops = {each["adapter"]: each["stop_ids"] for each in read_journal(tmp_path / "journal", "choice")}
     assert stops == {None: None, lora: [0, 2]}
+
+
+def test_beside_a_trainer_vllms_take_part_of_its_gpu_and_wait_for_no_lease(base, tmp_path):
+    model = Model(**served(base, tmp_path / "journal"))
+    first = fetch_model(model, tmp_path)
+    other = replace(first, folder=str(make_tiny_model(tmp_path / "other")), fingerprint="b")
+    with training_gpus(Recipe(method="grpo"), model) as lease:
+        sample_together([(model, first), (model, other)], tmp_path, lease)
+    starts = read_journal(tmp_path / "journal", "start")
+    assert [(each["devices"], value_of("--gpu-memory-utilization", each)) for each in starts] == [
+        ("3", "0.2")
+    ] * 2
 
 
 def test_on_a_cpu_a_slot_stays_empty_for_the_role_without_an_adapter(base, tmp_path):

@@ -44,14 +44,13 @@ def test_a_changed_slurm_plugin_is_left_alone_with_a_note(capsys):
     [
         ("SFTTrainer", "_prepare_dataset"),
         ("DPOTrainer", "_prepare_dataset"),
-        ("GRPOTrainer", "_tokenize_prompts"),
         ("GRPOTrainer", "_generate_single_turn"),
     ],
 )
 def test_an_override_that_trl_would_never_call_is_refused(monkeypatch, trainer, lost):
     monkeypatch.delattr(getattr(pytest.importorskip("trl"), trainer), lost)
     with refusal("trl", lost):
-        runpy.run_path(str(CHECKOUT / "src/rollmill/training/fit.py"))
+        runpy.run_path(str(CHECKOUT / f"src/rollmill/training/{'grpo' if 'GRPO' in trainer else 'fit'}.py"))
 
 
 def test_torch_without_its_packed_products_is_refused(monkeypatch):

@@ -25,10 +25,11 @@ class Bench(Project):
             train=4,
             dev=1,
             models={"tiny": {"model": str(make_tiny_model(folder / "tiny"))}},
-            stages=[{"name": "planner", "model": "tiny", "prompt": "planner", "k": 2, "max_tokens": 12}],
+            stages=[{"name": "planner", "model": "tiny", "prompt": "ask.jinja", "k": 2, "max_tokens": 12}],
             pairs=[{"name": "indep", "stage": "planner"}],
             rounds=2,
         )
+        (folder / "ask.jinja").write_text("{{ question }}")
         self.base = folder / "tiny"
         self.replies = [("SELECT name", "ls && cat")] * 4  # good and bad, by task
 

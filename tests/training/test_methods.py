@@ -265,7 +265,7 @@ def test_a_small_update_survives_on_a_half_precision_base(bench):
         ({"trl": {"warmup_step": 1}}, r"trl\.warmup_step: .*Did you mean 'warmup_steps'"),
         ({"trl": {"lr_scheduler_type": "wavy"}}, r"trl: SFTConfig refuses .*wavy"),
         ({"learning_rate": 1e30, "epochs": 3}, "diverged"),
-        ({"method": "grpo", "group_size": 2}, "a step takes 8 prompts, and the data has 4"),
+        ({"method": "grpo", "group_size": 2}, "a step takes 8 tasks, and the data has 4"),
     ],
 )
 def test_bad_settings_are_named_and_publish_nothing(bench, more, message):

@@ -46,7 +46,7 @@ def test_a_dumped_config_reads_back_the_same(recipe):
     [
         (SFT | {"data": "indep"}, "data: `sft` trains on `best` or `gold`"),
         ({"method": "dpo"}, "data: `dpo` trains on pairs"),
-        (GRPO | {"data": "indep"}, "data: `grpo` samples"),
+        (GRPO | {"data": "indep"}, "data: `grpo` samples as"),
         (SFT | {"beta": 0.2}, "beta: `sft` has no such setting"),
         (ORPO | {"group_size": 2}, "group_size: `orpo` has no such"),
         (ORPO | {"method": "dpo", "beta": 0}, "beta: DPO learns nothing"),

@@ -6,6 +6,7 @@ rule train:
         tasks=layout.tasks,
         base=lambda wildcards: dag.training_base(wildcards.round, wildcards.stage),
         rows=lambda wildcards: dag.training_rows(wildcards.round, wildcards.stage),
+        others=lambda wildcards: dag.training_others(wildcards.round, wildcards.stage),
     output:
         description=layout.trained_model("{round}", "{stage}"),
     log:

@@ -8,12 +8,12 @@ from typing import NoReturn
 
 from rollmill.core.config import Config
 from rollmill.core.config.models import Model
-from rollmill.core.config.references import ancestors
+from rollmill.core.config.references import ancestors, frozen_stages
 from rollmill.core.config.section import NAME_PATTERN
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import exit_on_error
 from rollmill.core.ids import digest
-from rollmill.core.plan import Plan, RolloutSet
+from rollmill.core.plan import Plan, RolloutSet, Round
 from rollmill.dag import workflow_folder
 from rollmill.dag.triggers import Triggers
 from rollmill.engines.gpus import SHARED_CAPACITY, place_on_gpus
@@ -106,12 +106,7 @@ class Dag:
 
     def to_generate(self, job: Mapping[str, str]) -> list[Path]:
         """The models, and the tree that earlier jobs have grown."""
-        round_ = self.plan.tree(job["tree"]).round
-        models = [
-            self.layout.model_for(self.plan, round_, stage.name)
-            for stage in self.grown(job)
-            if self.config.models[stage.model].has_files or self.plan.trained_for(round_, stage.name)
-        ]
+        models = self._stage_models(self.plan.tree(job["tree"]).round, self.grown(job))
         return [*models, *self._fetched(self.environments.asked(self.grown(job))), *self._above(job)]
 
     def to_grade(self, job: Mapping[str, str]) -> list[Path]:
@@ -168,6 +163,15 @@ class Dag:
     def training_base(self, round_name: str, stage: str) -> Path:
         return self.layout.model_for(self.plan, self.plan.round(round_name).previous, stage)
 
+    def training_others(self, round_name: str, name: str) -> list[Path]:
+        """The models that an online recipe samples from or asks, besides the one that it trains."""
+        config, round_ = self.config, self.plan.round(round_name)
+        if not (recipe := self.plan.recipes(round_)[name]).is_online:
+            return []
+        above, below = frozen_stages(config, config.stage(name), recipe.signal)
+        asked = self.environments.asked([*above, config.stage(name), *below])
+        return [*self._stage_models(round_.previous, [*above, *below]), *self._fetched(asked)]
+
     def training_rows(self, round_name: str, stage: str) -> Path:
         return exports.training_file(self.config, self.plan.round(round_name), stage)
 
@@ -205,6 +209,13 @@ class Dag:
     def training_gpus(self, round_name: str, stage: str) -> int:
         model = self.config.models[self.config.stage(stage).model]
         return self.plan.recipes(self.plan.round(round_name))[stage].job_gpus(model.job_gpus)
+
+    def _stage_models(self, round_: Round, stages: Sequence[Stage]) -> list[Path]:
+        return [
+            self.layout.model_for(self.plan, round_, stage.name)
+            for stage in stages
+            if self.config.models[stage.model].has_files or self.plan.trained_for(round_, stage.name)
+        ]
 
     def _fetched(self, names: Sequence[str]) -> list[Path]:
         return [self.layout.fetched_model(name) for name in names if self.config.models[name].has_files]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from rollmill.core.config import Config
-from rollmill.core.config.references import ancestors, require_known
+from rollmill.core.config.references import ancestors, frozen_stages, require_known
 from rollmill.core.errors import ConfigError, suggest
 from rollmill.dag.files import Dag
 from rollmill.engines.availability import check_model, check_model_files
@@ -89,7 +89,7 @@ def check_inputs(config: Config) -> None:
         )
         _check_solutions(config, environments)
         _check_tools(config, environments)
-        _check_judges(config, environments)
+        _check_models_beside_trainers(config, environments)
         _check_families(config, environments)
     _check_tree_size(config)
 
@@ -132,15 +132,22 @@ def _has_tools_and_steps(environment: Environment) -> bool:
     return defines(environment, "session") and code.mentions("tools") and code.mentions("step")
 
 
-def _check_judges(config: Config, environments: Environments) -> None:
+def _check_models_beside_trainers(config: Config, environments: Environments) -> None:
     for key, recipe in config.recipes.items():
-        stage = config.stage(key.rpartition(".")[2])
-        for name in environments.asked([stage], in_episodes=False) if recipe.method == "grpo" else ():
-            if config.models[name].loads_weights:
-                raise ConfigError(
-                    f"{key}: GRPO's reward would ask models.{name} while the trainer holds the GPU. "
-                    "Serve that model on its own, with `engine: server`."
-                )
+        stage, names = config.stage(key.rpartition(".")[2]), list[str]()
+        if recipe.is_online:
+            below = frozen_stages(config, stage, recipe.signal)[1]
+            used = [*(each.model for each in below), *environments.asked([stage, *below])]
+            names = [name for name in used if config.models[name].job_gpus > 1]
+        elif recipe.method == "grpo":  # a reward function loads no weights
+            names = [
+                n for n in environments.asked([stage], in_episodes=False) if config.models[n].loads_weights
+            ]
+        if names:
+            raise ConfigError(
+                f"{key}: GRPO's reward needs models.{names[0]}, which cannot share the trainer's GPU. "
+                "Serve that model on its own, with `engine: server`."
+            )
 
 
 def _check_solutions(config: Config, environments: Environments) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from rollmill.core.config import Config
-from rollmill.core.config.references import ancestors, is_read_below, mixed_stages
+from rollmill.core.config.references import ancestors, frozen_stages, is_read_below, mixed_stages
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import exit_on_error
 from rollmill.core.ids import digest, stat_digest
@@ -188,7 +188,8 @@ class Triggers:
     def export(self) -> str:
         models = [self.fetch_model(stage.model) for stage in self._config.stages]
         lineups = [(self._wording(stage), self._config.seed) for stage in self._config.selectors]
-        return digest(_dump(self._config, {"exports", "pairs"}), models, *lineups)
+        signals = {key: recipe.signal for key, recipe in self._config.recipes.items() if recipe.signal}
+        return digest(_dump(self._config, {"exports", "pairs"}), models, *lineups, *signals.items())
 
     def opening_prompts(self) -> str:
         stages = [(stage, self._config.models[stage.model]) for stage in self._config.stages]
@@ -202,10 +203,19 @@ class Triggers:
             recipe.model_dump(mode="json"),
             self.plan.trained_rank(self.plan.round(round_name), stage),
             stat_digest(recipe.command_files()),
-            _dump(stage, _SAMPLING | {"k"}) if recipe.method == "grpo" else None,
+            self._online(stage, recipe.signal) if recipe.is_online else None,
             self._config.models[stage.model].context_length,
             self.fetch_model(stage.model),
             self._config.seed,
+        )
+
+    def _online(self, stage: Stage, signal: str | None) -> object:
+        stages = [stage, *frozen_stages(self._config, stage, signal)[1]]
+        return (
+            [(self._wording(each), _dump(each, _SAMPLING | {"sections", "subtrees"})) for each in stages],
+            [self.fetch_model(each.model) for each in stages],
+            self.grade([each.name for each in stages]),
+            self._asked(self.environments.asked(stages)),
         )
 
     def report(self) -> str:

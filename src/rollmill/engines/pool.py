@@ -23,6 +23,7 @@ from rollmill.engines.protocol import Engine, Role, Storage
 Value = TypeVar("Value")
 
 QUEUED_PER_SLOT = 2  # so that a request always waits when another ends
+SHARE_BESIDE_A_TRAINER = 0.4  # of a GPU's memory, for all vLLMs together
 
 
 class SharedEngine:
@@ -73,7 +74,16 @@ def _hosts(engines: Sequence[SharedEngine]) -> dict[SharedEngine, _Host]:
 
 
 class EnginePool:
-    def __init__(self, threads: int, storage: Storage | None = None, *, may_load: bool = True) -> None:
+    def __init__(
+        self,
+        threads: int,
+        storage: Storage | None = None,
+        *,
+        may_load: bool = True,
+        beside: Lease | None = None,
+    ) -> None:
+        """`beside` is the lease of a trainer in this process, whose GPU the models share."""
+        self._beside = beside if beside and beside.devices else None
         self.changed = asyncio.Event()  # set whenever an engine may have room for more
         self._threads, self._storage, self._stack = threads, storage, AsyncExitStack()
         self._may_load = may_load  # a model's weights
@@ -119,15 +129,17 @@ class EnginePool:
         return (await asyncio.shield(host.opening))[host.engines.index(shared)]
 
     async def _load(self, host: _Host) -> Sequence[Engine]:
-        hosts, lease = set(self._hosts.values()), None
-        if len(hosts) > 1:
+        hosts, first, lease = set(self._hosts.values()), host.engines[0], None
+        # In process, the share limits all of a job's models together, and a trainer too.
+        is_apart, share = first.model.engine == "vllm", first.model.gpu_memory_share
+        if self._beside:
+            lease = replace(self._beside, devices=[] if first.model.gpus == 0 else self._beside.devices)
+            share = min(share, SHARE_BESIDE_A_TRAINER / len(hosts)) if is_apart else 1.0
+        elif len(hosts) > 1:
             self._leasing = self._leasing or self.background(self._lease_together())
             lease = (await asyncio.shield(self._leasing))[host.place]
-        first = host.engines[0]
-        # In process, the share limits all of a job's models together.
-        neighbours = sum(each.place == host.place for each in hosts) if first.model.engine == "vllm" else 1
-        share = {"gpu_memory_share": first.model.gpu_memory_share / neighbours}
-        roles = [(each.model.model_copy(update=share), each.files) for each in host.engines]
+            share /= sum(each.place == host.place for each in hosts) if is_apart else 1
+        roles = [(e.model.model_copy(update={"gpu_memory_share": share}), e.files) for e in host.engines]
         opening = open_roles(roles, log=first.log, threads=self._threads, lease=lease)
         return await self._stack.enter_async_context(opening)
 

@@ -59,6 +59,16 @@ def _for_sft_recipes(config: Config, sampled_in: Round | None) -> dict[str, str]
     }
 
 
+def _for_grpo_recipes(config: Config, sampled_in: Round | None) -> dict[str, str]:
+    plan, opening = Plan(config), {stage.name for stage in opening_stages(config)}
+    return {
+        stage: stage
+        for round_ in plan.rounds
+        for stage, recipe in plan.recipes(round_).items()
+        if recipe.method == "grpo" and sampled_in == round_.previous and stage not in opening
+    }
+
+
 def _usual_groups(config: Config, round_: Round | None) -> dict[str, str]:
     """A later stage has many times the prompts, and each would have to be tokenised."""
     opening, mixed = opening_stages(config), mixed_stages(config)
@@ -74,6 +84,21 @@ def _why_no_gold(config: Config, stage: Stage) -> str | None:
     if stage not in opening_stages(config):
         return f"a gold reply answers only a first stage of one turn, which '{stage.name}' is not."
     return None
+
+
+def _why_no_prompts(config: Config, stage: Stage) -> str | None:
+    if stage in opening_stages(config):
+        return f"the prompts of the first stage '{stage.name}' are always written, to export/rl."
+    if not is_scored_alone(stage):
+        return (
+            f"a reward function scores one answer, which '{stage.name}' does not give. "
+            "Train it with `method: grpo` or `rollmill.Online`."
+        )
+    return None
+
+
+def is_scored_alone(stage: Stage) -> bool:
+    return stage.output == "answer" and not stage.many_turn
 
 
 def _why_no_labels(config: Config, stage: Stage) -> str | None:
@@ -135,6 +160,7 @@ EXPORTS = (
     Export("sft", "{round}/sft", "sft_rows", _for_sft_recipes, forms=(_STRINGS,), trainers=("sft",)),
     Export("kto", "{round}/kto", "kto_rows", refusal=_why_no_labels, forms=(_STRINGS,), trainers=("kto",)),
     Export("groups", "{round}/groups", "advantage_rows", _usual_groups, _why_no_groups),
+    Export("rl_prompts", "{round}/prompts", "prompt_rows", _for_grpo_recipes, _why_no_prompts, (_STRINGS,)),
     Export("gold_sft", "gold", "gold_rows", _for_sft_recipes, _why_no_gold, forms=(_BARE_STRINGS,)),
 )
 
@@ -279,6 +305,8 @@ def gold_sft_files(config: Config) -> list[Path]:
 def training_file(config: Config, round_: Round, stage: str) -> Path:
     """The file, of messages, that the stage's recipe for this round trains on."""
     recipe = Plan(config).recipes(round_)[stage]
+    if recipe.method == "grpo" and config.stage(stage) not in opening_stages(config):
+        return round_folder(config, round_.previous) / "prompts" / f"{stage}.jsonl"
     if recipe.method == "grpo":
         folder = rl_folder(config, round_.previous if config.exports.mixed_only else None)
         return folder.by_stage.get(stage, folder.prompts)

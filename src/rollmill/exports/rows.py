@@ -20,6 +20,7 @@ from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.loader import Environments
 from rollmill.environments.user_code import blaming
 from rollmill.exports.pairs import candidate_sets, is_noise
+from rollmill.exports.paths import is_scored_alone
 from rollmill.exports.tokens import EPISODE_COLUMNS, IGNORED_LABEL, SIDES, packed_pair
 from rollmill.prompts.conversation import messages_of
 from rollmill.prompts.renderer import CHAT_FORMATS, Renderer
@@ -352,7 +353,7 @@ def _choice_rows(source: RowSource, sets: int, *, as_pairs: bool) -> Iterator[Ex
 
 def advantage_rows(source: RowSource) -> Iterator[ExportRow]:
     """A row for each training sequence: token ids, a loss mask, log-probabilities and the advantage."""
-    renderer, settings, counts = source.renderer, source.config.exports, source.counts
+    settings, counts = source.config.exports, source.counts
     # With their tokens, and in the order of the groups. They are read one by one, being large.
     remaining = (each for shard in source.shards() for each in shard.samples(source.stage.name))
     for group in (each.for_advantages(extra_draws=settings.extra_draws) for each in source.groups()):
@@ -360,38 +361,45 @@ def advantage_rows(source: RowSource) -> Iterator[ExportRow]:
         counts.update(groups=1, constant_groups=int(is_constant))
         if settings.drop_constant_groups and is_constant:
             continue
-        one_turn = group.members[0].sample.turns is None
-        prompt_ids = renderer.encode(group.prompt.text) if one_turn else []
-        weights = advantages(group_rewards(group.members), scale=settings.scale_advantages)
-        for member, advantage in zip(group.members, weights, strict=True):
-            sample = next(each for each in remaining if each.sample_id == member.sample.sample_id)
-            sequences = [_one_turn(sample, prompt_ids, renderer)] if one_turn else sample.segments or []
-            segments = [segment for segment in sequences if any(segment.loss_mask)]
-            retokenized = bool(segments) and _lacked_ids(sample, renderer)
-            counts.update(samples_without_tokens=int(not segments), retokenized_samples=int(retokenized))
-            with_tools = bool(group.prompt.tools)
-            turns = messages_of(sample.turns or (), renderer, sample.open_thought, with_tools=with_tools)
-            for position, segment in enumerate(segments):
-                yield {
-                    **_origin(group.task, group.prompt),
-                    "sample_id": sample.sample_id,
-                    "segment": position,
-                    "segments": len(segments),
-                    "messages": []
-                    if position
-                    else [*group.prompt.conversation, *(turns or _assistant(sample.text))],
-                    "reward": member.score,
-                    "sound": member.is_sound,
-                    "advantage": advantage,
-                    "token_ids": segment.token_ids,
-                    "loss_mask": segment.loss_mask,
-                    "logprobs": segment.logprobs,
-                    "retokenized": retokenized,
-                    "temperature": sample.temperature,
-                    "finish_reason": sample.finish_reason,
-                    "patch": (sample.answer or "") if group.task.shown.answer_name == "patch" else None,
-                    **({} if one_turn and not source.stage.messages else _for_sft(segment)),
-                }
+        yield from group_rows(source, group, remaining, source.renderer)
+
+
+def group_rows(
+    source: RowSource, group: Group, remaining: Iterator[Sample], renderer: Renderer
+) -> Iterator[ExportRow]:
+    """`remaining` gives the members with their tokens, in order, perhaps among others."""
+    one_turn = group.members[0].sample.turns is None
+    prompt_ids = renderer.encode(group.prompt.text) if one_turn else []
+    weights = advantages(group_rewards(group.members), scale=source.config.exports.scale_advantages)
+    for member, advantage in zip(group.members, weights, strict=True):
+        sample = next(each for each in remaining if each.sample_id == member.sample.sample_id)
+        sequences = [_one_turn(sample, prompt_ids, renderer)] if one_turn else sample.segments or []
+        segments = [segment for segment in sequences if any(segment.loss_mask)]
+        retokenized = bool(segments) and _lacked_ids(sample, renderer)
+        source.counts.update(samples_without_tokens=int(not segments), retokenized_samples=int(retokenized))
+        with_tools = bool(group.prompt.tools)
+        turns = messages_of(sample.turns or (), renderer, sample.open_thought, with_tools=with_tools)
+        for position, segment in enumerate(segments):
+            yield {
+                **_origin(group.task, group.prompt),
+                "sample_id": sample.sample_id,
+                "segment": position,
+                "segments": len(segments),
+                "messages": []
+                if position
+                else [*group.prompt.conversation, *(turns or _assistant(sample.text))],
+                "reward": member.score,
+                "sound": member.is_sound,
+                "advantage": advantage,
+                "token_ids": segment.token_ids,
+                "loss_mask": segment.loss_mask,
+                "logprobs": segment.logprobs,
+                "retokenized": retokenized,
+                "temperature": sample.temperature,
+                "finish_reason": sample.finish_reason,
+                "patch": (sample.answer or "") if group.task.shown.answer_name == "patch" else None,
+                **({} if one_turn and not source.stage.messages else _for_sft(segment)),
+            }
 
 
 def _for_sft(segment: Segment) -> ExportRow:
@@ -425,6 +433,22 @@ def _one_turn(sample: Sample, prompt_ids: list[int], renderer: Renderer) -> Segm
         loss_mask=[0] * len(prompt_ids) + [1] * len(reply_ids),
         logprobs=None if logprobs is None else [0.0] * len(prompt_ids) + logprobs,
     )
+
+
+def prompt_rows(source: RowSource) -> Iterator[ExportRow]:
+    """Each distinct prompt, with what `TaskRewarder` must know of its stage."""
+    config, stage = source.config, source.stage
+    revises = any(above.output == "answer" for above in ancestors(config, stage))
+    told = {"revises": revises} if is_scored_alone(stage) else {"online_only": True}
+    by_value = any(
+        each.signal == "value" for key, each in config.recipes.items() if key.endswith(f".{stage.name}")
+    )
+    for group in source.groups():
+        members = group.for_advantages(extra_draws=False).members
+        if by_value:
+            members = [replace(each, score=each.credit.value) for each in members]
+        if not config.exports.mixed_only or is_mixed(members):
+            yield {"prompt": group.prompt.conversation, **_origin(group.task, group.prompt), **told}
 
 
 def gold_rows(source: RowSource) -> Iterator[ExportRow]:

@@ -148,7 +148,8 @@ def _why_messages_mislead(row: ExportRow, renderer: Renderer) -> str | None:
     """Why a trainer that applies the model's own template to this row would not see what was sampled."""
     if renderer.prints_date:
         return "the chat template prints the date, which rollmill pins and a trainer does not"
-    reply = next(row[key] for key in REPLY_COLUMNS if key in row)
+    if not (reply := next((row[key] for key in REPLY_COLUMNS if key in row), None)):
+        return None
     whole = renderer.render(row["prompt"] + reply, row.get("tools"), add_generation_prompt=False)
     if not whole.startswith(renderer.render(row["prompt"], row.get("tools"))):
         return "the chat template shows the prompt differently once a reply follows it"

@@ -1,5 +1,6 @@
 """A few steps of each training method, and a trained model under an engine."""
 
+import asyncio
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -26,6 +27,8 @@ from rollmill.prompts.renderer import Renderer
 from rollmill.training.adapters import cached_adapter
 from rollmill.training.examples import Encoder, Example
 from rollmill.training.fit import Fit
+from rollmill.training.grpo import trl_arguments
+from rollmill.training.policy import Policy
 from rollmill.training.settings import resolve
 from rollmill.training.weights import TrainingFolder, cached_weights
 
@@ -48,9 +51,12 @@ class _Lesson:
         self._folder, self._device = folder, device
         self.base = make_base_model(folder / "base")
         self.renderer = Renderer(Model(model=str(self.base)), str(self.base))
-        self._rows = [{"task_id": each, "prompt": [{"role": "user", "content": each}]} for each in QUESTIONS]
+        self._rows: list[dict[str, Any]] = [
+            {"task_id": each, "prompt": [{"role": "user", "content": each}]} for each in QUESTIONS
+        ]
         self.pairs = [example.ids for example in self._examples("dpo")]
-        self._sampled: list[list[tuple[str, list[int]]]] = []  # GRPO's prompts and replies, step by step
+        self._prompts = {row["task_id"]: self.renderer.render(row["prompt"]) for row in self._rows}
+        self._first_step: list[tuple[list[int], list[int]]] = []  # GRPO's prompts and replies
 
     def train(self, method: str, weights: str, steps: int) -> tuple[Path, dict[str, Any]]:
         """The trained folder, and the first step's metrics."""
@@ -75,7 +81,7 @@ class _Lesson:
                 checkpoint_steps=steps,
                 use_gpu=self._device == "cuda",
                 threads=1,
-                reward=self._reward,
+                online=trl_arguments(QUESTIONS, self._group) if method == "grpo" else None,
             )
             account.update(run.run())
 
@@ -97,8 +103,8 @@ class _Lesson:
         if method == "grpo":  # it logs their expectation alone, as the entropy
             rows = torch.cat(
                 [
-                    reference.distributions(self.renderer.encode(prompt) + reply)[-len(reply) - 1 : -1]
-                    for prompt, reply in self._sampled[0]
+                    reference.distributions(prompt + reply)[-len(reply) - 1 : -1]
+                    for prompt, reply in self._first_step
                 ]
             )
             return -metrics["entropy"], float((rows.exp() * rows).sum(-1).mean())
@@ -107,11 +113,24 @@ class _Lesson:
             return metrics["logps/chosen"] * len(self.pairs) / len(chosen), fmean(chosen)
         return -metrics["loss"] if method == "sft" else metrics["logps/chosen"], fmean(chosen)
 
-    def _reward(
-        self, prompts: list[str], completions: list[str], completion_ids: list[list[int]], **_: Any
-    ) -> list[float]:
-        self._sampled.append(list(zip(prompts, completion_ids, strict=True)))
-        return [float(_is_capital(reply)) for reply in completions]
+    async def _group(self, task_id: str, policy: Policy, n: int, *, visit: int) -> list[dict[str, Any]]:
+        """A random model never ends a reply, so a real environment would give it nothing."""
+        prompt, sampling = self.renderer.encode(self._prompts[task_id]), Sampling(temperature=1, max_tokens=2)
+        replies = [
+            list(ids) for ids, _ in await asyncio.gather(*(policy(prompt, sampling) for _ in range(n)))
+        ]
+        self._first_step += [(prompt, reply) for reply in replies if not visit]
+        return [
+            {
+                "sample_id": index,
+                "reward": float(_is_capital(self.renderer.decode(reply))),
+                "sound": True,
+                "token_ids": prompt + reply,
+                "loss_mask": [0] * len(prompt) + [1] * len(reply),
+                "logprobs": None,
+            }
+            for index, reply in enumerate(replies)
+        ]
 
     def _logprobs(self, reference: Reference, side: str) -> list[float]:
         return [

@@ -93,6 +93,11 @@ class TaskRewarder:
         if len(completions) != len(task_id):
             raise InputError(f"The reward got {len(completions)} completions but {len(task_id)} task ids.")
         _require_template_kwargs(other_columns)
+        if any(_column(other_columns, "online_only", len(task_id))):
+            raise InputError(
+                "These prompts are of a critique, a selector or an episode, which one reply cannot score. "
+                "Train it with `method: grpo` or `rollmill.Online`."
+            )
         tasks = [self._task(str(one)) for one in task_id]
         asked = prompts if isinstance(prompts, list) and len(prompts) == len(tasks) else [None] * len(tasks)
         replies = [
@@ -100,8 +105,13 @@ class TaskRewarder:
             for task, prompt, completion in zip(tasks, asked, completions, strict=True)
         ]
         reasons = finish_reasons(len(tasks), other_columns)
+        revising = _column(other_columns, "revises", len(tasks))
         outcomes = grade_replies(
-            [(task, each.content) for task, each in zip(tasks, replies, strict=True)], self._jobs
+            [
+                Submission(task, reply.content, revises=bool(revises))
+                for task, reply, revises in zip(tasks, replies, revising, strict=True)
+            ],
+            self._jobs,
         )
         groups = defaultdict[str, list[float]](list)
         for task, outcome in zip(tasks, outcomes, strict=True):
@@ -122,6 +132,11 @@ class TaskRewarder:
         if task.excluded:
             raise InputError(f"Task '{task_id}' cannot be graded ({task.excluded}).")
         return task
+
+
+def _column(columns: Mapping[str, Any], name: str, count: int) -> Sequence[object]:
+    given = columns.get(name)
+    return given if isinstance(given, Sequence) else [given] * count
 
 
 def _graded_by(task: Task) -> tuple[object, ...]:
@@ -185,14 +200,14 @@ def finish_reasons(count: int, columns: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def grade_replies(replies: Sequence[tuple[Task, str]], jobs: int | None = None) -> list[Outcome]:
+def grade_replies(replies: Sequence[Submission], jobs: int | None = None) -> list[Outcome]:
     """Grades replies without reasoning. A zero is always the reply's fault: anything else raises."""
     by_settings = defaultdict[Settings, list[int]](list)
-    for position, (task, _) in enumerate(replies):
+    for position, (task, *_) in enumerate(replies):
         by_settings[task.environment, task.definition, task.grading].append(position)
     outcomes: dict[int, Outcome] = {}
     for settings, positions in by_settings.items():
-        graded = _grader(settings, jobs)([Submission(*replies[position]) for position in positions])
+        graded = _grader(settings, jobs)([replies[position] for position in positions])
         outcomes |= {position: outcome for position, (_, outcome) in zip(positions, graded, strict=True)}
     return [outcomes[position] for position in range(len(replies))]
 

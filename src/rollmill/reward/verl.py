@@ -7,6 +7,7 @@ import msgspec
 from rollmill.core.errors import InputError
 from rollmill.core.soundness import floored
 from rollmill.core.task import Task
+from rollmill.environments.graders import Submission
 from rollmill.prompts.replies import parse_reply
 from rollmill.reward.rewarder import grade_replies
 from rollmill.store.legacy import upgraded_task
@@ -18,7 +19,7 @@ def compute_score(
     """verl trains on `score` and logs the rest. It needs the same keys for every reply."""
     task = _unpack(ground_truth)
     reply = parse_reply(solution_str, task.open_thought)
-    (outcome,) = grade_replies([(task, reply.content)])
+    (outcome,) = grade_replies([Submission(task, reply.content)])
     (score,) = floored([outcome.reward], [not (outcome.flags or reply.unfinished)])
     return {"score": score, "acc": float(outcome.correct), "executed": float(outcome.status == "ok")}
 

@@ -123,15 +123,22 @@ class Asker:
             ended.result()
 
     def run(self, work: Coroutine[Any, Any, Value]) -> Value:
+        with self.running(work) as future:
+            try:
+                return future.result()
+            except concurrent.futures.CancelledError:
+                raise InfrastructureError("Grading was stopped.") from None
+
+    @contextmanager
+    def running(self, work: Coroutine[Any, Any, Value]) -> Iterator[concurrent.futures.Future[Value]]:
+        """On the engines' event loop, from any other thread. Leaving cancels it."""
         with self._lock:
             if self._loop is None:
                 work.close()
                 raise InfrastructureError("Grading was stopped.")
             self._running.add(future := asyncio.run_coroutine_threadsafe(work, self._loop))
         try:
-            return future.result()
-        except concurrent.futures.CancelledError:
-            raise InfrastructureError("Grading was stopped.") from None
+            yield future
         finally:
             future.cancel()
             with self._lock:

@@ -53,7 +53,7 @@ class CreditAssignment:
             for each in placed:
                 if placed is self.levels[-1]:
                     self._values[each.path] = self._reward(each)
-                elif below := [self._values[child.path] for child in self._first_children(each)]:
+                elif below := self._values_below(each):
                     self._values[each.path] = fmean(below)
         for node in tree.matches.values():
             self._place_match(node)
@@ -249,6 +249,11 @@ class CreditAssignment:
 
     def _is_chancy(self, node: Node) -> bool:
         return bool(node.sample_id and self.tree.samples[node.sample_id].temperature)
+
+    def _values_below(self, node: NodeResult) -> list[float]:
+        """Empty unless all are known. Online RL grows the tree below only one node of a stage."""
+        paths = [child.path for child in self._first_children(node)]
+        return [self._values[path] for path in paths] if self._values.keys() >= set(paths) else []
 
     def _first_children(self, node: NodeResult) -> list[NodeResult]:
         children = self._children.get(node.path, ())

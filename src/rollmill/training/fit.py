@@ -1,11 +1,10 @@
 """One training run with TRL's trainers, made to take ready token ids. Importing this module imports torch."""
 
-import bisect
 import dataclasses
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +19,8 @@ from trl.trainer.utils import pad
 
 from rollmill.core.errors import ConfigError, InfrastructureError, require_private, suggest
 from rollmill.core.progress import REPORT_EVERY_S, Position, log, say, share_position
-from rollmill.core.task import Task
 from rollmill.exports.tokens import IGNORED_LABEL, SIDES
 from rollmill.prompts.renderer import Renderer
-from rollmill.reward import TaskRewarder
-from rollmill.reward.rewarder import finish_reasons
 from rollmill.training.episodes import EpisodeDPOTrainer, sequences_apart
 from rollmill.training.examples import Example
 from rollmill.training.settings import Settings
@@ -42,8 +38,6 @@ from rollmill.training.weights import (
 with warnings.catch_warnings(action="ignore"):  # TRL calls ORPO experimental
     from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
-Reward = Callable[..., list[float]]
-
 
 def cuda_works() -> bool:
     return bool(torch.cuda.is_available())
@@ -60,7 +54,7 @@ class Fit:
     checkpoint_steps: int
     use_gpu: bool
     threads: int
-    reward: Reward | None = None
+    online: Mapping[str, Any] | None = None  # what GRPO samples from, in place of `examples`
 
     def run(self) -> dict[str, Any]:
         """Writes a complete model folder to the workspace's output. Returns an account of the run."""
@@ -110,21 +104,11 @@ class Fit:
         return trainer
 
     def _trainer_of_method(self, **shared: Any) -> Any:
-        if self.settings.sampling:
-            self._require_a_whole_step(shared["args"])
-            prompts = [
-                {"prompt": self.renderer.render(example.row["prompt"]), "task_id": example.row["task_id"]}
-                for example in self.examples
-            ]
+        if self.online:
+            self._require_a_whole_step(shared["args"], len(self.online["train_dataset"]))
             generation = shared["model"].generation_config
             generation.eos_token_id = stop_ids(generation.eos_token_id, self.renderer) or None
-            return Grpo(
-                train_dataset=datasets.Dataset.from_list(prompts),
-                reward_funcs=self.reward,
-                renderer=self.renderer,
-                stop=self.settings.sampling.stop,
-                **shared,
-            )
+            return GRPOTrainer(**self.online, **shared)
         dataset = datasets.Dataset.from_list(
             [{name: np.asarray(ids) for name, ids in example.ids.items()} for example in self.examples]
         )
@@ -171,13 +155,13 @@ class Fit:
                 f"{self.key}.trl: {config_class.__name__} refuses these settings: {error}"
             ) from None
 
-    def _require_a_whole_step(self, arguments: Any) -> None:
-        """TRL leaves out the prompts that do not fill a step, even if those are all."""
+    def _require_a_whole_step(self, arguments: Any, tasks: int) -> None:
+        """TRL leaves out the tasks that do not fill a step, even if those are all."""
         needed = arguments.generation_batch_size // arguments.num_generations
-        if len(self.examples) < needed:
+        if tasks < needed:
             raise ConfigError(
-                f"{self.key}.accumulation: a step takes {needed} prompts, and the data has "
-                f"{len(self.examples)}. Lower `accumulation` or `batch_size`, or add tasks."
+                f"{self.key}.accumulation: a step takes {needed} tasks, and the data has {tasks}. "
+                "Lower `accumulation` or `batch_size`, or add tasks."
             )
 
     def _require_learning(self, trainer: Any) -> None:
@@ -214,29 +198,11 @@ class _StepLines(TrainerCallback):  # type: ignore[misc]
             log(f"{self._key}: {step}, {figures}")
 
 
-def execution_reward(tasks: Iterable[Task], stop: tuple[str, ...], jobs: int) -> Reward:
-    """GRPO's reward: `TaskRewarder`, on replies that end where an engine would have ended them."""
-    rewarder = TaskRewarder(tasks, jobs=jobs)
-
-    def execution(completions: list[str], task_id: list[str], **others: Any) -> list[float]:
-        replies = [_before_stop(reply, stop) for reply in completions]
-        endings = zip(completions, replies, finish_reasons(len(replies), others), strict=True)
-        reasons = [reason if reply == whole else "stop" for whole, reply, reason in endings]
-        return rewarder(completions=replies, task_id=task_id, finish_reason=reasons)
-
-    return execution
-
-
-def _before_stop(reply: str, stop: tuple[str, ...]) -> str:
-    return reply[: min((reply.index(each) for each in stop if each in reply), default=len(reply))]
-
-
 CONFIG_CLASSES = {"sft": SFTConfig, "orpo": ORPOConfig, "dpo": DPOConfig, "grpo": GRPOConfig}
 
 require_private("trl", SFTTrainer, "_prepare_dataset")
 require_private("trl", DPOTrainer, "_prepare_dataset")
 require_private("trl", ORPOTrainer, "tokenize_row", "concatenated_forward", "concatenated_inputs")
-require_private("trl", GRPOTrainer, "_tokenize_prompts", "_generate_single_turn")
 
 
 class Sft(SFTTrainer):  # type: ignore[misc]
@@ -296,30 +262,3 @@ class Orpo(ORPOTrainer):  # type: ignore[misc]
         logits = [output.mean_logits[side][in_reply[side]] for side in (slice(pairs), slice(pairs, None))]
         nll = -output.log_probs[:pairs].sum() / scored[:pairs].sum()
         return means[:pairs], means[pairs:], *logits, nll, output.aux_loss
-
-
-class Grpo(GRPOTrainer):  # type: ignore[misc]
-    """Its prompts are rendered text."""
-
-    def __init__(self, *, renderer: Renderer, stop: tuple[str, ...], **arguments: Any) -> None:
-        self._renderer, self._stop = renderer, stop
-        super().__init__(**arguments)
-
-    def _tokenize_prompts(self, prompts: list[str]) -> tuple[Any, ...]:
-        return self._renderer.encode_batch(prompts), None, {}
-
-    def _generate_single_turn(self, *arguments: Any, **keywords: Any) -> tuple[Any, ...]:
-        """TRL knows no stop strings, and what follows one must earn neither credit nor blame."""
-        per_token = super()._generate_single_turn(*arguments, **keywords)
-        lengths = [self._length_through_stop(ids) for ids in per_token[0]]
-        return tuple(
-            rows if rows is None else [row[:length] for row, length in zip(rows, lengths, strict=True)]
-            for rows in per_token
-        )
-
-    def _length_through_stop(self, ids: list[int]) -> int:
-        def has_stopped(length: int) -> bool:
-            text = self._renderer.decode(ids[:length])
-            return any(stop in text for stop in self._stop)
-
-        return bisect.bisect_left(range(len(ids)), True, key=has_stopped)

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import msgspec
 
 from rollmill.core.config import Config
 from rollmill.core.config.models import Model
-from rollmill.core.config.references import require_known
+from rollmill.core.config.references import frozen_stages, require_known
 from rollmill.core.config.stages import Stage
 from rollmill.core.config.training import PLACEHOLDER, Recipe
 from rollmill.core.errors import ConfigError, InfrastructureError, InputError
@@ -28,10 +28,11 @@ from rollmill.engines import adapters
 from rollmill.engines.checkpoints import ADAPTER, MODEL, declared_context, file_names
 from rollmill.engines.fetching import local_model, weights_digest
 from rollmill.engines.gpus import Lease, lease_gpus
-from rollmill.environments.loader import typed
+from rollmill.environments.loader import Environments, typed
 from rollmill.exports.paths import training_file
 from rollmill.prompts.renderer import Renderer
-from rollmill.rollout.shard import model_files
+from rollmill.prompts.templates import template_source
+from rollmill.rollout.shard import fetched_files, model_files
 from rollmill.store.atomic import read_jsonl, write_json, write_jsonl
 from rollmill.store.cache import RECORD_NAME
 from rollmill.store.layout import Layout
@@ -39,6 +40,7 @@ from rollmill.store.secrets import hidden
 from rollmill.store.tables import read_rows
 from rollmill.training.adapters import ADAPTERS_FOLDER, cached_adapter
 from rollmill.training.examples import Encoder, Example, within_length
+from rollmill.training.groups import PolicyGroups, Weights
 from rollmill.training.settings import Settings, gpus_taken, resolve
 from rollmill.training.weights import (
     TrainingFolder,
@@ -163,6 +165,8 @@ class Training:
                 f"'{self.recipe.data}' has no pairs{among}. A pair needs two samples of one prompt with "
                 "different scores: raise `k` or `temperature`, add tasks, or begin with a `warm_start`."
             )
+        if self.recipe.method == "grpo" and any(task.trainable for task in self.tasks.values()):
+            return f"no task{among} gave it a prompt{' with mixed rewards' * self.config.exports.mixed_only}."
         if self.recipe.data == "best":
             return f"no sample{among} is good enough to imitate. Raise `k`, or begin with a `warm_start`."
         return f"no task{among} is trainable. The columns `excluded` and `flags` of tasks.parquet say why."
@@ -179,7 +183,7 @@ class Training:
             self.renderer.template().source,
             [self._identity(example) for example in self.examples],
             how,
-            sorted({task.grading or "" for task in self.tasks.values()}) if recipe.method == "grpo" else None,
+            self._rewards() if recipe.method == "grpo" else None,
         )
 
     def run(self, workspace: TrainingFolder) -> None:
@@ -202,7 +206,7 @@ class Training:
                     lease=lease,
                 )
             else:
-                account = self._fit(base, workspace, has_gpu=bool(lease.devices))
+                account = self._fit(base, workspace, lease)
         own = {"train": {"stage": recipe.model_dump(mode="json", exclude_defaults=True)}}
         shown = hidden(own)["train"]["stage"]
         record = {
@@ -227,17 +231,15 @@ class Training:
         )
         return (str(base), str(adapter)) if adapter else None
 
-    def _fit(self, base: Path, workspace: TrainingFolder, *, has_gpu: bool) -> dict[str, Any]:
-        from rollmill.training.fit import Fit, cuda_works, execution_reward
+    def _fit(self, base: Path, workspace: TrainingFolder, lease: Lease) -> dict[str, Any]:
+        from rollmill.training.fit import Fit, cuda_works
 
-        use_gpu = has_gpu and cuda_works()
+        use_gpu = bool(lease.devices) and cuda_works()
         if not use_gpu and self.recipe.job_gpus(self.model.job_gpus):
             raise ConfigError(
                 f"{self.key}.gpus: torch finds no GPU. Install its CUDA build, or set `gpus: 0`."
             )
-
-        sampling = self.settings.sampling
-        return Fit(
+        fit = Fit(
             key=self.key,
             settings=self.settings,
             examples=self.examples,
@@ -247,8 +249,67 @@ class Training:
             checkpoint_steps=self.recipe.checkpoint_steps,
             use_gpu=use_gpu,
             threads=self.threads,
-            reward=execution_reward(self.tasks.values(), sampling.stop, self.threads) if sampling else None,
-        ).run()
+        )
+        if not self.recipe.is_online:
+            return fit.run()
+        from rollmill.training.grpo import trl_arguments
+
+        with self._groups(lease) as groups:
+            return replace(fit, online=trl_arguments(groups.task_ids, groups.group)).run()
+
+    @cached_property
+    def _weights(self) -> Weights:
+        """Every other stage is as the round before left it."""
+        config, before = self.config, self.round.previous
+        return Weights(
+            lambda name: self.base if name == self.stage.name else model_files(config, before, name),
+            partial(fetched_files, config),
+        )
+
+    def _groups(self, lease: Lease) -> PolicyGroups:
+        """Its tasks are in the order of the examples, which depends on their content alone."""
+        order = dict.fromkeys(example.row["task_id"] for example in self.examples)
+        stored = read_rows(self.tasks_file or Layout(self.config.output).tasks, Task)
+        whole = {task.task_id: task for task in stored if task.task_id in order}
+        return PolicyGroups(
+            self.config,
+            self.stage.name,
+            self.recipe.signal,
+            (whole[task_id] for task_id in order),
+            self._weights,
+            threads=self.threads,
+            lease=lease,
+            max_length=self.recipe.max_length,
+        )
+
+    def _rewards(self) -> object:
+        """All that decides GRPO's episodes and rewards, besides the prompts and the tasks."""
+        config, grading = self.config, sorted({task.grading or "" for task in self.tasks.values()})
+        if not self.recipe.is_online:
+            return grading
+        stages = [self.stage, *frozen_stages(config, self.stage, self.recipe.signal)[1]]
+        unread = {"model", "prompt", "max_k", "episodes_at_once"}
+        with Environments.of(config) as environments:
+            environment = environments[self.stage.environment]
+            code = environment.setup.code
+            return (
+                grading,
+                self.recipe.max_length,
+                environment.episode_settings() if any(each.many_turn for each in stages) else None,
+                (code and (code.digest, code.options), environment.installed()),
+                [self._weights.of_model(name).fingerprint for name in environments.asked(stages)],
+                self.stage.model_dump(mode="json", exclude=unread | {"k"}),
+                [
+                    (
+                        each.model_dump(mode="json", exclude=unread),
+                        template_source(each.prompt),
+                        (files := self._weights.of_stage(each.name)).fingerprint,
+                        (renderer := Renderer(config.models[each.model], files.folder)).template().source,
+                        renderer.template_kwargs,
+                    )
+                    for each in stages[1:]
+                ],
+            )
 
     def _identity(self, example: Example) -> str:
         if self.recipe.method != "grpo":

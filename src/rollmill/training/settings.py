@@ -90,8 +90,8 @@ def resolve(recipe: Recipe, stage: Stage, *, seed: int, format_stops: tuple[str,
         arguments["beta"] = _BETAS[recipe.method] if recipe.beta is None else recipe.beta
     sampling = None
     if recipe.method == "grpo":
-        own = stage.temperatures[0] if len(stage.temperatures) == 1 else 0
-        sampling = replace(stage.sampling(0, format_stops), temperature=float(recipe.temperature or own or 1))
+        temperature = float(recipe.temperature or stage.policy_temperature)
+        sampling = replace(stage.sampling(0, format_stops), temperature=temperature)
         arguments |= {
             "num_generations": recipe.group_size,
             "temperature": sampling.temperature,

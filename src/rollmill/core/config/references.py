@@ -74,6 +74,12 @@ def descendants(config: Config, stage: Stage) -> list[Stage]:
     return [below for below in later if stage.name in (each.name for each in ancestors(config, below))]
 
 
+def frozen_stages(config: Config, stage: Stage, signal: str | None) -> tuple[list[Stage], list[Stage]]:
+    """In online RL, those that make the stage's prompts, and those that decide its rewards."""
+    by_value = online_signal(config, stage.name, signal) == "value"
+    return ancestors(config, stage), descendants(config, stage) if by_value else []
+
+
 def is_read_below(config: Config, stage: Stage, among: Iterable[Stage]) -> bool:
     """Whether the prompts of any of these stages may show this one's grades."""
     return any(above.name == stage.name for each in among for above in ancestors(config, each))
@@ -101,6 +107,23 @@ def mixed_stages(config: Config) -> list[str]:
         if stage.is_adaptive and stage.output == "answer"
         if (stage.many_turn or not ancestors(config, stage) if exported is None else stage.name in exported)
     ]
+
+
+def online_signal(config: Config, name: str, signal: str | None, key: str = "") -> str:
+    """What pays the stage in online RL. `key` starts the path of the settings, for a refusal."""
+    require_known(f"{key}stage", "stage", name, (stage.name for stage in config.stages))
+    stage, own = config.stage(name), config.stage(name).output != "critique"
+    if (model := config.models[stage.model]).is_chat or model.path or model.model is None:
+        raise ConfigError(
+            f"models.{stage.model}: online RL needs token ids, so the stage that is trained must name its "
+            "checkpoint in `model`, and be neither a chat API nor a replay."
+        )
+    require_known(f"{key}signal", "signal", signal or "reward", ("reward", "value"))
+    if signal == "reward" and not own:
+        raise ConfigError(f"{key}signal: a critique has no reward of its own. Use `value`.")
+    if not own and all(below.output != "answer" for below in descendants(config, stage)):
+        raise ConfigError(f"{key}signal: no stage answers after '{name}', so nothing can pay it.")
+    return signal or ("reward" if own else "value")
 
 
 def _always_runs(stage: Stage) -> bool:
@@ -257,7 +280,7 @@ def _check_recipes(config: Config, section: str, recipes: Mapping[str, Recipe]) 
         if recipe.method in ("orpo", "dpo"):
             own_sets = [pair_set.name for pair_set in config.pairs if pair_set.stage == name]
             require_known(f"{key}.data", f"pair set of stage '{name}'", recipe.data or "", own_sets)
-        elif (recipe.method == "grpo" or recipe.data == "gold") and (
-            ancestors(config, stage) or stage.many_turn
-        ):
-            raise ConfigError(f"{key}: gold replies and RL prompts fit only a first stage of one turn.")
+        elif recipe.data == "gold" and (ancestors(config, stage) or stage.many_turn):
+            raise ConfigError(f"{key}: gold replies fit only a first stage of one turn.")
+        elif recipe.is_online:
+            online_signal(config, name, recipe.signal, f"{key}.")

@@ -9,6 +9,7 @@ from rollmill.core.config.section import Name, Section, complaint
 from rollmill.core.generation import Sampling
 
 DEFAULT_CANDIDATES = 5
+MOST_SAMPLES = 1024  # of one prompt
 DEFAULT_CONFIDENCE, DEFAULT_MOST_DRAWS = 0.95, 24
 
 
@@ -31,9 +32,9 @@ class Stage(Section):
     final answers, and makes the stage a [selector](pipelines.md#choosing-the-best-answer)."""
     max_candidates: Annotated[int, Field(ge=2)] | None = None
     """The most answers that a selector sees at once, by default 5. More than that meet in a knockout."""
-    k: Annotated[int, Field(ge=1, le=1024)] = 1
+    k: Annotated[int, Field(ge=1, le=MOST_SAMPLES)] = 1
     """Samples of each prompt."""
-    max_k: Annotated[int, Field(ge=1, le=1024)] | None = None
+    max_k: Annotated[int, Field(ge=1, le=MOST_SAMPLES)] | None = None
     """After `k`, a group of the train split draws up to this many to get pairs that share no text.
     It also limits the draws that settle a pair by `value` above this stage, which by default go up to 24."""
     subtrees: Literal["answer", "result"] = "answer"
@@ -151,6 +152,11 @@ class Stage(Section):
     @property
     def temperatures(self) -> tuple[float, ...]:
         return self.temperature if isinstance(self.temperature, tuple) else (self.temperature,)
+
+    @property
+    def policy_temperature(self) -> float:
+        """Online RL needs one temperature, and samples that differ."""
+        return float((len(self.temperatures) == 1 and self.temperatures[0]) or 1)
 
     def applies_to(self, environment: str, family: str) -> bool:
         return environment == self.environment and (self.families is None or family in self.families)

@@ -47,6 +47,8 @@ class Exports(Section):
     """The reply in those rows, with `{sql}` for the gold query."""
     kto: tuple[str, ...] = ()
     """Stages whose samples are labelled desirable or not, for KTO."""
+    rl_prompts: tuple[str, ...] = ()
+    """Later stages whose prompts in each round's trees are written for an RL trainer."""
     tinker: bool = False
     """Also write each pair set as Tinker's labelled comparisons, unless its sides are episodes."""
     rendered: bool = False
@@ -65,8 +67,8 @@ class Exports(Section):
     families: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """Keep only these families in the RL prompts."""
     mixed_only: bool = False
-    """Also write each round's RL prompts, keeping the tasks on which its first-stage rewards differed.
-    A `grpo` recipe then trains on those."""
+    """Also write each round's RL prompts, keeping the tasks on which its first-stage rewards differed. Of
+    later stages, keep only such prompts. A `grpo` recipe then trains on those tasks."""
     max_length: PositiveInt = 1024
     """The trainer's `max_length`; the default is TRL's. Longer rows are counted and reported, never cut."""
     check: tuple[Literal["sft", "dpo", "orpo", "kto"], ...] = ()
@@ -98,6 +100,7 @@ _KEYS_OF_A_COMMAND = {
 }
 _METHODS_BY_KEY = {
     "beta": ("orpo", "dpo", "grpo"),
+    "signal": ("grpo",),
     "group_size": ("grpo",),
     "temperature": ("grpo",),
 }
@@ -150,6 +153,9 @@ class Recipe(Section):
     """The weight of ORPO's odds ratio, DPO's beta (0.1 by default), or GRPO's KL penalty (0 by default)."""
     completion_only: bool = True
     """`orpo`: leave the prompt out of the likelihood term, as MATS does. TRL itself scores it."""
+    signal: Literal["reward", "value"] | None = None
+    """`grpo`: a sample's own score, or the mean final reward below it. By default `value` for a critique, and
+    otherwise `reward`."""
     group_size: Annotated[int, Field(ge=2)] = 8
     """`grpo`: samples of each prompt. It must divide `batch_size` times `accumulation`."""
     temperature: PositiveFloat | None = None
@@ -194,7 +200,7 @@ class Recipe(Section):
         if self.method in ("orpo", "dpo") and self.data is None:
             raise complaint("data", f"`{self.method}` trains on pairs. Name a pair set here.")
         if self.method == "grpo" and self.data is not None:
-            raise complaint("data", "`grpo` samples from the RL prompts. Remove this key.")
+            raise complaint("data", "`grpo` samples as it trains. Remove this key.")
         return self
 
     @model_validator(mode="after")
@@ -237,6 +243,11 @@ class Recipe(Section):
         if self.command and "output" not in used:
             raise complaint("command", "it must write the trained model to {output}. Pass that to it.")
         return self
+
+    @property
+    def is_online(self) -> bool:
+        """Whether rollmill itself samples while it trains."""
+        return self.method == "grpo" and not self.command
 
     def job_gpus(self, generating_gpus: int) -> int:
         if self.gpus is not None:

@@ -42,7 +42,13 @@ def test_example_configs_are_valid(path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "fragment", [pytest.param(text, id=name(page)) for page in PAGES for text in blocks(page, "yaml")]
+    "fragment",
+    [
+        pytest.param(text, id=name(page))
+        for page in PAGES
+        for text in blocks(page, "yaml")
+        if "_target_" not in text
+    ],
 )
 def test_config_fragments_are_valid_over_the_demo(fragment):
     with_every_set = (CHECKOUT / "config.yaml").read_text().replace("# - {", "- {")

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from rollmill import Online
-from rollmill.core.errors import InfrastructureError
+from rollmill.core.errors import InfrastructureError, InputError
 from support.chats import renderer_of
 from support.project import question
 from support.repositories import needs_bubblewrap
@@ -122,6 +122,30 @@ def test_with_vllm_the_trainers_server_is_the_policy(project):
     first = trainer.state.log_history[0]
     assert (synced, first["reward"]) == ([0, 1], 0.5)
     assert first["sampling/sampling_logp_difference/mean"] > 0
+
+
+def test_a_trainer_with_another_tokenizer_is_refused(project):
+    made = project("explorer")
+    with Online(made.settings, "explorer") as online, pytest.raises(InputError, match="same checkpoint"):
+        (trainer := trainer_for(made, online)).processing_class.get_vocab = lambda: {"a": 0}
+        trainer.train()
+
+
+def test_no_batch_asks_for_more_than_the_context_holds(project):
+    made = project("explorer")
+    made.write_questions("train", [question(1), question(2) | {"question": "What does item 2 cost? " * 3}])
+    made.settings["models"]["tiny"]["context_length"] = 126
+    with Online(made.settings, "explorer") as online:
+        trainer, asked = trainer_for(made, online, num_generations=4, max_steps=1), []
+        generate = trainer.model.generate
+
+        def noting(**given):
+            asked.append(given["input_ids"].shape[1] + given["generation_config"].max_new_tokens)
+            return generate(**given)
+
+        trainer.model.generate = noting
+        trainer.train()
+    assert max(asked) == 126
 
 
 def test_a_skipped_task_trains_nothing_and_a_fault_stops_the_trainer(project, server):

@@ -45,8 +45,10 @@ async def main():
     rows = RLHFDataset(config.data.train_files, hf_tokenizer("tiny"), config.data)
     batch = DataProto.from_single_dict(collate_fn([rows[0]]))
     batch.non_tensor_batch["uid"] = np.array(["one"], dtype=object)
-    made = (await AgentLoopWorker(config, Server()).generate_sequences(batch.repeat(2))).batch
+    made = (whole := await AgentLoopWorker(config, Server()).generate_sequences(batch.repeat(2))).batch
     assert made["prompts"][0].tolist() == made["prompts"][1].tolist()
+    for name in ("min_global_steps", "max_global_steps"):  # which this server, like a skipped task, omits
+        np.array(whole.non_tensor_batch[name], dtype=int)
     print(json.dumps(sorted(
         (float(row["rm_scores"].sum()), row["responses"][row["response_mask"] > 0].tolist()) for row in made
     )))

@@ -2,13 +2,14 @@
 
 import asyncio
 import itertools
+import shutil
 import sqlite3
 from contextlib import closing
 
 import pytest
 
 from rollmill import Online, TaskRewarder, load_tasks
-from rollmill.core.errors import ConfigError, InfrastructureError, InputError
+from rollmill.core.errors import ConfigError, InfrastructureError, InputError, RollmillError
 from support.chats import with_template
 from support.project import question, served
 from support.repositories import needs_bubblewrap
@@ -201,9 +202,38 @@ def test_a_fault_raises_and_is_never_a_zero(project):
             group_of(online, playing(made, "validator"))
 
 
+def test_an_engine_that_could_not_start_is_tried_again(project, server):
+    made = project("validator")
+    with ScriptedServer(frozen, models=["another"]) as late:
+        made.settings["models"]["fixer"] = served(late, "fixer")
+        with Online(made.settings, "validator") as online:
+            with pytest.raises(RollmillError):
+                group_of(online, playing(made, "validator"))
+            late.models = None
+            assert [row["reward"] for row in group_of(online, playing(made, "validator"))] == [1, 0]
+
+
+def test_a_stage_that_is_paired_with_the_policy_treats_siblings_alike(project, server):
+    made = project("validator")
+    made.settings["stages"][2]["paired_with"] = "validator"
+    server.reply = lambda model, prompt, seed: WRONG if model == "planner" or seed % 2 else RIGHT
+    with Online(made.settings, "validator") as online:
+        rows = group_of(online, Scripted(made.folder / "tiny", [IDLE]), 4)
+    assert [row["reward"] for row in rows] == [0.5] * 4
+
+
+def test_a_prompt_that_does_not_fit_is_named_once(project, capsys):
+    made = project("explorer")
+    made.settings["models"]["tiny"]["context_length"] = 8
+    with Online(made.settings, "explorer") as online:
+        assert [group_of(online, playing(made, "explorer")) for _ in range(2)] == [[], []]
+    assert capsys.readouterr().err.count("'explorer' ran out of context") == 1
+
+
 def test_a_gold_that_has_gone_bad_raises(project):
     made = project("explorer")
-    with Online(made.settings, "explorer") as online, pytest.raises(InputError):
+    with Online(made.settings, "explorer") as online, pytest.raises(InputError, match="since the audit"):
+        shutil.rmtree("results/cache")  # which holds the gold's result
         with closing(sqlite3.connect("databases/shop/shop.sqlite")) as database:
             database.execute("ALTER TABLE item RENAME price TO cost")
         group_of(online, playing(made, "explorer"))
@@ -254,6 +284,7 @@ def test_a_later_stages_prompts_are_exported_and_scored_as_the_workflow_would(pr
     columns = {name: [row[name] for row in rows] for name in rows[0]}
     reward = TaskRewarder(load_tasks(made.results))
     assert reward(completions=[RIGHT, WRONG], **columns) == [1, 0]
+    assert reward(completions=[f"Maybe {RIGHT}"] * 2, **columns | {"open_thought": ["<think>", ""]}) == [0, 1]
     with pytest.raises(InputError, match="one reply cannot score"):
         reward(completions=[RIGHT, WRONG], online_only=[True, True], **columns)
     with pytest.raises(ConfigError, match=r"rollmill\.Online"):

@@ -188,8 +188,7 @@ class Triggers:
     def export(self) -> str:
         models = [self.fetch_model(stage.model) for stage in self._config.stages]
         lineups = [(self._wording(stage), self._config.seed) for stage in self._config.selectors]
-        signals = {key: recipe.signal for key, recipe in self._config.recipes.items() if recipe.signal}
-        return digest(_dump(self._config, {"exports", "pairs"}), models, *lineups, *signals.items())
+        return digest(_dump(self._config, {"exports", "pairs"}), models, *lineups)
 
     def opening_prompts(self) -> str:
         stages = [(stage, self._config.models[stage.model]) for stage in self._config.stages]
@@ -210,12 +209,13 @@ class Triggers:
         )
 
     def _online(self, stage: Stage, signal: str | None) -> object:
+        """The stages above reach the job through its rows."""
         stages = [stage, *frozen_stages(self._config, stage, signal)[1]]
+        models = [*(each.model for each in stages), *self.environments.asked(stages)]
         return (
             [(self._wording(each), _dump(each, _SAMPLING | {"sections", "subtrees"})) for each in stages],
-            [self.fetch_model(each.model) for each in stages],
+            [(self.fetch_model(name), self._config.models[name].context_length) for name in models],
             self.grade([each.name for each in stages]),
-            self._asked(self.environments.asked(stages)),
         )
 
     def report(self) -> str:

@@ -60,12 +60,12 @@ def _for_sft_recipes(config: Config, sampled_in: Round | None) -> dict[str, str]
 
 
 def _for_grpo_recipes(config: Config, sampled_in: Round | None) -> dict[str, str]:
-    plan, opening = Plan(config), {stage.name for stage in opening_stages(config)}
+    plan = Plan(config)
     return {
         stage: stage
         for round_ in plan.rounds
         for stage, recipe in plan.recipes(round_).items()
-        if recipe.method == "grpo" and sampled_in == round_.previous and stage not in opening
+        if sampled_in == round_.previous and _trains_on_tree_prompts(config, stage, recipe)
     }
 
 
@@ -89,16 +89,12 @@ def _why_no_gold(config: Config, stage: Stage) -> str | None:
 def _why_no_prompts(config: Config, stage: Stage) -> str | None:
     if stage in opening_stages(config):
         return f"the prompts of the first stage '{stage.name}' are always written, to export/rl."
-    if not is_scored_alone(stage):
+    if not stage.is_scored_alone:
         return (
             f"a reward function scores one answer, which '{stage.name}' does not give. "
             "Train it with `method: grpo` or `rollmill.Online`."
         )
     return None
-
-
-def is_scored_alone(stage: Stage) -> bool:
-    return stage.output == "answer" and not stage.many_turn
 
 
 def _why_no_labels(config: Config, stage: Stage) -> str | None:
@@ -305,7 +301,7 @@ def gold_sft_files(config: Config) -> list[Path]:
 def training_file(config: Config, round_: Round, stage: str) -> Path:
     """The file, of messages, that the stage's recipe for this round trains on."""
     recipe = Plan(config).recipes(round_)[stage]
-    if recipe.method == "grpo" and config.stage(stage) not in opening_stages(config):
+    if _trains_on_tree_prompts(config, stage, recipe):
         return round_folder(config, round_.previous) / "prompts" / f"{stage}.jsonl"
     if recipe.method == "grpo":
         folder = rl_folder(config, round_.previous if config.exports.mixed_only else None)
@@ -337,6 +333,11 @@ def refuse_rl_prompts() -> NoReturn:
 
 def no_token_ids(stage: Stage) -> str:
     return f"Stage '{stage.name}' has no token ids, as a chat API shows neither its template nor its tokens."
+
+
+def _trains_on_tree_prompts(config: Config, stage: str, recipe: Recipe) -> bool:
+    is_first = config.stage(stage) in opening_stages(config)
+    return recipe.method == "grpo" and (recipe.signal == "value" or not is_first)
 
 
 def _trains_on_gold(recipe: Recipe, round_: Round) -> bool:

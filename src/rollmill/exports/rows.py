@@ -20,7 +20,6 @@ from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.loader import Environments
 from rollmill.environments.user_code import blaming
 from rollmill.exports.pairs import candidate_sets, is_noise
-from rollmill.exports.paths import is_scored_alone
 from rollmill.exports.tokens import EPISODE_COLUMNS, IGNORED_LABEL, SIDES, packed_pair
 from rollmill.prompts.conversation import messages_of
 from rollmill.prompts.renderer import CHAT_FORMATS, Renderer
@@ -436,19 +435,19 @@ def _one_turn(sample: Sample, prompt_ids: list[int], renderer: Renderer) -> Segm
 
 
 def prompt_rows(source: RowSource) -> Iterator[ExportRow]:
-    """Each distinct prompt, with what `TaskRewarder` must know of its stage."""
-    config, stage = source.config, source.stage
-    revises = any(above.output == "answer" for above in ancestors(config, stage))
-    told = {"revises": revises} if is_scored_alone(stage) else {"online_only": True}
-    by_value = any(
-        each.signal == "value" for key, each in config.recipes.items() if key.endswith(f".{stage.name}")
-    )
+    """Each distinct prompt, with the signals by which its samples differed, and what `TaskRewarder` reads."""
+    revises = any(above.output == "answer" for above in ancestors(source.config, source.stage))
     for group in source.groups():
-        members = group.for_advantages(extra_draws=False).members
-        if by_value:
-            members = [replace(each, score=each.credit.value) for each in members]
-        if not config.exports.mixed_only or is_mixed(members):
-            yield {"prompt": group.prompt.conversation, **_origin(group.task, group.prompt), **told}
+        by_reward = group.for_advantages(extra_draws=False).members
+        scored = {"reward": by_reward, "value": [replace(e, score=e.credit.value) for e in by_reward]}
+        yield {
+            "prompt": group.prompt.conversation,
+            **_origin(group.task, group.prompt),
+            **{f"mixed_{signal}": is_mixed(members) for signal, members in scored.items()},
+            "revises": revises,
+            "open_thought": open_thought(group.prompt.text),
+            **({} if source.stage.is_scored_alone else {"online_only": True}),
+        }
 
 
 def gold_rows(source: RowSource) -> Iterator[ExportRow]:

@@ -81,7 +81,7 @@ class _Lesson:
                 checkpoint_steps=steps,
                 use_gpu=self._device == "cuda",
                 threads=1,
-                online=trl_arguments(QUESTIONS, self._group) if method == "grpo" else None,
+                online=trl_arguments(QUESTIONS, self._group, lambda _: None) if method == "grpo" else None,
             )
             account.update(run.run())
 

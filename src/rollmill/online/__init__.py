@@ -9,7 +9,7 @@ from typing import Any
 
 from rollmill.api import portable
 from rollmill.core.config import Config, load_config, parse_config
-from rollmill.core.config.references import online_signal
+from rollmill.core.config.references import check_online
 from rollmill.core.errors import ConfigError
 from rollmill.core.generation import ModelFiles
 from rollmill.core.resources import usable_cores
@@ -17,7 +17,8 @@ from rollmill.dag.preflight import check_inputs
 from rollmill.engines.fetching import fetch_model, fetch_template
 from rollmill.rollout.prepare import questions_of, tasks_of
 from rollmill.rollout.render import check_conversations
-from rollmill.training.groups import PolicyGroups, Weights
+from rollmill.training.frozen import Weights
+from rollmill.training.groups import PolicyGroups
 
 Configuration = str | PathLike[str] | Mapping[str, Any] | Config
 
@@ -31,7 +32,7 @@ class Online(PolicyGroups):
 
     def __init__(self, config: Configuration, stage: str, signal: str | None = None) -> None:
         checked = _parsed(config)
-        online_signal(checked, stage, signal)
+        check_online(checked, stage, signal)
         check_inputs(checked)
         check_conversations(checked, tasks := tasks_of(checked, questions_of(checked), usable_cores()))
 
@@ -47,12 +48,6 @@ class Online(PolicyGroups):
         super().__init__(checked, stage, signal, tasks, Weights(of_stage, of_model), threads=usable_cores())
         if not self.task_ids:
             raise ConfigError(f"data: no task of the `train` split is trainable and reaches '{stage}'.")
-
-    def for_trl(self) -> dict[str, Any]:
-        """The keyword arguments of `GRPOTrainer` that give it tasks, rollouts and rewards."""
-        from rollmill.training.grpo import trl_arguments
-
-        return trl_arguments(self.task_ids, self.group)
 
     def write_for_verl(self, path: str | PathLike[str]) -> None:
         """The parquet file of tasks from which `rollmill.online.verl.AgentLoop` gets its rows."""

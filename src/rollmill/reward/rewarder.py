@@ -100,9 +100,10 @@ class TaskRewarder:
             )
         tasks = [self._task(str(one)) for one in task_id]
         asked = prompts if isinstance(prompts, list) and len(prompts) == len(tasks) else [None] * len(tasks)
+        marks = _column(other_columns, "open_thought", len(tasks))  # of a later stage's prompts
         replies = [
-            _reply(completion, _open_thought(prompt, task))
-            for task, prompt, completion in zip(tasks, asked, completions, strict=True)
+            _reply(completion, _open_thought(prompt, task) if mark is None else str(mark))
+            for task, prompt, mark, completion in zip(tasks, asked, marks, completions, strict=True)
         ]
         reasons = finish_reasons(len(tasks), other_columns)
         revising = _column(other_columns, "revises", len(tasks))
@@ -136,7 +137,7 @@ class TaskRewarder:
 
 def _column(columns: Mapping[str, Any], name: str, count: int) -> Sequence[object]:
     given = columns.get(name)
-    return given if isinstance(given, Sequence) else [given] * count
+    return given if isinstance(given, list | tuple) else [given] * count
 
 
 def _graded_by(task: Task) -> tuple[object, ...]:

@@ -5,20 +5,20 @@ import atexit
 import itertools
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self
 
 from rollmill.core.config import Config
-from rollmill.core.config.references import frozen_stages, online_signal
+from rollmill.core.config.references import frozen_stages
 from rollmill.core.config.stages import MOST_SAMPLES, PairSet, Stage
-from rollmill.core.errors import InputError
-from rollmill.core.generation import ModelFiles
+from rollmill.core.errors import InputError, TaskFault
 from rollmill.core.ids import number
+from rollmill.core.progress import say
 from rollmill.core.records import Node, Prompt, sample_id
 from rollmill.core.soundness import floored
 from rollmill.core.task import TRAIN_SPLIT, Task
@@ -42,6 +42,7 @@ from rollmill.rollout.shard import first_of
 from rollmill.rollout.tree import TaskTree
 from rollmill.store.cache import RowCache
 from rollmill.store.layout import Layout
+from rollmill.training.frozen import Weights
 from rollmill.training.policy import (
     CALLER,
     FINGERPRINT,
@@ -53,14 +54,6 @@ from rollmill.training.policy import (
     PolicyError,
     end_ids,
 )
-
-
-@dataclass(frozen=True)
-class Weights:
-    """Where the models' files are found."""
-
-    of_stage: Callable[[str], ModelFiles]
-    of_model: Callable[[str], ModelFiles]  # as configured, for one that an environment asks
 
 
 def trained_rewards(rows: Sequence[ExportRow]) -> list[tuple[float, list[ExportRow]]]:
@@ -76,7 +69,9 @@ def one_sequence(rows: Sequence[ExportRow]) -> tuple[list[int], list[int], list[
     It is drawn by the episode's own tokens, so that no turn is favoured.
     """
     row = rows[number(rows[-1]["token_ids"]) % len(rows)]
-    start, ids, logprobs = row["loss_mask"].index(1), row["token_ids"], row["logprobs"]
+    # Earlier turns count as masked response, so that a limit on prompts need not hold a whole episode.
+    start = min(each["loss_mask"].index(1) for each in (rows[0], row))
+    ids, logprobs = row["token_ids"], row["logprobs"]
     return ids[:start], ids[start:], row["loss_mask"][start:], logprobs and logprobs[start:]
 
 
@@ -84,7 +79,8 @@ class PolicyGroups:
     """Its engines and workers start when they are first needed, and run on a thread of their own.
 
     So it serves any event loop, and a policy that blocks its own holds up no episode's commands.
-    `lease` is that of the trainer's GPU, if the frozen models are to share it.
+    `lease` is that of the trainer's GPU, if the frozen models are to share it. `left_out` holds the groups
+    of prompts that are not to be trained on.
     """
 
     def __init__(
@@ -98,9 +94,10 @@ class PolicyGroups:
         threads: int,
         lease: Lease | None = None,
         max_length: int | None = None,
+        left_out: Container[str | None] = (),
     ) -> None:
-        self.signal = online_signal(config, stage, signal)
         own = config.stage(stage)
+        self._signal = signal or own.usual_signal
         self._stage = own.model_copy(
             update={"k": 1, "temperature": own.policy_temperature, "max_k": None, "paired_with": None}
         )
@@ -111,16 +108,38 @@ class PolicyGroups:
             if task.split == TRAIN_SPLIT and task.trainable and own.applies_to(task.environment, task.family)
         }
         self.task_ids = list(self._tasks)
-        self._max_length = max_length or UNLIMITED
+        self._max_length, self._left_out = max_length or UNLIMITED, left_out
+        self._known_tokenizer: object = None
         self._visits = Counter[str]()
         self._running: _Running | None = None
         self._lock = threading.Lock()
 
     @cached_property
+    def _renderer(self) -> Renderer:
+        return Renderer(
+            self._config.models[self._stage.model], self._weights.of_stage(self._stage.name).folder
+        )
+
+    @cached_property
     def stop_ids(self) -> list[int]:
         """The tokens at which a policy ends a reply."""
-        model = self._config.models[self._stage.model]
-        return end_ids(Renderer(model, self._weights.of_stage(self._stage.name).folder))
+        return end_ids(self._renderer)
+
+    def require_tokenizer(self, tokenizer: Any) -> None:
+        """Under another vocabulary, a trainer would read our ids as nonsense and never know."""
+        if tokenizer is not self._known_tokenizer:
+            if not self._renderer.files.tokenizer.get_vocab().items() <= tokenizer.get_vocab().items():
+                raise InputError(
+                    f"The trainer's tokenizer is not that of models.{self._stage.model}. "
+                    "Name the same checkpoint in both."
+                )
+            self._known_tokenizer = tokenizer
+
+    def for_trl(self) -> dict[str, Any]:
+        """The keyword arguments of `GRPOTrainer` that give it tasks, rollouts and rewards."""
+        from rollmill.training.grpo import trl_arguments
+
+        return trl_arguments(self.task_ids, self.group, self.require_tokenizer)
 
     def __enter__(self) -> Self:
         return self
@@ -157,23 +176,33 @@ class PolicyGroups:
             )
         if not 1 <= n <= MOST_SAMPLES:
             raise InputError(f"A group has 1 to {MOST_SAMPLES:,} samples, and `n` is {n}.")
+        caller = Caller(policy, asyncio.get_running_loop(), self._max_length)
         with self._lock:
             if visit is None:
                 visit = self._visits[task_id]
                 self._visits[task_id] += 1
+            if self._running and self._running.has_failed and not self._running.callers:
+                self._running.close()  # an engine that could not start, or died, gets another try
+                self._running = None
             if not self._running:
                 self._running = _Running(
-                    self._config, self._stage, self.signal, self._weights, self._threads, self._lease
+                    self._config, self._stage, self._signal, self._weights, self._threads, self._lease
                 )
                 atexit.register(self.close)
             running = self._running
-        caller = Caller(policy, asyncio.get_running_loop(), self._max_length)
+            running.callers.append(caller)
         try:
-            with running.asker.running(running.group(task, caller, n, visit, max_response)) as rows:
+            growing = running.group(task, caller, n, visit, max_response, self._left_out)
+            with running.asker.running(growing) as rows:
                 return await asyncio.wrap_future(rows)
-        except (ExceptionGroup, PolicyError) as failure:
+        except Exception as failure:
             first = first_of(failure)
-        raise first.__cause__ if isinstance(first, PolicyError) and first.__cause__ else first
+        finally:
+            running.callers.remove(caller)
+        if isinstance(first, PolicyError):
+            raise first.__cause__ or first
+        running.has_failed |= not isinstance(first, TaskFault)
+        raise first
 
 
 class _Running(ExitStack):
@@ -184,6 +213,8 @@ class _Running(ExitStack):
     ) -> None:
         super().__init__()
         self._config, self._stage = config, stage
+        self.callers, self.has_failed = list[Caller](), False
+        self._overflowed = set[str]()
         self._rules = PairSet.model_validate(
             {"name": stage.name, "stage": stage.name, "signal": signal, "confidence": 0}
         )
@@ -205,6 +236,8 @@ class _Running(ExitStack):
             )
 
         def frozen(each: Stage) -> Level:
+            if each.paired_with == stage.name:  # siblings would each meet other luck
+                each = each.model_copy(update={"paired_with": None})
             model, files = config.models[each.model], weights.of_stage(each.name)
             engine = pool.engine(model, files, log(each.name), "online training", (model.sharing_key, None))
             if (name := str((cache := stage_cache(config, each, files.fingerprint)).folder)) not in caches:
@@ -231,14 +264,20 @@ class _Running(ExitStack):
             self.push(stack.pop_all())
 
     async def group(
-        self, task: Task, caller: Caller, n: int, visit: int, max_response: int | None
+        self,
+        task: Task,
+        caller: Caller,
+        n: int,
+        visit: int,
+        max_response: int | None,
+        left_out: Container[str | None],
     ) -> list[ExportRow]:
         CALLER.set(caller)
         tree, config, name = TaskTree(task), self._config, self._stage.name
 
         def one_prompt(tree: TaskTree, parents: Sequence[Node] | None) -> tuple[list[Node], list[Prompt]]:
             nodes, prompts = ([], []) if tree.matches else self._own.branch(tree, parents)
-            if not (places := [node for node in nodes if node.sample_id]):
+            if not (places := [node for node in nodes if node.sample_id and node.group_id not in left_out]):
                 return [], []
             place = places[number(config.seed, task.task_id, visit) % len(places)]
             prompt = next(each for each in prompts if each.group_id == place.group_id)
@@ -256,6 +295,11 @@ class _Running(ExitStack):
             raise InputError(
                 f"The gold of task '{task.task_id}' has failed since the audit, so it has no reward."
             )
+        for each in {
+            s.stage for s in tree.samples.values() if s.finish_reason == "context"
+        } - self._overflowed:
+            self._overflowed.add(each)
+            say(f"Warning: '{each}' ran out of context on task '{task.task_id}', and may on others.")
         rows = list[ExportRow]()
         for scored in groups_of(CreditAssignment(tree), self._rules):
             group = Group(task, tree.prompts[scored[0].sample.group_id], scored)

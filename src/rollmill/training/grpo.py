@@ -3,7 +3,7 @@
 import asyncio
 import os
 import queue
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
@@ -31,12 +31,12 @@ class _Turn(NamedTuple):
     reply: Future[tuple[list[int], list[float] | None]]
 
 
-def trl_arguments(task_ids: Sequence[str], group: Groups) -> dict[str, Any]:
-    """TRL shows a `rollout_func` only the prompts, so each is a task's id."""
+def trl_arguments(task_ids: Sequence[str], group: Groups, check: Callable[[Any], None]) -> dict[str, Any]:
+    """TRL shows a `rollout_func` only the prompts, so each is a task's id. `check` gets its tokenizer."""
     os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")  # TRL is pinned to a version that has it
     return {
         "train_dataset": datasets.Dataset.from_dict({"prompt": list(task_ids)}),
-        "rollout_func": partial(_roll_out, group),
+        "rollout_func": partial(_roll_out, group, check),
         "reward_funcs": rollmill_reward,
     }
 
@@ -45,15 +45,18 @@ def rollmill_reward(earned: list[float], **_: object) -> list[float]:
     return earned
 
 
-def _roll_out(group: Groups, task_ids: list[str], trainer: Any) -> dict[str, Any]:
+def _roll_out(
+    group: Groups, check: Callable[[Any], None], task_ids: list[str], trainer: Any
+) -> dict[str, Any]:
     if trainer.accelerator.num_processes > 1:  # each would generate a different number of times, and hang
         raise InputError(
             "rollmill's rollouts take one TRL process. For several GPUs, use vLLM's server or verl."
         )
+    check(tokenizer := getattr(trainer.processing_class, "tokenizer", trainer.processing_class))
     size = trainer.num_generations if trainer.model.training else trainer.num_generations_eval
     groups = [trained_rewards(rows) for rows in _sample(group, task_ids[::size], size, trainer)]
     overall = fmean([reward for each in groups for reward, _ in each] or [0])
-    sequences, rewards, pad = [], [], [trainer.processing_class.pad_token_id]
+    sequences, rewards, pad = [], [], [tokenizer.pad_token_id]
     for samples in groups:
         # TRL needs a row for a sample that was skipped or had no room. It changes no mean and no weight.
         own, lacking = [reward for reward, _ in samples], size - len(samples)
@@ -93,8 +96,8 @@ def _sample(group: Groups, task_ids: Sequence[str], size: int, trainer: Any) -> 
         grown.add_done_callback(lambda _: turns.put(None))
         try:
             while not grown.done():
-                if ready := _ready(turns, len(task_ids) * size):
-                    _generate(trainer, ready)
+                for batch in _batches(_ready(turns, len(task_ids) * size)):
+                    _generate(trainer, batch)
         finally:
             loop.call_soon_threadsafe(task.cancel)
     return grown.result()
@@ -106,6 +109,15 @@ def _ready(turns: queue.SimpleQueue[_Turn | None], most: int) -> list[_Turn]:
         while len(ready) < most and (turn := turns.get(timeout=GATHER_S if ready else None)):
             ready.append(turn)
     return [turn for turn in ready if turn.reply.set_running_or_notify_cancel()]
+
+
+def _batches(turns: list[_Turn]) -> Iterator[list[_Turn]]:
+    """A batch has one `max_tokens`, which must not take a longer prompt past the end of the context."""
+    while turns:
+        most = max(turn.max_tokens for turn in turns)
+        longest = max(len(turn.prompt) + turn.max_tokens for turn in turns) - most
+        yield [turn for turn in turns if len(turn.prompt) <= longest]
+        turns = [turn for turn in turns if len(turn.prompt) > longest]
 
 
 def _generate(trainer: Any, turns: Sequence[_Turn]) -> None:

@@ -15,7 +15,7 @@ import msgspec
 
 from rollmill.core.config import Config
 from rollmill.core.config.models import Model
-from rollmill.core.config.references import frozen_stages, require_known
+from rollmill.core.config.references import require_known
 from rollmill.core.config.stages import Stage
 from rollmill.core.config.training import PLACEHOLDER, Recipe
 from rollmill.core.errors import ConfigError, InfrastructureError, InputError
@@ -28,10 +28,9 @@ from rollmill.engines import adapters
 from rollmill.engines.checkpoints import ADAPTER, MODEL, declared_context, file_names
 from rollmill.engines.fetching import local_model, weights_digest
 from rollmill.engines.gpus import Lease, lease_gpus
-from rollmill.environments.loader import Environments, typed
+from rollmill.environments.loader import typed
 from rollmill.exports.paths import training_file
 from rollmill.prompts.renderer import Renderer
-from rollmill.prompts.templates import template_source
 from rollmill.rollout.shard import fetched_files, model_files
 from rollmill.store.atomic import read_jsonl, write_json, write_jsonl
 from rollmill.store.cache import RECORD_NAME
@@ -40,7 +39,8 @@ from rollmill.store.secrets import hidden
 from rollmill.store.tables import read_rows
 from rollmill.training.adapters import ADAPTERS_FOLDER, cached_adapter
 from rollmill.training.examples import Encoder, Example, within_length
-from rollmill.training.groups import PolicyGroups, Weights
+from rollmill.training.frozen import Weights, surroundings
+from rollmill.training.groups import PolicyGroups
 from rollmill.training.settings import Settings, gpus_taken, resolve
 from rollmill.training.weights import (
     TrainingFolder,
@@ -139,8 +139,10 @@ class Training:
     @cached_property
     def examples(self) -> list[Example]:
         """In an order that depends on their content alone, and so not on shards or the order of files."""
-        path = self.rows_file or training_file(self.config, self.round, self.stage.name)
-        rows = exported_rows(path, self.tasks)
+        rows = self._rows()
+        if self.config.exports.mixed_only:  # a first stage's RL prompts come filtered, and lack the column
+            signal = self.recipe.signal or self.stage.usual_signal
+            rows = (row for row in rows if row.get(f"mixed_{signal}", True))
         fitting = within_length(
             self.key,
             self.recipe,
@@ -252,10 +254,8 @@ class Training:
         )
         if not self.recipe.is_online:
             return fit.run()
-        from rollmill.training.grpo import trl_arguments
-
         with self._groups(lease) as groups:
-            return replace(fit, online=trl_arguments(groups.task_ids, groups.group)).run()
+            return replace(fit, online=groups.for_trl()).run()
 
     @cached_property
     def _weights(self) -> Weights:
@@ -266,50 +266,39 @@ class Training:
             partial(fetched_files, config),
         )
 
-    def _groups(self, lease: Lease) -> PolicyGroups:
-        """Its tasks are in the order of the examples, which depends on their content alone."""
+    @cached_property
+    def _offered(self) -> list[Task]:
+        """Whole, and in the order of the examples, which depends on their content alone."""
         order = dict.fromkeys(example.row["task_id"] for example in self.examples)
         stored = read_rows(self.tasks_file or Layout(self.config.output).tasks, Task)
         whole = {task.task_id: task for task in stored if task.task_id in order}
+        return [whole[task_id] for task_id in order]
+
+    def _groups(self, lease: Lease) -> PolicyGroups:
+        kept = {example.row.get("group_id") for example in self.examples}
         return PolicyGroups(
             self.config,
             self.stage.name,
             self.recipe.signal,
-            (whole[task_id] for task_id in order),
+            self._offered,
             self._weights,
             threads=self.threads,
             lease=lease,
             max_length=self.recipe.max_length,
+            left_out={row.get("group_id") for row in self._rows()} - kept,
         )
 
     def _rewards(self) -> object:
-        """All that decides GRPO's episodes and rewards, besides the prompts and the tasks."""
-        config, grading = self.config, sorted({task.grading or "" for task in self.tasks.values()})
+        """What decides GRPO's rewards, besides its examples."""
+        grading = sorted({task.grading or "" for task in self.tasks.values()})
         if not self.recipe.is_online:
             return grading
-        stages = [self.stage, *frozen_stages(config, self.stage, self.recipe.signal)[1]]
-        unread = {"model", "prompt", "max_k", "episodes_at_once"}
-        with Environments.of(config) as environments:
-            environment = environments[self.stage.environment]
-            code = environment.setup.code
-            return (
-                grading,
-                self.recipe.max_length,
-                environment.episode_settings() if any(each.many_turn for each in stages) else None,
-                (code and (code.digest, code.options), environment.installed()),
-                [self._weights.of_model(name).fingerprint for name in environments.asked(stages)],
-                self.stage.model_dump(mode="json", exclude=unread | {"k"}),
-                [
-                    (
-                        each.model_dump(mode="json", exclude=unread),
-                        template_source(each.prompt),
-                        (files := self._weights.of_stage(each.name)).fingerprint,
-                        (renderer := Renderer(config.models[each.model], files.folder)).template().source,
-                        renderer.template_kwargs,
-                    )
-                    for each in stages[1:]
-                ],
-            )
+        others = surroundings(self.config, self.stage, self.recipe.signal, self._weights)
+        return grading, others, self.recipe.max_length, [digest(task.inputs_json) for task in self._offered]
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        path = self.rows_file or training_file(self.config, self.round, self.stage.name)
+        return exported_rows(path, self.tasks)
 
     def _identity(self, example: Example) -> str:
         if self.recipe.method != "grpo":

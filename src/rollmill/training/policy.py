@@ -30,7 +30,7 @@ class PolicyError(InfrastructureError):
     """Carries the policy's own exception past the code that would blame an environment for it."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Caller:
     """Whose policy a group is sampled from."""
 

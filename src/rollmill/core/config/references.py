@@ -76,7 +76,7 @@ def descendants(config: Config, stage: Stage) -> list[Stage]:
 
 def frozen_stages(config: Config, stage: Stage, signal: str | None) -> tuple[list[Stage], list[Stage]]:
     """In online RL, those that make the stage's prompts, and those that decide its rewards."""
-    by_value = online_signal(config, stage.name, signal) == "value"
+    by_value = (signal or stage.usual_signal) == "value"
     return ancestors(config, stage), descendants(config, stage) if by_value else []
 
 
@@ -109,8 +109,8 @@ def mixed_stages(config: Config) -> list[str]:
     ]
 
 
-def online_signal(config: Config, name: str, signal: str | None, key: str = "") -> str:
-    """What pays the stage in online RL. `key` starts the path of the settings, for a refusal."""
+def check_online(config: Config, name: str, signal: str | None, key: str = "") -> None:
+    """`key` starts the path of these settings in the config, if they are there."""
     require_known(f"{key}stage", "stage", name, (stage.name for stage in config.stages))
     stage, own = config.stage(name), config.stage(name).output != "critique"
     if (model := config.models[stage.model]).is_chat or model.path or model.model is None:
@@ -123,7 +123,6 @@ def online_signal(config: Config, name: str, signal: str | None, key: str = "") 
         raise ConfigError(f"{key}signal: a critique has no reward of its own. Use `value`.")
     if not own and all(below.output != "answer" for below in descendants(config, stage)):
         raise ConfigError(f"{key}signal: no stage answers after '{name}', so nothing can pay it.")
-    return signal or ("reward" if own else "value")
 
 
 def _always_runs(stage: Stage) -> bool:
@@ -283,4 +282,6 @@ def _check_recipes(config: Config, section: str, recipes: Mapping[str, Recipe]) 
         elif recipe.data == "gold" and (ancestors(config, stage) or stage.many_turn):
             raise ConfigError(f"{key}: gold replies fit only a first stage of one turn.")
         elif recipe.is_online:
-            online_signal(config, name, recipe.signal, f"{key}.")
+            check_online(config, name, recipe.signal, f"{key}.")
+        elif recipe.method == "grpo" and not stage.is_scored_alone:
+            raise ConfigError(f"{key}.command: RL prompts fit only a stage of one answer. Remove this key.")

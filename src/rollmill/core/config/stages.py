@@ -158,6 +158,16 @@ class Stage(Section):
         """Online RL needs one temperature, and samples that differ."""
         return float((len(self.temperatures) == 1 and self.temperatures[0]) or 1)
 
+    @property
+    def usual_signal(self) -> str:
+        """A critique has no reward of its own."""
+        return "value" if self.output == "critique" else "reward"
+
+    @property
+    def is_scored_alone(self) -> bool:
+        """Whether a reward function can score one of its replies."""
+        return self.output == "answer" and not self.many_turn
+
     def applies_to(self, environment: str, family: str) -> bool:
         return environment == self.environment and (self.families is None or family in self.families)
 

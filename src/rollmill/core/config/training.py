@@ -67,8 +67,8 @@ class Exports(Section):
     families: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """Keep only these families in the RL prompts."""
     mixed_only: bool = False
-    """Also write each round's RL prompts, keeping the tasks on which its first-stage rewards differed. Of
-    later stages, keep only such prompts. A `grpo` recipe then trains on those tasks."""
+    """Also write each round's RL prompts, keeping the tasks on which its first-stage rewards differed.
+    A `grpo` recipe then trains only on prompts whose samples differed by its `signal`."""
     max_length: PositiveInt = 1024
     """The trainer's `max_length`; the default is TRL's. Longer rows are counted and reported, never cut."""
     check: tuple[Literal["sft", "dpo", "orpo", "kto"], ...] = ()

@@ -92,18 +92,15 @@ def test_the_check_counts_the_rows_that_the_trainer_drops(run, method, tmp_path)
     assert findings.rows - len(trainer.train_dataset) == findings.dropped == 1
 
 
-@pytest.mark.parametrize("trainer", ["trl", "rollmill"])
-def test_grpo_raises_no_reply_that_was_cut_off(run, trainer, tmp_path, monkeypatch):
+def test_grpo_raises_no_reply_that_was_cut_off(run, tmp_path, monkeypatch):
     """Two right replies fill the limit, and only one of them ends with its last token."""
-    from rollmill.training.fit import execution_reward
-
     project, model, renderer, _, _ = run
     tasks, path = load_tasks(project.results, "train"), tmp_path / "prompts.jsonl"
     row = project.lines("export/rl/train_prompts.jsonl")[0]
     path.write_text(json.dumps(row))
     query = renderer.encode(right(item_in(str(row["prompt"]))))
     replies = [query + renderer.encode(ending) for ending in (EOS, " ")]
-    reward = TaskRewarder(tasks) if trainer == "trl" else execution_reward(tasks, (), jobs=1)
+    reward = TaskRewarder(tasks)
     settings = {"num_generations": 2, "max_completion_length": len(query) + 1}
     grpo = trainer_for("grpo", model, path, tmp_path, {"reward_funcs": reward}, **settings)
     monkeypatch.setattr(grpo, "_generate_single_turn", lambda *_, **__: (replies, None, None))

@@ -124,6 +124,20 @@ def test_with_vllm_the_trainers_server_is_the_policy(project):
     assert first["sampling/sampling_logp_difference/mean"] > 0
 
 
+def test_a_cut_off_review_is_not_raised_though_it_helped(project, monkeypatch):
+    made = project("validator")
+    made.settings["stages"][1]["max_tokens"] = 14
+    replies = list(map(Scripted(made.folder / "tiny", []).spell, (HELPFUL, HELPFUL * 2)))
+    with Online(made.settings, "validator") as online:
+        trainer = trainer_for(made, online, num_generations=2, per_device_train_batch_size=2, max_steps=1)
+        monkeypatch.setattr(
+            trainer, "_generate_single_turn", lambda prompts, *_: ([replies.pop(0) for _ in prompts], None)
+        )
+        trainer.train()
+    ended, cut_off = trainer._logs["advantages"]
+    assert cut_off < 0 < ended
+
+
 def test_a_trainer_with_another_tokenizer_is_refused(project):
     made = project("explorer")
     with Online(made.settings, "explorer") as online, pytest.raises(InputError, match="same checkpoint"):

@@ -45,7 +45,6 @@ from rollmill.store.layout import Layout
 from rollmill.training.frozen import Weights
 from rollmill.training.policy import (
     CALLER,
-    FINGERPRINT,
     UNLIMITED,
     Caller,
     NoCache,
@@ -186,7 +185,13 @@ class PolicyGroups:
                 self._running = None
             if not self._running:
                 self._running = _Running(
-                    self._config, self._stage, self._signal, self._weights, self._threads, self._lease
+                    self._config,
+                    self._stage,
+                    self._signal,
+                    self._renderer,
+                    self._weights,
+                    self._threads,
+                    self._lease,
                 )
                 atexit.register(self.close)
             running = self._running
@@ -209,10 +214,17 @@ class _Running(ExitStack):
     """The levels of the tree, with their engines, caches and graders."""
 
     def __init__(
-        self, config: Config, stage: Stage, signal: str, weights: Weights, threads: int, lease: Lease | None
+        self,
+        config: Config,
+        stage: Stage,
+        signal: str,
+        renderer: Renderer,
+        weights: Weights,
+        threads: int,
+        lease: Lease | None,
     ) -> None:
         super().__init__()
-        self._config, self._stage = config, stage
+        self._config, self._stage, self._renderer = config, stage, renderer
         self.callers, self.has_failed = list[Caller](), False
         self._overflowed = set[str]()
         self._rules = PairSet.model_validate(
@@ -221,17 +233,19 @@ class _Running(ExitStack):
         self._growing_above = defaultdict[str, asyncio.Lock](asyncio.Lock)
         layout, (above, below) = Layout(config.output), frozen_stages(config, stage, signal)
         pool = EnginePool(threads, Storage(config.cache_folder, layout.spending), beside=lease)
-        caches: dict[str, RowCache[Any]] = {}
+        caches: dict[Path, RowCache[Any]] = {}
 
         def log(name: str) -> Path:
             return layout.log(f"engine.online.{stage.name}.{name}")
 
         def level(each: Stage, renderer: Renderer, engine: SharedEngine, cache: RowCache[Any]) -> Level:
             environment = environments[each.environment]
+            # A group's size is its caller's choice, so the sampler takes no index for an extra draw.
+            unbounded = each.model_copy(update={"k": MOST_SAMPLES})
             return Level(
                 each,
                 Brancher(config, each, renderer, engine.files.fingerprint, environment).branch,
-                Sampler(config, each, renderer, environment, engine, cache, self.asker),
+                Sampler(config, unbounded, renderer, environment, engine, cache, self.asker),
                 stack.enter_context(closing(StageGrader(config, each, graders))),
             )
 
@@ -240,9 +254,10 @@ class _Running(ExitStack):
                 each = each.model_copy(update={"paired_with": None})
             model, files = config.models[each.model], weights.of_stage(each.name)
             engine = pool.engine(model, files, log(each.name), "online training", (model.sharing_key, None))
-            if (name := str((cache := stage_cache(config, each, files.fingerprint)).folder)) not in caches:
-                caches[name] = stack.enter_context(cache)
-            return level(each, Renderer(model, files.folder), engine, caches[name])
+            cache = stage_cache(config, each, files.fingerprint)
+            if cache.folder not in caches:
+                caches[cache.folder] = stack.enter_context(cache)
+            return level(each, Renderer(model, files.folder), engine, caches[cache.folder])
 
         with ExitStack() as stack:
             environments = stack.enter_context(Environments.of(config, threads))
@@ -251,14 +266,8 @@ class _Running(ExitStack):
                 pool, {name: log(f"ask.{name}") for name in environments.asked([*above, stage, *below])}
             )
             graders = stack.enter_context(Graders(environments, self.asker))
-            model = config.models[stage.model]
-            self._renderer = renderer = Renderer(model, weights.of_stage(stage.name).folder)
-            policy = PolicyEngine(pool, model, renderer)
-            # One node for each prompt to choose from, and a sampler for which no index is an extra draw.
-            self._own = replace(
-                level(stage.model_copy(update={"k": MOST_SAMPLES}), renderer, policy, NoCache()),
-                branch=Brancher(config, stage, renderer, FINGERPRINT, environments[stage.environment]).branch,
-            )
+            policy = PolicyEngine(pool, config.models[stage.model], renderer)
+            self._own = level(stage, renderer, policy, NoCache())
             self._above, self._below = list(map(frozen, above)), list(map(frozen, below))
             stack.enter_context(self.asker.in_background())
             self.push(stack.pop_all())
@@ -273,7 +282,7 @@ class _Running(ExitStack):
         left_out: Container[str | None],
     ) -> list[ExportRow]:
         CALLER.set(caller)
-        tree, config, name = TaskTree(task), self._config, self._stage.name
+        tree, config = TaskTree(task), self._config
 
         def one_prompt(tree: TaskTree, parents: Sequence[Node] | None) -> tuple[list[Node], list[Prompt]]:
             nodes, prompts = ([], []) if tree.matches else self._own.branch(tree, parents)
@@ -295,16 +304,15 @@ class _Running(ExitStack):
             raise InputError(
                 f"The gold of task '{task.task_id}' has failed since the audit, so it has no reward."
             )
-        for each in {
-            s.stage for s in tree.samples.values() if s.finish_reason == "context"
-        } - self._overflowed:
+        overflowed = {each.stage for each in tree.samples.values() if each.finish_reason == "context"}
+        for each in overflowed - self._overflowed:
             self._overflowed.add(each)
             say(f"Warning: '{each}' ran out of context on task '{task.task_id}', and may on others.")
         rows = list[ExportRow]()
         for scored in groups_of(CreditAssignment(tree), self._rules):
             group = Group(task, tree.prompts[scored[0].sample.group_id], scored)
             samples = (tree.with_tokens(each.sample) for each in scored)
-            rows += group_rows(RowSource(config, None, config.stage(name)), group, samples, self._renderer)
+            rows += group_rows(RowSource(config, None, self._stage), group, samples, self._renderer)
         return [row | template_column(config, self._stage) for row in rows]
 
 

@@ -1,8 +1,9 @@
 """The rounds and trees that a configuration asks for, and the settings and weights of each."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 
 from rollmill.core.config import Config
 from rollmill.core.config.models import LORA_RANKS
@@ -17,17 +18,30 @@ class Round:
     """One set of weights. Index -1 is the untrained models before a warm start."""
 
     index: int
-    arm: str | None = None  # arms part after round 0
+    arm: str | None = None  # arms and seeds part after round 0
+    seed: int | None = None  # one of `train_seeds`
 
     @property
     def name(self) -> str:
         if self.index < 0:
             return "base"
-        return f"round{self.index}-{self.arm}" if self.arm else f"round{self.index}"
+        name = f"round{self.index}-{self.arm}" if self.arm else f"round{self.index}"
+        return name if self.seed is None else f"{name}.seed{self.seed}"
+
+    @classmethod
+    def named(cls, name: str) -> "Round":
+        pooled, _, seed = name.partition(".seed")
+        index, _, arm = pooled.removeprefix("round").partition("-")
+        return cls(-1 if name == "base" else int(index), arm or None, int(seed) if seed else None)
+
+    @property
+    def pooled(self) -> "Round":
+        """Stands for this round and arm under every seed."""
+        return replace(self, seed=None)
 
     @property
     def previous(self) -> "Round":
-        return Round(self.index - 1, self.arm if self.index > 1 else None)
+        return replace(self, index=self.index - 1) if self.index > 1 else Round(self.index - 1)
 
 
 @dataclass(frozen=True)
@@ -50,7 +64,8 @@ class Plan:
     @cached_property
     def rounds(self) -> list[Round]:
         arms: list[str | None] = [*self.config.arms] or [None]
-        later = [Round(index, arm) for index in range(1, self.config.rounds) for arm in arms]
+        seeds: list[int | None] = [*self.config.train_seeds] or [None]
+        later = [Round(*each) for each in product(range(1, self.config.rounds), arms, seeds)]
         return [*([Round(-1)] if self.config.warm_start else []), Round(0), *later]
 
     @cached_property
@@ -126,6 +141,9 @@ class Plan:
         if round_.index == 0:
             return self.config.warm_start
         return self.config.train | (self.config.arms[round_.arm] if round_.arm else {})
+
+    def training_seed(self, round_: Round) -> int:
+        return self.config.seed if round_.seed is None else round_.seed
 
     def trained_for(self, round_: Round, stage: str) -> Round | None:
         """The latest round up to this one for which the stage got new weights."""

@@ -28,7 +28,7 @@ from rollmill.prompts.templates import StageTemplate, choice_variables
 from rollmill.prompts.tools import EARLIER_THOUGHT, REASONING_FIELDS, TEMPLATE_KWARGS, Json, reasoning_of
 from rollmill.rollout.credit import CreditAssignment
 from rollmill.rollout.groups import ScoredSample, group_rewards, is_mixed
-from rollmill.rollout.render import opening_messages, opening_stage
+from rollmill.rollout.render import opening_messages
 from rollmill.rollout.replay import as_sampled
 from rollmill.rollout.shard import Shard, model_files, shards
 from rollmill.rollout.tree import ByTask, task_trees
@@ -451,16 +451,19 @@ def prompt_rows(source: RowSource) -> Iterator[ExportRow]:
 
 
 def gold_rows(source: RowSource) -> Iterator[ExportRow]:
-    """A first stage's prompts with right replies, for a cold start."""
+    """A first stage's prompts with right replies, for a cold start. Tasks that no stage samples serve too."""
     config, stage = source.config, source.stage
     with Environments.of(config) as environments:
         environment = environments[stage.environment]
         for task in trainable_tasks(config):
+            first = (config.stages_for(task.environment, task.family) or [stage])[0]
+            if task.environment != stage.environment or first != stage:
+                continue
             with blaming(environment, "solution", f"task '{task.task_id}'"):
-                reply = environment.solution(task) if opening_stage(config, task) == stage else None
+                reply = environment.solution(task)
             if reply:
                 yield {
-                    "prompt": opening_messages(config, task),
+                    "prompt": opening_messages(config, task, stage=stage),
                     "completion": _assistant(str(reply)),
                     "task_id": task.task_id,
                     "family": task.family,

@@ -191,9 +191,12 @@ def opening_stage(config: Config, task: Task) -> Stage:
 
 
 def opening_messages(
-    config: Config, task: Task, template_of: Callable[[Stage], StageTemplate] | None = None
+    config: Config,
+    task: Task,
+    template_of: Callable[[Stage], StageTemplate] | None = None,
+    stage: Stage | None = None,
 ) -> list[Json]:
-    stage = opening_stage(config, task)
+    stage = stage or opening_stage(config, task)
     template = (template_of or _template)(stage)
     with _rendering(task):
         return template.messages(_unsampled_variables(config, task, stage))

@@ -128,9 +128,13 @@ class Training:
     def renderer(self) -> Renderer:
         return Renderer(self.model, self.base.folder)
 
+    @property
+    def seed(self) -> int:
+        return Plan(self.config).training_seed(self.round)
+
     @cached_property
     def settings(self) -> Settings:
-        return resolve(self.recipe, self.stage, seed=self.config.seed, format_stops=self.renderer.stop)
+        return resolve(self.recipe, self.stage, seed=self.seed, format_stops=self.renderer.stop)
 
     @cached_property
     def tasks(self) -> Mapping[str, Task]:
@@ -178,7 +182,7 @@ class Training:
         recipe = self.recipe
         how: object = self.settings
         if recipe.command:
-            how = recipe.command, [file_digest(path) for path in recipe.command_files()], self.config.seed
+            how = recipe.command, [file_digest(path) for path in recipe.command_files()], self.seed
         return digest(
             "weights",
             self.base.fingerprint,
@@ -204,7 +208,7 @@ class Training:
                     base=base,
                     renderer=self.renderer,
                     workspace=workspace,
-                    seed=self.config.seed,
+                    seed=self.seed,
                     lease=lease,
                 )
             else:

@@ -251,6 +251,10 @@ def _check_rounds(config: Config) -> None:
         raise ConfigError("rounds: nothing changes between rounds. Add a `train` section.")
     if config.rounds == 1 and trains:
         raise ConfigError("rounds: training happens between rounds. Set `rounds: 2` or more.")
+    if config.train_seeds and not trains:
+        raise ConfigError("train_seeds: they repeat the recipes of `train` and `arms`, and there are none.")
+    if repeated := [seed for seed in config.train_seeds if config.train_seeds.count(seed) > 1]:
+        raise ConfigError(f"train_seeds: {repeated[0]} is listed twice, and would give the same weights.")
     if (trains or config.warm_start) and TRAIN_SPLIT not in config.splits:
         raise ConfigError("data: training needs a file with `split: train`.")
     if trains and config.splits == [TRAIN_SPLIT]:
@@ -261,6 +265,14 @@ def _check_rounds(config: Config) -> None:
     _check_recipes(config, "train", config.train)
     for arm, recipes in config.arms.items():
         _check_recipes(config, f"arms.{arm}", recipes)
+
+
+def _ask_alike(config: Config, stage: Stage, name: str) -> bool:
+    """First stages with one model and prompt differ only in their tasks and draws, so they can share pairs."""
+    both = stage, config.stage(name)
+    if any(each.many_turn or ancestors(config, each) for each in both):
+        return stage.name == name
+    return len({(each.environment, each.model, each.prompt, each.messages, each.system) for each in both}) == 1
 
 
 def _check_recipes(config: Config, section: str, recipes: Mapping[str, Recipe]) -> None:
@@ -276,8 +288,10 @@ def _check_recipes(config: Config, section: str, recipes: Mapping[str, Recipe]) 
             raise ConfigError(
                 f"{key}: nothing is sampled before a warm start. Use `method: sft, data: gold`."
             )
+        if "seed" in recipe.trl and config.train_seeds and section != "warm_start":
+            raise ConfigError(f"{key}.trl.seed: it would make all of `train_seeds` alike. Remove this key.")
         if recipe.method in ("orpo", "dpo"):
-            own_sets = [pair_set.name for pair_set in config.pairs if pair_set.stage == name]
+            own_sets = [each.name for each in config.pairs if _ask_alike(config, stage, each.stage)]
             require_known(f"{key}.data", f"pair set of stage '{name}'", recipe.data or "", own_sets)
         elif recipe.data == "gold" and (ancestors(config, stage) or stage.many_turn):
             raise ConfigError(f"{key}: gold replies fit only a first stage of one turn.")

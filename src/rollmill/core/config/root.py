@@ -59,6 +59,9 @@ class Config(Section):
     """Training after each round but the last, by stage."""
     arms: dict[Name, dict[str, Recipe]] = Field(default_factory=dict)
     """Variants to compare, by name. Each one's recipes replace those of `train`, stage by stage."""
+    train_seeds: tuple[Annotated[int, Field(ge=0, lt=2**32)], ...] = ()
+    """Each recipe under `train` and `arms` is trained once for each of these, on the same samples of round 0.
+    By default it is trained once, with `seed`."""
     evaluation: Evaluation = Field(default_factory=Evaluation)
     """How held-out splits are sampled."""
 

@@ -1,6 +1,6 @@
-# Does the planner gain more from collaborative pairs than from independent ones, and is a second round
-# worth it? Both arms start from the same round 0 and train the fixer alike. They differ in one thing:
-# a plan is judged by its own SQL, or by what the validator and the fixer made of it.
+# Does the planner gain more from collaborative pairs than from independent ones? Both arms start from the
+# same round 0 and train the fixer alike. They differ in one thing: a plan is judged by its own SQL, or by
+# what the validator and the fixer made of it. The run's last line is the answer, over three seeds.
 #     rollmill run --configfile examples/indep-vs-collab.yaml --cores 16 --resources gpu=4
 output: results/indep-vs-collab
 shards: 4
@@ -24,7 +24,8 @@ pairs:
   - {name: fixer, stage: fixer, signal: reward}
 
 # The instruct model needs no warm start. Each trained stage gets its own adapter, and the validator has none.
-rounds: 3
+rounds: 2
+train_seeds: [1, 2, 3]
 train:
   fixer: &orpo {method: orpo, data: fixer, max_length: 8192, overlong: drop}
 arms:

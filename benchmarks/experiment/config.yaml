@@ -33,7 +33,7 @@ train_seeds: [1, 2, 3]
 arms:
   sft:
     planner: &steps
-      {method: sft, learning_rate: 1.0e-4, batch_size: 1, accumulation: 4, trl: {max_steps: 50, warmup_steps: 3, bf16: true}}
+      {method: sft, learning_rate: 1.0e-4, batch_size: 1, accumulation: 4, trl: {max_steps: 40, warmup_steps: 3}}
   fixed:
     planner: {<<: *steps, method: orpo, beta: 0.5, data: fixed}
   adaptive:

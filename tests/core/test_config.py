@@ -79,6 +79,7 @@ def complaint_about(settings):
         ("models.small.revision", 1.10, "models.small.revision", "Put it in quotes"),
         ("models.small.model", "tests/step-100", "models.small.model", "there is no folder"),
         ("rounds", 2, "rounds", "Add a `train` section"),
+        ("train_seeds", [1, 2], "train_seeds", "there are none"),
     ],
 )
 def test_a_mistake_gets_one_line_with_its_key_and_fix(path, value, key, fix, monkeypatch):
@@ -191,6 +192,31 @@ def test_any_value_anywhere_parses_or_is_blamed_on_its_section(path, value, pres
         parse_config(changed(path, value) | {"preset": preset})
     except ConfigError as error:
         assert str(error).startswith((path.partition(".")[0], "stages", "rounds"))
+
+
+def test_each_seed_goes_on_from_its_own_weights():
+    given = VALID | {"rounds": 3, "train": {"planner": {"method": "sft"}}, "train_seeds": [0, 7]}
+    plan = Plan(parse_config(given))
+    assert [tree.round.name for tree in plan.train_trees] == ["round0", "round1.seed0", "round1.seed7"]
+    assert [plan.training_seed(each) for each in plan.rounds] == [100, 0, 7, 0, 7]
+    assert [each.previous.name for each in plan.rounds[2:]] == ["round0", "round1.seed0", "round1.seed7"]
+    assert [Round.named(each.name) for each in plan.rounds] == plan.rounds
+    assert "listed twice" in complaint_about(given | {"train_seeds": [1, 1]})
+    fixed = {"planner": {"method": "sft", "trl": {"seed": 1}}}
+    assert complaint_about(given | {"train": fixed}).startswith("train.planner.trl.seed")
+
+
+def test_first_stages_share_pairs_only_if_they_ask_alike():
+    first = VALID["stages"][0]
+    given = VALID | {
+        "rounds": 2,
+        "stages": [first | {"families": ["a"]}, first | {"name": "other", "families": ["b"], "k": 9}],
+        "pairs": [{"name": "theirs", "stage": "other"}],
+        "train": {"planner": {"method": "orpo", "data": "theirs"}},
+    }
+    assert parse_config(given).train["planner"].data == "theirs"
+    given["stages"][1]["system"] = "Be brief."
+    assert "no pair set of stage 'planner'" in complaint_about(given)
 
 
 def test_rounds_and_arms():

@@ -64,7 +64,8 @@ def test_two_folders_get_the_figures_that_two_rounds_get(a, b, arms, summary_of)
         for each in summary_of(arms)["comparisons"]
         if (each["round"], each["against"]) == ("round1-collab", "round0")
     ]
-    assert found == rounds | {"kind": "runs", "round": "round0", "greedy": False}
+    alone = {"adjusted_p_value": pytest.approx(rounds["p_value"])}
+    assert found == rounds | alone | {"kind": "runs", "round": "round0", "greedy": False}
     assert (found["difference"], found["improved"], found["worsened"]) == (14 / 40, 15, 1)
     assert result.stderr == ""
     (back,) = json.loads(rollmill("compare", b, a, "--format", "json").stdout)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollmill.report.figures import Comparison, Scores, TreeFigures
-from rollmill.report.findings import headline
+from rollmill.report.headline import headline
 from rollmill.report.page import axis_over
 from rollmill.report.statistics import Cluster, accuracy_interval, paired_difference, pass_at_k
 

@@ -4,6 +4,7 @@ import re
 import shutil
 
 from rollmill.core.config.training import Recipe
+from rollmill.core.plan import Round
 from rollmill.report.catalog import write_catalog
 from rollmill.report.page import write_report
 from rollmill.report.summary import write_summary
@@ -107,11 +108,12 @@ def rounds(folder, solved, *, tasks=40, paraphrases=1):
         project, config = planner_alone(folder / name, answer, questions, evaluation={"sampled": False})
         shutil.copytree(project.results / "round0", folder / "results" / name)
         shutil.copy(project.results / "tasks.parquet", folder / "results")
-    recipes = {"planner": Recipe(method="sft")}
+    recipes, named = {"planner": Recipe(method="sft")}, list(map(Round.named, solved))
     changes = {
         "output": folder / "results",
-        "rounds": 1 + max(int(name[5]) for name in solved if name != "base"),
-        "arms": {name.partition("-")[2]: recipes for name in solved if "-" in name},
+        "rounds": 1 + max(each.index for each in named),
+        "arms": {each.arm: recipes for each in named if each.arm},
+        "train_seeds": tuple(sorted({each.seed for each in named} - {None})),
         "warm_start": recipes if "base" in solved else {},
     }
     return finish(config.model_copy(update=changes))

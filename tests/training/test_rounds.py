@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from rollmill.core.config import load_config
+from rollmill.report.terminal import print_summary
 from support.project import CHECKOUT, Project, question
 from support.tiny_model import make_tiny_model
 
@@ -87,7 +88,7 @@ def test_round_one_samples_from_the_weights_trained_on_round_zero(tmp_path, monk
     assert again.count("trained before and are reused") == 2
 
 
-def test_the_example_of_two_arms_runs_at_tiny_size(bench, monkeypatch):
+def test_the_example_of_two_arms_runs_at_tiny_size(bench, monkeypatch, capsys):
     prompts = ["Guess.", *QUERIES]
     bench.write_questions("train", [question(1) | {"question": text} for text in prompts for _ in QUERIES])
     bench.replies = [(sql, None) for _ in prompts for sql in QUERIES]
@@ -100,27 +101,32 @@ def test_the_example_of_two_arms_runs_at_tiny_size(bench, monkeypatch):
     project = Project(bench.folder / "arms", dev=1)
     monkeypatch.chdir(project.folder)
     project.write_questions("train", tasks("train", QUERIES * 6))
-    project.settings |= example | {"shards": 2, "models": {"coder": {"model": str(guesser)}}}
+    project.settings |= example | {"shards": 1, "models": {"coder": {"model": str(guesser)}}}
     for stage, template in zip(example["stages"], ["Guess.", "Guess.", "{{ draft.sql }}"], strict=True):
         stage |= {"prompt": f"{stage['name']}.jinja", "max_tokens": 8}
         Path(stage["prompt"]).write_text(template)
-    assert re.search(r"^train +8$", project.run("--dry-run").stdout, re.MULTILINE)
+    assert re.search(r"^train +12$", project.run("--dry-run").stdout, re.MULTILINE)
 
-    project.settings["rounds"] = 2
-    project.run("rollouts", "pairs")
+    project.run("all")
+    print_summary(project.results)
+    answer = capsys.readouterr().out.splitlines()[-1]
+    assert re.fullmatch(
+        r"Over 3 seeds, this run cannot tell arm (collab from indep|indep from collab), .*\.", answer
+    )
 
     def sampled_from(stage):
-        tables = (
-            project.table(f"{each}/dev.greedy/stages/{stage}/samples/*")
-            for each in ("round0", "round1-indep", "round1-collab")
-        )
-        return [table["model"][0] for table in tables]
+        rounds = [
+            "round0",
+            *(f"round1-{arm}.seed{seed}" for arm in ("indep", "collab") for seed in (1, 2, 3)),
+        ]
+        return [project.table(f"{each}/dev.greedy/stages/{stage}/samples/*")["model"][0] for each in rounds]
 
-    assert len(set(sampled_from("planner"))) == 3
+    assert len(set(sampled_from("planner"))) == 7
     assert len(set(sampled_from("validator"))) == 1
-    untrained, indep, collab = sampled_from("fixer")
-    assert untrained != indep == collab
-    assert len(list(project.results.glob("cache/models/*/training.json"))) == 3
+    fixers = sampled_from("fixer")
+    assert len(set(fixers)) == 4 and fixers[1:4] == fixers[4:]
+    assert len(list(project.results.glob("cache/models/*/training.json"))) == 9
     for arm in ("indep", "collab"):
-        record = bench.record(project.results / f"models/round1-{arm}/planner")
+        record = bench.record(project.results / f"models/round1-{arm}.seed2/planner")
         assert record["rows"] == len(project.lines(f"export/round0/pairs/planner-{arm}.jsonl"))
+        assert record["settings"]["arguments"]["seed"] == 2

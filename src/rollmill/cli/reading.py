@@ -69,7 +69,7 @@ def compare(
 
     runs = TwoRuns(read_finished_run(Results(a).folder), read_finished_run(Results(b).folder))
     if form == "json":
-        print(msgspec.json.format(msgspec.json.encode(list(map(runs.comparison, runs.trees)))).decode())
+        print(msgspec.json.format(msgspec.json.encode(runs.comparisons)).decode())
     else:
         print_two_runs(runs)
     for warning in runs.warnings():

@@ -56,6 +56,10 @@ class RolloutSet:
     def name(self) -> str:
         return f"{self.round.name}/{self.split}{'.greedy' if self.greedy else ''}"
 
+    @property
+    def pooled(self) -> "RolloutSet":
+        return replace(self, round=self.round.pooled)
+
 
 @dataclass(frozen=True)
 class Plan:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -18,12 +19,20 @@ from rich.text import Text
 from rollmill.core.config import Config
 from rollmill.core.config.environments import BUILT_IN
 from rollmill.core.errors import InputError
+from rollmill.core.plan import RolloutSet, Round
 from rollmill.core.task import TRAIN_SPLIT
 from rollmill.environments.loader import task_type
 from rollmill.report.catalog import Connection, literal, open_catalog, records, statement
 from rollmill.report.figures import Comparison, StageFigures, Summary, read_summary
-from rollmill.report.findings import change_in_words, power_in_words
-from rollmill.report.statistics import compare_scores, task_change
+from rollmill.report.headline import change_in_words, level_in_words, power_in_words
+from rollmill.report.statistics import (
+    SeededScores,
+    adjusted,
+    compare_rounds,
+    shared_tasks,
+    task_change,
+    task_means,
+)
 from rollmill.report.terminal import plain_table, printable
 from rollmill.report.wording import counted, percent
 from rollmill.store.layout import Layout
@@ -44,10 +53,12 @@ _NAMED_BY = {"data": "split", "stages": "name", "pairs": "name"}
 
 @dataclass(frozen=True, kw_only=True)
 class HeldOutTree:
-    round: str
-    split: str
-    greedy: bool
-    accuracy: dict[str, float]  # by task
+    """A round's rollouts on one split, under all of its training seeds."""
+
+    pooled: RolloutSet
+    stored: list[str]  # the name of each seed's tree
+    by_seed: SeededScores
+    accuracy: dict[str, float]  # by task, as a mean over the seeds
     prompts: dict[str, str]  # by task: the id of its first group, which is a digest of the prompt
     weights: dict[str, str]  # by stage: the model's fingerprint
 
@@ -87,6 +98,10 @@ def read_finished_run(folder: Path) -> FinishedRun:
             f"WHERE {held_out}",
         )
         trees = records(connection, f"FROM trees WHERE {held_out} ORDER BY position")
+        pooled: dict[RolloutSet, list[TaskRow]] = {}
+        for tree in trees:
+            own = RolloutSet(Round.named(tree["round"]).pooled, tree["split"], tree["greedy"])
+            pooled.setdefault(own, []).append(tree)
         settings = stored_settings(config)
         # The rule that was used, which a config need not name.
         settings["grading"]["rule"] = rule if any(task["shown"]["rule"] for task in tasks) else None
@@ -95,21 +110,31 @@ def read_finished_run(folder: Path) -> FinishedRun:
             version=version,
             settings=settings,
             tasks={task["task_id"]: task for task in tasks},
-            trees={tree["tree"]: _read_tree(connection, tree) for tree in trees},
+            trees={
+                each.name: _read_tree(connection, each, rows, settings["seed"])
+                for each, rows in pooled.items()
+            },
         )
 
 
-def _read_tree(connection: Connection, tree: Mapping[str, Any]) -> HeldOutTree:
-    def lookup(select: str) -> dict[str, Any]:
+def _read_tree(
+    connection: Connection, pooled: RolloutSet, trees: Sequence[Mapping[str, Any]], run_seed: int
+) -> HeldOutTree:
+    def lookup(select: str, tree: Mapping[str, Any] = trees[0]) -> dict[str, Any]:
         return dict(
             connection.execute(f"{select} WHERE tree = {literal(tree['tree'])} GROUP BY ALL").fetchall()
         )
 
+    by_seed: dict[int | None, dict[str, float]] = {}
+    for tree in trees:
+        round_ = Round.named(tree["round"])
+        seed = run_seed if round_.seed is None and round_.index > 0 else round_.seed
+        by_seed[seed] = lookup("SELECT task_id, accuracy FROM clustered", tree)
     return HeldOutTree(
-        round=tree["round"],
-        split=tree["split"],
-        greedy=tree["greedy"],
-        accuracy=lookup("SELECT task_id, accuracy FROM clustered"),
+        pooled=pooled,
+        stored=[tree["tree"] for tree in trees],
+        by_seed=by_seed,
+        accuracy=task_means(by_seed, shared_tasks(by_seed)),
         prompts=lookup("SELECT task_id, min(group_id) FILTER (path = '0') FROM nodes"),
         weights=lookup("SELECT stage, min(model) FROM samples"),
     )
@@ -137,19 +162,16 @@ class TwoRuns:
                 "and no `task_id` is in both."
             )
 
-    def comparison(self, tree: SharedTree) -> Comparison:
-        found = compare_scores(
-            (self.a.tasks[each]["cluster"], tree.a.accuracy[each], tree.b.accuracy[each])
-            for each in tree.task_ids
-        )
-        own = tree.b
-        return Comparison(
-            kind="runs",
-            round=own.round,
-            against=tree.a.round,
-            split=own.split,
-            greedy=own.greedy,
-            **vars(found),
+    @cached_property
+    def comparisons(self) -> list[Comparison]:
+        """One for each of `trees`."""
+        clusters = {task_id: task["cluster"] for task_id, task in self.a.tasks.items()}
+        sides = [(tree.a, tree.b) for tree in self.trees]
+        return adjusted(
+            [
+                compare_rounds("runs", b.pooled, a.pooled.round, a.by_seed, b.by_seed, clusters)
+                for a, b in sides
+            ]
         )
 
     def warnings(self) -> Iterator[str]:
@@ -226,7 +248,7 @@ def print_two_runs(runs: TwoRuns) -> None:
     summaries = {"A": read_summary(runs.a.folder), "B": read_summary(runs.b.folder)}
     sections = [
         iter([f"A  {runs.a.folder}", f"B  {runs.b.folder}"]),
-        *(_finding(runs, tree) for tree in runs.trees),
+        *map(_finding, runs.trees, runs.comparisons),
         _settings(runs),
         _costs(runs, summaries),
         *(_changed_tasks(runs, tree) for tree in runs.trees),
@@ -242,9 +264,13 @@ def print_two_runs(runs: TwoRuns) -> None:
                 console.print(part)
 
 
-def _finding(runs: TwoRuns, tree: SharedTree) -> Iterator[RenderableType]:
-    found = runs.comparison(tree)
-    a, b = (percent(fmean(own.accuracy[each] for each in tree.task_ids)) for own in (tree.a, tree.b))
+def _finding(tree: SharedTree, found: Comparison) -> Iterator[RenderableType]:
+    a, b = (
+        level_in_words(
+            {seed: fmean(map(own.__getitem__, tree.task_ids)) for seed, own in side.by_seed.items()}
+        )
+        for side in (tree.a, tree.b)
+    )
     yield Text(f"{tree.name}: {_TITLES[found.finding]}", "bold")
     yield f"Accuracy is {a} in A and {b} in B: {change_in_words(found)}."
     yield power_in_words([found])
@@ -273,12 +299,12 @@ def _settings(runs: TwoRuns) -> Iterator[RenderableType]:
 
 def _costs(runs: TwoRuns, summaries: dict[str, Summary]) -> Iterator[RenderableType]:
     table = plain_table("Cost", "run", "samples", "prompt tokens", "generated tokens", labels=2)
-    parts: list[str | None] = [tree.name for tree in runs.trees]
+    for tree in runs.trees:
+        for label, own in (("A", tree.a), ("B", tree.b)):
+            table.add_row(tree.name, label, *_sums(_stages(summaries[label], own.stored)))
     if any(len(summary.trees) > 1 for summary in summaries.values()):
-        parts.append(None)
-    for part in parts:
         for label, summary in summaries.items():
-            table.add_row(part or "whole run", label, *_sums(_stages(summary, part)))
+            table.add_row("whole run", label, *_sums(_stages(summary, None)))
     yield table
     for label, summary in summaries.items():
         if uncounted := sum(stage.uncounted for stage in _stages(summary, None)):
@@ -286,8 +312,8 @@ def _costs(runs: TwoRuns, summaries: dict[str, Summary]) -> Iterator[RenderableT
         yield from (f"{label}: {bill.sentence}" for bill in summary.bills)
 
 
-def _stages(summary: Summary, name: str | None) -> list[StageFigures]:
-    return [stage for tree in summary.trees if name in (None, tree.tree) for stage in tree.stages]
+def _stages(summary: Summary, names: Sequence[str] | None) -> list[StageFigures]:
+    return [stage for tree in summary.trees if not names or tree.tree in names for stage in tree.stages]
 
 
 def _sums(stages: Sequence[StageFigures]) -> Iterator[str]:
@@ -316,7 +342,9 @@ def _changed_tasks(runs: TwoRuns, tree: SharedTree) -> Iterator[RenderableType]:
     if unlisted := len(better) + len(worse) - len(listed):
         yield f"These changed most, and {unlisted:,} more are not listed."
     yield "To read a task in each run:"
-    yield from (_show_command(run, tree.name, listed[0]) for run in (runs.a, runs.b))
+    yield from (
+        _show_command(run, own.stored[0], listed[0]) for run, own in ((runs.a, tree.a), (runs.b, tree.b))
+    )
 
 
 def _show_command(run: FinishedRun, tree: str, task_id: str) -> str:

@@ -13,6 +13,7 @@ from rollmill.store.layout import Layout
 SUMMARY_FORMAT = 1
 
 Finding = Literal["better", "worse", "no_gain", "cannot_tell"]
+Kind = Literal["previous", "first", "arms", "runs"]  # `runs` compares two folders, and is in no summary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +126,7 @@ class TreeFigures:
     tree: str
     round: str
     arm: str | None
+    seed: int | None = None  # one of `train_seeds`
     split: str
     greedy: bool
     scores: Scores | None  # of the final answers; None if no task ran
@@ -152,13 +154,16 @@ class Difference:
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison(Difference):
-    """The accuracy of `round` minus that of `against`."""
+    """The accuracy of `round` minus that of `against`, each as a mean over its seeds."""
 
-    kind: Literal["previous", "first", "arms", "runs"]  # `runs` is of two folders, and in no summary
+    kind: Kind
     round: str
     against: str
     split: str
     greedy: bool
+    by_seed: dict[int, float] = field(default_factory=dict)  # the accuracy of `round` under each seed
+    against_by_seed: dict[int, float] = field(default_factory=dict)
+    adjusted_p_value: float | None = None  # for the number of comparisons. The finding rests on it
 
 
 @dataclass(frozen=True, kw_only=True)

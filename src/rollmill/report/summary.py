@@ -4,9 +4,10 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from operator import itemgetter
 from statistics import NormalDist
-from typing import Any, Literal
+from typing import Any
 
 from rollmill.core.config import Config
 from rollmill.core.config.stages import PairSet
@@ -18,6 +19,7 @@ from rollmill.report.figures import (
     Comparison,
     Difference,
     Drafts,
+    Kind,
     PairFigures,
     PositionCount,
     RewardScale,
@@ -28,8 +30,17 @@ from rollmill.report.figures import (
     Summary,
     TreeFigures,
 )
-from rollmill.report.findings import bills, chat_notes, headline, notes, partial_credit_in_words
-from rollmill.report.statistics import Cluster, accuracy_interval, compare_scores, pass_at_k
+from rollmill.report.findings import bills, chat_notes, notes, partial_credit_in_words
+from rollmill.report.headline import headline, main_comparisons
+from rollmill.report.statistics import (
+    Cluster,
+    accuracy_interval,
+    adjusted,
+    compare_rounds,
+    compare_scores,
+    pass_at_k,
+    shared_tasks,
+)
 from rollmill.store.atomic import write_json
 from rollmill.store.layout import Layout
 
@@ -50,6 +61,7 @@ def write_summary(config: Config) -> None:
         measure = f"reward / {scale.span}" if scale else "accuracy"
         trees = list(_trees(connection, config, audit, measure))
         compared = list(_comparisons(connection, Plan(config), measure))
+    compared = adjusted(compared, main_comparisons(trees, compared).__contains__)
     billed = bills(config)
     costs = [bill.cost for bill in billed if bill.cost is not None]
     summary = Summary(
@@ -115,6 +127,7 @@ def _trees(
             tree=tree.name,
             round=tree.round.name,
             arm=tree.round.arm,
+            seed=tree.round.seed,
             split=tree.split,
             greedy=tree.greedy,
             scores=scores,
@@ -209,23 +222,15 @@ def _stage(row: Sums, scores: Scores | None, gain: Difference | None, parts: Seq
 
 def _comparisons(connection: Connection, plan: Plan, measure: str) -> Iterator[Comparison]:
     """Reads the table that `clustered.sql` makes."""
-    for tree in plan.trees:
-        for kind, other in _rivals(plan, tree.round) if tree.split != TRAIN_SPLIT else ():
-            rows = connection.execute(
-                f"SELECT new.cluster, old.{measure}, new.{measure} "
-                "FROM clustered AS new JOIN clustered AS old USING (task_id) "
-                f"WHERE new.tree = {literal(tree.name)} "
-                f"AND old.tree = {literal(RolloutSet(other, tree.split, tree.greedy).name)}"
-            ).fetchall()
-            if rows:
-                yield Comparison(
-                    kind=kind,
-                    round=tree.round.name,
-                    against=other.name,
-                    split=tree.split,
-                    greedy=tree.greedy,
-                    **vars(compare_scores(rows)),
-                )
+    clusters = dict(connection.execute("SELECT DISTINCT task_id, cluster FROM clustered").fetchall())
+    pooled = defaultdict[RolloutSet, dict[int | None, dict[str, float]]](dict)
+    for tree in (each for each in plan.trees if each.split != TRAIN_SPLIT):
+        query = f"SELECT task_id, {measure} FROM clustered WHERE tree = {literal(tree.name)}"
+        pooled[tree.pooled][tree.round.seed] = dict(connection.execute(query).fetchall())
+    for tree, new in pooled.items():
+        for kind, other in _rivals(plan, tree.round):
+            if shared_tasks(old := pooled[replace(tree, round=other)], new):
+                yield compare_rounds(kind, tree, other, old, new, clusters)
 
 
 def _stage_gains(connection: Connection, tree: RolloutSet, measure: str) -> dict[str, Difference]:
@@ -241,12 +246,13 @@ def _stage_gains(connection: Connection, tree: RolloutSet, measure: str) -> dict
     }
 
 
-def _rivals(plan: Plan, round_: Round) -> Iterator[tuple[Literal["previous", "first", "arms"], Round]]:
+def _rivals(plan: Plan, round_: Round) -> Iterator[tuple[Kind, Round]]:
     if round_ != plan.rounds[0]:
         yield "previous", round_.previous
     if round_.index > 1:
         yield "first", Round(0)
-    for earlier in itertools.takewhile(lambda each: each != round_, plan.rounds):
+    rounds = dict.fromkeys(each.pooled for each in plan.rounds)
+    for earlier in itertools.takewhile(lambda each: each != round_, rounds):
         if earlier.index == round_.index:
             yield "arms", earlier
 

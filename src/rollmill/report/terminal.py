@@ -11,7 +11,8 @@ from rich.text import Text
 
 from rollmill.core.task import TRAIN_SPLIT
 from rollmill.report.figures import Summary, read_summary
-from rollmill.report.findings import cache_in_words, gains_in_words
+from rollmill.report.findings import cache_in_words
+from rollmill.report.headline import gains_in_words
 from rollmill.report.wording import counted, figure, percent, share
 from rollmill.store.layout import Layout
 
@@ -37,6 +38,8 @@ def print_summary(output: Path) -> None:
     costs = [*cache_in_words(summary), *(bill.sentence for bill in summary.bills)]
     for line in (*costs, *_exclusions(summary), *_places(Layout(output))):
         console.print(line, soft_wrap=True)
+    if any(tree.seed is not None for tree in summary.trees):  # whose rows push the answer off the screen
+        console.print(f"\n{summary.headline.title}", style="bold", soft_wrap=True)
 
 
 def plain_table(*headers: str, labels: int = 1) -> Table:

@@ -1,5 +1,7 @@
 """Figures as people read them."""
 
+from rollmill.core.plan import Round
+
 OUTCOMES = {
     "correct": "correct",
     "wrong": "wrong result",
@@ -78,10 +80,10 @@ def money(amount: float) -> str:
 
 
 def round_label(name: str) -> str:
-    if name == "base":
+    if (round_ := Round.named(name)).index < 0:
         return "untrained"
-    index, _, arm = name.removeprefix("round").partition("-")
-    return f"round {index} ({arm})" if arm else f"round {index}"
+    parts = ", ".join(filter(None, [round_.arm, "" if round_.seed is None else f"seed {round_.seed}"]))
+    return f"round {round_.index} ({parts})" if parts else f"round {round_.index}"
 
 
 def spaced(name: str) -> str:

@@ -268,11 +268,13 @@ def _check_rounds(config: Config) -> None:
 
 
 def _ask_alike(config: Config, stage: Stage, name: str) -> bool:
-    """First stages with one model and prompt differ only in their tasks and draws, so they can share pairs."""
+    """First stages with one model and prompt differ only in tasks and draws, so they can share pairs."""
     both = stage, config.stage(name)
     if any(each.many_turn or ancestors(config, each) for each in both):
         return stage.name == name
-    return len({(each.environment, each.model, each.prompt, each.messages, each.system) for each in both}) == 1
+    return (
+        len({(each.environment, each.model, each.prompt, each.messages, each.system) for each in both}) == 1
+    )
 
 
 def _check_recipes(config: Config, section: str, recipes: Mapping[str, Recipe]) -> None:

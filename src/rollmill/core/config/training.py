@@ -132,8 +132,8 @@ class Recipe(Section):
     method: Literal["sft", "orpo", "dpo", "grpo"]
     """The objective."""
     data: str | None = None
-    """For `orpo` and `dpo`, a pair set of this stage, or of another first stage with the same model and prompt.
-    For `sft`, `gold` (a warm start's default) or `best`."""
+    """For `orpo` and `dpo`, a pair set of this stage, or of another first stage with the same model and
+    prompt. For `sft`, `gold` (a warm start's default) or `best`."""
     families: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """Train only on the tasks of these families."""
     weights: Literal["lora", "full"] = "lora"

@@ -19,6 +19,8 @@ dependencies:
       - peft==0.22.0
       - polars==2.2.0
       - psutil==7.2.2
+      - psycopg==3.3.11
+      - psycopg-binary==3.3.11
       - pyarrow==27.0.0
       - pydantic==2.14.4
       - Pygments==2.21.1

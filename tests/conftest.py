@@ -29,6 +29,17 @@ def private_state(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
+@pytest.fixture(scope="session")
+def postgres():
+    from support.postgres import Postgres, programs
+
+    if not programs():
+        pytest.skip("PostgreSQL is not installed")
+    with Postgres() as server, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PGPASSWORD", server.password)
+        yield server
+
+
 @pytest.fixture
 def server():
     with ScriptedServer(by_seed) as server:

@@ -8,7 +8,7 @@ import yaml
 
 from support.cast import by_seed, pipeline, served
 from support.manual import blocks
-from support.project import Project
+from support.project import SHOP, Project
 from support.real_model import INSTRUCT, small_real_model
 from support.scripted_server import ScriptedServer
 
@@ -16,11 +16,15 @@ TUTORIAL = "docs/tutorial.md"
 
 
 @pytest.mark.slow
-def test_the_tutorial_with_a_scripted_model(tmp_path):
+@pytest.mark.parametrize("on_server", [False, True], ids=["sqlite", "postgresql"])
+def test_the_tutorial_with_a_scripted_model(tmp_path, request, on_server):
     project = Project(tmp_path, train=0)
     (tmp_path / "databases/shop/shop.sqlite").rename(tmp_path / "shop.db")
     (tmp_path / "questions.csv").write_text(blocks(TUTORIAL, "csv")[0])
     settings = yaml.safe_load(blocks(TUTORIAL, "yaml")[0])
+    if on_server:
+        postgres = request.getfixturevalue("postgres")
+        settings["data"][0]["databases"] = postgres.url(postgres.create(SHOP))
     lines = [line for block in blocks(TUTORIAL, "sh") for line in block.splitlines()]
     with ScriptedServer(
         lambda model, prompt, seed: f"SELECT price FROM item WHERE id = {1 + seed % 2}"
@@ -33,6 +37,10 @@ def test_the_tutorial_with_a_scripted_model(tmp_path):
     (pair,) = project.lines("export/round0/pairs/planner.jsonl")
     assert pair["chosen"][0]["content"] == "SELECT price FROM item WHERE id = 1"
     project.execute([sys.executable, "-c", blocks(TUTORIAL, "python")[0]])
+    if on_server:
+        stored = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+        said = [each.stdout.encode() for each in outputs]
+        assert not any(postgres.password.encode() in each for each in stored + said)
 
 
 @pytest.mark.slow

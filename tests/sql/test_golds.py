@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from rollmill import TaskRewarder, read_tasks
 from rollmill.cli.app import app
+from rollmill.core.config.data import databases_place
 from rollmill.core.errors import RollmillError
 from rollmill.environments.sql.rows import alternatives
 from support.shop import SCRIPT, make_database, sql_task
@@ -136,22 +137,23 @@ def test_the_command_grades_suites_and_probes_and_says_what_it_leaves_out(suite,
 
 @pytest.mark.parametrize(
     ("row", "databases"),
-    [
-        ({}, "shop.duckdb"),
-        ({}, "."),
-        ({"db_id": "shop"}, "."),
-        ({"db_path": "shop.duckdb"}, None),
-        ({"db_path": "postgresql+psycopg://me:secret@host/shop"}, None),
-        ({"db_path": "postgres://me:secret@host/shop"}, "."),
-        ({"db_id": "shop"}, "postgresql://me:secret@host/shop"),
-    ],
+    [({}, "shop.duckdb"), ({}, "."), ({"db_id": "shop"}, "."), ({"db_path": "shop.duckdb"}, None)],
 )
-def test_other_engines_are_refused_with_a_way_out(tmp_path, monkeypatch, row, databases):
+def test_a_duckdb_file_is_found(tmp_path, monkeypatch, row, databases):
     monkeypatch.chdir(tmp_path)
     duckdb.connect("shop.duckdb").close()
     file = write_jsonl(tmp_path / "tasks.jsonl", [{"question": "Why?", "sql": "SELECT 1", **row}])
-    with pytest.raises(
-        RollmillError, match=r"a (DuckDB file|PostgreSQL URL).*environment of your own"
-    ) as refusal:
-        read_tasks(file, databases=databases)
+    (task,) = read_tasks(file, databases=databases)
+    assert (task.db_id, task.dialect) == ("shop", "DuckDB")
+
+
+def test_a_task_file_cannot_choose_the_server(tmp_path):
+    row = {"question": "Why?", "sql": "SELECT 1", "db_path": "postgres://me:secret@host/shop"}
+    with pytest.raises(RollmillError, match="Name the server in `databases`") as refusal:
+        read_tasks(write_jsonl(tmp_path / "tasks.jsonl", [row]), databases=None)
     assert "secret" not in str(refusal.value)
+
+
+def test_another_engine_is_refused_with_a_way_out():
+    with pytest.raises(ValueError, match=r"mysql URL.*environment of your own"):
+        databases_place("mysql://me@host/shop")

@@ -1,10 +1,15 @@
 """A worker starts only when a query must run, so no worker means no SQL."""
 
 import shutil
+from contextlib import closing
 
 import pytest
 
+from rollmill.core.config.environments import Grading
 from rollmill.environments.sql import grader
+from rollmill.environments.sql.connection import Query
+from rollmill.environments.sql.databases import content_digests, locate
+from rollmill.environments.sql.executor import Executor
 from rollmill.store import digests
 from support.shop import ENDLESS, make_database, numbers, sql_task
 
@@ -43,6 +48,28 @@ def test_new_limits_or_content_run_again(grade, shop, tmp_path):
     assert grade("SELECT 4", count, cache=cache)[0].correct
     make_database(shop, "DELETE FROM item WHERE id = 1")
     assert not grade("SELECT 4", count, cache=cache)[0].correct
+
+
+def test_a_file_that_is_edited_after_the_audit_is_graded_as_it_is_now(shop, environment, tmp_path):
+    opened = environment(cache=tmp_path / "cache")
+    (task,) = opened.audit([sql_task(shop, "SELECT count(*) FROM item")])
+    make_database(shop, "DELETE FROM item WHERE id = 1")
+    outcomes = opened.grade([(task, "SELECT count(id) FROM item"), (task, "SELECT 4")])
+    assert [outcome.correct for outcome in outcomes] == [True, False]
+
+
+def test_an_edit_between_the_gold_and_its_answer_is_no_zero_and_is_not_cached(shop, tmp_path):
+    database, grading, gold = locate(str(shop)), Grading(), "SELECT count(*) FROM item"
+    original, digests = shop.read_bytes(), content_digests([database], None)
+    with closing(Executor(grading, cache=tmp_path / "cache", jobs=1)) as executor:
+        executor.run([Query(database, gold)], digests)
+        make_database(shop, "DELETE FROM item WHERE id = 1")
+        attempt = grader.Attempt(database, gold, "SELECT count(id) FROM item")
+        assert grader.grade(executor, grading, [attempt], digests)[0].correct
+        shop.write_bytes(original)
+        restored = attempt._replace(database=locate(str(shop)))
+        (outcome,) = grader.grade(executor, grading, [restored], content_digests([restored.database], None))
+        assert outcome.correct and "\n4\n" in outcome.preview
 
 
 def test_a_query_runs_once_however_many_tasks_and_chunks_ask(shop, environment):

@@ -21,7 +21,9 @@ def grade(
         Path,
         typer.Argument(help="Rows with db_id, gold_sql and pred_sql; or, with --data, predictions alone."),
     ],
-    databases: Annotated[Path, typer.Option(help="A folder of <db_id>/<db_id>.sqlite.")],
+    databases: Annotated[
+        str, typer.Option(help="A SQLite or DuckDB file, a folder of them, or a PostgreSQL URL.")
+    ],
     rule: Annotated[
         Literal["standard", "bird", "spider", "soft_f1"] | None,
         typer.Option(help="How results are compared.", show_default="follows the file"),
@@ -56,11 +58,11 @@ def grade(
     """Grade predicted SQL by running it. BIRD's and Spider's files get their own graders' verdicts."""
     from rich.console import Console
 
+    from rollmill.core.config.data import databases_place
     from rollmill.core.config.environments import Grading
     from rollmill.core.resources import usable_cores
     from rollmill.environments.sql.predictions.reading import read_benchmark, read_pairs
     from rollmill.environments.sql.predictions.verdicts import grade_predictions, scorecard, write_verdicts
-    from rollmill.environments.sql.rows import refusal
 
     given = {
         "timeout_s": timeout,
@@ -72,16 +74,19 @@ def grade(
     }
     with blaming_flags():
         grading = Grading.model_validate({"rule": rule} | {k: v for k, v in given.items() if v is not None})
-    if not databases.exists():
-        reason = refusal(databases)
-        raise InputError(f"--databases {reason}" if reason else f"--databases: {databases} does not exist.")
+    try:
+        place = databases_place(databases)
+    except ValueError as error:
+        raise InputError(f"--databases: {error}") from None
+    if isinstance(place, Path) and not place.exists():
+        raise InputError(f"--databases: {databases} does not exist.")
     if out:
-        _require_writable(out, inputs=[file, databases, *filter(None, [data])])
+        _require_writable(out, inputs=[file, Path(place), *filter(None, [data])])
 
     if data:
-        predictions = read_benchmark(file, data, databases, extract=extract, is_spider=rule == "spider")
+        predictions = read_benchmark(file, data, place, extract=extract, is_spider=rule == "spider")
     else:
-        predictions = read_pairs(file, databases, extract=extract)
+        predictions = read_pairs(file, place, extract=extract)
     if drop_distinct and not any(grading.following(row.rule).drop_distinct for row in predictions):
         raise InputError("--drop-distinct: applies only to the spider rule. Add --rule spider.")
     verdicts = grade_predictions(predictions, grading, jobs or usable_cores())

@@ -200,13 +200,24 @@ def _tasks(config: Config, read: list[Task]) -> str:
     check_inputs(config)
     tasks = questions_of(config)
     places = [place for task in tasks if (place := task.metadata.get("db_path") or task.metadata.get("repo"))]
-    absent = {place for place in set(places) if not Path(place).exists()}
+    absent = {place for place in set(places) if not _exists(place)}
     lost = sum(place in absent for place in places)
     note = f"{lost:,} lack their database or repository, such as {min(absent)}" if absent else ""
     if lost == len(tasks):
         raise InputError(f"all {note}. Check `databases`, whose own entries must be the databases.")
     read += tasks
     return Doubt(f"{len(tasks):,} read; {note}") if note else f"{len(tasks):,} read"
+
+
+def _exists(place: str) -> bool:
+    """A server that is out of reach, or a role that is unsafe, raises."""
+    from rollmill.environments.sql.databases import locate
+    from rollmill.environments.sql.dialects import MissingDatabaseError, is_server
+
+    try:
+        return bool(locate(place)) if is_server(place) else Path(place).exists()
+    except MissingDatabaseError:
+        return False
 
 
 def _prompts(config: Config, read: list[Task], prompts: list[FirstPrompt]) -> str:

@@ -8,6 +8,7 @@ import msgspec
 from rollmill.core.names import Fields
 
 TRAIN_SPLIT = "train"
+DEFAULT_DIALECT = "SQLite"  # of a task whose inputs name none
 
 _FIELDS = msgspec.json.Decoder(dict[str, Any])
 

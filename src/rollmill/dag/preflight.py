@@ -70,7 +70,7 @@ def check_inputs(config: Config) -> None:
     """What holds on any machine: paths, templates, families and the tree's size."""
     for position, source in enumerate(config.data):
         _require_path(f"data[{position}].path", source.path)
-        if ":/" not in str(source.databases):  # a URL may hold a password, and its environment refuses it
+        if isinstance(source.databases, Path):
             _require_path(f"data[{position}].databases", source.databases)
         _require_path(f"data[{position}].repos", source.repos)
     _require_path("audit.corrections", config.audit.corrections)

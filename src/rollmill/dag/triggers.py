@@ -25,7 +25,7 @@ from rollmill.core.progress import say
 from rollmill.engines.fetching import watched_files
 from rollmill.engines.pool import known_context_length
 from rollmill.environments.loader import Environments
-from rollmill.environments.reading import referenced_files
+from rollmill.environments.reading import references
 from rollmill.prompts.templates import template_source
 from rollmill.store.atomic import write_text
 from rollmill.store.layout import Layout
@@ -60,10 +60,10 @@ class Triggers:
         """By size and time, since Snakemake would miss a file that an older one has replaced."""
         sources = self._config.data
         with exit_on_error():
-            referenced = referenced_files(sources, self.environments)
+            referenced, states = references(sources, self.environments)
             code = [self.environments.default, *map(self._code, self.environments.defined)]
             programs = [str(path) for path in referenced if path.stat().st_mode & stat.S_IXUSR]
-            files = stat_digest([*(source.path for source in sources), *referenced]), programs
+            files = stat_digest([*(source.path for source in sources), *referenced]), programs, *states
         return digest(
             version("rollmill"), _dump(self._config, {"data"}), files, code, self._first_templates()
         )

@@ -170,6 +170,10 @@ class Environment(Asks):
         """The files that these rows of one task file refer to, whose change calls for a new audit."""
         return ()
 
+    def watched_state(self, rows: Sequence[TaskRow]) -> object:
+        """The same for what they refer to that is no file, such as a server's data: any JSON value."""
+        return None
+
     def identity(self, task: Task) -> tuple[str, ...]:
         """What makes two rows the same question. A task without an id gets one from this."""
         return tuple(map(str, task.inputs.values()))

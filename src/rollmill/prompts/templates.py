@@ -19,7 +19,7 @@ from rollmill.core.config.references import ancestors
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import ConfigError, InputError, suggest
 from rollmill.core.records import Grade, Sample, Status, Verdict
-from rollmill.core.task import Task
+from rollmill.core.task import DEFAULT_DIALECT, Task
 from rollmill.core.text import read_text
 from rollmill.prompts.messages import read_messages, transcript
 from rollmill.prompts.replies import overall, parse_reply
@@ -136,7 +136,8 @@ def variables(
     if lineage:
         seen |= {"draft": draft, "critique": _combine(critiques, verbatim)}
     return (
-        seen
+        {"dialect": DEFAULT_DIALECT}
+        | seen
         | {"max_turns": stage.turn_limit, "tools": bool(stage.tools), "chat_format": chat_format}
         | task.inputs
     )
@@ -146,7 +147,8 @@ def choice_variables(
     task: Task, chat_format: str | None, candidates: Sequence[ShownCandidate]
 ) -> dict[str, object]:
     """A selector has many drafts above it, and so no `draft`. `inputs` lets one template fit any task."""
-    return {"candidates": candidates, "inputs": task.inputs, "chat_format": chat_format} | task.inputs
+    shared = {"candidates": candidates, "inputs": task.inputs, "chat_format": chat_format}
+    return shared | {"dialect": DEFAULT_DIALECT} | task.inputs
 
 
 def _combine(critiques: Sequence[tuple[Stage, Ancestor]], verbatim: bool) -> Critique:

@@ -1,11 +1,41 @@
 """Which tasks to read, and which to train on."""
 
-from typing import Literal
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+from urllib.parse import unquote
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import AfterValidator, Field, PositiveInt, field_validator
 
 from rollmill.core.config.environments import UNTRAINABLE, Flag
 from rollmill.core.config.section import Name, Place, Section
+
+URL = re.compile(r"(postgres(?:ql)?|mysql|mariadb|mssql|oracle|snowflake|bigquery|duckdb)(?:\+\w+)?:/", re.I)
+_PASSWORD = re.compile(r"://.*:.*@|password\s*=", re.IGNORECASE | re.DOTALL)
+
+
+def databases_place(given: Path | str) -> Path | str:
+    """A server stays text. No message repeats a URL, as it may hold a password."""
+    text = str(given).strip()
+    if _PASSWORD.search(unquote(text)):
+        raise ValueError(
+            "the URL holds a password, which results and logs would keep. Leave it out, and put it in "
+            "~/.pgpass or in the variable PGPASSWORD."
+        )
+    if not (url := URL.match(text)):
+        return Path(os.path.expanduser(given))  # noqa: PTH111, never raises
+    if not url[1].lower().startswith("postgres"):
+        raise ValueError(
+            f"this is a {url[1]} URL, and the `sql` environment runs SQLite, DuckDB and PostgreSQL. "
+            "For any other, write an environment of your own (see docs/environments.md)."
+        )
+    if not text.startswith("/", url.end()):
+        raise ValueError("a URL starts with postgresql://, and must be given as text and not as a Path.")
+    return f"postgresql:/{text[url.end() :]}"
+
+
+Databases = Annotated[Path | str, AfterValidator(databases_place)]
 
 
 class DataSource(Section):
@@ -19,8 +49,9 @@ class DataSource(Section):
     """For a task file that is not Unicode, such as `cp1250`. A byte-order mark overrides it."""
     environment: Name | None = None
     """The environment of all its rows. By default each row's own, or the only one that the stages use."""
-    databases: Place | None = None
-    """A folder of `<db_id>/<db_id>.sqlite`, a flat folder of SQLite files, or the one file all tasks use."""
+    databases: Databases | None = None
+    """A SQLite or DuckDB file, a folder of them, or a PostgreSQL URL, as in `postgresql://reader@host:5432`.
+    With `/name` after it, all tasks use that database. The password goes in `~/.pgpass` or `PGPASSWORD`."""
     repos: Place | None = None
     """A folder of local clones. A task's `owner/name` is found as that, as `owner__name` or as `name`."""
     fields: dict[str, str] = Field(default_factory=dict)

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rollmill.core.config.environments import Grading
-from rollmill.core.errors import InputError
 from rollmill.core.task import TRAIN_SPLIT, Shown
 from rollmill.environments.sql.connection import Cell, Database, Execution, Query, decode_rows
-from rollmill.environments.sql.databases import content_digests, locate, suite_files
+from rollmill.environments.sql.databases import content_digest, content_digests, locate, suite_files
+from rollmill.environments.sql.dialects import MissingDatabaseError, dialect_of, is_server
 from rollmill.environments.sql.executor import Executor, UnreadableDatabaseError
 from rollmill.environments.sql.grader import chunks, graded_text, grading_of
 from rollmill.environments.sql.preview import PreviewStyle, describe
@@ -26,7 +26,9 @@ from rollmill.tasks.selection import question_key
 _EXCLUSIONS = {"timeout": "gold_timeout", "too_large": "gold_too_large", "no_sql": "no_gold"}
 _GOLD_FLAGS = ("empty_gold", "null_gold", "zero_gold", "tie_at_limit", "unstable_gold")
 _ZERO = re.compile(r"\s*(?:[-+]?0+(?:\.0*)?\s*%?)?\s*")
-_LIMIT = re.compile(r"\blimit\b", re.IGNORECASE)
+_LIMIT = re.compile(
+    r"(?:\boffset\s+\d+\s+(?:rows?\s+)?)?\b(?:limit|fetch(?=\s+(?:first|next)))\b", re.IGNORECASE
+)
 
 
 class GoldFinding(NamedTuple):
@@ -40,6 +42,10 @@ def audit(
 ) -> list[SqlTask]:
     places, unusable = _places(executor, grading, {task.db_path for task in tasks if not task.excluded})
     digests = content_digests(set(itertools.chain(*places.values())), cache)
+    contents = {
+        path: content_digest(own, cache) if is_server(path) else digests[own]
+        for path, (own, *_) in places.items()
+    }
 
     def runs(task: SqlTask, gold: str) -> list[Query]:
         text = graded_text(grading_of(task, grading), gold)
@@ -60,7 +66,7 @@ def audit(
             return replace(task, excluded=task.excluded or unusable[task.db_path])
         by_gold = {gold: [findings[query] for query in runs(task, gold)] for gold in task.golds or [""]}
         found = _with_findings(task, by_gold)
-        return replace(found, content_digest=digests[places[task.db_path][0]])
+        return replace(found, content_digest=contents[task.db_path])
 
     return list(map(audited, tasks))
 
@@ -103,7 +109,7 @@ def open_databases(
         try:
             database = locate(path)
             executor.run([Query(database, "SELECT 1")])
-        except InputError:
+        except MissingDatabaseError:
             unusable[path] = f"missing_database: {path}"
         except UnreadableDatabaseError as error:
             if not error.damaged:
@@ -125,7 +131,7 @@ def _examine(
     """The tasks' `own` databases decide the flags. On the rest of a suite, a gold only has to run."""
     ran = executor.run(golds, digests, lambda share: advance(share / 2))
     variants = {
-        gold: [Query(gold.database, sql) for sql in tie_variants(gold.sql, len(execution.columns))]
+        gold: [Query(gold.database, sql) for sql in tie_variants(gold, len(execution.columns))]
         for gold, execution in ran.items()
         if execution.status == "ok" and not execution.unstable and gold.database in own
     }
@@ -147,7 +153,8 @@ def gold_exclusion(failed: Execution, of_suite: Database | None = None) -> str:
 
 
 def _flags(gold: Execution, variants: list[Execution]) -> tuple[str, ...]:
-    tied = any(each.status == "ok" and each.set_digest != gold.set_digest for each in variants)
+    comparable = [each for each in variants if each.status == "ok" and not (each.moved or gold.moved)]
+    tied = any(each.set_digest != gold.set_digest for each in comparable)
     raised = (gold.row_count == 0, gold.only_null, _is_only_zero(gold), tied, gold.unstable)
     return tuple(itertools.compress(_GOLD_FLAGS, raised))
 
@@ -164,19 +171,20 @@ def _is_only_zero(gold: Execution) -> bool:
     return summarise(gold.columns, [rows], unstable=False).set_digest == gold.set_digest  # no others follow
 
 
-def tie_variants(sql: str, columns: int) -> Iterator[str]:
+def tie_variants(gold: Query, columns: int) -> Iterator[str]:
     """For each LIMIT, the query with ties broken one way and the other. Without a tie, all agree with it.
 
     The keys are put into the text as written, since sqlglot's own text can give another result.
     """
+    sql = gold.sql
     if not (keywords := [found.start() for found in _LIMIT.finditer(sql)]):
         return
     from sqlglot import exp
 
     from rollmill.environments.sql.syntax import parse
 
-    statement = parse(sql)
-    for limit in statement.find_all(exp.Limit) if statement else ():
+    statement = parse(sql, gold.database.dialect)
+    for limit in statement.find_all(exp.Limit, exp.Fetch) if statement else ():
         query, starts = limit.parent, [node.meta["start"] for node in limit.walk() if "start" in node.meta]
         if isinstance(query, exp.Query) and starts:
             at = max((each for each in keywords if each < min(starts)), default=0)
@@ -194,7 +202,8 @@ class Overlap:
 
     def __init__(self, questions: Sequence[SqlTask], chosen: Sequence[SqlTask]) -> None:
         """The golds of the `chosen` tasks may have been corrected."""
-        self._forms = functools.cache(_forms)
+        dialect_at = functools.cache(dialect_of)
+        self._forms = functools.cache(lambda place, sql: _forms(sql, dialect_at(place).key))
         self._same_places = functools.cache(self._find_same_places)
         self._asked = Counter((task.split, _place(task), question_key(task.question)) for task in questions)
         self._held_out = {(place, question) for split, place, question in self._asked if split != TRAIN_SPLIT}
@@ -213,7 +222,7 @@ class Overlap:
         if task.split == TRAIN_SPLIT and self._held_out:
             same = self._same_places(place, task.db_id)
             found["heldout_question"] = any((other, question) in self._held_out for other in same)
-            forms = [self._forms(gold) for gold in task.golds]
+            forms = [self._forms(place, gold) for gold in task.golds]
             found["heldout_gold"] = any(same & self._places_of.get(query, set()) for query, _ in forms)
             found["heldout_sql_shape"] = any(shape in self._shapes for _, shape in forms)
             found["heldout_database"] = bool(task.db_path and same)
@@ -221,13 +230,13 @@ class Overlap:
 
     @functools.cached_property
     def _shapes(self) -> set[object]:
-        return {self._forms(gold)[1] for _, gold in self._golds}
+        return {self._forms(place, gold)[1] for place, gold in self._golds}
 
     @functools.cached_property
     def _places_of(self) -> dict[object, set[str]]:
         places = defaultdict[object, set[str]](set)
         for place, gold in self._golds:
-            places[self._forms(gold)[0]].add(place)
+            places[self._forms(place, gold)[0]].add(place)
         return places
 
     def _find_same_places(self, place: str, db_id: str | None) -> set[str]:
@@ -237,11 +246,11 @@ class Overlap:
         return same | {other for other in namesakes if _could_be_copies(place, other)}
 
 
-def _forms(sql: str) -> tuple[object, object]:
+def _forms(sql: str, dialect: str) -> tuple[object, object]:
     """The query whatever its spelling, and the same without its values."""
     from rollmill.environments.sql.syntax import sql_shape  # which imports sqlglot
 
-    return sql_shape(sql, with_values=True), sql_shape(sql)
+    return sql_shape(sql, dialect, with_values=True), sql_shape(sql, dialect)
 
 
 def _could_be_copies(first: str, second: str) -> bool:

@@ -1,10 +1,9 @@
-"""Queries and their results, and a connection on which they can read and do nothing else.
+"""Queries and their results, and the files that hold a database.
 
 These records pass between the executor and its workers, and `Execution` is also the cached one.
 """
 
 import os
-import re
 import sqlite3
 from contextlib import suppress
 from pathlib import Path
@@ -25,8 +24,11 @@ class Limits(msgspec.Struct, frozen=True):
 
 
 class Database(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
-    path: str
-    version: str  # changes when the file does
+    path: str  # or URL
+    version: str  # changes when its data do
+    dialect: str = "sqlite"
+    engine: str = sqlite3.sqlite_version  # as results record it
+    copy: int | None = None  # the probe that is laid over it, where a copy is no file of its own
 
 
 class Query(msgspec.Struct, frozen=True, array_like=True, tag=True):
@@ -47,7 +49,7 @@ class QueryPair(msgspec.Struct, frozen=True, array_like=True, tag=True):
 class Execution(msgspec.Struct, frozen=True, omit_defaults=True, tag=True, gc=False):
     """What running a query showed. Nothing in it depends on the rule."""
 
-    status: Literal["ok", "error", "timeout", "too_large", "refused", "no_sql"]
+    status: Literal["ok", "error", "timeout", "too_large", "refused", "no_sql", "gold_error"]
     error: str | None = None
     columns: tuple[str, ...] = ()
     row_count: int = 0
@@ -58,6 +60,8 @@ class Execution(msgspec.Struct, frozen=True, omit_defaults=True, tag=True, gc=Fa
     list_digest: str | None = None  # equal for the same rows in the same order, value types included
     only_null: bool = False
     unstable: bool = False  # it read the clock or drew a random number
+    coarse: bool = False  # a column holds 4-byte floats
+    moved: bool = False  # the data were no longer those of the database's version, so it is never kept
 
 
 class Score(msgspec.Struct, frozen=True, tag=True):
@@ -70,6 +74,7 @@ class Unreadable(msgspec.Struct, frozen=True, tag=True):
 
     reason: str
     damaged: bool  # the fault is in the file, so trying again will not help
+    passing: bool = False  # as a restart or a lock is
 
 
 WorkerRequest = Query | QueryPair
@@ -104,8 +109,25 @@ def connect_read_only(path: str | os.PathLike[str], *, unchanging: bool = False)
 
 def database_files(path: str | os.PathLike[str]) -> list[str]:
     """The database and, if it has one, the write-ahead log that holds its latest rows."""
-    log = f"{os.path.realpath(path)}-wal"
-    return [os.fspath(path), log] if _has_content(log) else [os.fspath(path)]
+    return [os.fspath(path), *filter(_has_content, _logs(os.path.realpath(path)))]
+
+
+def file_version(real_path: str) -> str:
+    """Empty for a file that is gone."""
+    stats = []
+    for file in (real_path, *_logs(real_path)):
+        if os.access(file, os.F_OK):  # quicker than an exception, and this follows every query
+            with suppress(OSError):
+                if (stat := os.stat(file)).st_size or file == real_path:  # noqa: PTH116
+                    # Under root, SQLite sets a log's owner on opening it, and with that its ctime.
+                    changed = stat.st_ctime_ns if file == real_path else 0
+                    stats.append((stat.st_ino, stat.st_size, stat.st_mtime_ns, changed))
+    return repr(stats) if stats else ""
+
+
+def _logs(real_path: str) -> tuple[str, str]:
+    """SQLite's and DuckDB's."""
+    return f"{real_path}-wal", f"{real_path}.wal"
 
 
 def _options(file: str, unchanging: bool) -> str:
@@ -130,91 +152,3 @@ def _has_content(path: str) -> bool:
         return Path(path).stat().st_size > 0
     except OSError:
         return False
-
-
-_READS = frozenset({sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE})
-# These only read. They are reached through `pragma_table_info(...)` and the like, and by full-text tables.
-_NESTED_PRAGMAS = frozenset(
-    {
-        "table_info",
-        "table_xinfo",
-        "table_list",
-        "foreign_key_list",
-        "index_list",
-        "index_info",
-        "data_version",
-    }
-)
-_UNSAFE_FUNCTIONS = frozenset({"load_extension", "fts3_tokenizer"})
-_UNSTABLE_FUNCTIONS = frozenset({"random", "randomblob", "current_date", "current_time", "current_timestamp"})
-_DATE_FUNCTIONS = frozenset({"date", "time", "datetime", "julianday", "unixepoch", "strftime", "timediff"})
-_MEANS_NOW = re.compile(
-    r"""['"]now['"]|\b(?:date|time|datetime|julianday|unixepoch)\s*\(\s*\)|strftime\s*\(\s*'[^']*'\s*\)""",
-    re.IGNORECASE,
-)
-
-
-class ReadOnlyConnection:
-    def __init__(self, path: str, limits: Limits) -> None:
-        self.sqlite = connect_read_only(path, unchanging=True)
-        self.sqlite.execute("PRAGMA temp_store = MEMORY")
-        self.sqlite.execute("PRAGMA query_only = ON")
-        self.sqlite.execute(f"PRAGMA hard_heap_limit = {limits.memory_mb << 20}")
-        self._views = self._load_schema()
-        self.sqlite.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, min(limits.max_cell_bytes, 2**31 - 1))
-        self.sqlite.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
-        self.sqlite.set_authorizer(self._authorize)
-        self.refused = self._selecting = False
-        self._functions: set[str] = set()
-        self._sources: set[str] = set()
-
-    def execute(self, sql: str) -> sqlite3.Cursor:
-        self.refused = self._selecting = False
-        self._functions.clear()
-        self._sources.clear()
-        return self.sqlite.execute(sql)
-
-    def was_unstable(self, sql: str) -> bool:
-        """Whether `sql`, the statement last executed, reads the clock or draws random numbers."""
-        if self._functions & _UNSTABLE_FUNCTIONS:
-            return True
-        if not self._functions & _DATE_FUNCTIONS:
-            return False
-        return any(map(_MEANS_NOW.search, [sql, *(self._views.get(name, "") for name in self._sources)]))
-
-    def _load_schema(self) -> dict[str, str]:
-        """Connects the virtual tables, which the authorizer would not allow. Returns the views' text."""
-        self.sqlite.text_factory = lenient_text
-        special = self.sqlite.execute(
-            "SELECT type, name, sql FROM sqlite_master WHERE type = 'view' OR sql LIKE 'CREATE VIRTUAL%'"
-        ).fetchall()
-        self.sqlite.text_factory = str
-        for kind, name, _ in special:
-            if kind == "table":
-                # A missing module fails only the queries that need it.
-                with suppress(sqlite3.OperationalError):
-                    self.sqlite.execute('SELECT 1 FROM "{}" LIMIT 0'.format(name.replace('"', '""')))
-        return {name.lower(): sql for kind, name, sql in special if kind == "view"}
-
-    def _authorize(
-        self, action: int, first: str | None, second: str | None, _: str | None, view: str | None
-    ) -> int:
-        if action in _READS:
-            return sqlite3.SQLITE_OK
-        if action == sqlite3.SQLITE_SELECT:
-            allowed = self._selecting = True
-            self._sources.add((view or "").lower())
-        elif action == sqlite3.SQLITE_FUNCTION:
-            self._functions.add(second or "")
-            allowed = second not in _UNSAFE_FUNCTIONS
-        elif action == sqlite3.SQLITE_PRAGMA:
-            allowed = self._selecting and first in _NESTED_PRAGMAS
-        else:  # SQLite 3.40 reports the first use of `json_each` as an update of the schema
-            allowed = action == sqlite3.SQLITE_UPDATE and first == "sqlite_master"
-        self.refused |= not allowed
-        return sqlite3.SQLITE_OK if allowed else sqlite3.SQLITE_DENY
-
-
-def lenient_text(value: bytes) -> str:
-    """Drops bytes that are not UTF-8, as Spider's grader does."""
-    return value.decode(errors="ignore")

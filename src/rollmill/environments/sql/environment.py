@@ -1,4 +1,4 @@
-"""Text-to-SQL tasks on read-only SQLite."""
+"""Text-to-SQL tasks on read-only SQLite, DuckDB and PostgreSQL."""
 
 import functools
 import itertools
@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
@@ -21,7 +21,8 @@ from rollmill.environments.base import Environment, Outcome, Session, Step, Task
 from rollmill.environments.sql import rows as reading
 from rollmill.environments.sql.audit import Overlap, audit
 from rollmill.environments.sql.connection import Database, Query
-from rollmill.environments.sql.databases import content_digests, locate, mention_unused_suites
+from rollmill.environments.sql.databases import content_digest, content_digests, locate, mention_unused_suites
+from rollmill.environments.sql.dialects import SQLITE, MissingDatabaseError, is_server
 from rollmill.environments.sql.executor import SQLITE_VERSION, Executor
 from rollmill.environments.sql.extraction import final_sql, first_sql, submitted_sql
 from rollmill.environments.sql.grader import Attempt, grade, grading_of, open_probes, suite_of
@@ -72,7 +73,7 @@ class SqlEnvironment(Environment):
         self._explorer = Executor(grading, cache=None, jobs=max(jobs, MIN_EXPLORERS))
         self._exploring_threads = ThreadPoolExecutor(self._explorer.workers, "sql-session")
         self._probes = open_probes(grading, cache)
-        self._digests: dict[Database, str] = {}  # of the databases that no task has one for
+        self._digests: dict[Database, str] = {}
         self._locators: dict[tuple[str, Path], reading.Locator] = {}  # by split and task file
         self._prompts: dict[tuple[str, str], ReadyPrompts] = {}
 
@@ -85,6 +86,15 @@ class SqlEnvironment(Environment):
         source = rows[0].source
         yield from reading.watched_files(source, [row.cells for row in rows], suite=self._grading.suite)
         yield from local_prompt_files(source.prompts) if source.prompts else ()
+
+    def watched_state(self, rows: Sequence[TaskRow]) -> object:
+        if not is_server((source := rows[0].source).databases):
+            return None
+        found = {}
+        for url in sorted(reading.database_paths(source, [row.cells for row in rows])):
+            with suppress(MissingDatabaseError):
+                found[url] = content_digest(locate(url), self._cache)
+        return found
 
     def identity(self, task: Task) -> tuple[str, ...]:
         task = SqlTask.of(task)
@@ -107,7 +117,8 @@ class SqlEnvironment(Environment):
         """A missing database is a better reason to exclude a task than a missing prompt."""
         audited = audit(self._executor, self._grading, list(map(SqlTask.of, tasks)), self._cache)
         if self._probes and self._cache:  # here, so that jobs side by side do not each build them
-            self._probes.build(_audited_digests(task for task in audited if not task.excluded))
+            files = {t.db_path for t in audited if not t.excluded and t.dialect == SQLITE.name}
+            self._probes.build(self._digests_of(set(map(locate, files))))
         for source, read in self.setup.files:
             if source.prompts and (file := (source.split, str(source.path))) not in self._prompts:
                 self._prompts[file] = ReadyPrompts(source, source.prompts, list(map(SqlTask.of, read)))
@@ -164,11 +175,7 @@ class SqlEnvironment(Environment):
     def _grade(self, attempts: Sequence[tuple[SqlTask, str | None]]) -> list[Outcome]:
         databases = {path: locate(path) for path in {task.db_path for task, _ in attempts}}
         suites = {path: suite_of(path, self._grading) for path in databases}
-        digests = _audited_digests(task for task, _ in attempts)
-        if self._cache:
-            unknown = {*databases.values(), *itertools.chain(*suites.values())} - digests.keys()
-            self._digests |= content_digests(unknown - self._digests.keys(), self._cache)
-            digests |= {database: self._digests[database] for database in unknown}
+        digests = self._digests_of({*databases.values(), *itertools.chain(*suites.values())})
         located = [
             Attempt(
                 databases[t.db_path],
@@ -189,6 +196,13 @@ class SqlEnvironment(Environment):
             names_mistakes=self.setup.names_mistakes,
         )
 
+    def _digests_of(self, databases: set[Database]) -> dict[Database, str]:
+        """Of the data as they are now, which may no longer be those of the audit."""
+        if not self._cache:
+            return {}
+        self._digests |= content_digests(databases - self._digests.keys(), self._cache)
+        return {database: self._digests[database] for database in databases}
+
     def tools(self, task: Task) -> Sequence[Callable[..., Any]]:
         async def run_sql(query: str) -> str:
             """Runs a read-only SQLite query, and gives its first rows or its error.
@@ -198,6 +212,7 @@ class SqlEnvironment(Environment):
             """
             return (await self._feedback_on(task, query))[0]
 
+        run_sql.__doc__ = str(run_sql.__doc__).replace(SQLITE.name, SqlTask.of(task).dialect)
         return [run_sql]
 
     @asynccontextmanager
@@ -226,11 +241,6 @@ class SqlEnvironment(Environment):
         self._exploring_threads.shutdown(cancel_futures=True)
         if self._probes:
             self._probes.close()
-
-
-def _audited_digests(tasks: Iterable[SqlTask]) -> dict[Database, str]:
-    by_path = {task.db_path: task.content_digest for task in tasks}
-    return {locate(path): digest for path, digest in by_path.items() if digest}
 
 
 class SqlSession(Session):

@@ -34,6 +34,7 @@ from rollmill.environments.sql.connection import (
     WorkerReply,
     WorkerRequest,
 )
+from rollmill.environments.sql.dialects import DIALECTS, SQLITE
 from rollmill.environments.workers import INTERPRETER_MB, Death, Pool, Program
 
 Request = TypeVar("Request", Query, QueryPair)
@@ -52,25 +53,20 @@ class UnreadableDatabaseError(InfrastructureError):
 
 
 class Executor:
-    """Any thread may use it. A timeout counts CPU time, so load does not cause one and it can be cached."""
+    """Any thread may use it. On a file a timeout counts CPU time, so load does not cause one."""
 
     def __init__(self, grading: Grading, *, cache: Path | None, jobs: int) -> None:
         self._limits = Limits(
             float(grading.timeout_s), grading.max_rows, grading.max_cell_bytes, grading.memory_mb
         )
-        program = Program(
-            job="run SQL",
-            main="rollmill.environments.sql.worker:work",
-            settings=msgspec.msgpack.encode(self._limits),
-            encode=msgspec.msgpack.encode,
-            reply=WorkerReply,
-            batch_size=MOST_AT_ONCE,
-            after_death=functools.partial(_after_death, self._limits),
-            memory_mb=grading.memory_mb,
-        )
         job_mb = requested_mb()
         self.workers = max(min(jobs, _workers_that_fit(grading.memory_mb, job_mb)) if job_mb else jobs, 1)
-        self._pool = Pool[WorkerRequest, WorkerReply](program, self.workers)
+        self._pools = {
+            key: Pool[WorkerRequest, WorkerReply](
+                _program(key, self._limits), min(self.workers, dialect.most_workers or self.workers)
+            )
+            for key, dialect in DIALECTS.items()
+        }
         self._is_cached = bool(cache)
         self._memo = Memo(cache, "executions", "sqlite", Execution, REMEMBERED_BYTES)
 
@@ -89,7 +85,7 @@ class Executor:
                 contents[query.database] if contents else query.database,
                 query.sql,
                 self._limits,
-                SQLITE_VERSION,
+                query.database.engine,
             )
             for query in wanted
             if query not in found
@@ -99,7 +95,8 @@ class Executor:
             with closing(self._ask(missing)) as replies:
                 for query, execution in replies:
                     known[keys[query]] = execution
-                    keep(keys[query], execution)
+                    if not execution.moved:
+                        keep(keys[query], execution)
                     advance(1 / len(missing))
         if not missing:
             advance(1)
@@ -109,21 +106,39 @@ class Executor:
         return dict(self._ask(pairs))
 
     def close(self) -> None:
-        self._pool.close()
+        for pool in self._pools.values():
+            pool.close()
         self._memo.close()
 
     def _ask(self, requests: Sequence[Request]) -> Generator[tuple[Request, Any], None, None]:
-        with closing(self._pool.run(requests)) as replies:
-            for position, reply in replies:
-                if isinstance(reply, Unreadable):
-                    raise UnreadableDatabaseError(requests[position].database, reply)
-                yield requests[position], reply
+        for key, pool in self._pools.items():
+            own = [request for request in requests if request.database.dialect == key]
+            with closing(pool.run(own)) as replies:
+                for position, reply in replies:
+                    if isinstance(reply, Unreadable):
+                        raise UnreadableDatabaseError(own[position].database, reply)
+                    yield own[position], reply
+
+
+def _program(dialect: str, limits: Limits) -> Program:
+    return Program(
+        job="run SQL",
+        main="rollmill.environments.sql.worker:work",
+        settings=msgspec.msgpack.encode((dialect, limits)),
+        encode=msgspec.msgpack.encode,
+        reply=WorkerReply,
+        batch_size=MOST_AT_ONCE,
+        after_death=functools.partial(_after_death, limits),
+        memory_mb=limits.memory_mb if dialect == SQLITE.key else None,  # the others need installed packages
+    )
 
 
 def _after_death(limits: Limits, death: Death) -> Execution | None:
     """Only the worker's own timer says something about the query. After any other death it runs again."""
     if death.status == -signal.SIGALRM:
-        raise InfrastructureError("A query waited minutes for its database. Check the disk and run again.")
+        raise InfrastructureError(
+            "A query waited minutes for its database. Check its disk or server, and run again."
+        )
     if death.status == -signal.SIGPROF:
         return Execution("timeout", f"the query ran for more than {limits.timeout_s:g} s")
     return None
@@ -169,16 +184,19 @@ def compare(
     sides = {pair: (Query(pair.database, pair.gold_sql), Query(pair.database, pair.sql)) for pair in pairs}
     ran = executor.run((query for both in sides.values() for query in both), digests, advance)
     ties = {
-        pair: [
-            Query(pair.database, sql)
-            for sql in rules.tie_queries(pair.rule, pair.gold_sql, ran[gold], ran[answer])
-        ]
+        pair: [Query(pair.database, sql) for sql in rules.tie_queries(pair, ran[gold], ran[answer])]
         for pair, (gold, answer) in sides.items()
         if ran[gold].status == ran[answer].status == "ok"
     }
     ran |= executor.run((query for queries in ties.values() for query in queries), digests)
     results: dict[QueryPair, Score | Execution | None] = {pair: ran[sides[pair][1]] for pair in sides}
-    side_by_side = {}
+    # An error may be that of a table which was renamed between the two.
+    side_by_side = {
+        pair: pair
+        for pair, (gold, answer) in sides.items()
+        if pair not in ties and ran[gold].status == "ok" and ran[answer].status == "error"
+        if ran[gold].moved or ran[answer].moved
+    }
     for pair, queries in ties.items():
         (gold, answer), tied = sides[pair], queries if all(ran[q].status == "ok" for q in queries) else []
         results[pair] = rules.score(pair.rule, pair.gold_sql, ran[gold], ran[answer], [ran[q] for q in tied])

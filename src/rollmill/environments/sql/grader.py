@@ -14,8 +14,8 @@ from rollmill.core.progress import Progress
 from rollmill.environments.base import Outcome
 from rollmill.environments.sql import rules
 from rollmill.environments.sql.connection import Database, Query, QueryPair, RuleName, Score
-from rollmill.environments.sql.databases import locate, suite_files
-from rollmill.environments.sql.executor import SQLITE_VERSION, Executor, ScoredPair, compare
+from rollmill.environments.sql.databases import locate, structure_key, suite_files
+from rollmill.environments.sql.executor import Executor, ScoredPair, compare
 from rollmill.environments.sql.preview import describe
 from rollmill.environments.sql.schema.structure import column_names, tables_in
 from rollmill.environments.sql.task import SqlTask
@@ -140,7 +140,7 @@ def _grade_chunk(
             preview=preview,
             result_digest=rules.result_digest(pair.rule, attempt.gold_sql, shown),
             rule=_following(grading, attempt.rule).rule_label,
-            sqlite_version=SQLITE_VERSION,
+            sqlite_version=attempt.database.engine,
             flags=(HARD_CODED,) if hard_coded else (),
             fragile=fragile,
         )
@@ -182,9 +182,12 @@ def _mistakes(compared: Mapping[QueryPair, ScoredPair]) -> tuple[str, ...]:
     from rollmill.environments.sql.mistakes import find_mistakes  # which imports sqlglot
 
     found = (
-        find_mistakes(pair.gold_sql, pair.sql, each.gold, each.answer, _names(pair.database), pair.rule)
+        find_mistakes(
+            pair.gold_sql, pair.sql, each.gold, each.answer, names, pair.rule, pair.database.dialect
+        )
         for pair, each in compared.items()
-        if each.status == "ok"
+        if each.status == each.answer.status == "ok"
+        for names in [_names(structure_key(pair.database))]
     )
     return min(filter(None, found), key=len, default=())
 

@@ -18,7 +18,7 @@ Names = frozenset[tuple[str, str]]  # of each column's table and of the column, 
 
 _MIRRORED = {"gt": "lt", "gte": "lte", "lt": "gt", "lte": "gte"}
 _NEGATED = {"gt": "lte", "gte": "lt", "lt": "gte", "lte": "gt", "eq": "neq", "neq": "eq"}
-_COMPARISONS = (exp.EQ, exp.NEQ, exp.GT, exp.GTE, exp.LT, exp.LTE, exp.Like, exp.Glob, exp.Is)
+_COMPARISONS = (exp.EQ, exp.NEQ, exp.GT, exp.GTE, exp.LT, exp.LTE, exp.Like, exp.ILike, exp.Glob, exp.Is)
 _AGGREGATES = (exp.Count, exp.Sum, exp.Avg, exp.Min, exp.Max, exp.GroupConcat)
 _BRANCHES = (exp.Case, exp.If)
 _ARITHMETIC = (exp.Add, exp.Sub, exp.Mul, exp.Div, exp.Mod, exp.DPipe)
@@ -38,6 +38,9 @@ class Term(NamedTuple):
 
     def joined(self, other: "Term") -> "Term":
         return Term(*map(frozenset.union, self, other))
+
+
+_ONE = Term(values=frozenset(["1"]))
 
 
 class Condition(NamedTuple):
@@ -80,6 +83,9 @@ class Outline:
                 self.order.add((self._key(node.this), bool(node.args.get("desc"))))
             case exp.Limit() if node.parent:
                 self.limits.add((self._term(node.expression), self._term(node.parent.args.get("offset"))))
+            case exp.Fetch() if node.parent:
+                count = self._term(node.args["count"]) if node.args.get("count") else _ONE
+                self.limits.add((count, self._term(node.parent.args.get("offset"))))
             case exp.Distinct() if isinstance(node.parent, _AGGREGATES):
                 self.counted_once |= self._term(node).columns
             case exp.Or() | exp.Union() if not node.find_ancestor(exp.Join):
@@ -115,9 +121,9 @@ class Outline:
             subject, comparison, against = against, _MIRRORED.get(comparison, comparison), subject
         if comparison == "eq" and against.aggregates & {"min", "max"}:  # another way to take the first row
             self.order.add((subject, "max" in against.aggregates))
-            self.limits.add((Term(values=frozenset(["1"])), Term()))
+            self.limits.add((_ONE, Term()))
             return
-        if comparison == "like":  # as against =, a pattern seldom changes which rows match
+        if comparison in ("like", "ilike"):  # as against =, a pattern seldom changes which rows match
             comparison = "eq"
             against = against._replace(values=frozenset(value.strip("%") for value in against.values))
         if isinstance(node.parent, exp.Not) or node.args.get("negate"):
@@ -285,22 +291,23 @@ def find_mistakes(
     answer: Execution,
     names: Names,
     rule: RuleName = "bird",
+    dialect: str = "sqlite",
 ) -> tuple[str, ...]:
     """Empty only if a query cannot be parsed."""
-    if parse(gold_sql) is None or parse(sql) is None:
+    if parse(gold_sql, dialect) is None or parse(sql, dialect) is None:
         return ()
     if shown := explaining_differences(gold, answer, rule):
         return tuple(shown)
     try:
-        wanted, given = _outline(gold_sql, names), _outline(sql, names)
+        wanted, given = _outline(gold_sql, names, dialect), _outline(sql, names, dialect)
     except RecursionError:
         return ()
     return _Comparison(wanted, given, gold, answer).kinds()
 
 
 @functools.lru_cache(16)  # a gold's answers come one after another
-def _outline(sql: str, names: Names) -> Outline:
-    query = parse(sql)
+def _outline(sql: str, names: Names, dialect: str) -> Outline:
+    query = parse(sql, dialect)
     assert query
     return Outline(query, names)
 

@@ -2,17 +2,28 @@
 
 import functools
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Literal
 
 import msgspec
 
 from rollmill.environments.sql.connection import Cell, Database, Execution, Query, decode_rows
+from rollmill.environments.sql.databases import structure_key
+from rollmill.environments.sql.dialects import SQLITE
+from rollmill.environments.sql.dialects.typed import Browsed, TypedConnection
 from rollmill.environments.sql.lexer import tokens
 from rollmill.environments.sql.rules import SHOWN_CELL_LENGTH, TAIL_ROWS
 from rollmill.environments.sql.schema.credentials import credential_columns
-from rollmill.environments.sql.schema.structure import quoted, read_tables, reading, skipping_unusable
+from rollmill.environments.sql.schema.structure import (
+    Table,
+    bare,
+    browsing,
+    literal,
+    quoted,
+    read_tables,
+    skipping_unusable,
+)
 
 PreviewStyle = Literal["table", "pandas"]
 
@@ -82,11 +93,15 @@ def redacted(query: Query, result: Execution) -> Execution:
     """A query may rename, cut or join a credential. So if it reads one, text must come from elsewhere."""
     if not result.row_count:
         return result
-    credentials, ordinary = _columns(query.database)
+    tables, credentials, ordinary = _columns(structure_key(query.database))
     if not credentials:
         return result
-    with reading(query.database.path) as connection:
-        read = _columns_read(connection, query.sql)
+    named = None if query.database.dialect == SQLITE.key else _columns_named(query, tables)
+    if named is not None and named.isdisjoint(credentials):  # which saves connecting
+        return result
+    with browsing(query.database.path) as connection:
+        read = _columns_read(connection, query.sql) if isinstance(connection, sqlite3.Connection) else named
+        assert read is not None
         if read.isdisjoint(credentials):
             return result
         shown = [*decode_rows(result.head), *decode_rows(result.rows or result.tail)[-TAIL_ROWS:]]
@@ -113,13 +128,13 @@ def redacted(query: Query, result: Execution) -> Execution:
 
 
 @functools.lru_cache(256)
-def _columns(database: Database) -> tuple[Columns, Columns]:
-    """The credentials, and the other columns of its tables."""
-    with reading(database.path) as connection:
+def _columns(database: Database) -> tuple[list[Table], Columns, Columns]:
+    """Its tables, their credentials, and their other columns."""
+    with browsing(database.path) as connection:
         tables = read_tables(connection)
         credentials = credential_columns(connection, tables)
     stored = {(table.name, column.name) for table in tables if not table.is_view for column in table.columns}
-    return credentials, stored - credentials
+    return tables, credentials, stored - credentials
 
 
 def _columns_read(connection: sqlite3.Connection, sql: str) -> Columns:
@@ -139,9 +154,46 @@ def _columns_read(connection: sqlite3.Connection, sql: str) -> Columns:
     return read
 
 
-def _is_in(connection: sqlite3.Connection, columns: Iterable[tuple[str, str]], cell: Cell) -> bool:
+def _columns_named(query: Query, tables: Sequence[Table]) -> Columns:
+    """Those that it may read, also through views. A whole row, or a doubt, counts as all of its table's."""
+    from sqlglot import exp
+
+    from rollmill.environments.sql.syntax import parse
+
+    texts, read = [query.sql], Columns()
+    for text in texts:
+        tree, lowered = parse(text, query.database.dialect), text.lower()
+        named = [table for table in tables if bare(table.name).lower() in lowered]
+        texts += {table.definition for table in named if table.definition}.difference(texts)
+        nodes = list(tree.walk()) if tree else []
+        names = {node.name.lower() for node in nodes if isinstance(node, exp.Identifier)}
+        sources = {node.alias_or_name.lower() for node in nodes if isinstance(node, exp.Table)}
+        reads_all = not sources or any(
+            (isinstance(node, exp.Star) and not isinstance(node.parent, exp.Count))
+            or isinstance(node, exp.Columns | exp.PositionalColumn | exp.Pivot | exp.Summarize)
+            or (isinstance(node, exp.Column) and node.name.lower() in sources)
+            or (isinstance(node, exp.Column) and node.name.lower() in ("row_to_json", "to_json", "to_jsonb"))
+            or (isinstance(node, exp.Table) and bool(node.alias_column_names))
+            for node in nodes
+        )
+        read |= {
+            (table.name, column.name)
+            for table in named
+            for column in table.columns
+            if reads_all or {bare(table.name).lower(), bare(column.name).lower()} <= names
+        }
+    return read
+
+
+def _is_in(connection: Browsed, columns: Iterable[tuple[str, str]], cell: Cell) -> bool:
     cut = f"substr({{}}, 1, {SHOWN_CELL_LENGTH})".format
     for table, column in columns:
+        if isinstance(connection, TypedConnection):
+            start = literal(str(cell)[:SHOWN_CELL_LENGTH].replace("\0", ""))
+            own = cut(f"CAST({column} AS text)")
+            if connection.scan(f"SELECT 1 FROM {table} WHERE {own} = {start} LIMIT 1"):
+                return True
+            continue
         with skipping_unusable():
             query = f"SELECT 1 FROM {quoted(table)} WHERE {cut(quoted(column))} = {cut('?')} LIMIT 1"
             if connection.execute(query, [cell]).fetchone():

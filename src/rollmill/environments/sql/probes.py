@@ -2,6 +2,7 @@
 
 A copy is a small database with the original's tables and other rows. The original is only read. A copy
 depends on the original's content and its own number alone, so the workflow and the reward agree.
+SQLite's copies are files, which are built here. The other dialects' are in dialects/overlay.py.
 """
 
 import functools
@@ -23,6 +24,8 @@ from sqlglot import exp
 from rollmill.core.ids import digest, number
 from rollmill.environments.sql.connection import Cell, Database, Execution, QueryPair, ResultRow, decode_rows
 from rollmill.environments.sql.databases import locate
+from rollmill.environments.sql.dialects import SQLITE
+from rollmill.environments.sql.dialects.overlay import FIRST_INVENTED_VALUE, INVENTED, INVENTED_ROWS
 from rollmill.environments.sql.executor import Executor, ScoredPair, compare
 from rollmill.environments.sql.schema.credentials import credential_columns
 from rollmill.environments.sql.schema.structure import (
@@ -42,8 +45,6 @@ BLOCKS, BLOCK_ROWS = 10, 400  # of a large table. Neighbouring rows tend to belo
 KEPT_SHARE = 0.75
 LONGEST_VALUE = 1000
 LONGEST_CHAIN = 16  # of references, as from an employee up through the managers
-INVENTED_ROWS, FIRST_INVENTED_VALUE = 23, 70_001
-_INVENTED = 0  # the altered copies are numbered from 1
 
 Row = dict[str, Cell]
 
@@ -62,7 +63,7 @@ class Probes:
 
     def build(self, digests: Mapping[Database, str]) -> None:
         for database, content in digests.items():
-            for copy_number in (_INVENTED, *self._numbers):
+            for copy_number in (INVENTED, *self._numbers):
                 self._copy(database, content, copy_number)
 
     def examine(
@@ -80,7 +81,7 @@ class Probes:
         suspects = list(filter(could_be_hard_coded, seen))
         hard_coded = {
             pair
-            for pair, invented in self._on_copy(executor, suspects, digests, _INVENTED).items()
+            for pair, invented in self._on_copy(executor, suspects, digests, INVENTED).items()
             if not shows_something_new(scored[pair].answer, invented.answer)
             and is_hard_coded(pair, scored[pair], [*seen[pair], invented])
         }
@@ -103,15 +104,22 @@ class Probes:
         }
         moved = {pair: replace(pair, database=copies[pair.database]) for pair in pairs}
         compared = compare(executor, moved.values(), keys)
-        return {pair: compared[there] for pair, there in moved.items()}
+        # An overlay has no keys, so a sound query that groups by one can fail on it. That shows nothing.
+        return {
+            pair: compared[there]
+            for pair, there in moved.items()
+            if there.database.copy is None or compared[there].answer.status == "ok"
+        }
 
     def _copy(self, database: Database, content: str | None, copy_number: int) -> Database:
+        if database.dialect != SQLITE.key:
+            return replace(database, copy=copy_number)
         with self._building:
             folder = self._folder / digest(content or database, RECIPE)
             path = folder / f"{copy_number}.sqlite"
             if not path.is_file():
                 write_text(folder / LABEL_FILE, Path(database.path).name)
-                if copy_number == _INVENTED:
+                if copy_number == INVENTED:
                     write_invented_copy(database.path, path)
                 else:
                     write_altered_copy(database.path, path, copy_number)
@@ -150,9 +158,11 @@ def is_hard_coded(pair: QueryPair, original: ScoredPair, copies: Sequence[Scored
     """
     if not (answers := [each.answer for each in copies if each.answer.status == "ok"]):
         return False
-    gold, query = parse(pair.gold_sql), parse(pair.sql)
+    gold, query = (parse(sql, pair.database.dialect) for sql in (pair.gold_sql, pair.sql))
     if all(each.gold.status == "error" for each in copies):  # it reads a table that could not be copied
-        return query is not None and not query.find(exp.Table)
+        reads_nothing = query is not None and not query.find(exp.Table)
+        if reads_nothing or pair.database.dialect == SQLITE.key:
+            return reads_nothing
     gold_varies = any(each.gold.set_digest not in (None, original.gold.set_digest) for each in copies)
     # An honest query that finds nothing also keeps its result: 0, NULL, or a label that the gold has too.
     telling: set[Cell] = {cell for row in _rows(original.answer) for cell in row if cell}
@@ -214,7 +224,10 @@ def _echoed_columns(query: exp.Query, values: set[Cell]) -> set[str]:
     names = {value.lower() for value in values if isinstance(value, str)}  # text in double quotes
     names |= {each.alias.lower() for each in query.find_all(exp.Alias) if _is_among(each.this, values)}
     filters = [each for each in query.find_all(exp.Predicate) if each.find(exp.Column) and _literals(each)]
-    if all(isinstance(each, exp.EQ | exp.In | exp.Like) and values & _literals(each) for each in filters):
+    if all(
+        isinstance(each, exp.EQ | exp.In | exp.Like | exp.ILike) and values & _literals(each)
+        for each in filters
+    ):
         names |= {column.name.lower() for each in filters for column in each.find_all(exp.Column)}
     return names
 

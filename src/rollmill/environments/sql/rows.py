@@ -7,27 +7,27 @@ import functools
 import itertools
 import json
 import os
-import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qsl, quote, unquote, urlencode
 
-from rollmill.core.config.data import DataSource
+from rollmill.core.config.data import URL, DataSource
 from rollmill.core.config.environments import Rule
 from rollmill.core.errors import ConfigError
 from rollmill.core.names import column_key
 from rollmill.environments.sql.connection import database_files
 from rollmill.environments.sql.databases import suite_files
+from rollmill.environments.sql.dialects import SERVER_PREFIX, dialect_of, is_server
 from rollmill.environments.sql.schema.descriptions import description_files
 from rollmill.environments.sql.schema.structure import names_in
 from rollmill.environments.sql.task import SqlTask
 from rollmill.tasks.files import Record
 from rollmill.tasks.rows import QUESTION_COLUMNS, Row, is_blank, printed, suggesting_fields
 
-DATABASE_SUFFIXES = (".sqlite", ".db", ".sqlite3")
+DATABASE_SUFFIXES = (".sqlite", ".db", ".sqlite3", ".duckdb", ".ddb")
 DATABASE_COLUMNS = ("db_id", "database", "db")
 GOLD_COLUMNS = ("sql", "gold_sql", "query")
 SYNONYMS = (
@@ -49,7 +49,8 @@ def read_task(locator: "Locator", row: Row) -> SqlTask:
     return SqlTask(
         **row.labels(),
         question=question,
-        evidence=row.text("evidence", "external_knowledge") or "",
+        evidence=row.text("evidence", "external_knowledge", *["instructions"] * _is_defogs(row)) or "",
+        dialect=locator.dialect_name(db_path),
         schema=row.checked(name, str(schema)) if schema else "",
         db_id=db_id,
         db_path=db_path,
@@ -57,6 +58,10 @@ def read_task(locator: "Locator", row: Row) -> SqlTask:
         grading=json.dumps({"rule": rule_of_question(row.record, db_path)}),  # the audit adds the rest
         excluded=None if gold["gold_sql"] else f"no_gold: {row.record.where} has a blank query",
     )
+
+
+def _is_defogs(row: Row) -> bool:
+    return "query_category" in row.record.fields and "db_name" in row.record.fields
 
 
 def gold_fields(row: Row) -> dict[str, Any]:
@@ -92,12 +97,16 @@ def gold_queries(row: Row, columns: tuple[str, ...] = GOLD_COLUMNS) -> list[str]
     return []
 
 
-def watched_files(source: DataSource, rows: Sequence[Row], *, suite: bool) -> Iterator[Path]:
+def database_paths(source: DataSource, rows: Sequence[Row]) -> set[str]:
     locator, databases = Locator(source), set()
     for row in rows:
         with suggesting_fields(row, _NEEDED):
             databases.add(locator.database(row)[1])
-    for database in map(Path, filter(os.path.isfile, databases)):
+    return databases
+
+
+def watched_files(source: DataSource, rows: Sequence[Row], *, suite: bool) -> Iterator[Path]:
+    for database in map(Path, filter(os.path.isfile, database_paths(source, rows))):
         yield from (*map(Path, database_files(database)), *description_files(database))
         yield from map(Path, suite_files(str(database)) if suite else ())
 
@@ -111,25 +120,30 @@ class Locator:
     """Resolves the rows of one task file, looking for each distinct name once."""
 
     def __init__(self, source: DataSource) -> None:
-        if (place := source.databases) and not place.exists():
-            reason = refusal(place) or f"is {place}, which does not exist."
-            raise ConfigError(f"data: `databases` of {source.path} {reason}")
-        self._source = source
+        place = source.databases
+        self._root = place if isinstance(place, Path) else None
+        self._server = place if isinstance(place, str) else None
+        if self._root and not self._root.exists():
+            raise ConfigError(f"data: `databases` of {source.path} is {place}, which does not exist.")
+        self.dialect_name = functools.cache(lambda path: dialect_of(path).name)
         self._databases: dict[tuple[str | None, str | None], tuple[str, str]] = {}
         self._sole_id: str | None = None
         self._spellings: dict[str, set[str]] = {}
-        for entry in source.databases.glob("*") if source.databases else ():
+        for entry in self._root.glob("*") if self._root else ():
             name = entry.stem if entry.suffix in DATABASE_SUFFIXES else entry.name
             self._spellings.setdefault(_folded(name), set()).add(name)
 
     def database(self, row: Row) -> tuple[str, str]:
-        """Its id and absolute path."""
-        named = row.name(*DATABASE_COLUMNS), row.name("db_path")
+        """Its id and absolute path or URL."""
+        further = ["db_name"] if self._server or _is_defogs(row) else []
+        named = row.name(*DATABASE_COLUMNS, *further), row.name("db_path")
         if named not in self._databases:
+            if any(URL.search(name or "") for name in named):
+                raise row.record.error("its database is a URL. Name the server in `databases` instead.")
+            if self._server:
+                return self._databases.setdefault(named, _on_server(row, self._server, named[0]))
             db_id = named[0] and self._as_on_disk(named[0])
             path = self._find_database(row, db_id, named[1])
-            if reason := refusal(path):
-                raise row.record.error(f"its database {reason}")
             self._databases[named] = db_id or path.stem, _absolute(path)
         return self._databases[named]
 
@@ -139,13 +153,13 @@ class Locator:
         return next(iter(spellings)) if len(spellings) == 1 else db_id
 
     def _find_database(self, row: Row, db_id: str | None, db_path: str | None) -> Path:
-        root = self._source.databases
+        root = self._root
         places = row.places(db_path) if db_path else []
         if root is None:
             if not places:
                 raise row.record.error(
                     "no `db_path`, and the file's entry in `data` has no `databases`. "
-                    "Set that to a SQLite file or a folder of them."
+                    "Set that to a SQLite or DuckDB file, a folder of them, or a PostgreSQL URL."
                 )
         elif root.is_file():
             if not any(map(os.path.isfile, places)):
@@ -164,8 +178,18 @@ class Locator:
         if name and name != self._sole_id:
             raise row.record.error(
                 f"the rows name both {self._sole_id!r} and {name!r}, but `databases` is the one file "
-                f"{self._source.databases}. Set it to the folder that holds them all."
+                f"{self._root}. Set it to the folder that holds them all."
             )
+
+
+def _on_server(row: Row, url: str, db_id: str | None) -> tuple[str, str]:
+    address, _, query = url.removeprefix(SERVER_PREFIX).partition("?")
+    host, _, name = address.partition("/")
+    options = dict(parse_qsl(query))
+    if not (name := options.pop("dbname", "") or unquote(name.rstrip("/")) or db_id or ""):
+        raise row.record.error(f"no `db_id` says which database of {url}. Add one, or end the URL in /name.")
+    rest = f"?{urlencode(options, quote_via=quote)}" if options else ""
+    return db_id or name, f"{SERVER_PREFIX}{host}/{quote(name, safe='')}{rest}"
 
 
 def _named(root: Path, db_id: str) -> list[Path]:
@@ -173,7 +197,6 @@ def _named(root: Path, db_id: str) -> list[Path]:
     return [
         *(folder / f"{db_id}{suffix}" for folder in folders for suffix in DATABASE_SUFFIXES),
         root / db_id,
-        *(folder / f"{db_id}.duckdb" for folder in folders),  # to be refused by name
     ]
 
 
@@ -183,7 +206,7 @@ def _only_database(row: Row, root: Path) -> Path:
         for pattern in ("[!.]*", "[!.]*/[!.]*")
         for path in root.glob(pattern)
         if path.suffix in DATABASE_SUFFIXES
-    ] or list(root.glob("*.duckdb"))
+    ]
     if len(found) != 1:
         raise row.record.error(f"no `db_id` or `db_path` says which of the {len(found)} databases in {root}.")
     return found[0]
@@ -208,7 +231,7 @@ def alternatives(text: str) -> Iterable[str]:
     if "{" not in text and ";" not in text.rstrip("; \t\r\n"):
         return [text]
     statements = list(_statements(text))
-    if len(statements) < 2 and all(len(pieces) == 1 for pieces in statements):
+    if len(statements) < 2 and all(isinstance(piece, str) for pieces in statements for piece in pieces):
         return [text]
     return itertools.chain.from_iterable(map(_choices, statements))
 
@@ -219,12 +242,14 @@ def _statements(text: str) -> Iterator[list[str | list[str]]]:
 
     pieces: list[str | list[str]] = []
     columns: list[str] | None = None
-    start, depth, is_blank = 0, 0, True
+    opened, start, depth, is_blank = 0, 0, 0, True
     for mark, at in [*marks(text), (";", len(text))]:
         depth += (mark == "(") - (mark == ")")
         if mark == "{" and columns is None:
             pieces.append(text[start:at])
-            columns, start, depth = [], at + 1, 0
+            columns, opened, start, depth = [], at, at + 1, 0
+        elif columns is not None and depth == 0 and mark == ":":  # DuckDB's {'a': 1} is no choice
+            start, columns = opened, None
         elif columns is not None and depth == 0 and mark in (",", "}"):
             columns += filter(None, [text[start:at].strip()])
             start = at + 1
@@ -232,7 +257,7 @@ def _statements(text: str) -> Iterator[list[str | list[str]]]:
                 pieces.append(columns)
                 columns = None
         elif mark == ";":
-            if columns is not None:  # never closed, which SQLite will report
+            if columns is not None:  # never closed, which the engine will report
                 yield [text]
                 return
             if not is_blank:
@@ -259,27 +284,6 @@ def _subsets(columns: list[str]) -> list[str]:
     return list(itertools.islice(subsets, MAX_GOLDS + 1))  # enough to be refused
 
 
-# Recognises the databases that are not SQLite, to refuse them by name.
-
-_URL = re.compile(r"(postgres(?:ql)?|mysql|mariadb|mssql|oracle|snowflake|bigquery|duckdb)(?:\+\w+)?:/", re.I)
-_DUCKDB_MARK = slice(8, 12)
-_WAY_OUT = (
-    "The `sql` environment runs only SQLite files. Convert it, or write an environment of your own "
-    "(the `environments` key; see docs/environments.md) that runs the queries there."
-)
-
-
-def refusal(place: Path) -> str | None:
-    """The rest of a sentence about it. A URL is never repeated, as it may hold a password."""
-    if url := _URL.search(str(place)):
-        return f"is a {'PostgreSQL' if url[1].lower().startswith('postgres') else url[1]} URL. {_WAY_OUT}"
-    if os.path.isfile(place):  # noqa: PTH113, never raises
-        with suppress(OSError), place.open("rb") as file:
-            if file.read(_DUCKDB_MARK.stop)[_DUCKDB_MARK] == b"DUCK":
-                return f"is {place}, a DuckDB file. {_WAY_OUT}"
-    return None
-
-
 # Tells a row of BIRD's or Spider's files from anyone else's, so that it gets its benchmark's rule.
 
 _BIRD_FIELDS = frozenset({"db_id", "question", "evidence", "SQL"})
@@ -299,7 +303,7 @@ def rule_of_question(record: Record, db_path: str) -> Rule:
 def rule_of_database(db_path: str) -> Rule:
     """For a file of queries without questions. Both benchmarks have a formula_1."""
     path = Path(db_path)
-    if not (namesakes := _benchmark_databases().get(path.stem)):
+    if is_server(db_path) or not (namesakes := _benchmark_databases().get(path.stem)):
         return "standard"
     is_there = os.path.isfile(path)  # noqa: PTH113, never raises
     names = _names_as_of(db_path, path.stat().st_mtime_ns) if is_there else None

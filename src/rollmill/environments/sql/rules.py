@@ -10,7 +10,15 @@ import msgspec
 
 from rollmill.core.ids import digest
 from rollmill.environments.sql import standard
-from rollmill.environments.sql.connection import Cell, Execution, ResultRow, RuleName, Score, decode_rows
+from rollmill.environments.sql.connection import (
+    Cell,
+    Execution,
+    QueryPair,
+    ResultRow,
+    RuleName,
+    Score,
+    decode_rows,
+)
 from rollmill.environments.sql.lexer import tokens
 from rollmill.environments.sql.standard import SearchTooLongError, match_in_any_order, match_in_order
 
@@ -42,11 +50,12 @@ def _without_distinct(sql: str) -> str:
     return "".join(pieces) + sql[start:end]
 
 
-def tie_queries(rule: RuleName, gold_sql: str, gold: Execution, answer: Execution) -> tuple[str, ...]:
+def tie_queries(pair: QueryPair, gold: Execution, answer: Execution) -> tuple[str, ...]:
     """The further queries whose results the verdict needs, as `tied`."""
-    if rule != "standard" or gold.list_digest == answer.list_digest or _shape(gold) != _shape(answer):
+    is_settled = gold.list_digest == answer.list_digest or _shape(gold) != _shape(answer)
+    if pair.rule != "standard" or (is_settled and not (gold.moved or answer.moved)):
         return ()
-    return standard.tie_queries(gold_sql, *_shape(gold))
+    return standard.tie_queries(pair.gold_sql, *_shape(gold), pair.database.dialect)
 
 
 def _shape(result: Execution) -> tuple[int, int]:
@@ -61,6 +70,8 @@ def score(
         return RIGHT
     if gold.unstable or answer.unstable:
         return None  # they may have been run on different days
+    if any(each.moved for each in (gold, answer, *tied)):
+        return None
     if gold.list_digest == answer.list_digest:
         return RIGHT
     if rule == "bird":
@@ -70,7 +81,7 @@ def score(
     if any(each.rows is None for each in (gold, answer, *tied)):
         return None
     wanted, given, *others = (decode_rows(each.rows or b"") for each in (gold, answer, *tied))
-    return score_rows(rule, gold_sql, wanted, given, others)
+    return score_rows(rule, gold_sql, wanted, given, others, coarse=gold.coarse or answer.coarse)
 
 
 def score_rows(
@@ -79,10 +90,12 @@ def score_rows(
     gold: list[ResultRow],
     answer: list[ResultRow],
     tied: Sequence[list[ResultRow]] = (),
+    *,
+    coarse: bool = False,
 ) -> Score | Execution:
     try:
         if rule == "standard":
-            return RIGHT if standard.matches(gold_sql, gold, answer, tied) else WRONG
+            return RIGHT if standard.matches(gold_sql, gold, answer, tied, coarse=coarse) else WRONG
         if rule == "spider":
             return RIGHT if spider_match(gold, answer, ordered=_is_ordered(rule, gold_sql)) else WRONG
     except SearchTooLongError:
@@ -151,7 +164,9 @@ SHOWN_CELL_LENGTH = 300
 _encode = msgspec.msgpack.Encoder().encode
 
 
-def summarise(columns: tuple[str, ...], chunks: Iterable[list[ResultRow]], *, unstable: bool) -> Execution:
+def summarise(
+    columns: tuple[str, ...], chunks: Iterable[list[ResultRow]], *, unstable: bool, coarse: bool = False
+) -> Execution:
     """Holds only the distinct rows, encoded, which is a fraction of what the rows themselves would take."""
     distinct: set[bytes] = set()
     in_order = hashlib.sha256()
@@ -181,6 +196,7 @@ def summarise(columns: tuple[str, ...], chunks: Iterable[list[ResultRow]], *, un
         list_digest=in_order.hexdigest()[:32],
         only_null=len(distinct) == 1 and all(cell is None for cell in head[0]),
         unstable=unstable,
+        coarse=coarse,
     )
 
 

@@ -1,6 +1,6 @@
 """The `standard` rule: the gold's rows, in any order that its outermost ORDER BY allows.
 
-To learn which rows tie, the gold is run with its ties broken one way and the other. So SQLite itself says
+To learn which rows tie, the gold is run with its ties broken one way and the other. So the engine itself says
 what is equal, whatever the sort keys, their collation, and whether they are selected.
 """
 
@@ -15,6 +15,7 @@ from rollmill.environments.sql.connection import Cell, ResultRow
 from rollmill.environments.sql.lexer import tokens
 
 ROWS_PAST_LIMIT = 1000  # that are searched for ties
+COARSE_TOLERANCE = 1e-6  # where a result holds 4-byte floats
 MOST_ARRANGEMENTS = 24  # of columns that fit the same tied rows
 
 
@@ -36,34 +37,46 @@ def ordering(sql: str) -> Ordering | None:
             ends.append(token.end())
     if ("order", "by") not in pairwise(words):
         return None
-    limit = words.index("limit") if "limit" in words else len(words)
-    match words[limit + 1 :]:
-        case [*_, "offset", skipped] | [skipped, ",", *_] if skipped.isdecimal():
+    limit = next((at for at, pair in enumerate(pairwise(words)) if _opens_limit(*pair)), len(words))
+    match words[limit:]:
+        case [*_, "offset", skipped] | ["offset", skipped, *_] | [_, skipped, ",", *_] if skipped.isdecimal():
             offset: int | None = int(skipped)
         case clause:
             offset = None if "offset" in clause or "," in clause else 0
     return Ordering(sql[: ends[limit - 1]], offset)
 
 
-def tie_queries(sql: str, width: int, rows: int) -> tuple[str, ...]:
+def _opens_limit(word: str, following: str) -> bool:
+    """In SQLite, a column may be called `offset` or `fetch`."""
+    is_fetch = word == "fetch" and following in ("first", "next")
+    return word == "limit" or is_fetch or (word == "offset" and following.isdecimal())
+
+
+def tie_queries(sql: str, width: int, rows: int, dialect: str = "sqlite") -> tuple[str, ...]:
     """The query with its ties in rising and in falling order, from its first row to beyond its LIMIT."""
     if (order := ordering(sql)) is None or order.offset is None:
         return ()
+    collation = " COLLATE BINARY" if dialect == "sqlite" else ""  # elsewhere it would make a constant
     return tuple(
         order.head
-        + "".join(f", {position + 1} COLLATE BINARY {direction}" for position in range(width))
+        + "".join(f", {position + 1}{collation} {direction}" for position in range(width))
         + f" LIMIT {order.offset + rows + ROWS_PAST_LIMIT}"
         for direction in ("ASC", "DESC")
     )
 
 
 def matches(
-    gold_sql: str, gold: list[ResultRow], answer: list[ResultRow], tied: Sequence[list[ResultRow]]
+    gold_sql: str,
+    gold: list[ResultRow],
+    answer: list[ResultRow],
+    tied: Sequence[list[ResultRow]],
+    *,
+    coarse: bool = False,
 ) -> bool:
     """`tied` holds the results of `tie_queries`. Without them, no rows count as tied."""
     if not gold or len(gold) != len(answer) or len(gold[0]) != len(answer[0]):
         return not gold and not answer
-    gold, answer, *tied = _without_rounding_error([gold, answer, *tied])
+    gold, answer, *tied = _without_rounding_error([gold, answer, *tied], coarse)
     if (order := ordering(gold_sql)) is None:
         return match_in_any_order(gold, answer)
     if (in_order := match_in_order(gold, answer)) or not tied:
@@ -115,20 +128,22 @@ def _is_drawn_from(pool: list[tuple[int, ResultRow]], answer: list[tuple[int, Re
     return bool(orders)
 
 
-def _without_rounding_error(tables: list[list[ResultRow]]) -> list[list[ResultRow]]:
+def _without_rounding_error(tables: list[list[ResultRow]], coarse: bool) -> list[list[ResultRow]]:
     """Numbers that are as good as equal become one and the same, so that rows can be hashed."""
     cells = set(chain.from_iterable(chain.from_iterable(tables)))
     same: dict[Cell, Cell] = {}
     for low, high in pairwise(sorted(cell for cell in cells if isinstance(cell, int | float))):
-        if _are_close(low, high):
+        if _are_close(low, high, coarse):
             same[high] = same.get(low, low)
     return [[tuple(map(same.get, row, row)) for row in rows] for rows in tables] if same else tables
 
 
-def _are_close(low: float, high: float) -> bool:
+def _are_close(low: float, high: float, coarse: bool) -> bool:
     """Nine digits alone would lose a second of a timestamp, or a cent of a large sum."""
     if isinstance(low, int) and isinstance(high, int):
         return False
+    if coarse:
+        return math.isclose(low, high, rel_tol=COARSE_TOLERANCE, abs_tol=1e-12)
     return math.isclose(low, high, rel_tol=1e-9 if high - low < 1e-4 else 1e-13, abs_tol=1e-12)
 
 

@@ -21,12 +21,12 @@ logging.getLogger("sqlglot").setLevel(logging.ERROR)
 
 
 @functools.lru_cache(2048)
-def parse(sql: str) -> exp.Query | None:
+def parse(sql: str, dialect: str = DIALECT) -> exp.Query | None:
     """None for text that is not one query, or is too long or too deep. Copy the tree before changing it."""
     if len(sql) > MAX_PARSED_CHARACTERS:
         return None
     try:
-        parsed = sqlglot.parse(sql, DIALECT)
+        parsed = sqlglot.parse(sql, dialect)
     except (SqlglotError, RecursionError):
         return None
     match [each for each in parsed if each and not isinstance(each, exp.Semicolon)]:
@@ -62,9 +62,9 @@ _UNSAID = {"alias", "quoted", "nulls_first"}
 _IMPLIED = {"INNER", "OUTER"}
 
 
-def sql_shape(sql: str, *, with_values: bool = False) -> object:
+def sql_shape(sql: str, dialect: str = DIALECT, *, with_values: bool = False) -> object:
     """Equal for queries of one shape. A query that does not parse has its tokens for a shape."""
-    if (query := parse(sql)) is None:
+    if (query := parse(sql, dialect)) is None:
         return tuple(token[0].lower() for token in tokens(sql) if token[0] != ";")
     aliases = {
         each.alias.lower(): each

@@ -1,8 +1,9 @@
 """A task as the SQL environment sees it, and its flags, exclusions and mistakes in plain words."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
-from rollmill.core.task import TypedTask
+from rollmill.core.task import DEFAULT_DIALECT, TypedTask
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -15,11 +16,18 @@ class SqlTask(TypedTask):
     evidence: str = ""
     schema: str = ""
     ready_prompt: str | None = None
+    dialect: str = DEFAULT_DIALECT
     db_id: str | None = None
-    db_path: str | None = None  # absolute
+    db_path: str | None = None  # absolute, or a URL
     gold_sql: str | None = None
     other_golds: list[str] = field(default_factory=list)  # further queries whose result is right too
     gold_columns_kept: bool | None = None  # by `schema_text.max_columns`; None where that was not checked
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """The default dialect is left out, as stored digests hold these."""
+        named = {} if self.dialect == DEFAULT_DIALECT else {"dialect": self.dialect}
+        return super(SqlTask, self).inputs | named
 
     @property
     def issue(self) -> str:
@@ -35,8 +43,8 @@ class SqlTask(TypedTask):
 
 
 EXPLANATIONS = {
-    "missing_database": "Its database file was not found.",
-    "unreadable_database": "Its database file is damaged, or is not SQLite.",
+    "missing_database": "Its database was not found.",
+    "unreadable_database": "Its database file is damaged, or is neither SQLite nor DuckDB.",
     "no_gold": "It has no gold query to compare answers with.",
     "gold_error": "Its gold query fails, so no answer could be marked right.",
     "gold_timeout": "Its gold query does not finish within the time limit.",

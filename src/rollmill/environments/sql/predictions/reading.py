@@ -42,7 +42,7 @@ class Prediction:
     fault: str | None = None  # why no reply came, where the model is not to blame
 
 
-def read_pairs(path: Path, databases: Path, *, extract: bool = False) -> list[Prediction]:
+def read_pairs(path: Path, databases: Path | str, *, extract: bool = False) -> list[Prediction]:
     """With `extract`, each of a row's raw replies is a prediction."""
     locator, predictions = Locator(DataSource(split="graded", path=path, databases=databases)), []
     expect = (*(REPLY_COLUMNS if extract else PREDICTION_COLUMNS), "gold_sql", "db_id")
@@ -70,7 +70,7 @@ def _starts_with_query(lines: list[str]) -> bool:
 
 
 def read_benchmark(
-    path: Path, questions: Path, databases: Path, *, extract: bool = False, is_spider: bool = False
+    path: Path, questions: Path, databases: Path | str, *, extract: bool = False, is_spider: bool = False
 ) -> list[Prediction]:
     source = DataSource(split="graded", path=questions, databases=databases)
     tasks = _gold_file_tasks(source) or list(map(SqlTask.of, read_questions([source])))

@@ -18,6 +18,7 @@ from rollmill.core.records import Status
 from rollmill.environments.sql.audit import gold_exclusion, open_databases
 from rollmill.environments.sql.connection import Query
 from rollmill.environments.sql.databases import mention_unused_suites
+from rollmill.environments.sql.dialects import SQLITE, dialect_of
 from rollmill.environments.sql.executor import SQLITE_VERSION, Executor
 from rollmill.environments.sql.grader import HARD_CODED, Attempt, grade, graded_text, open_probes, suite_of
 from rollmill.environments.sql.predictions.reading import Prediction
@@ -35,6 +36,7 @@ class PredictionGrade:
     excluded: str | None  # why no prediction could have been right
     fragile: bool | None = None
     hard_coded: bool = False
+    sqlite_version: str | None = None  # or another engine's name and version
 
 
 def grade_predictions(
@@ -69,12 +71,15 @@ def grade_predictions(
     for position, row in enumerate(predictions):
         if each := outcomes.get(position):
             excluded = broken.get(position) or (row.fault and f"failed_request: {row.fault}")
-            probed = each.fragile, HARD_CODED in each.flags
+            probed = each.fragile, HARD_CODED in each.flags, each.sqlite_version
             verdicts.append(
                 PredictionGrade(each.correct, each.status, each.reward, each.error, excluded, *probed)
             )
         else:
-            verdicts.append(PredictionGrade(False, "gold_error", 0.0, None, unusable[row.db_path]))
+            engine = SQLITE_VERSION if dialect_of(row.db_path) == SQLITE else None
+            verdicts.append(
+                PredictionGrade(False, "gold_error", 0.0, None, unusable[row.db_path], sqlite_version=engine)
+            )
     return verdicts
 
 
@@ -94,7 +99,7 @@ def write_verdicts(
         for row, verdict in zip(predictions, verdicts, strict=True):
             found = {name: value for name, value in asdict(verdict).items() if name not in unasked}
             rule = grading.following(row.rule).rule_label
-            graded = row.fields | found | {"rule": rule, "sqlite_version": SQLITE_VERSION}
+            graded = row.fields | found | {"rule": rule}
             # The standard encoder, as a user's row may hold dates or half a character.
             print(json.dumps(graded, default=str), file=file)
 
@@ -123,7 +128,9 @@ def scorecard(
         fragile, hard_coded = sum(bool(v.fragile) for v in verdicts), sum(v.hard_coded for v in verdicts)
         lines.append(f"Probes: {fragile:,} fragile, {hard_coded:,} hard-coded")
     rules = sorted({grading.following(own).rule_label for own in {row.rule for row in predictions}})
-    title = f"Execution accuracy, rule {' and '.join(rules)}, SQLite {SQLITE_VERSION}"
+    used = {verdict.sqlite_version for verdict in verdicts if verdict.sqlite_version}
+    engines = sorted(f"SQLite {each}" if each == SQLITE_VERSION else each for each in used)
+    title = f"Execution accuracy, rule {' and '.join(rules)}, {' and '.join(engines)}"
     return Group(Text(title), table, *map(Text, lines))
 
 

@@ -5,7 +5,8 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 
 from rollmill.environments.sql.connection import Cell
-from rollmill.environments.sql.schema.structure import Table, quoted, skipping_unusable
+from rollmill.environments.sql.dialects.typed import Browsed, TypedConnection
+from rollmill.environments.sql.schema.structure import Table, bare, quoted, skipping_unusable
 
 SAMPLED_ROWS, SAMPLED_CHARACTERS = 200, 200
 
@@ -35,7 +36,7 @@ _KNOWN_FORM = re.compile(
 )
 
 
-def credential_columns(connection: sqlite3.Connection, tables: Sequence[Table]) -> set[tuple[str, str]]:
+def credential_columns(connection: Browsed, tables: Sequence[Table]) -> set[tuple[str, str]]:
     """Each as its table's name and its own. A foreign key holds the same values as its parent."""
     found = {(table.name, column) for table in tables for column in _credentials_of(connection, table)}
     return found | {
@@ -47,8 +48,11 @@ def credential_columns(connection: sqlite3.Connection, tables: Sequence[Table]) 
     }
 
 
-def _credentials_of(connection: sqlite3.Connection, table: Table) -> Iterator[str]:
-    texts = {column.name: _first_texts(connection, table, column.name) for column in table.columns}
+def _credentials_of(connection: Browsed, table: Table) -> Iterator[str]:
+    if isinstance(connection, sqlite3.Connection):
+        texts = {column.name: _first_texts(connection, table, column.name) for column in table.columns}
+    else:
+        texts = _first_typed_texts(connection, table)
     for name, own in texts.items():
         words = _words(name)
         # A `key` or a `pass` is often a number or a short code, which is no secret.
@@ -56,7 +60,10 @@ def _credentials_of(connection: sqlite3.Connection, table: Table) -> Iterator[st
         # As in a table of settings, with a row for `smtp_password`.
         is_labelled = _HOLDER.search(words) and any(
             _is_credential(_words(label))
-            for label in (table.name.removesuffix("s"), *(text for each in texts.values() for text in each))
+            for label in (
+                bare(table.name).removesuffix("s"),
+                *(text for each in texts.values() for text in each),
+            )
             if " " not in label
         )
         if _is_credential(words) or is_long or is_labelled or any(map(_KNOWN_FORM.search, own)):
@@ -69,6 +76,15 @@ def _words(name: str) -> str:
 
 def _is_credential(words: str) -> bool:
     return bool(_CREDENTIAL.search(words)) and not _ABOUT_ONE.search(words)
+
+
+def _first_typed_texts(connection: TypedConnection, table: Table) -> dict[str, set[str]]:
+    names = [each.name for each in table.columns if each.kind in ("text", "binary", "uuid", "other")]
+    cells = ", ".join(f"substr(CAST({name} AS text), 1, {SAMPLED_CHARACTERS})" for name in names)
+    query = f"SELECT {cells} FROM {table.name} LIMIT {SAMPLED_ROWS}"
+    rows = connection.scan(query) if names and not table.is_view else []
+    found = {name: {row[at] for row in rows} - {None} for at, name in enumerate(names)}
+    return {each.name: found.get(each.name, set()) for each in table.columns}
 
 
 def _first_texts(connection: sqlite3.Connection, table: Table, column: str) -> set[str]:

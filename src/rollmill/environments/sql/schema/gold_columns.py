@@ -13,18 +13,20 @@ Use = tuple[str, str]  # a table and a column in lower case. An empty column sta
 _Known = Mapping[str, frozenset[str]]
 
 
-def shows_a_gold(golds: Sequence[str], tables: Sequence[Table], shown: Sequence[Table]) -> bool | None:
+def shows_a_gold(
+    golds: Sequence[str], tables: Sequence[Table], shown: Sequence[Table], dialect: str
+) -> bool | None:
     """None where a gold that cannot be analysed leaves the answer open."""
     visible = {(table, column) for table, columns in column_names(shown).items() for column in ("", *columns)}
-    needs = [named_in(gold, tables) for gold in golds]
+    needs = [named_in(gold, tables, dialect) for gold in golds]
     if any(uses is not None and uses <= visible for uses in needs):
         return True
     return None if None in needs or not needs else False
 
 
-def named_in(sql: str, tables: Sequence[Table]) -> set[Use] | None:
+def named_in(sql: str, tables: Sequence[Table], dialect: str = "sqlite") -> set[Use] | None:
     """The tables and columns that one must know to write the query. `*` needs only its table."""
-    if (query := parse(sql)) is None:
+    if (query := parse(sql, dialect)) is None:
         return None
     query, known = query.copy(), column_names(tables)
     for identifier in query.find_all(exp.Identifier):

@@ -1,19 +1,39 @@
-"""A database's tables, columns and keys, as SQLite reports them."""
+"""A database's tables, columns and keys, and how SQLite reports them."""
 
 import itertools
+import re
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal, cast
 
-from rollmill.core.errors import InputError
-from rollmill.environments.sql.connection import connect_read_only
+from rollmill.core.errors import InfrastructureError, InputError
+from rollmill.environments.sql.connection import Unreadable, connect_read_only
+from rollmill.environments.sql.dialects import SQLITE, FailedError, dialect_of
+
+if TYPE_CHECKING:
+    from rollmill.environments.sql.dialects.typed import TypedConnection
+
+Kind = Literal[
+    "integer", "decimal", "float", "text", "date", "timestamp", "boolean", "uuid", "binary", "other"
+]
+
+_LAST_PART = re.compile(r'(?:"(?:[^"]|"")*"|[^".]+)$')
+
+
+class Spelled(str):
+    """A name as a query must write it: quoted if need be, and after its schema if need be."""
+
+    __slots__ = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Column:
     name: str
     type: str  # as declared, possibly empty
+    comment: str = ""
+    kind: Kind = "other"  # SQLite's columns have none
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +50,38 @@ class Table:
     primary_key: tuple[str, ...]
     foreign_keys: tuple[ForeignKey, ...] = ()
     is_view: bool = False
+    # SQLite's tables leave these empty.
+    schema: str = ""
+    comment: str = ""
+    unique: tuple[str, ...] = ()  # the columns of any unique index
+    definition: str = ""  # a view's query
+
+    @property
+    def is_qualified(self) -> bool:
+        return not _LAST_PART.fullmatch(self.name)
+
+
+def bare(name: str) -> str:
+    """Without its schema and its quotes."""
+    if not (isinstance(name, Spelled) and (last := _LAST_PART.search(name))):
+        return name
+    return last[0][1:-1].replace('""', '"') if last[0].startswith('"') else last[0]
+
+
+@contextmanager
+def browsing(path: str) -> Iterator["sqlite3.Connection | TypedConnection"]:
+    """For rollmill's own queries, in any dialect."""
+    if (dialect := dialect_of(path)) == SQLITE:
+        with reading(path) as connection:
+            yield connection
+        return
+    try:
+        with closing(dialect.connect(path, None)) as typed:
+            yield cast("TypedConnection", typed)
+    except FailedError as failure:
+        assert isinstance(failure.reply, Unreadable)
+        kind = InputError if failure.reply.damaged else InfrastructureError
+        raise kind(f"{path} cannot be read: {failure.reply.reason}.") from None
 
 
 @contextmanager
@@ -54,11 +106,17 @@ def skipping_unusable() -> Iterator[None]:
 
 
 def quoted(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
+    return name if isinstance(name, Spelled) else '"' + name.replace('"', '""') + '"'
 
 
-def read_tables(connection: sqlite3.Connection) -> list[Table]:
-    """Tables and views in the order of their creation."""
+def literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def read_tables(connection: "sqlite3.Connection | TypedConnection") -> list[Table]:
+    """Tables and views, in SQLite in the order of their creation."""
+    if not isinstance(connection, sqlite3.Connection):
+        return connection.read_tables()
     listed = connection.execute(
         r"SELECT name, type FROM sqlite_master WHERE type IN ('table', 'view') "
         r"AND name NOT LIKE 'sqlite\_%' ESCAPE '\' ORDER BY rowid"
@@ -73,13 +131,17 @@ def read_tables(connection: sqlite3.Connection) -> list[Table]:
 
 
 def tables_in(path: str) -> list[Table]:
-    with reading(path) as connection:
+    with browsing(path) as connection:
         return read_tables(connection)
 
 
 def column_names(tables: Iterable[Table]) -> dict[str, frozenset[str]]:
     """By table, all in lower case."""
-    return {each.name.lower(): frozenset(column.name.lower() for column in each.columns) for each in tables}
+    names: dict[str, frozenset[str]] = {}
+    for table in tables:  # namesakes in two schemas count as one
+        name = bare(table.name).lower()
+        names[name] = names.get(name, frozenset()) | {bare(column.name).lower() for column in table.columns}
+    return names
 
 
 def names_in(path: str) -> frozenset[str]:
@@ -89,7 +151,7 @@ def names_in(path: str) -> frozenset[str]:
     except (InputError, OSError):
         return frozenset()
     names = [table.name for table in tables] + [column.name for table in tables for column in table.columns]
-    return frozenset(name.lower() for name in names)
+    return frozenset(bare(name).lower() for name in names)
 
 
 def _read_table(connection: sqlite3.Connection, name: str, kind: str) -> Table:

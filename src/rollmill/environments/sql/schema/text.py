@@ -15,10 +15,11 @@ from typing import NamedTuple
 
 from rollmill.core.config.environments import SchemaText
 from rollmill.core.progress import Progress, say
+from rollmill.environments.sql.dialects import dialect_of, is_server
 from rollmill.environments.sql.schema.descriptions import ColumnName, Description, Descriptions, column_name
 from rollmill.environments.sql.schema.matches import Match, telling
 from rollmill.environments.sql.schema.narrowing import Place, SchemaFilter
-from rollmill.environments.sql.schema.structure import Column, ForeignKey, Table, quoted, tables_in
+from rollmill.environments.sql.schema.structure import Column, ForeignKey, Spelled, Table, quoted, tables_in
 from rollmill.environments.sql.schema.values import Found, Value, column_id, terms_of, value_search
 from rollmill.environments.sql.schema.words import name_words, words
 from rollmill.environments.sql.task import SqlTask
@@ -59,6 +60,7 @@ def create_table(tables: Sequence[Table], notes: Iterator[Notes]) -> str:
             f"  {entry}{',' if position < len(entries) else ''}{comment}\n"
             for position, (entry, comment) in enumerate(entries, 1)
         ]
+        statements += [f"-- {table.comment}"] if table.comment else []
         statements.append(f"CREATE TABLE {_name(table.name)} (\n{''.join(lines)});")
     return "\n".join(statements)
 
@@ -67,7 +69,8 @@ def compact(tables: Sequence[Table], notes: Iterator[Notes]) -> str:
     lines = []
     for table in tables:
         columns = [_compact_column(table, column, next(notes)) for column in table.columns]
-        lines.append(f"{_name(table.name)}({', '.join(columns)})")
+        comment = f" -- {table.comment}" if table.comment else ""
+        lines.append(f"{_name(table.name)}({', '.join(columns)}){comment}")
     return "\n".join(lines)
 
 
@@ -167,13 +170,15 @@ def _names(names: Sequence[str]) -> str:
     return ", ".join(map(_name, names))
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=4096, typed=True)
 def _name(name: str) -> str:
     return name if name.isidentifier() and name.lower() not in _RESERVED else quoted(name)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=4096, typed=True)
 def _mats_name(name: str) -> str:
+    if isinstance(name, Spelled):
+        return name
     return f"`{name.lower()}`" if re.search(r"[ ()/-]", name) else name.lower()
 
 
@@ -199,8 +204,11 @@ def with_schema_text(
         wanting, settings.values, nulls=settings.style == "mats", cache=cache, jobs=jobs
     ) as search:
         for path, group in positions.items():
-            described = descriptions.of(Path(path)) if settings.descriptions else {}
             tables, own = schemas[path], [tasks[at] for at in group]
+            if settings.descriptions:
+                described = _comments(tables) | ({} if is_server(path) else descriptions.of(Path(path)))
+            else:
+                described, tables = {}, [replace(table, comment="") for table in tables]
             shared, matches = search(path, tables, own, progress)
             writer = _Writer(tables, shared, described, settings)
             for at, task, matched in zip(group, own, matches, strict=True):
@@ -210,6 +218,15 @@ def with_schema_text(
     return result
 
 
+def _comments(tables: Sequence[Table]) -> dict[ColumnName, Description]:
+    return {
+        column_name(table.name, column.name): Description(column.comment, column.comment)
+        for table in tables
+        for column in table.columns
+        if column.comment
+    }
+
+
 def _checked(task: SqlTask, tables: Sequence[Table], shown: Sequence[Table], settings: SchemaText) -> SqlTask:
     if settings.max_tokens is not None and estimate_tokens(task.schema) > settings.max_tokens:
         task = replace(task, flags=[*task.flags, "schema_over_budget"])
@@ -217,7 +234,7 @@ def _checked(task: SqlTask, tables: Sequence[Table], shown: Sequence[Table], set
         return task
     from rollmill.environments.sql.schema.gold_columns import shows_a_gold  # which imports sqlglot
 
-    kept = shown == tables or shows_a_gold(task.golds, tables, shown)
+    kept = shown == tables or shows_a_gold(task.golds, tables, shown, dialect_of(task.db_path).key)
     flags = [*task.flags, "gold_column_dropped"] if kept is False else task.flags
     return replace(task, gold_columns_kept=kept, flags=flags)
 

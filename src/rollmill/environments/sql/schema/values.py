@@ -22,8 +22,10 @@ from numpy.typing import NDArray
 from rollmill.core.ids import digest
 from rollmill.core.progress import Progress
 from rollmill.core.resources import requested_mb
+from rollmill.environments.sql.dialects import is_server
+from rollmill.environments.sql.dialects.typed import Browsed, TypedConnection
 from rollmill.environments.sql.schema.credentials import credential_columns
-from rollmill.environments.sql.schema.structure import Column, Table, quoted, reading, skipping_unusable
+from rollmill.environments.sql.schema.structure import Column, Table, browsing, quoted, skipping_unusable
 from rollmill.environments.sql.schema.words import search_terms, words
 from rollmill.environments.sql.task import SqlTask
 from rollmill.store.cache import RowCache
@@ -102,11 +104,11 @@ def _scan(
     """What all questions share, then each one's matches."""
     columns = {column_id(table, column): (table, column) for table in tables for column in table.columns}
     pending, examples, with_null = iter(columns), {}, set()
-    with reading(path) as connection:
+    with browsing(path) as connection:
         hidden = credential_columns(connection, tables)
 
     def work() -> None:
-        with reading(path) as connection:
+        with browsing(path) as connection:
             for name in pending:
                 table, column = columns[name]
                 shown = 0 if (table.name, column.name) in hidden else count
@@ -132,7 +134,7 @@ def _scan(
 
 def _threads_for(path: str, jobs: int) -> int:
     """A small database's time goes to Python, where threads only hinder each other."""
-    if Path(path).stat().st_size < MIN_THREADED_BYTES:
+    if is_server(path) or Path(path).stat().st_size < MIN_THREADED_BYTES:
         return 1
     return max(1, min(jobs, int(job_mb // THREAD_MB))) if (job_mb := requested_mb()) else jobs
 
@@ -140,10 +142,12 @@ def _threads_for(path: str, jobs: int) -> int:
 MAX_VALUE_CHARACTERS = 50
 MAX_ROWS = 10_000_000
 MAX_DISTINCT_VALUES = 1_000_000
+UNSEARCHED_ROWS = 10_000  # of a column whose type says that it holds no words
 BLOCK_ROWS = 2_000_000  # smaller blocks take less memory, but each one has to skip those before it
 
 _NUMERIC_TYPE = re.compile("INT|REAL|FLOA|DOUB", re.IGNORECASE)
 _UNSHOWABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ufffd]")
+_SMALL_INTEGER = re.compile(r"-?\d{1,18}")
 _SEPARATOR = "\x1f"
 _IS_SHORT_TEXT = f"typeof(cell) = 'text' AND length(cell) <= {MAX_VALUE_CHARACTERS} AND trim(cell) != ''"
 
@@ -157,7 +161,7 @@ class Examples:
 
 
 def find_examples(
-    connection: sqlite3.Connection,
+    connection: Browsed,
     table: Table,
     column: Column,
     questions: Sequence[frozenset[str]],
@@ -165,6 +169,8 @@ def find_examples(
 ) -> Examples:
     """`questions` holds each one's search terms. A view may cost anything to run, so it gets no values."""
     if count and not table.is_view:
+        if isinstance(connection, TypedConnection):
+            return _typed_examples(connection, table, column, questions, count)
         with skipping_unusable():
             if not _NUMERIC_TYPE.search(column.type):
                 if (texts := _distinct_texts(connection, table, column)) is not None:
@@ -177,8 +183,27 @@ def find_examples(
     return Examples((), {})
 
 
-def has_null(connection: sqlite3.Connection, table: Table, column: Column) -> bool:
+def _typed_examples(
+    connection: TypedConnection, table: Table, column: Column, questions: Sequence[frozenset[str]], count: int
+) -> Examples:
+    if column.kind == "binary":
+        return Examples((), {})
+    is_searched = column.kind in ("text", "other")
+    rows, most = (MAX_ROWS, MAX_DISTINCT_VALUES) if is_searched else (UNSEARCHED_ROWS, count)
+    found = connection.first_values(table, column, rows, MAX_VALUE_CHARACTERS, most)
+    texts = [each for each in found if not _UNSHOWABLE.search(each)]
+    if is_searched:
+        return Examples(tuple(texts[:count]), best_matches(pa.array(texts, pa.string()), questions, count))
+    if column.kind not in ("integer", "decimal", "float"):
+        return Examples(tuple(texts), {})
+    return Examples(tuple(int(each) if _SMALL_INTEGER.fullmatch(each) else float(each) for each in texts), {})
+
+
+def has_null(connection: Browsed, table: Table, column: Column) -> bool:
     if not table.is_view:
+        if isinstance(connection, TypedConnection):
+            cells = f"SELECT {column.name} AS cell FROM {table.name} LIMIT {MAX_ROWS}"
+            return bool(connection.scan(f"SELECT 1 FROM ({cells}) AS cells WHERE cell IS NULL LIMIT 1"))
         with skipping_unusable():
             return _has_cell(connection, table, column, "cell IS NULL")
     return False

@@ -1,16 +1,21 @@
 """A command's cost against bare bubblewrap, and what slow commands cost other episodes, in one run.
 
     python benchmarks/sandbox.py [--episodes N] [--open N]
+    python benchmarks/sandbox.py --images [--megabytes N]
 
 The exit status is 1 if a command costs over twice bare bubblewrap, or twice as much beside slow ones.
+With --images it times an episode's start in a small and a large image, and is 1 if either takes a second.
 """
 
 import argparse
 import asyncio
+import random
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import AsyncExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -29,6 +34,7 @@ BARE = "bwrap --unshare-all --die-with-parent --ro-bind / / --proc /proc --dev /
 COMMANDS = 20  # an episode's default number of turns
 SLOW_EPISODES = 16
 MAX_RATIO = 2
+SOURCE_FILES = 6000  # about as many as Django has
 
 
 async def command(session, text):
@@ -89,6 +95,39 @@ async def memory_when_open(environment, count):
         return sum(child.memory_full_info().pss for child in children) / count / 1e6
 
 
+async def start(environment, task):
+    """Seconds from nothing, the repository unread, to the first command's output."""
+    started = time.perf_counter()
+    async with environment.session(task) as session:
+        await command(session, "true")
+        return time.perf_counter() - started
+
+
+async def in_images(options):
+    sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+    from support.images import build, busybox
+
+    own, megabyte = {"app/main.py": ""}, bytes(10**6)
+    bulk = {f"opt/{n // 100}/{n}": bytes(20_000) for n in range(options.megabytes * 40)}
+    bulk |= {f"app/build/{n}.so": megabyte * 20 for n in range(options.megabytes // 100)}
+    sources = {f"app/{n // 30}/{n}.py": random.Random(n).randbytes(3000).hex() for n in range(SOURCE_FILES)}
+    kinds = {"a small image": {}, "a large image": bulk, f"a repository of {SOURCE_FILES:,} files": sources}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, tasks = Path(scratch), []
+        for number, files in enumerate(kinds.values()):
+            image = build(folder / str(number), busybox(), own | files, workdir="/app")
+            tasks.append(replace(TASK, repo=None, image=image))
+        with closing(make_environment("bash", None, Setup(image_cache=folder))) as environment:
+            tasks = environment.fetch_images(tasks, lambda fetch: fetch(tasks))
+            sizes = [environment.image_sizes([task]).stored_bytes for task in tasks]
+            rounds = [[await start(environment, t) for t in (TASK, *tasks)] for _ in range(options.episodes)]
+    plain, *starts = map(median, zip(*rounds, strict=True))
+    print(f"{'no image':30}{plain * 1000:16.0f} ms")
+    for label, size, seconds in zip(kinds, sizes, starts, strict=True):
+        print(f"{label:30}{size / 1e6:6,.0f} MB{seconds * 1000:7.0f} ms  {seconds / plain:.2f} x no image")
+    return int(max(starts[:2]) >= 1)
+
+
 async def main(options):
     with closing(
         make_environment("bash", None, Setup(sandbox=Sandbox(command_timeout_s=600)))
@@ -116,4 +155,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--episodes", type=int, default=5, help="to take the median of")
     parser.add_argument("--open", type=int, default=200, help="episodes held open at once")
-    sys.exit(asyncio.run(main(parser.parse_args())))
+    parser.add_argument("--images", action="store_true", help="needs skopeo, umoci and busybox")
+    parser.add_argument("--megabytes", type=int, default=2000, help="of the large image")
+    options = parser.parse_args()
+    sys.exit(asyncio.run((in_images if options.images else main)(options)))

@@ -11,6 +11,7 @@ import pytest
 from rollmill import Online, TaskRewarder, load_tasks
 from rollmill.core.errors import ConfigError, InfrastructureError, InputError, RollmillError
 from support.chats import with_template
+from support.images import build, busybox, needs_images
 from support.project import question, served
 from support.repositories import needs_bubblewrap
 from support.roles import HELPFUL, IDLE, OBSERVED, RIGHT, SCRIPTS, WRONG, Scripted, frozen, group_of
@@ -38,6 +39,16 @@ def test_a_group_holds_the_sampled_ids_and_masks_the_rest(project, role):
         assert row["logprobs"] == [-0.5 * bit for bit in row["loss_mask"]]
     assert len({tuple(row["token_ids"][: row["loss_mask"].index(1)]) for row in rows}) == 1
     assert OBSERVED[role] in "".join(policy.renderer.decode(row["token_ids"]) for row in rows)
+
+
+@needs_images
+def test_an_agent_plays_and_is_graded_in_its_image(project):
+    made = project("agent")
+    image = build(made.folder / "image", busybox(), {"app/calc.py": "a - b"}, workdir="/app")
+    task = {"issue": "add subtracts", "image": image, "test_command": "grep -F 'a + b' /app/calc.py"}
+    made.write_questions("train", [task])
+    with Online(made.write_config(), "agent") as online:
+        assert sorted(row["reward"] for row in group_of(online, playing(made, "agent"))) == [0, 1]
 
 
 @pytest.mark.parametrize("role", ROLES)

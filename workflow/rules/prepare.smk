@@ -1,17 +1,18 @@
-# Everything that comes before GPU time: tasks, their audit, and model files.
+# Everything that comes before GPU time: tasks, their audit, their images, and model files.
 
 
 rule prepare:
     """Reads and selects the tasks, checks their gold and writes their schema text."""
     input:
         [source.path for source in dag.config.data],
+        dag.fetched_images(),
         dag.memory_marker(),
     output:
         tasks=layout.tasks,
         questions=layout.questions,
     log:
         layout.attempt_log("prepare"),
-    localrule: dag.needs_hub_to_prepare
+    localrule: dag.needs_network_to_prepare
     conda:
         dag.conda()
     threads: 8
@@ -19,6 +20,23 @@ rule prepare:
         settings=lambda wildcards: dag.triggers.prepare(),
     script:
         "../scripts/prepare.py"
+
+
+rule fetch_images:
+    """Downloads and unpacks the tasks' images, on the submitting machine."""
+    input:
+        dag.memory_marker(),
+    output:
+        folders=layout.fetched_images,
+    log:
+        layout.attempt_log("fetch_images"),
+    localrule: True
+    conda:
+        dag.conda()
+    params:
+        settings=lambda wildcards: dag.triggers.fetch_images(),
+    script:
+        "../scripts/fetch_images.py"
 
 
 rule fetch_model:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 Folder = Annotated[Path | None, typer.Option("--cache", help="The cache. By default, the config's.")]
 
-cache = typer.Typer(help="Show or prune the row cache.")
+cache = typer.Typer(help="Show or prune the cache of rows, weights and images.")
 
 
 @cache.callback(invoke_without_command=True)
@@ -38,7 +38,8 @@ def show(context: typer.Context, folder: Folder = None, configfile: ConfigFile =
 def prune(
     context: typer.Context,
     names: Annotated[
-        list[str] | None, typer.Argument(metavar="[NAMESPACE]...", help="Namespaces to delete.")
+        list[str] | None,
+        typer.Argument(metavar="[NAMESPACE]...", help="Namespaces to delete, or `images` for all images."),
     ] = None,
     older_than: Annotated[
         float | None,
@@ -57,10 +58,11 @@ def prune(
     place, output = _locate(context, folder, configfile)
     found, results = namespaces(place), [output, *results_near(place, output)]
     cutoff = 0 if older_than is None else time.time() - older_than * 24 * 3600
-    named, doomed = [_named(found, name) for name in names or ()], []
+    named, doomed = [each for name in names or () for each in _named(found, name)], []
     for namespace in (each for each in found if each in named or each.last_used < cutoff):
-        if namespace.in_training:
-            typer.echo(f"Kept {namespace.name}: a job is training there now.")
+        if namespace.is_being_written:
+            work = "unpacking" if namespace.is_image else "training"
+            typer.echo(f"Kept {namespace.name}: a job is {work} there now.")
         elif namespace not in named and (reason := namespace.why_needed(results)):
             typer.echo(f"Kept {namespace.name}: {reason}. Name the namespace to delete it.")
         else:
@@ -72,12 +74,14 @@ def prune(
     typer.echo(f"{'Would delete' if dry_run else 'Deleted'} {len(doomed)} of {len(found)} namespaces.")
 
 
-def _named(found: list["Namespace"], name: str) -> "Namespace":
+def _named(found: list["Namespace"], name: str) -> list["Namespace"]:
+    if name.rstrip("/") == "images":  # unlike rows, they can all be had again
+        return [namespace for namespace in found if namespace.is_image]
     matches = [namespace for namespace in found if namespace.name.startswith(name)]
     matches = [namespace for namespace in matches if namespace.name == name] or matches
     if len(matches) != 1:
         raise InputError(f"'{name}' matches {len(matches)} namespaces. Copy one name from `rollmill cache`.")
-    return matches[0]
+    return matches
 
 
 def _locate(context: typer.Context, folder: Path | None, configfile: Path | None) -> tuple[Path, Path]:

@@ -39,6 +39,7 @@ from rollmill.engines.gpus import query_gpus, visible_gpus
 from rollmill.engines.server.chat import open_chat
 from rollmill.engines.server.client import open_server
 from rollmill.engines.toolchain import vllm_shortcomings
+from rollmill.environments.bash.image_store import check_tools
 from rollmill.environments.bash.sandbox import check_sandbox
 from rollmill.environments.loader import models_in_use
 from rollmill.prompts.parity.comparison import check_server
@@ -135,6 +136,8 @@ def checks(config: Config | None, *, on_cluster: bool, profile: Path | None = No
     read: list[Task] = []
     prompts: list[FirstPrompt] = []  # each check fills one of these for the checks after it
     yield Check("tasks", partial(_tasks, config, read))
+    if has_agents and any(task.has_image for task in read):
+        yield Check("images", partial(_images, read))
     if read:
         yield Check("prompts", partial(_prompts, config, read, prompts))
     yield Check("output", partial(_writable, config.output))
@@ -218,6 +221,12 @@ def _exists(place: str) -> bool:
         return bool(locate(place)) if is_server(place) else Path(place).exists()
     except MissingDatabaseError:
         return False
+
+
+def _images(read: list[Task]) -> str:
+    check_tools()
+    count = len({task.metadata["image"] for task in read if task.has_image})
+    return f"the tasks name {count:,}, and skopeo and umoci are there to fetch them"
 
 
 def _prompts(config: Config, read: list[Task], prompts: list[FirstPrompt]) -> str:
@@ -359,7 +368,7 @@ def _first_prompts(full: Config, questions: Sequence[Task]) -> list[FirstPrompt]
     files = {stage.model: _tokenizer(stage.model, full.models[stage.model]) for stage in full.stages}
     with tempfile.TemporaryDirectory(prefix="rollmill-") as scratch:
         config = narrowed(full.model_copy(update={"output": Path(scratch), "cache": None}), TASKS)
-        audited = tasks_of(config, questions, cached=False)
+        audited = tasks_of(config, questions, cached=False, fetches=False)
         if not (tasks := [task for task in audited if not task.excluded]):
             raise InputError(f"no task can run. The first is excluded as {audited[0].excluded}")
         trees = dry_run(config, first_tree(config, config.splits[0]), tasks, files)

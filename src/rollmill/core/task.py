@@ -9,6 +9,7 @@ from rollmill.core.names import Fields
 
 TRAIN_SPLIT = "train"
 DEFAULT_DIALECT = "SQLite"  # of a task whose inputs name none
+IMAGE_FAULTS = ("missing_image", "bad_image")  # the exclusions that another fetch may cure
 
 _FIELDS = msgspec.json.Decoder(dict[str, Any])
 
@@ -68,6 +69,10 @@ class Task:
     @property
     def metadata(self) -> dict[str, Any]:
         return _FIELDS.decode(self.metadata_json)
+
+    @property
+    def has_image(self) -> bool:
+        return self.environment == "bash" and bool(self.metadata.get("image"))
 
     @property
     def target_key(self) -> object:

@@ -19,6 +19,7 @@ from rollmill.dag.triggers import Triggers
 from rollmill.engines.gpus import SHARED_CAPACITY, place_on_gpus
 from rollmill.engines.sharing import held_models
 from rollmill.environments.loader import Environments
+from rollmill.environments.reading import read_questions
 from rollmill.exports import paths as exports
 from rollmill.store.layout import SAMPLED_TABLES, Layout, PairTable, StageTable, TreeTable
 
@@ -45,8 +46,23 @@ class Dag:
         }
 
     @property
-    def needs_hub_to_prepare(self) -> bool:
-        return any(source.prompts and not Path(source.prompts).exists() for source in self.config.data)
+    def needs_network_to_prepare(self) -> bool:
+        """Only the audit finds out which tasks take the places of those that it excludes from a `sample`."""
+        return any(
+            (source.prompts and not Path(source.prompts).exists())
+            or (source.sample and str(source.path) in self._files_with_images)
+            for source in self.config.data
+        )
+
+    def fetched_images(self) -> list[Path]:
+        return [self.layout.fetched_images] if self._files_with_images else []
+
+    @cached_property
+    def _files_with_images(self) -> set[str]:
+        if all(stage.environment != "bash" for stage in self.config.stages):
+            return set()
+        with exit_on_error():
+            return {t.source for t in read_questions(self.config.data, self.environments) if t.has_image}
 
     @cached_property
     def is_fused(self) -> bool:

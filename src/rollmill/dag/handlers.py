@@ -25,7 +25,7 @@ from rollmill.core.progress import say
 from rollmill.dag import DISPLAY_IS_WANTED, PACKAGE, PARENT, patches, slurm
 from rollmill.dag.files import Dag
 from rollmill.dag.preflight import check_inputs, check_machine
-from rollmill.dag.triggers import notice_raised_contexts
+from rollmill.dag.triggers import notice_missing_images, notice_raised_contexts
 from rollmill.dag.watch import Hush, Watch, settle_last_run
 from rollmill.engines.fetching import fetch_template
 from rollmill.engines.sharing import fetch_for_planning
@@ -54,6 +54,7 @@ def start(settings: dict[str, Any], workflow: Any) -> Dag:
             for note in advice(config):
                 say(f"Note: {note}")
             notice_raised_contexts(Plan(config))
+            notice_missing_images(Layout(config.output))
             if not workflow.output_settings.dryrun:
                 settle_last_run(Layout(config.output))
                 fetch_for_planning(Plan(config))

@@ -5,6 +5,7 @@ cluster it waits in the GPU queue, so each digest holds as little as it safely c
 that the job itself reads, though: an earlier job's rerun is forgotten if that job's output stays the same.
 """
 
+import json
 import stat
 import uuid
 from collections.abc import Sequence, Set
@@ -28,6 +29,7 @@ from rollmill.environments.loader import Environments
 from rollmill.environments.reading import references
 from rollmill.prompts.templates import template_source
 from rollmill.store.atomic import write_text
+from rollmill.store.cache import IMAGE_RECORD
 from rollmill.store.layout import Layout
 
 _SAMPLING = {"temperature", "top_p", "top_k", "max_tokens", "stop", "max_episode_tokens", "max_episode_s"}
@@ -99,9 +101,17 @@ class Triggers:
         corrections = stat_digest(filter(None, [self._config.audit.corrections]))
         # Each task carries them, for the reward.
         judges = [self._config.models[name].model_dump_json() for name in self._judges(*self._config.stages)]
-        return digest(
-            self._tasks_as_read, settings, environments, corrections, *installed, *replayed, *judges
-        )
+        others = (*installed, *replayed, *judges, *self._image_mark())
+        return digest(self._tasks_as_read, settings, environments, corrections, *others)
+
+    def fetch_images(self) -> str:
+        cache = str(self._config.cache_folder.absolute())
+        return digest(self._tasks_as_read, self._config.seed, cache, self._image_mark())
+
+    def _image_mark(self) -> list[str]:
+        """What `notice_missing_images` leaves."""
+        mark = _mark(Layout(self._config.output).used_images)
+        return [mark.read_bytes().hex()] if mark.exists() else []
 
     def _judges(self, *stages: Stage) -> list[str]:
         return self.environments.asked(stages, in_episodes=False)
@@ -234,6 +244,13 @@ class Triggers:
 
 def _dump(section: BaseModel, keys: Set[str]) -> object:
     return section.model_dump(mode="json", include=set(keys))
+
+
+def notice_missing_images(layout: Layout) -> None:
+    """Fetches and audits again while an image could not be had, or after one was pruned."""
+    folders = json.loads(layout.used_images.read_bytes()).values() if layout.used_images.exists() else ()
+    if not all(folder and Path(folder, IMAGE_RECORD).exists() for folder in folders):
+        write_text(_mark(layout.used_images), uuid.uuid4().hex)
 
 
 def notice_raised_contexts(plan: Plan) -> None:

@@ -21,7 +21,7 @@ from rollmill.core.task import Shown, Task
 from rollmill.environments.asking import Asks, scoring_loop
 from rollmill.environments.user_code import LoadedCode, blaming
 from rollmill.tasks.rows import Row, Synonyms
-from rollmill.tasks.selection import overlap_flags
+from rollmill.tasks.selection import Auditor, overlap_flags
 
 # The text of a file that a benchmark's own grader reads, from the tasks and their answers by task id.
 PredictionFormat = Callable[[Sequence[Task], Mapping[str, str]], str]
@@ -47,6 +47,8 @@ class Setup:
     schema_text: SchemaText = field(default_factory=SchemaText)
     exports: Exports = field(default_factory=Exports)
     cache: Path | None = None
+    image_cache: Path | None = None  # holds tasks' images, also where nothing else is cached
+    fetches: bool = True  # False where no image may be downloaded
     jobs: int = 1
     names_mistakes: bool = True  # False where only the reward is read
     for_reward: bool = False  # a trainer asks, and no audit stands between it and a task that has gone bad
@@ -73,6 +75,17 @@ class Outcome:
     parts: tuple[tuple[str, float], ...] = ()  # the further numbers of a score, each with its name
     correct_assumed: bool = False  # the score did not say, so `correct` means a reward of 1 or more
     judge_replies: tuple[str, ...] = ()  # to what the score asked. No stage sees them
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ImageSizes:
+    """The disk that tasks' images take."""
+
+    stored: int = 0
+    stored_bytes: int = 0
+    missing: int = 0
+    missing_bytes: int | None = None  # a guess, from those that could be asked about
+    problems: Sequence[str] = ()  # of those that could not
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -188,6 +201,15 @@ class Environment(Asks):
         """Completes the chosen tasks, with flags for what they share with any other that was read."""
         flags = overlap_flags(every, self.identity)
         return [replace(task, flags=[*task.flags, *flags(task)]) for task in chosen]
+
+    # For tasks whose metadata names an `image`.
+
+    def fetch_images(self, tasks: Sequence[Task], choose: Callable[[Auditor], list[Task]]) -> list[Task]:
+        """Returns the tasks that `choose` takes, whose audit then needs no network."""
+        raise NotImplementedError
+
+    def image_sizes(self, tasks: Sequence[Task]) -> ImageSizes:
+        raise NotImplementedError
 
     # For grades that say more than a score, and graders that need programs or processes.
 

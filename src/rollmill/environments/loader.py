@@ -147,10 +147,13 @@ class Environments(OnDemand[Environment]):
         }
 
     @classmethod
-    def of(cls, config: Config, jobs: int = 1, *, cached: bool = True) -> Self:
+    def of(cls, config: Config, jobs: int = 1, *, cached: bool = True, fetches: bool = True) -> Self:
         only, *others = {stage.environment for stage in config.stages}
         sections = {name: getattr(config, name) for name in ("grading", "sandbox", "schema_text", "exports")}
-        setup = Setup(**sections, cache=config.cache_folder if cached else None, jobs=jobs)
+        cache = config.cache_folder
+        setup = Setup(
+            **sections, cache=cache if cached else None, image_cache=cache, fetches=fetches, jobs=jobs
+        )
         environments = cls(config.environments, setup, None if others or only in BUILT_IN else only)
         environments._config = config
         return environments

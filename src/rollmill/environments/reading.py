@@ -121,6 +121,13 @@ def _files_of(groups: Iterable[tuple[Environment, list[TaskRow]]]) -> list[Path]
     return sorted(filter(os.path.isfile, files))
 
 
+def by_file(sources: Sequence[DataSource], tasks: Iterable[Task]) -> list[tuple[DataSource, list[Task]]]:
+    found = defaultdict[tuple[str, str], list[Task]](list)
+    for task in tasks:
+        found[task.source, task.split].append(task)
+    return [(source, found[str(source.path), source.split]) for source in sources]
+
+
 def audited_tasks(
     sources: Sequence[DataSource],
     questions: Sequence[Task],
@@ -133,10 +140,7 @@ def audited_tasks(
 ) -> list[Task]:
     """The chosen tasks in file order, ready to be sampled. `staged` names the environments in use."""
     questions = list(map(typed, questions))
-    by_file = defaultdict[tuple[str, str], list[Task]](list)
-    for task in questions:
-        by_file[task.source, task.split].append(task)
-    files = [(source, by_file[str(source.path), source.split]) for source in sources]
+    files = by_file(sources, questions)
     as_read = {task.task_id: task for task in questions}
     chosen, rows = [], read_corrections(corrections, as_read) if corrections else {}
     for name in {task.environment for task in questions}:

@@ -5,17 +5,23 @@ taken to differ and every `when` to hold, so those counts are upper bounds.
 """
 
 import math
+import shutil
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rich.filesize import decimal
 
 from rollmill.core.config import Config
 from rollmill.core.config.models import Price
 from rollmill.core.config.references import ancestors, drawn_for, mixed_stages
 from rollmill.core.errors import InputError
 from rollmill.core.plan import Plan, RolloutSet
+from rollmill.core.progress import say
 from rollmill.core.records import Sample
-from rollmill.core.task import TRAIN_SPLIT
+from rollmill.core.task import TRAIN_SPLIT, Task
+from rollmill.environments.loader import Environments
 from rollmill.rollout.dry_run import (
     CacheAlone,
     files_at_hand,
@@ -57,8 +63,10 @@ class Cost:
 
 def estimate(config: Config, jobs: int = 1) -> list[Cost]:
     plan = Plan(config)
-    audited = tasks_of(config, questions_of(config), jobs)
+    audited = tasks_of(config, questions_of(config), jobs, fetches=False)
     print_audit(config, audited)
+    if with_images := [task for task in audited if task.has_image]:
+        say(_disk_for_images(config, with_images))
     if not (tasks := [task for task in audited if not task.excluded]):
         raise InputError("No task can run. The audit above says why.")
     fetched = files_at_hand(config)
@@ -80,6 +88,23 @@ def estimate(config: Config, jobs: int = 1) -> list[Cost]:
                 for each in stages
             ]
     return costs
+
+
+def _disk_for_images(config: Config, tasks: Sequence[Task]) -> str:
+    with Environments.of(config) as environments:
+        sizes = environments[tasks[0].environment].image_sizes(tasks)
+    lines = [f"Images: {sizes.stored:,} stored, which take {decimal(sizes.stored_bytes)} of disk."]
+    if sizes.missing:
+        cache = config.cache_folder.absolute()
+        free = shutil.disk_usage(next(filter(Path.exists, (cache, *cache.parents)))).free
+        need = "an unknown amount" if sizes.missing_bytes is None else f"about {decimal(sizes.missing_bytes)}"
+        lines.append(
+            f"{sizes.missing:,} to fetch, which need {need} of the {decimal(free)} that is free in "
+            f"{config.cache_folder}. Their tasks are not audited yet."
+        )
+    if sizes.problems:
+        lines.append(f"{len(sizes.problems):,} could not be sized, such as {sizes.problems[0]}")
+    return " ".join(lines)
 
 
 def _most(plan: Plan, tree: RolloutSet, generations: Mapping[str, int]) -> Counter[str]:

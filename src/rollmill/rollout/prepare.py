@@ -16,18 +16,19 @@ from rich.text import Text
 from rollmill.core.config import Config
 from rollmill.core.errors import RollmillError
 from rollmill.core.progress import say
-from rollmill.core.task import Task
+from rollmill.core.task import IMAGE_FAULTS, Task
 from rollmill.engines.fetching import fetch_template
 from rollmill.environments.loader import Definition, Environments
-from rollmill.environments.reading import audited_tasks, read_questions, write_task_table
+from rollmill.environments.reading import audited_tasks, by_file, read_questions, write_task_table
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.replies import open_thought
 from rollmill.rollout.order import with_places
 from rollmill.rollout.render import check_conversations
 from rollmill.rollout.replay import with_replies
-from rollmill.store.atomic import write_jsonl, write_text
+from rollmill.store.atomic import write_json, write_jsonl, write_text
 from rollmill.store.layout import Layout
 from rollmill.store.tables import read_rows
+from rollmill.tasks.selection import Auditor, select_tasks
 
 _EXAMPLE_CHARACTERS = 300
 
@@ -45,12 +46,48 @@ def write_tasks(
         write_jsonl(layout.unused_replies, unused)
         say(f"{layout.unused_replies} lists them all.")
     tasks = _audited(config, supplied, threads, cached=True)
+    layout.used_images.unlink(missing_ok=True)
+    if used := _image_folders(tasks):
+        write_json(layout.used_images, used)
     check_conversations(config, tasks)
     write_task_table(output or layout.tasks, _shareable(with_places(config, tasks)))
     if (tried := Layout(layout.preview).tasks).exists():  # an earlier release left secrets there too
         with suppress(RollmillError):
             write_task_table(tried, _shareable(list(read_rows(tried, Task))))
     print_audit(config, tasks)
+
+
+def write_images(config: Config, *, output: Path) -> None:
+    """The job that comes before `write_tasks`, where there is a network."""
+    write_json(output, _image_folders(fetch_images(config, questions_of(config))))
+
+
+def fetch_images(config: Config, questions: Sequence[Task]) -> list[Task]:
+    """For the tasks that `limit` and `sample` choose. Images that failed before are tried again."""
+    staged = {stage.environment for stage in config.stages}
+    if not (needing := [task for task in questions if task.environment in staged and task.has_image]):
+        return []
+    files = by_file(config.data, questions)
+
+    def choose(fetch: Auditor) -> list[Task]:
+        def fetched(tasks: Sequence[Task]) -> list[Task]:
+            done = iter(fetch([task for task in tasks if task.has_image]))
+            return [next(done) if task.has_image else task for task in tasks]
+
+        chosen = (task for source, own in files for task in select_tasks(source, own, config.seed, fetched))
+        return [task for task in chosen if task.has_image]
+
+    with Environments.of(config) as environments:
+        return environments[needing[0].environment].fetch_images(needing, choose)
+
+
+def _image_folders(tasks: Iterable[Task]) -> dict[str, str | None]:
+    asked = (task for task in tasks if task.has_image)
+    return {
+        task.metadata["image"]: folder
+        for task in asked
+        if (folder := task.metadata["image_folder"]) or (task.excluded or "").startswith(IMAGE_FAULTS)
+    }
 
 
 def _with_open_thoughts(config: Config, tasks: Sequence[Task]) -> list[Task]:
@@ -99,12 +136,19 @@ def questions_of(config: Config) -> list[Task]:
         return read_questions(config.data, environments)
 
 
-def tasks_of(config: Config, questions: Sequence[Task], jobs: int = 1, *, cached: bool = True) -> list[Task]:
-    return _audited(config, with_replies(config, questions)[0], jobs, cached=cached)
+def tasks_of(
+    config: Config, questions: Sequence[Task], jobs: int = 1, *, cached: bool = True, fetches: bool = True
+) -> list[Task]:
+    """Unless it `fetches`, a task whose image is not here yet passes unaudited."""
+    if fetches:
+        fetch_images(config, questions)
+    return _audited(config, with_replies(config, questions)[0], jobs, cached=cached, fetches=fetches)
 
 
-def _audited(config: Config, questions: Sequence[Task], jobs: int, *, cached: bool) -> list[Task]:
-    with Environments.of(config, jobs, cached=cached) as environments:
+def _audited(
+    config: Config, questions: Sequence[Task], jobs: int, *, cached: bool, fetches: bool = True
+) -> list[Task]:
+    with Environments.of(config, jobs, cached=cached, fetches=fetches) as environments:
         return audited_tasks(
             config.data,
             questions,

@@ -8,7 +8,7 @@ from rollmill.environments.loader import models_in_use
 from rollmill.rollout.dry_run import dry_run, files_at_hand
 from rollmill.rollout.generate import generate
 from rollmill.rollout.grade import grade
-from rollmill.rollout.prepare import write_tasks
+from rollmill.rollout.prepare import fetch_images, questions_of, write_tasks
 from rollmill.rollout.shard import Shard
 from rollmill.rollout.tree import TaskTree
 from rollmill.store.layout import Layout
@@ -39,6 +39,8 @@ def first_tree(config: Config, split: str) -> RolloutSet:
 def try_out(full: Config, tasks: int, split: str, threads: int) -> list[TaskTree]:
     config = narrowed(full, tasks)
     shard = Shard(config, first_tree(config, split), 0)
+    if any(stage.environment == "bash" for stage in config.stages):
+        fetch_images(config, questions_of(config))
     write_tasks(config, threads)
     if not shard.tasks():
         raise InputError(f"No task of '{split}' can run. The audit above says why.")

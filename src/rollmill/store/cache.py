@@ -4,7 +4,8 @@ It is divided into namespaces, each a folder of one kind of thing, such as one m
 """
 
 import os
-import shutil
+import re
+import subprocess
 import threading
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -25,8 +26,14 @@ Value = TypeVar("Value")
 
 FLUSH_EVERY_S, FLUSH_BYTES = 1.0, 8_000_000
 LABEL_FILE = "label.txt"
+IMAGES = "images"
+IMAGE_RECORD = "image.json"  # which only a whole image has
+SIZE_FILE = "size.txt"  # of an image, which has too many files to count again
 # Pruning deletes folders, so it goes by name and never touches what else shares the cache's folder.
-KINDS = ("samples", "episodes", "replies", "executions", "probes", "schemas", "tests", "grades", "models")
+KINDS = (
+    *("samples", "episodes", "replies", "executions", "probes", "schemas", "tests", "grades"),
+    *("models", IMAGES),
+)
 TRAINING_SUFFIX, LOCK_SUFFIX = ".training", ".lock"  # beside the folder that the weights will get
 USERS_SUFFIX = ".users"  # beside it too: the results folders that have linked to it, one a line
 RECORD_NAME = "training.json"
@@ -165,7 +172,7 @@ class _DecodedOnAccess(Mapping[str, Value]):
 class Namespace:
     folder: Path
     label: str
-    rows: int | None  # None for weights
+    rows: int | None  # None for weights and images
     size: int
     last_used: float
 
@@ -174,12 +181,16 @@ class Namespace:
         return f"{self.folder.parent.name}/{self.folder.name}"
 
     @property
-    def in_training(self) -> bool:
+    def is_image(self) -> bool:
+        return self.folder.parent.name == IMAGES
+
+    @property
+    def is_being_written(self) -> bool:
         return self.rows is None and is_locked(self.folder.with_suffix(LOCK_SUFFIX))
 
     def why_needed(self, results: Iterable[Path]) -> str | None:
         """Why weights must stay, whatever their age. `results` are searched besides the listed users."""
-        if self.rows is not None or self.folder.suffix == TRAINING_SUFFIX:
+        if self.rows is not None or self.is_image or self.folder.suffix == TRAINING_SUFFIX:
             return None
         listing = self.folder.with_suffix(USERS_SUFFIX)
         listed = map(os.fsdecode, listing.read_bytes().splitlines()) if listing.exists() else ()
@@ -209,13 +220,22 @@ def namespaces(cache: Path) -> list[Namespace]:
         _namespace(folder)
         for kind in KINDS
         for folder in sorted(cache.glob(f"{kind}/[!.]*"))
-        if folder.is_dir()
+        if folder.is_dir() and (kind != IMAGES or re.fullmatch("[0-9a-f]{64}", folder.name))
     ]
 
 
 def remove(namespace: Namespace) -> None:
-    shutil.rmtree(namespace.folder)
+    (namespace.folder / IMAGE_RECORD).unlink(missing_ok=True)  # first, so that no job trusts half an image
+    remove_tree(namespace.folder)
     namespace.folder.with_name(namespace.folder.name + USERS_SUFFIX).unlink(missing_ok=True)
+
+
+def remove_tree(path: Path) -> None:
+    """Also one that is too deep for `shutil`, or whose folders are closed to their owner."""
+    if not path.is_symlink():
+        subprocess.run(["chmod", "-R", "u+rwX", path.absolute()], capture_output=True)
+    if (done := subprocess.run(["rm", "-rf", path.absolute()], capture_output=True)).returncode:
+        raise InfrastructureError(f"Cannot delete {path}: {done.stderr.decode(errors='replace')[:300]}")
 
 
 def tidy(namespace: Namespace) -> None:
@@ -233,6 +253,11 @@ def tidy(namespace: Namespace) -> None:
 def _namespace(folder: Path) -> Namespace:
     last_used, label_file = folder.stat().st_mtime, folder / LABEL_FILE
     label = label_file.read_text(encoding="utf-8", errors="replace") if label_file.exists() else ""
+    if folder.parent.name == IMAGES:
+        if (folder / IMAGE_RECORD).exists():
+            return Namespace(folder, label, None, int((folder / SIZE_FILE).read_bytes()), last_used)
+        size = sum(stat.st_size for stat in _file_stats(folder))
+        return Namespace(folder, f"unfinished: {label}", None, size, last_used)
     keys = {key for segment in segments.segments(folder) for key in segments.read_keys(segment)}
     stats = list(_file_stats(folder))
     if folder.suffix == TRAINING_SUFFIX:  # a new checkpoint does not touch the folder itself
@@ -249,5 +274,5 @@ def _namespace(folder: Path) -> Namespace:
 def _file_stats(folder: Path) -> Iterator[os.stat_result]:
     for parent, _, names in os.walk(folder):
         for name in names:
-            with suppress(FileNotFoundError):  # a running job has replaced it
+            with suppress(OSError):  # a running job has replaced it, or an image has closed its folder
                 yield Path(parent, name).lstat()

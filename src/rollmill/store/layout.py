@@ -53,6 +53,15 @@ class Layout:
         return self.root / "models" / "unread-templates.txt"
 
     @property
+    def fetched_images(self) -> Path:
+        return self.root / "images" / "fetched.json"
+
+    @property
+    def used_images(self) -> Path:
+        """The folder of each image that the audit asked for, or null if it could not be had."""
+        return self.root / "images" / "used.json"
+
+    @property
     def spending(self) -> Path:
         """An account for each model behind a chat API."""
         return self.root / "spending"

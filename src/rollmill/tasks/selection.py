@@ -29,6 +29,8 @@ def _sample(tasks: Sequence[Task], size: int, seed: int, check: Auditor) -> list
         # Enough to finish at the rate seen so far, and some more, because every batch starts workers.
         expected = (size - runnable) * (len(taken) + 1) / (runnable + 1)
         batch = math.ceil(1.25 * expected) + 8 if taken else size
+        if queue[len(taken)].has_image:  # one too many would cost gigabytes
+            batch = size - runnable
         for task in check(queue[len(taken) : len(taken) + batch]):
             if runnable < size:
                 taken.append(task)

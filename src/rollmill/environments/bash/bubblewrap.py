@@ -19,6 +19,7 @@ from rollmill.core.config.environments import Sandbox
 from rollmill.core.errors import ConfigError, InfrastructureError
 from rollmill.core.ids import digest
 from rollmill.environments.bash.files import EXECUTABLE, LINK, REGULAR, File, Files
+from rollmill.environments.bash.image import ACCOUNTS, ROOT, SYSTEM_PATH, Image
 
 # The Python of a sandbox: a virtual environment of its own over the chosen interpreter's packages.
 
@@ -82,6 +83,7 @@ class Interpreter:
         files = {
             "pyvenv.cfg": File(REGULAR, os.fsencode(settings)),
             f"{self.site}/packages.pth": File(REGULAR, os.fsencode("\n".join(paths) + "\n")),
+            **{f"etc/{name}": File(REGULAR, content) for name, content in ACCOUNTS.items()},
         }
         for name in self._names:
             files[f"bin/{name}"] = File(LINK, os.fsencode(self.binary))
@@ -124,22 +126,16 @@ def find_interpreter(python: Path | None) -> Interpreter:
 # Not covered: a flaw in the kernel, which is shared and has no system-call filter; CPU time, which only
 # the clock limits; and memory that no process maps (kernel buffers, detached shared memory, empty files).
 
-ROOT = Path("/episode")
+IMAGE = "/image"  # which becomes the root once the supervisor has started
 MEGABYTE = 2**20
 NOBODY = "65534"
 OLDEST_BUBBLEWRAP = (0, 8)
-SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin"
 # Not /usr whole, as containers keep projects in /usr/src, nor /etc, which holds credentials.
 SYSTEM = (
     *("bin", "sbin", "lib*", "usr/*bin", "usr/lib*", "usr/include", "usr/share", "usr/local"),
     *("etc/alternatives", "etc/ld.so.*", "etc/ssl/certs", "etc/java*", "etc/python3*", "etc/fonts"),
     *("etc/mime.types", "etc/os-release", "etc/protocols", "etc/services"),
 )
-ACCOUNTS: Files = {
-    "etc/passwd": File(REGULAR, b"agent:x:1000:1000::/tmp:/bin/bash\n"),
-    "etc/group": File(REGULAR, b"agent:x:1000:\n"),
-    "etc/hosts": File(REGULAR, b"127.0.0.1 localhost sandbox\n::1 localhost\n"),
-}
 
 _INSTALL = (
     "Install it with `apt install bubblewrap`, `dnf install bubblewrap` or, without root, "
@@ -153,23 +149,38 @@ START_ADVICE = (
 )
 
 
-def launcher(sandbox: Sandbox, repository_bytes: int) -> list[str]:
+def launcher(sandbox: Sandbox, repository_bytes: int, image: Image | None) -> list[str]:
     """The words that go before a program to make it the first process of a new sandbox."""
     bwrap = _find_bubblewrap(os.environ.get("PATH"))
     for folder in sandbox.read_only:
         if not folder.expanduser().exists():
             raise ConfigError(f"sandbox.read_only: {folder} does not exist.")
-    view = _view((*find_interpreter(sandbox.python).folders, *sandbox.read_only))
+    if image:
+        view = _view(tuple(find_interpreter(None).folders))
+        inside, repository = IMAGE, IMAGE + image.workdir
+    else:
+        view = _view((*find_interpreter(sandbox.python).folders, *sandbox.read_only))
+        inside, repository = "", f"{ROOT}/repo"
+    is_root = _is_real_root()
     disk = sandbox.disk_mb * MEGABYTE
     words = [bwrap, "--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL", "--as-pid-1"]
     words += ["--uid", "1000", "--gid", "1000", "--hostname", "sandbox", "--proc", "/proc", "--dev", "/dev"]
-    words += ["--size", str(disk + repository_bytes), "--tmpfs", f"{ROOT}/repo"]
+    source = IMAGE if is_root or not image else str(image.root)
+    if image:
+        words += ["--cap-add", "CAP_SYS_CHROOT", "--ro-bind", source, IMAGE]
+        words += ["--proc", f"{IMAGE}/proc", "--dev", f"{IMAGE}/dev"]
     for folder_name in (f"{ROOT}/venv", "/tmp", "/dev/shm"):
-        words += ["--size", str(disk), "--tmpfs", folder_name]
-    for name in ACCOUNTS:
-        words += ["--symlink", f"{ROOT}/venv/{name}", f"/{name}"]
-    words += [*view, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/", "--"]
-    return [*_as_nobody(bwrap, view), *words] if _is_real_root() else words
+        words += ["--size", str(disk), "--tmpfs", inside + folder_name]
+    words += ["--size", str(disk + repository_bytes), "--tmpfs", repository]
+    if image:
+        for name in image.environments:
+            words += ["--ro-bind", f"{source}{image.workdir}/{name}", f"{repository}/{name}"]
+    else:
+        for name in ACCOUNTS:
+            words += ["--symlink", f"{ROOT}/venv/etc/{name}", f"/etc/{name}"]
+    words += [*view, "--remount-ro", f"{inside}/dev", "--remount-ro", "/", "--chdir", "/", "--"]
+    outer = (*view, "--ro-bind", str(image.root), IMAGE) if image else view
+    return [*_as_nobody(bwrap, outer), *words] if is_root else words
 
 
 def _as_nobody(bwrap: str, view: tuple[str, ...]) -> list[str]:

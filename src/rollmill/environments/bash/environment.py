@@ -11,23 +11,25 @@ from typing import Any
 from rollmill.core.config.environments import UNTRAINABLE
 from rollmill.core.errors import ConfigError, InputError
 from rollmill.core.ids import digest
-from rollmill.core.task import Shown, Task
-from rollmill.environments.base import Environment, Outcome, TaskRow
+from rollmill.core.task import IMAGE_FAULTS, Shown, Task
+from rollmill.environments.base import Environment, ImageSizes, Outcome, TaskRow
 from rollmill.environments.bash.bubblewrap import find_interpreter, installation_digest
 from rollmill.environments.bash.grader import PatchGrader, solves, why_unsolved
+from rollmill.environments.bash.image import Unusable
+from rollmill.environments.bash.image_store import ImageStore
 from rollmill.environments.bash.protection import names_tests
-from rollmill.environments.bash.repository import Repositories, Unusable
+from rollmill.environments.bash.repository import Repositories
 from rollmill.environments.bash.sandbox import check_sandbox
 from rollmill.environments.bash.session import BashSession, Scheduler, find_patch, shell_tool
 from rollmill.environments.bash.task import SYNONYMS, BashTask, Clones, read_task, watched_files
 from rollmill.environments.bash.test_report import unmet
 from rollmill.environments.bash.test_run import TestRun
 from rollmill.tasks.rows import Row
-from rollmill.tasks.selection import overlap_flags, question_key
+from rollmill.tasks.selection import Auditor, overlap_flags, question_key
 
 OBSERVATION_VERSION = 1  # raise it when the same commands could show an agent something else
 _NO_PROGRAM = re.compile(
-    r"^bash: (?:line \d+: )?(.+: (?:command not found|No such file or directory))$", re.M
+    r"^(?:ba)?sh: (?:(?:line )?\d+: )?(.+: (?:(?:command )?not found|No such file or directory))$", re.M
 )
 _NO_RUNNER = re.compile(r"^\S*python[\d.]*: No module named (?:pytest|nose2?|tox)$", re.M)
 # What Python, sh, bash and unittest say of tests that they cannot start.
@@ -88,12 +90,49 @@ class BashEnvironment(Environment):
         )
         return [replace(task, flags=[*task.flags, *flags(task)]) for task in chosen]
 
+    def fetch_images(self, tasks: Sequence[Task], choose: Callable[[Auditor], list[Task]]) -> list[Task]:
+        store = self._store()
+        store.forget_failures(_images(tasks))
+        stored = {name for name in _images(tasks) if store.find(name)}
+        chosen = choose(lambda some: list(self._with_images(some)))
+        # A registry's quota of pulls goes to the missing images first.
+        if all(isinstance(store.find(name), Path) for name in _images(chosen)):
+            store.update(name for name in _images(chosen) if name in stored)
+        return list(self._with_images(chosen))
+
+    def image_sizes(self, tasks: Sequence[Task]) -> ImageSizes:
+        return self._store().sizes(_images(tasks))
+
+    def _store(self) -> ImageStore:
+        assert self.setup.image_cache
+        return ImageStore(self.setup.image_cache)
+
+    def _with_images(self, tasks: Sequence[Task]) -> list[BashTask]:
+        """Each with the folder of its image, or the reason why it has none."""
+        views = list(map(BashTask.of, tasks))
+        if not (names := _images(views)):
+            return views
+        if self._sandbox.kind == "host":
+            raise ConfigError(f"sandbox.kind: `host` cannot run the image {names[0]}. Use bubblewrap.")
+        store = self._store()
+        if self.setup.fetches:
+            store.fetch(names)
+        found = {name: store.find(name) for name in names}
+        return [
+            replace(task, excluded=task.excluded or _one_line(folder))
+            if isinstance(folder := found.get(task.image or ""), Unusable)
+            else replace(task, image_folder=str(folder) if folder else None)
+            for task in views
+        ]
+
     def audit(self, tasks: Sequence[Task]) -> list[Task]:
         """Runs each task's tests without a patch, which must leave something to fix, and with its gold."""
         find_interpreter.cache_clear()  # it may have been repaired since this process last looked
-        views = list(map(BashTask.of, tasks))
+        views = self._with_images(tasks)
         audited = [
-            replace(task, excluded=task.excluded or _one_line(found))
+            task  # an estimate counts it without having seen its image
+            if task.image and not (task.image_folder or self.setup.fetches)
+            else replace(task, excluded=task.excluded or _one_line(found))
             if isinstance(found, Unusable)
             else replace(task, content_digest=found)
             for task, found in zip(views, self._grader.digests(views), strict=True)
@@ -160,6 +199,14 @@ class BashEnvironment(Environment):
             self._schedulers.popitem()[1].close()
 
 
+def _images(tasks: Iterable[Task]) -> list[str]:
+    """Not those of the tasks that are excluded whatever their image."""
+    views = (
+        BashTask.of(task) for task in tasks if not task.excluded or task.excluded.startswith(IMAGE_FAULTS)
+    )
+    return list(dict.fromkeys(task.image for task in views if task.image))
+
+
 def _exclusion(task: BashTask, tested: TestRun | Unusable) -> str | None:
     if isinstance(tested, Unusable):
         return _one_line(tested)
@@ -167,7 +214,8 @@ def _exclusion(task: BashTask, tested: TestRun | Unusable) -> str | None:
         return "tests_already_pass: they pass without a patch, so every episode would score 1"
     if not tested.report.had_runner:
         if missing := _NO_RUNNER.search(tested.output):
-            return f"test_command_not_found: {missing[0].partition(': ')[2]}; see `sandbox.python`"
+            place = "its image" if task.image else "`sandbox.python`"
+            return f"test_command_not_found: {missing[0].partition(': ')[2]}; see {place}"
         if tested.code == 127 and (missing := _NO_PROGRAM.search(tested.output)):
             return f"test_command_not_found: {missing[1]}"
         # A missing file that is no test may be the one that the agent is asked to write.

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,7 +43,7 @@ def is_incidental(name: str) -> bool:
     return any(part in CACHES or part.lower() == ".git" for part in parts) or name.endswith(".pyc")
 
 
-def walk(root: Path, *, unlock: bool = False) -> Iterator[Entry]:
+def walk(root: Path, *, unlock: bool = False, without: Collection[str] = ()) -> Iterator[Entry]:
     """Follows no link and passes over pipes, sockets and devices.
 
     `unlock` gives back the read permissions that a command took away.
@@ -58,7 +58,7 @@ def walk(root: Path, *, unlock: bool = False) -> Iterator[Entry]:
             yield Entry(folder.rstrip("/"), root / folder, FOLDER, 0)
         for child in children:
             name, path = folder + child.name, Path(child.path)
-            if is_incidental(child.name) or len(os.fsencode(name)) > MAX_PATH_BYTES:
+            if is_incidental(child.name) or name in without or len(os.fsencode(name)) > MAX_PATH_BYTES:
                 continue
             status = child.stat(follow_symlinks=False)
             if stat.S_ISDIR(status.st_mode):

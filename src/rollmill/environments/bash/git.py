@@ -9,7 +9,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rollmill.core.errors import InfrastructureError
@@ -42,6 +42,19 @@ def find_branch(clone: Path, name: str) -> str | None:
 def subject(clone: Path, commit: str) -> str:
     text = _in_clone(clone).attempt("cat-file", "commit", commit).decode(errors="replace")
     return text.partition("\n\n")[2].partition("\n")[0]
+
+
+def tracked(bare: Path) -> set[str] | None:
+    """The files of its last commit, or None where there is no such repository or commit."""
+    with suppress(Refused):
+        if (bare / "HEAD").exists():
+            listed = _in_clone(bare).attempt("ls-tree", "-r", "-z", "--name-only", "HEAD")
+            return set(os.fsdecode(listed).split("\0"))
+    return None
+
+
+def commit_id(clone: Path, name: str) -> bytes:
+    return _in_clone(clone).attempt("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
 
 
 def ignored(folder: Path, patterns: Sequence[str]) -> set[str]:
@@ -139,7 +152,9 @@ class _Git:
 
 
 def _in_clone(clone: Path) -> _Git:
-    return _Git(clone, {name: value for name, value in os.environ.items() if not name.startswith("GIT_")})
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    is_bare = all(os.path.lexists(clone / name) for name in ("HEAD", "objects", "refs"))
+    return _Git(clone, variables | ({"GIT_DIR": "."} if is_bare else {}))  # so git looks no further up
 
 
 @contextmanager

@@ -14,7 +14,8 @@ from rollmill.core.progress import Progress
 from rollmill.core.records import Status
 from rollmill.environments.base import Outcome
 from rollmill.environments.bash.bubblewrap import installation_digest
-from rollmill.environments.bash.repository import Repositories, Repository, Unusable
+from rollmill.environments.bash.image import Unusable
+from rollmill.environments.bash.repository import Repositories, Repository
 from rollmill.environments.bash.task import BashTask
 from rollmill.environments.bash.test_report import alters_runner, really_ran, unmet, without_dodges
 from rollmill.environments.bash.test_run import TestRun, run_tests, undisturbed
@@ -45,9 +46,9 @@ class PatchGrader:
             except Unusable as problem:
                 return problem
 
-        distinct = {(task.repo, task.base_commit): task for task in tasks}
+        distinct = {task.start: task for task in tasks}
         found = dict(zip(distinct, self._in_parallel(read, distinct.values()), strict=True))
-        return [found[task.repo, task.base_commit] for task in tasks]
+        return [found[task.start] for task in tasks]
 
     def test_runs(
         self, runs: Sequence[tuple[BashTask, str, str]], before: Sequence[TestRun] = ()
@@ -56,7 +57,7 @@ class PatchGrader:
 
         Other patches need `before`, which holds that run for each.
         """
-        installed = installation_digest(self._sandbox)
+        installed = "" if all(task.image for task, *_ in runs) else installation_digest(self._sandbox)
         keys = [self._key(*run, installed) for run in runs]
         cache = RowCache(self._cache, "tests", "bash", TestRun) if self._cache else None
         with cache or nullcontext():
@@ -88,7 +89,9 @@ class PatchGrader:
 
         def fix(task: BashTask) -> tuple[BashTask, str, str]:
             patch = task.gold_patch or ""
-            undoing = self._repositories.of(task).undoing(patch) if task.is_on_branch else None
+            undoing = (
+                self._repositories.of(task).undoing(patch) if task.is_on_branch or task.bug_patch else None
+            )
             return task, task.content_digest or "", undoing or patch
 
         return list(map(_usable, tasks, self.test_runs(self._in_parallel(fix, tasks), before)))
@@ -155,7 +158,7 @@ class PatchGrader:
             patch,
             [task.test_command, task.protected, task.test_patch, task.fail_to_pass, task.pass_to_pass],
             self._sandbox.model_dump(mode="json", exclude={"python", "command_timeout_s"}),
-            [installed, float(self._timeout_s)],
+            ["" if task.image else installed, float(self._timeout_s)],
         )
 
     def _in_parallel(self, work: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:

@@ -3,29 +3,30 @@
 import hashlib
 import os
 import threading
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from rollmill.core.errors import InputError
 from rollmill.environments.bash import git
-from rollmill.environments.bash.files import FOLDER, Files, walk
+from rollmill.environments.bash.files import FOLDER, Entry, Files, overlay, walk
 from rollmill.environments.bash.git import working_files
+from rollmill.environments.bash.image import Image, Unusable, stored_image
 from rollmill.environments.bash.task import BashTask
+from rollmill.environments.bash.test_ids import file_of, is_doctest
 
 MAX_REPOSITORY_BYTES = 1_000_000_000
 MAX_PATCH_BYTES = 10_000_000
 MAX_PATCH_FILES = 5000
 TEST_REMOVAL = "Remove F2P Tests"  # the last commit of a SWE-smith branch, which hides the tests
-
-
-class Unusable(InputError):
-    """A task cannot run. The message is the audit's "<kind>: <detail>"."""
+SETUP = "SWE-bench"  # the commit in which its images keep what installing changed
 
 
 class Repository:
-    def __init__(self, folder: Path, commit: str | None, *, is_branch: bool = False) -> None:
-        self.folder, self._commit, self._is_branch = folder, commit, is_branch
+    def __init__(self, folder: Path, task: BashTask, image: Image | None) -> None:
+        self.folder, self.image, self._task = folder, image, task
+        self._mounted = image.environments if image else []
+        self._untracked: set[str] = set()  # what was built in an image
         self.removed_tests: Files = {}  # which come back for grading
         self.left_out: list[str] = []  # the ignored and secret files of a working folder
         self._lock = threading.Lock()
@@ -39,7 +40,7 @@ class Repository:
 
     @cached_property
     def digest(self) -> str:
-        total = hashlib.sha256()
+        total = hashlib.sha256(Path(self.image.folder).name.encode() if self.image else b"")
         for name, (mode, content) in [*sorted(self.files.items()), *sorted(self.removed_tests.items())]:
             total.update(b"%s\0%o\0%d\0" % (os.fsencode(name), mode, len(content)))
             total.update(content)
@@ -49,12 +50,13 @@ class Repository:
         """A `.git` with one new commit, so `git diff` works and `git log` gives nothing away."""
         with self._lock:
             if not hasattr(self, "_history"):
-                self._history = git.history(self.files)
+                self._history = git.history({n: f for n, f in self.files.items() if n not in self._untracked})
         return self._history
 
     def patch_to(self, copy: Path) -> str:
         """Past the patch's limits the largest files are left out, and its first line says so."""
-        found = walk(copy, unlock=True) if copy.is_dir() and not copy.is_symlink() else ()
+        is_there = copy.is_dir() and not copy.is_symlink()
+        found = walk(copy, unlock=True, without=self._mounted) if is_there else ()
         now = {entry.name: entry for entry in found if entry.mode != FOLDER}
         was = {name: file for name, file in self.files.items() if file.mode != FOLDER}
         sizes = {name: len(file.content) for name, file in was.items() if name not in now}
@@ -76,8 +78,7 @@ class Repository:
 
     def undoing(self, patch: str) -> str | None:
         """The patch that takes this one back, if the files have it."""
-        # Git quotes a name that is not ASCII.
-        touched = {name: file for name, file in self.files.items() if name in patch or not name.isascii()}
+        touched = _touched(self.files, patch)
         try:
             return git.diff(touched, git.apply(touched, patch, MAX_REPOSITORY_BYTES, "--reverse"))
         except git.Refused:
@@ -85,39 +86,68 @@ class Repository:
 
     def _read(self) -> Files:
         try:
-            files = self._read_commit(self._commit) if self._commit else self._read_folder()
+            if self.image and self.folder == self.image.repository:
+                files = self._read_image(self.image.history)
+            elif commit := self._task.base_commit:
+                files = self._read_commit(self.folder, commit)
+            else:
+                entries, self.left_out = working_files(self.folder)
+                files = _read_all(entries)
         except OSError as error:
             raise Unusable(f"missing_repository: cannot read {error.filename}: {error.strerror}") from None
         if files is None:
             limit = f"{MAX_REPOSITORY_BYTES // 10**6:,} MB"
             raise Unusable(f"repository_too_large: {self.folder} holds more than {limit}")
+        return {name: file for name, file in files.items() if name.partition("/")[0] not in self._mounted}
+
+    def _read_image(self, history: Path) -> Files | None:
+        """Its working folder, with all that was built there, brought to the task's commit or bug."""
+        task, commit = self._task, self._task.base_commit
+        if (files := _read_all(list(walk(self.folder, without=self._mounted)))) is None:
+            return None
+        if (tracked := git.tracked(history)) is not None:
+            self._untracked = files.keys() - tracked
+        if task.bug_patch:
+            return self._with_bug(files, task.bug_patch)
+        if not commit or tracked is None or _is_checked_out(history, commit):
+            return files
+        committed = self._read_commit(history, commit)
+        return committed and overlay({name: files[name] for name in self._untracked}, committed)
+
+    def _with_bug(self, files: Files, patch: str) -> Files:
+        """As SWE-smith's branch would be, which its images need not hold."""
+        before = _touched({name: files[name] for name in files.keys() - self._untracked}, patch)
+        try:
+            after = git.apply(before, patch, MAX_REPOSITORY_BYTES)
+        except git.Refused as error:
+            raise Unusable(f"bad_image: the patch that makes the bug does not apply there: {error}") from None
+        fixed = {file.content for name, file in before.items() if file != after.get(name) and file.content}
+        copies = {name for name in self._untracked if files[name].content in fixed}  # as in build/lib
+        files = overlay({name: files[name] for name in files.keys() - before.keys() - copies}, after)
+        tests = {file_of(name) for name in self._task.fail_to_pass if not is_doctest(name)}
+        hidden = [name for name in files if name in tests and before.get(name) == after.get(name)]
+        self.removed_tests = {name: files.pop(name) for name in hidden}
         return files
 
-    def _read_folder(self) -> Files | None:
-        entries, self.left_out = working_files(self.folder)
-        if sum(entry.size for entry in entries) > MAX_REPOSITORY_BYTES:
-            return None
-        return {entry.name: entry.read() for entry in entries}
-
-    def _read_commit(self, commit: str) -> Files | None:
+    def _read_commit(self, clone: Path, commit: str) -> Files | None:
         try:
-            if self._is_branch:
-                return self._read_branch(commit)
-            return git.read_commit(self.folder, commit, MAX_REPOSITORY_BYTES)
+            if self._task.is_on_branch:
+                return self._read_branch(clone, commit)
+            return git.read_commit(clone, commit, MAX_REPOSITORY_BYTES)
         except git.Refused as error:
-            raise Unusable(f"missing_commit: cannot read {commit} in {self.folder}: {error}") from None
+            raise Unusable(f"missing_commit: cannot read {commit} in {clone}: {error}") from None
 
-    def _read_branch(self, name: str) -> Files | None:
-        if (branch := git.find_branch(self.folder, name)) is None:
+    def _read_branch(self, clone: Path, name: str) -> Files | None:
+        if (branch := git.find_branch(clone, name)) is None:
             raise Unusable(
-                f"missing_branch: {self.folder} has no branch {name}, which should hold this task's bug. "
+                f"missing_branch: {clone} has no branch {name}, which should hold this task's bug. "
                 "Fetch every branch: git fetch origin '+refs/heads/*:refs/remotes/origin/*'"
             )
-        files = git.read_commit(self.folder, branch, MAX_REPOSITORY_BYTES)
-        if files is None or git.subject(self.folder, branch) != TEST_REMOVAL:
+        files = git.read_commit(clone, branch, MAX_REPOSITORY_BYTES)
+        if files is None or git.subject(clone, branch) != TEST_REMOVAL:
             return files
         try:
-            whole = git.read_commit(self.folder, f"{branch}~1", MAX_REPOSITORY_BYTES)
+            whole = git.read_commit(clone, f"{branch}~1", MAX_REPOSITORY_BYTES)
         except git.Refused:
             raise git.Refused("its tests are in the commit before. Run `git fetch --unshallow`.") from None
         if whole is None:
@@ -130,16 +160,40 @@ class Repositories:
     """Shares each repository among those who are using it, and then lets it go."""
 
     def __init__(self) -> None:
-        self._in_use: WeakValueDictionary[tuple[str, str | None], Repository] = WeakValueDictionary()
+        self._in_use: WeakValueDictionary[tuple[str | None, ...], Repository] = WeakValueDictionary()
         self._lock = threading.Lock()
 
     def of(self, task: BashTask) -> Repository:
-        if not task.repo or not Path(task.repo).is_dir():
+        image = stored_image(task.image_folder) if task.image_folder else None
+        if task.image and not image:
+            raise Unusable(f"missing_image: {task.image} is not in the cache. Run the workflow to fetch it")
+        if image and task.repo in (None, image.workdir):
+            folder = image.repository
+        elif not task.repo or not (folder := Path(task.repo)).is_dir():
             raise Unusable(f"missing_repository: {task.repo or 'its `repo`'} is not a folder")
         with self._lock:
-            fresh = Repository(Path(task.repo), task.base_commit, is_branch=task.is_on_branch)
-            repository = self._in_use.setdefault((task.repo, task.base_commit), fresh)
+            repository = self._in_use.setdefault(task.start, Repository(folder, task, image))
         return repository.load()
+
+
+def _read_all(entries: list[Entry]) -> Files | None:
+    if sum(entry.size for entry in entries) > MAX_REPOSITORY_BYTES:
+        return None
+    return {entry.name: entry.read() for entry in entries}
+
+
+def _touched(files: Files, patch: str) -> Files:
+    """Those that it may name. Git quotes a name that is not ASCII."""
+    return {name: file for name, file in files.items() if name in patch or not name.isascii()}
+
+
+def _is_checked_out(history: Path, commit: str) -> bool:
+    with suppress(git.Refused):
+        wanted = git.commit_id(history, commit)
+        if wanted == git.commit_id(history, "HEAD"):
+            return True
+        return git.subject(history, "HEAD") == SETUP and wanted == git.commit_id(history, "HEAD~1")
+    return False
 
 
 def _notice(left_out: list[str]) -> str:

@@ -72,7 +72,7 @@ class BashSession(Session):
 
     def __init__(self, sandbox: Sandbox, repository: Repository, scheduler: Scheduler) -> None:
         self._sandbox, self._repository, self._scheduler = sandbox, repository, scheduler
-        self._workspace = Workspace(sandbox)
+        self._workspace = Workspace(sandbox, repository.image)
         self._started = False
         self.tools = [shell_tool(self._output_of)]
 
@@ -108,12 +108,12 @@ class BashSession(Session):
         result = workspace.run(command, self._sandbox.command_timeout_s)
         if SUBMIT not in command:
             return result, False
-        with workspace.inspect() as root:
-            return result, os.path.lexists(root / "venv/submitted")
+        with workspace.inspect(workspace.root / "venv") as venv:
+            return result, os.path.lexists(venv / "submitted")
 
     def _patch(self) -> str:
-        with self._workspace.inspect() as root:
-            return self._repository.patch_to(root / "repo")
+        with self._workspace.inspect(self._workspace.repository) as copy:
+            return self._repository.patch_to(copy)
 
 
 def describe(result: CommandResult, sandbox: Sandbox, timeout_s: float) -> str:

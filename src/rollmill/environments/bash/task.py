@@ -12,19 +12,23 @@ from rollmill.core.config.data import DataSource
 from rollmill.core.errors import ConfigError, InfrastructureError
 from rollmill.core.task import TypedTask
 from rollmill.environments.bash.git import working_files
+from rollmill.environments.bash.image_names import image_files, is_swe_smith, named_image, published_image
 from rollmill.tasks.rows import QUESTION_COLUMNS, Row, suggesting_fields
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BashTask(TypedTask):
     INPUTS = ("schema", "question", "issue", "evidence", "db_id", "ready_prompt")  # one template fits SQL too
-    TARGET = ("test_command", "protected", "test_patch", "fail_to_pass", "pass_to_pass")
-    METADATA = ("repo", "base_commit")
+    TARGET = ("test_command", "protected", "test_patch", "fail_to_pass", "pass_to_pass", "bug_patch")
+    METADATA = ("repo", "base_commit", "image", "image_folder")
 
     environment: str = "bash"
     evidence: str = ""
-    repo: str | None = None  # absolute
+    repo: str | None = None  # absolute. Without it, the image's working directory
     base_commit: str | None = None
+    image: str | None = None  # as skopeo takes it
+    image_folder: str | None = None  # where the audit found it unpacked
+    bug_patch: str | None = field(default=None, repr=False)  # turns the image's repository into the task's
     test_command: str | None = None
     protected: list[str] = field(default_factory=list)
     test_patch: str | None = None
@@ -45,9 +49,16 @@ class BashTask(TypedTask):
     def is_on_branch(self) -> bool:
         return self.base_commit == self.task_id
 
+    @property
+    def start(self) -> tuple[str | None, ...]:
+        """Equal for tasks that start from the same files."""
+        return self.repo, self.base_commit, self.image_folder or self.image, self.bug_patch
+
 
 EXPLANATIONS = {
     "missing_repository": "Its repository was not found, or cannot be read.",
+    "missing_image": "Its image could not be fetched. The next run tries again.",
+    "bad_image": "Its image cannot be unpacked, or cannot run it.",
     "missing_commit": "Its repository lacks the commit that it starts from.",
     "missing_branch": "Its repository lacks the branch that holds its bug.",
     "repository_too_large": "Its repository is larger than the limit.",
@@ -72,35 +83,37 @@ EXPLANATIONS = {
 # An issue's row as a task. A repository that is absent gets the path where it was expected.
 
 _FIELDS = (
-    *("repo", "base_commit", "test_command", "protected"),
+    *("repo", "image", "base_commit", "test_command", "protected"),
     *("patch", "test_patch", "FAIL_TO_PASS", "PASS_TO_PASS"),
 )
 SYNONYMS = (QUESTION_COLUMNS, ("evidence", "external_knowledge"), *((name,) for name in _FIELDS))
 _NEEDED = (QUESTION_COLUMNS, ("repo",))
-_SWE_SMITH_ID = re.compile(r".+__.+\.[0-9a-f]{8}\..+")  # owner__name.commit.kind_of_bug
 _DIFF = re.compile(r"^(?:diff --git|---) ", re.M)
 
 
 def read_task(clones: "Clones", row: Row) -> BashTask:
     columns = ("issue", "problem_statement", "question")
-    unwritten = _is_swe_smith(row) and row.text(*columns) is None  # its bugs get their issues in a later step
+    unwritten = is_swe_smith(row) and row.text(*columns) is None  # its bugs get their issues in a later step
     with suggesting_fields(row, _NEEDED):
-        question, repo = "" if unwritten else row.required(*columns), clones.repo(row)
+        question, (repo, image) = "" if unwritten else row.required(*columns), clones.place(row)
     is_list = isinstance(row.first(("test_command",))[1], list)
-    _, patch = row.first(("patch",))
+    _, given = row.first(("patch",))
+    patch = row.text("patch") if isinstance(given, str) and _DIFF.search(given) else None
     return BashTask(
         **row.labels(),
         question=question,
         excluded=f"no_issue: {row.record.where} has a blank `problem_statement`" if unwritten else None,
         evidence=row.text("evidence") or "",
         repo=repo,
-        base_commit=clones.commit(row),
+        base_commit=clones.commit(row, repo),
+        image=image,
+        bug_patch=patch if is_swe_smith(row) and not repo else None,
         test_command=(shlex.join(row.texts("test_command")) or None) if is_list else row.text("test_command"),
         protected=row.texts("protected", separators="\n,;"),
         test_patch=row.text("test_patch"),
         fail_to_pass=row.texts("FAIL_TO_PASS"),
         pass_to_pass=row.texts("PASS_TO_PASS"),
-        gold_patch=row.text("patch") if isinstance(patch, str) and _DIFF.search(patch) else None,
+        gold_patch=patch,
     )
 
 
@@ -108,7 +121,10 @@ def watched_files(source: DataSource, rows: Sequence[Row]) -> Iterator[Path]:
     clones, repos = Clones(source), set()
     for row in rows:
         with suggesting_fields(row, _NEEDED):
-            repos.add((clones.repo(row), clones.commit(row) is not None))
+            repo, image = clones.place(row)
+        yield from image_files(image) if image else ()
+        if repo:
+            repos.add((repo, clones.commit(row, repo) is not None))
     for repo, at_commit in repos:
         yield from _history_files(Path(repo)) if at_commit else _working_files(repo)
 
@@ -123,7 +139,16 @@ class Clones:
         self._repos: dict[str, str] = {}
         self._branches: dict[str, set[str]] = {}
 
-    def repo(self, row: Row) -> str:
+    def place(self, row: Row) -> tuple[str | None, str | None]:
+        """Its repository on this machine, and its image. A published image serves where there is no clone."""
+        image = named_image(row)
+        if row.name("repo") and os.path.isdir(repo := self._repo(row)):  # noqa: PTH112, never raises
+            return repo, image
+        image = image or (None if self._source.repos else published_image(row))
+        names_no_folder = not row.name("repo") or row.name("instance_id", "base_commit")
+        return None if image and names_no_folder else self._repo(row), image
+
+    def _repo(self, row: Row) -> str:
         name = row.name("repo") or row.required("repo")
         if name not in self._repos:
             places = row.places(name)
@@ -135,23 +160,17 @@ class Clones:
             self._repos[name] = os.path.realpath(next(filter(os.path.isdir, places), places[0]))
         return self._repos[name]
 
-    def commit(self, row: Row) -> str | None:
+    def commit(self, row: Row, repo: str | None) -> str | None:
         """SWE-smith keeps each bug on a branch named by `instance_id`. Other rows may name a commit."""
         commit, instance = row.name("base_commit"), row.name("instance_id")
-        if instance and _is_swe_smith(row) and not commit:
+        if instance and is_swe_smith(row) and not (commit and repo):
             return instance
-        if instance and (_is_swe_smith(row) or not commit):
-            if (repo := self.repo(row)) not in self._branches:
+        if instance and repo and (is_swe_smith(row) or not commit):
+            if repo not in self._branches:
                 self._branches[repo] = _branch_names(repo)
             if instance in self._branches[repo]:
                 return instance
         return commit
-
-
-def _is_swe_smith(row: Row) -> bool:
-    instance = row.name("instance_id")
-    by_name = (row.name("repo") or "").startswith("swesmith/") or "swesmith" in (row.name("image_name") or "")
-    return bool(instance and (by_name or _SWE_SMITH_ID.fullmatch(instance)))
 
 
 def _branch_names(repo: str) -> set[str]:

@@ -4,7 +4,7 @@ import posixpath
 import shlex
 
 from rollmill.environments.bash.files import Files
-from rollmill.environments.bash.repository import Unusable
+from rollmill.environments.bash.image import Unusable
 from rollmill.environments.bash.task import BashTask
 from rollmill.environments.bash.test_ids import class_of, file_of, is_doctest
 

@@ -15,13 +15,14 @@ from rollmill.core.errors import InfrastructureError
 from rollmill.environments.bash import git
 from rollmill.environments.bash.bubblewrap import find_interpreter, program
 from rollmill.environments.bash.files import FOLDER, LINK, MAX_PATH_BYTES, REGULAR, File, Files, overlay
+from rollmill.environments.bash.image import Unusable
 from rollmill.environments.bash.protection import (
     Protection,
     adds_universal_equal,
     run_as_modules,
     with_doctests,
 )
-from rollmill.environments.bash.repository import MAX_REPOSITORY_BYTES, Repository, Unusable
+from rollmill.environments.bash.repository import MAX_REPOSITORY_BYTES, Repository
 from rollmill.environments.bash.sandbox import Ending, Workspace
 from rollmill.environments.bash.task import BashTask
 from rollmill.environments.bash.test_command import command_of
@@ -58,9 +59,13 @@ def run_tests(
     original = _with_test_patch(task, overlay(repository.files, repository.removed_tests))
     hidden = _differing(repository.files, original)
     command = command_of(task, original, sorted(hidden & original.keys()))
-    interpreter, origin = find_interpreter(sandbox.python), str(repository.folder)
-    listed = [*(_within(origin, path) for path in task.protected), *hidden, *_listed_files(task)]
-    protection = Protection(original, _redirected(command, {origin: "."}), listed, interpreter.modules)
+    if image := repository.image:
+        origins, modules, programs = [str(repository.folder), image.workdir], image.modules, {}
+    else:
+        interpreter = find_interpreter(sandbox.python)
+        origins, modules, programs = [str(repository.folder)], interpreter.modules, interpreter.programs()
+    listed = [*(_within(origins, path) for path in task.protected), *hidden, *_listed_files(task)]
+    protection = Protection(original, _redirected(command, dict.fromkeys(origins, ".")), listed, modules)
     try:
         patched = _patched(repository.files, patch) if patch else repository.files
     except git.Refused as error:
@@ -78,9 +83,9 @@ def run_tests(
         }
     changed = _differing(original, files)
 
-    with Workspace(sandbox) as workspace:
+    with Workspace(sandbox, image) as workspace:
         # By their own paths, the interpreter would start without the recorder and the repository unpatched.
-        redirected = _redirected(command, interpreter.programs() | {origin: str(workspace.root / "repo")})
+        redirected = _redirected(command, programs | {str(repository.folder): str(workspace.repository)})
         tested = recorded_run(
             workspace,
             files | repository.history(),
@@ -126,14 +131,14 @@ def recorded_run(
     root, paths = workspace.root, {"patched": patched, "scripts": scripts, "freed": freed}
     settings = {
         "log": str(root / "venv/recorder.log"),
-        "repository": f"{root}/repo/",
-        **{key: [str(root / "repo" / name) for name in names] for key, names in paths.items()},
+        "repository": f"{workspace.repository}/",
+        **{key: [str(workspace.repository / name) for name in names] for key, names in paths.items()},
         **{"doctests": False, "functions": [], "inline": False, "module": False} | others,
     }
-    workspace.start(files, origin=origin, tools=_recorder(workspace.interpreter.site, settings, programs))
+    workspace.start(files, origin=origin, tools=_recorder(workspace.site, settings, programs))
     result = workspace.run(command, timeout_s, {"ROLLMILL_RECORDER": str(root / "venv/recorder.json")})
-    with workspace.inspect() as seen:
-        report = read_report(_read_log(seen / "venv/recorder.log"), f"{root}/repo/")
+    with workspace.inspect(root / "venv") as venv:
+        report = read_report(_read_log(venv / "recorder.log"), f"{workspace.repository}/")
     return TestRun(
         ending=result.ending, code=result.code, seconds=result.seconds, output=result.output, report=report
     )
@@ -154,10 +159,10 @@ def _redirected(command: str, places: dict[str, str]) -> str:
     return re.sub(rf"(?<![\w./-])(?:{paths})(?![^\s/;&|<>():'\"])", lambda path: places[path[0]], command)
 
 
-def _within(repository: str, path: str) -> str:
+def _within(roots: list[str], path: str) -> str:
     """A protected path from the repository's root, also if it is absolute or written for Windows."""
     mark, written = ("!", path[1:]) if path.startswith("!") else ("", path)
-    return mark + written.replace("\\", "/").removeprefix(f"{repository}/").lstrip("/")
+    return mark + re.sub(f"^({'|'.join(map(re.escape, roots))})/", "", written.replace("\\", "/")).lstrip("/")
 
 
 def _listed_files(task: BashTask) -> list[str]:

@@ -44,7 +44,7 @@ def run_tests(code: str, tests: str, *, timeout_s: float = 10, sandbox: Sandbox 
         with Workspace(sandbox or Sandbox()) as workspace:
             files = _files({CODE: code, TESTS: tests, TOKEN: token})
             tested = recorded_run(workspace, files, _COMMAND, timeout_s, patched=[CODE], programs=["unit"])
-        return msgspec.structs.replace(tested, output=tested.output.replace(f"{workspace.root}/repo/", ""))
+        return msgspec.structs.replace(tested, output=tested.output.replace(f"{workspace.repository}/", ""))
 
     def passes(tested: TestRun) -> bool:
         outcomes = dict(tested.report.tests)

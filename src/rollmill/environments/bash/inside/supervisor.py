@@ -18,11 +18,14 @@ import stat
 import struct
 import sys
 import time
+import warnings  # noqa: F401, as `execvpe` imports it, and an image hides the library
 
 REPLY = struct.Struct("!12sidQQ")  # ending, exit code, seconds, bytes written, bytes that follow
 POLL_S = 0.05
 MAX_WRITTEN_BYTES = 100_000_000
 PR_SET_DUMPABLE = 4
+CAPABILITY_VERSION = 0x20080522
+SHELLS = (b"bash", b"/bin/bash", b"sh", b"/bin/sh")
 
 
 class Output:
@@ -41,8 +44,8 @@ class Output:
 
 
 class Supervisor:
-    def __init__(self, root: str, memory: int, processes: int, file_size: int, keep: int) -> None:
-        self.root, self.memory, self.processes = root, memory, processes
+    def __init__(self, repository: str, memory: int, processes: int, file_size: int, keep: int) -> None:
+        self.repository, self.memory, self.processes = repository, memory, processes
         self.file_size, self.keep = file_size, keep
         self.isolated = os.getpid() == 1
         self.channel = socket.socket(fileno=0)
@@ -63,8 +66,17 @@ class Supervisor:
                 name, *arguments = marshal.load(sys.stdin.buffer)
                 getattr(self, name)(*arguments)
 
+    def enter(self, image: str) -> None:
+        """Python is loaded by now, so the image needs none. Without capabilities there is no way back."""
+        import ctypes
+
+        os.chroot(image)
+        os.chdir("/")
+        if ctypes.CDLL(None).capset(struct.pack("Ii", CAPABILITY_VERSION, 0), bytes(24)):
+            raise PermissionError("cannot drop the capabilities")
+
     def write(self, folder: str, name: bytes, mode: int, content: bytes) -> None:
-        path = os.path.join(os.fsencode(self.root), os.fsencode(folder), name)
+        path = os.path.join(os.fsencode(folder), name)
         os.makedirs(path if stat.S_ISDIR(mode) else os.path.dirname(path), exist_ok=True)
         if stat.S_ISLNK(mode):
             os.symlink(content, path)
@@ -72,9 +84,9 @@ class Supervisor:
             with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o777), "wb") as file:
                 file.write(content)
 
-    def lend(self) -> None:
-        """Sends a handle on the root, through which the host reads the files."""
-        handle = os.open(self.root, os.O_RDONLY)
+    def lend(self, folder: str) -> None:
+        """Sends a handle on it, through which the host reads the files."""
+        handle = os.open(folder, os.O_PATH)
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", handle))
         self.channel.sendmsg([b"\0"], [rights])
         os.close(handle)
@@ -105,14 +117,16 @@ class Supervisor:
             os.dup2(writer, 2)
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
             os.setsid()
-            repository = os.path.join(self.root, "repo")
-            os.makedirs(repository, exist_ok=True)
-            os.chmod(repository, 0o755)  # an earlier command may have locked it
-            os.chdir(repository)
+            os.makedirs(self.repository, exist_ok=True)
+            os.chmod(self.repository, 0o755)  # an earlier command may have locked it
+            os.chdir(self.repository)
             signal.signal(signal.SIGPIPE, signal.SIG_DFL)
             self._set_limits()
             environment = dict(pair.split(b"=", 1) for pair in variables.split(b"\0"))
-            os.execvpe(b"bash", [b"bash", b"-c", command], environment)
+            for shell in SHELLS:
+                with contextlib.suppress(FileNotFoundError):
+                    os.execvpe(shell, [shell.split(b"/")[-1], b"-c", command], environment)
+            raise FileNotFoundError("there is neither bash nor sh")
         except BaseException as error:
             os.write(2, f"bash could not start: {error}\n".encode())
         finally:

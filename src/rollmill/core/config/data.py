@@ -53,7 +53,8 @@ class DataSource(Section):
     """A SQLite or DuckDB file, a folder of them, or a PostgreSQL URL, as in `postgresql://reader@host:5432`.
     With `/name` after it, all tasks use that database. The password goes in `~/.pgpass` or `PGPASSWORD`."""
     repos: Place | None = None
-    """A folder of local clones. A task's `owner/name` is found as that, as `owner__name` or as `name`."""
+    """A folder of local clones. A task's `owner/name` is found as that, as `owner__name` or as `name`.
+    With it, SWE-bench and SWE-smith rows do not use their published images."""
     fields: dict[str, str] = Field(default_factory=dict)
     """The file's own name for any of our fields, with dots for nested ones, as in `{sql: label.text}`."""
     family: str | None = None

@@ -149,9 +149,9 @@ class Sandbox(Section):
     kind: Literal["bubblewrap", "host"] = "bubblewrap"
     """`host` runs model-written commands as you, with no isolation at all."""
     python: Path | None = None
-    """The interpreter behind `python` and `pytest`, with its packages. By default, rollmill's own."""
+    """The interpreter behind `python` and `pytest`, in tasks without an image. By default, rollmill's own."""
     read_only: tuple[Path, ...] = ()
-    """More folders to show, such as a toolchain. The agent can read everything in them."""
+    """More folders to show without an image, such as a toolchain. The agent can read everything in them."""
     env: dict[Variable, str] = Field(default_factory=dict)
     """Environment variables to set. None of yours is passed on. A `PATH` goes before the system's."""
     command_timeout_s: PositiveFloat = 60

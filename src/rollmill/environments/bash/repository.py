@@ -1,19 +1,24 @@
 """A task's repository as the agent first sees it, and the patch from there to what the agent left."""
 
 import hashlib
+import marshal
 import os
 import threading
 from contextlib import suppress
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+from rollmill.core.errors import InfrastructureError
+from rollmill.core.ids import digest
 from rollmill.environments.bash import git
-from rollmill.environments.bash.files import FOLDER, Entry, Files, overlay, walk
+from rollmill.environments.bash.files import FOLDER, Entry, File, Files, overlay, walk
 from rollmill.environments.bash.git import working_files
 from rollmill.environments.bash.image import Image, Unusable, stored_image
 from rollmill.environments.bash.task import BashTask
 from rollmill.environments.bash.test_ids import file_of, is_doctest
+from rollmill.store.atomic import replacing
 
 MAX_REPOSITORY_BYTES = 1_000_000_000
 MAX_PATCH_BYTES = 10_000_000
@@ -27,16 +32,37 @@ class Repository:
         self.folder, self.image, self._task = folder, image, task
         self._mounted = image.environments if image else []
         self._untracked: set[str] = set()  # what was built in an image
+        self.files: Files
+        self._history: Files
         self.removed_tests: Files = {}  # which come back for grading
         self.left_out: list[str] = []  # the ignored and secret files of a working folder
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def load(self) -> "Repository":
         """Reads the files once, however many episodes ask at the same moment."""
         with self._lock:
             if not hasattr(self, "files"):
-                self.files = self._read()
+                self._load()
         return self
+
+    def _load(self) -> None:
+        """An image never changes, so what it takes seconds to make of a large repository is kept with it."""
+        task, image = self._task, self.image
+        # A bug is one of thousands in its image, which would take as many copies.
+        if not image or self.folder != image.repository or task.bug_patch or task.is_on_branch:
+            self.files = self._read()
+            return
+        kept = Path(image.folder, "starts", digest(version("rollmill"), marshal.version, task.base_commit))
+        if kept.exists():
+            self.files, self._history = (
+                {name: File(*file) for name, file in each.items()}
+                for each in marshal.loads(kept.read_bytes())
+            )
+            return
+        self.files = self._read()
+        both = [{name: tuple(file) for name, file in each.items()} for each in (self.files, self.history())]
+        with suppress(InfrastructureError), replacing(kept) as scratch:  # the cache may be another user's
+            scratch.write_bytes(marshal.dumps(both))
 
     @cached_property
     def digest(self) -> str:

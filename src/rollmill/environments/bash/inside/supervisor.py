@@ -47,6 +47,7 @@ class Supervisor:
     def __init__(self, repository: str, memory: int, processes: int, file_size: int, keep: int) -> None:
         self.repository, self.memory, self.processes = repository, memory, processes
         self.file_size, self.keep = file_size, keep
+        self.folders: "set[bytes]" = set()  # noqa: UP037
         self.isolated = os.getpid() == 1
         self.channel = socket.socket(fileno=0)
         self.child_exits, wake = os.pipe()
@@ -77,7 +78,10 @@ class Supervisor:
 
     def write(self, folder: str, name: bytes, mode: int, content: bytes) -> None:
         path = os.path.join(os.fsencode(folder), name)
-        os.makedirs(path if stat.S_ISDIR(mode) else os.path.dirname(path), exist_ok=True)
+        parent = path if stat.S_ISDIR(mode) else os.path.dirname(path)
+        if parent not in self.folders:
+            os.makedirs(parent, exist_ok=True)
+            self.folders.add(parent)
         if stat.S_ISLNK(mode):
             os.symlink(content, path)
         elif stat.S_ISREG(mode):

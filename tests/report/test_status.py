@@ -58,3 +58,10 @@ def test_a_run_on_this_machine_lives_as_long_as_its_process_even_if_suspended():
     with subprocess.Popen(["true"]) as gone:
         pass
     assert not run_of(pid=gone.pid).is_alive
+
+
+def test_the_steps_before_a_resume_do_not_count_towards_the_pace(monkeypatch):
+    monkeypatch.setattr(time, "time", lambda: 1000.0)
+    states = {"train": JobState(900, position=Position("step", 110, 140, 900, resumed_at=100))}
+    (line,) = Status(Run({}, {"train": []}, []), states).other_jobs()
+    assert line.detail == "step 110/140, about 5m00s left"

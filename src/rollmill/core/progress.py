@@ -19,6 +19,7 @@ class Position:
     done: int
     total: int
     started: float
+    resumed_at: int = 0  # what an earlier attempt had done, which says nothing of the pace
 
 
 @dataclass

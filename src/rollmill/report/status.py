@@ -131,7 +131,8 @@ class Status:
         """A job that has not begun is taken to be as large as those that have."""
         open_ = [self._states.get(name) for name in jobs if not self._is_done(name)]
         places = [state.position for state in open_ if state and state.position]
-        if not (rate := sum(each.done / max(self._now - each.started, 1) for each in places)):
+        rate = sum((each.done - each.resumed_at) / max(self._now - each.started, 1) for each in places)
+        if not rate:
             return []
         work = sum(each.total for each in places) * len(open_) / len(places)
         left = work - sum(each.done for each in places)

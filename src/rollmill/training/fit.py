@@ -183,7 +183,10 @@ class _StepLines(TrainerCallback):  # type: ignore[misc]
     """Progress as plain lines. It also ends a run whose loss is no longer a number."""
 
     def __init__(self, key: str) -> None:
-        self._key, self._reported, self._started = key, -math.inf, time.time()
+        self._key, self._reported = key, -math.inf
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._begun = time.time(), state.global_step
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if "loss" not in logs:
@@ -191,7 +194,7 @@ class _StepLines(TrainerCallback):  # type: ignore[misc]
         step = f"step {state.global_step:,}/{state.max_steps:,}"
         if not math.isfinite(logs["loss"]):
             raise ConfigError(f"{self._key}: training diverged at {step}. Lower `learning_rate`.")
-        share_position(Position("step", state.global_step, state.max_steps, self._started))
+        share_position(Position("step", state.global_step, state.max_steps, *self._begun))
         if time.monotonic() - self._reported >= REPORT_EVERY_S or state.global_step == state.max_steps:
             self._reported = time.monotonic()
             figures = ", ".join(f"{name} {logs[name]:.4f}" for name in ("loss", "reward") if name in logs)

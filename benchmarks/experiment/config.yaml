@@ -5,15 +5,16 @@ data:
   - {split: train, path: warm_start.json, databases: databases, family: gold}  # which no stage samples
   - {split: train, path: fixed.json, databases: databases}
   - {split: train, path: adaptive.json, databases: databases, family: adaptive}  # the same questions
-  - {split: dev, path: held_out.json, databases: databases}
+  - {split: dev, path: held_out.json, databases: databases, sample: 600}
 schema_text: {style: compact, values: 0, descriptions: false}
 grading: {rule: spider, timeout_s: 30}
 
 models:
   # A base model has learnt no chat tokens, so the template ends a reply with the end of the text.
-  smol: {engine: transformers, model: HuggingFaceTB/SmolLM2-135M, chat_template: chat.jinja}
+  smol: {engine: transformers, model: HuggingFaceTB/SmolLM2-135M, chat_template: chat.jinja, batch_size: 256}
 stages:
-  - &planner {name: planner, families: [sql], k: 8, model: smol, prompt: planner.jinja, top_p: 0.9, max_tokens: 128}
+  - &planner
+    {name: planner, families: [sql], k: 8, model: smol, prompt: planner.jinja, top_p: 0.9, max_tokens: 112, stop: ["\n\n"]}
   - {<<: *planner, name: adaptive, families: [adaptive], k: 4, max_k: 16}
 # Twice the tokens that `planner` generates, so that `adaptive` may generate as many.
 budget: {tokens: 1}
@@ -33,7 +34,7 @@ train_seeds: [1, 2, 3]
 arms:
   sft:
     planner: &steps
-      {method: sft, learning_rate: 1.0e-4, batch_size: 1, accumulation: 4, trl: {max_steps: 40, warmup_steps: 3}}
+      {method: sft, learning_rate: 2.0e-4, batch_size: 1, accumulation: 4, trl: {max_steps: 25, warmup_steps: 2}}
   fixed:
     planner: {<<: *steps, method: orpo, beta: 0.5, data: fixed}
   adaptive:

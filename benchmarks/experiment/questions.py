@@ -10,7 +10,7 @@ from rollmill.core.ids import number
 # Short prompts keep the CPU time down. The held-out limit is the lowest that leaves 600 questions.
 MAX_TRAIN_COLUMNS = 18
 MAX_HELD_OUT_COLUMNS = 25
-WARM_START, ROLLOUTS = 800, 450
+WARM_START, ROLLOUTS = 800, 200
 
 
 def main() -> None:

@@ -1,9 +1,10 @@
 """Grading on PostgreSQL, against running each distinct query once through psycopg.
 
-    python benchmarks/postgres.py DATA [--times N ...] [--repeats N]
+    python benchmarks/postgres.py DATA [--times N] [--spellings N] [--probes N] [--repeats N]
 
 It starts a server of its own, and loads DATA/defog into it. Each task's answers are its own gold queries in
 brackets, and the golds of the three tasks after it. With `--times N`, every table holds its rows N times.
+With `--spellings N`, each answer comes N times, with another comment each time.
 """
 
 import argparse
@@ -80,28 +81,26 @@ def load(server, dump, times):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--times", type=int, nargs="+", default=[1, 10])
-    parser.add_argument("--repeats", type=int, default=3)
+    for name, default in {"times": 1, "spellings": 1, "probes": 0, "repeats": 3}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
-    for times in given.times:
-        with Postgres() as server:
-            os.environ["PGPASSWORD"] = server.password
-            for dump in (given.data / "defog/databases").glob("*.sql"):
-                load(server, dump, times)
-            source = DataSource(
-                split="train", path=given.data / "defog/questions.csv", databases=server.url()
-            )
-            attempts = attempts_of(map(SqlTask.of, read_questions([source])))
-            runs = [
-                (seconds(floor, attempts), seconds(grading, attempts, 0), seconds(grading, attempts, 3))
-                for _ in range(given.repeats)
-            ]
-        least, plain, probed = map(statistics.median, zip(*runs, strict=True))
-        count = sum(map(len, distinct_queries(attempts).values()))
-        print(
-            f"rows x{times}: {len(attempts):,} answers, {count:,} distinct queries. psycopg {least:.2f} s, "
-            f"rollmill {plain:.2f} s ({plain / least:.2f}), with probes {probed:.2f} s ({probed / least:.2f})"
-        )
+    with Postgres() as server:
+        os.environ["PGPASSWORD"] = server.password
+        for dump in (given.data / "defog/databases").glob("*.sql"):
+            load(server, dump, given.times)
+        source = DataSource(split="train", path=given.data / "defog/questions.csv", databases=server.url())
+        attempts = [
+            (task, f"-- {number}\n{sql}" if number else sql)
+            for task, sql in attempts_of(map(SqlTask.of, read_questions([source])))
+            for number in range(given.spellings)
+        ]
+        runs = [
+            (seconds(floor, attempts), seconds(grading, attempts, given.probes)) for _ in range(given.repeats)
+        ]
+    least, taken = map(statistics.median, zip(*runs, strict=True))
+    count = sum(map(len, distinct_queries(attempts).values()))
+    print(f"{len(attempts):,} answers, {count:,} distinct queries")
+    print(f"psycopg {least:.2f} s, rollmill {taken:.2f} s, ratio {taken / least:.2f}")
 
 
 if __name__ == "__main__":

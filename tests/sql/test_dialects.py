@@ -291,7 +291,8 @@ def test_time_rows_and_memory_are_bounded(engine, environment):
         sql: each.status for (_, sql), each in graded(opened, engine, [(COUNT, a) for a in answers]).items()
     } == answers
     wide = "SELECT repeat('x', 500000) || n FROM generate_series(1, 1000) AS s(n)"
-    large, small = graded(environment(memory_mb=32), engine, [(COUNT, wide), (COUNT, COUNT)]).values()
+    modest = "SELECT repeat('x', 500000) || n FROM generate_series(1, 4) AS s(n)"
+    large, small = graded(environment(memory_mb=32), engine, [(COUNT, wide), (COUNT, modest)]).values()
     assert (large.status, small.status) == ("too_large", "ok") and "32 MB" in large.error
 
 

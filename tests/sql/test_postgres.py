@@ -2,16 +2,19 @@
 
 import re
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from rollmill.core.config.data import DataSource
+from rollmill.core.config.environments import SchemaText
 from rollmill.core.errors import ConfigError, InfrastructureError, InputError
 from rollmill.environments.reading import read_questions
 from rollmill.environments.sql.dialects import POSTGRESQL
 from rollmill.environments.sql.dialects.postgres import MOST_CONNECTIONS
+from rollmill.environments.sql.schema.text import with_schema_text
 from support.project import SHOP, Project, served
 from support.scripted_server import ScriptedServer
 from support.shop import sql_task
@@ -99,6 +102,59 @@ def test_functions_and_views_reach_no_other_session(postgres, name, environment)
             outcomes[-1].reward == 1
         )  # no copy can hide the table from it, so it is not taken for a constant
         assert neighbour.execute("SELECT pg_try_advisory_lock(1)").fetchall() == [(True,)]
+
+
+def test_schemas_partitions_and_circular_keys(postgres, environment):
+    script = """
+    CREATE TABLE visit(year int, "Guest" text, token text, at timestamptz) PARTITION BY LIST (year);
+    CREATE TABLE visit_new PARTITION OF visit FOR VALUES IN (2025);
+    INSERT INTO visit SELECT 2025, 'guest ' || n, 'secret' || n, '2025-01-02 03:04Z'
+        FROM generate_series(1, 7) n;
+    CREATE SCHEMA "Old"; CREATE TABLE "Old".visit AS SELECT generate_series(1, 9) AS id;
+    CREATE TABLE part(id int PRIMARY KEY, whole int REFERENCES part, tags text[], spec json);
+    INSERT INTO part SELECT n, 1, '{a}', '{}' FROM generate_series(1, 8) n;
+    """
+    url, opened = postgres.url(postgres.create(script)), environment()
+    (task,) = with_schema_text([sql_task(url, "SELECT 1")], SchemaText())
+    assert re.findall("CREATE TABLE (.*) ", task.schema) == ["part", "visit", '"Old".visit']
+    assert "whole integer REFERENCES part(id)" in task.schema and "tags text[], -- e.g. '{a}'" in task.schema
+    pairs = {
+        ("SELECT count(*) FROM visit WHERE year = 2025", "SELECT count(*) FROM visit_new"): (1, None),
+        ('SELECT count(*) FROM "Old".visit', 'SELECT count(v.id) FROM "Old".visit v'): (1, False),
+        ('SELECT count(*) FROM "Old".visit', "SELECT 9"): (0, True),
+        ('SELECT count(*) FROM "Old".visit', "SELECT count(*) + 2 FROM visit"): (1, True),
+        ("SELECT count(*) FROM part", "SELECT count(*) FROM part a JOIN part b ON a.whole = b.id"): (
+            1,
+            False,
+        ),
+        ("SELECT count(*) FROM part", "SELECT 8"): (0, True),
+    }
+    outcomes = opened.grade([(sql_task(url, gold), answer) for gold, answer in pairs])
+    assert [(each.reward, each.fragile) for each in outcomes] == list(pairs.values())
+    (shown,) = opened.grade([(task, "SELECT * FROM visit_new")])
+    assert "2025 | guest 1 | <hidden> | 2025-01-02 03:04:00" in shown.preview
+
+
+def test_verdicts_hold_while_the_data_are_being_written(postgres, name, environment):
+    task, done = sql_task(postgres.url(name), "SELECT sum(price) FROM item"), threading.Event()
+
+    def write():
+        with postgres.connect(name) as writer:
+            while not done.wait(0.005):
+                writer.execute("UPDATE item SET price = price + 1")
+
+    opened = environment(jobs=2)
+    with ThreadPoolExecutor() as threads:
+        writing = threads.submit(write)
+        try:
+            answers = [
+                f"SELECT sum(price) + {number % 2} AS total_{number} FROM item" for number in range(20)
+            ]
+            rounds = [opened.grade([(task, each) for each in answers[at::2]]) for at in (0, 1, 0)]
+        finally:
+            done.set()
+        writing.result()
+    assert [{each.reward for each in outcomes} for outcomes in rounds] == [{1}, {0}, {1}]
 
 
 @pytest.mark.parametrize("power", ["SUPERUSER", "IN ROLE admin", "NOINHERIT IN ROLE pg_read_server_files"])

@@ -1,6 +1,7 @@
 """How a result is shown to a model, with credentials taken out."""
 
 import functools
+import re
 import sqlite3
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -85,6 +86,7 @@ def _pandas_frame(execution: Execution) -> str:
 # Takes credentials out of a result before it is shown. What is graded is the whole result.
 
 HIDDEN = "<hidden>"
+_MOMENT = re.compile(r"\d{4}-\d\d-\d\d( \d\d:\d\d:\d\d(\.\d{1,6})?)?")
 
 Columns = set[tuple[str, str]]  # each as its table's name and its own
 
@@ -108,6 +110,8 @@ def redacted(query: Query, result: Execution) -> Execution:
         hidden = set()
         for position, (name, *cells) in enumerate(zip(result.columns, *shown, strict=True)):
             likeliest_first = sorted(read & ordinary, key=lambda column: column[1] != name)
+            if named is not None:  # a moment is shown in another form than it is stored in
+                cells = [cell for cell in cells if not _MOMENT.fullmatch(str(cell))]
             numbers = {cell for cell in cells if isinstance(cell, int | float)}
             if any(_is_in(connection, read & credentials, cell) for cell in numbers) or not all(
                 _is_in(connection, likeliest_first, cell) for cell in set(cells) - numbers if cell
@@ -180,7 +184,7 @@ def _columns_named(query: Query, tables: Sequence[Table]) -> Columns:
             (table.name, column.name)
             for table in named
             for column in table.columns
-            if reads_all or {bare(table.name).lower(), bare(column.name).lower()} <= names
+            if reads_all or bare(column.name).lower() in names
         }
     return read
 

@@ -6,6 +6,7 @@ executor reads the cause from the signal. A server keeps the time itself.
 
 import gc
 import importlib
+import os
 import resource
 import signal
 import threading
@@ -56,6 +57,7 @@ class Runner:
         self._dialect, self._limits = dialect, limits
         self._connections: dict[str, Connection] = {}  # by path, the latest last
         self._gold_rows = lru_cache(3)(self._rows)  # a gold and its tie queries
+        self.is_spent = False  # a driver keeps memory that it once took, which the next query would lack
         self._closer: threading.Timer | None = None
 
     def answer(self, request: WorkerRequest) -> WorkerReply:
@@ -119,7 +121,7 @@ class Runner:
         except RollmillError as error:
             return Unreadable(str(error).rstrip("."), damaged=False), None
         except MemoryError:
-            pass  # the reply is built once the rows are released
+            self.is_spent = self._dialect != SQLITE  # the reply is built once the rows are released
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
         reason = f"the query needs more than {self._limits.memory_mb:,} MB of memory"
@@ -180,13 +182,14 @@ class Runner:
 
 
 def _limit_memory(dialect: Dialect, memory_mb: int) -> None:
-    """On top of what the driver takes by itself, which for DuckDB is hundreds of MB of addresses."""
+    """On top of what the driver takes by itself, and without the addresses that its threads only reserve."""
     import psutil
 
     importlib.import_module(f"rollmill.environments.sql.dialects.{dialect.key}")
-    limit = psutil.Process().memory_info().vms + ((memory_mb + 2 * INTERPRETER_MB) << 20)
+    taken = psutil.Process().memory_info()
+    limit = getattr(taken, "data", taken.vms) + ((memory_mb + 2 * INTERPRETER_MB) << 20)
     with suppress(ValueError, OSError):  # a lower limit is in force, or the system has none
-        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
 
 
 def work(channel: Channel, settings: bytes) -> None:
@@ -209,4 +212,7 @@ def work(channel: Channel, settings: bytes) -> None:
             reply = runner.answer(request)
             signal.setitimer(signal.ITIMER_REAL, 0)
             channel.reply(offset, reply)
+            if runner.is_spent:
+                channel.flush()
+                os._exit(0)
         runner.rest()

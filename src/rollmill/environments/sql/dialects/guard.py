@@ -40,13 +40,14 @@ class Named(NamedTuple):
     body: str | None = None  # None for one that is forbidden
     is_call: bool = False  # it can only be used with brackets after it
     is_routine: bool = False
+    is_partition: bool = False  # whose body is its table's name
     schema: str = ""  # where a query has to name that too
 
 
 class Reach(NamedTuple):
     forbidden: str | None
     unstable: bool
-    routines: tuple[str, ...] = ()  # the bodies of the user's functions
+    sealed: tuple[str, ...] = ()  # the bodies of functions and partitions, into which no overlay reaches
 
 
 class Guard:
@@ -75,7 +76,8 @@ class Guard:
                 if needed <= words and each not in reached
                 if word in calls or not (each.is_call and each.name.lower() == word)
             ]
-        return Reach(None, unstable, tuple(each.body or "" for each in reached if each.is_routine))
+        sealed = (each.body or "" for each in reached if each.is_routine or each.is_partition)
+        return Reach(None, unstable, tuple(sealed))
 
 
 def _is_unstable(text: str, words: set[str], calls: set[str]) -> bool:

@@ -86,6 +86,10 @@ WHERE relkind IN ('r', 'v', 'p', 'f') AND CASE
         'pg_attribute', 'pg_constraint', 'pg_type', 'pg_enum', 'pg_description') END
 ORDER BY 1, 3
 """
+_PARTITIONS = """
+SELECT relname, pg_partition_root(oid)::text FROM pg_class WHERE relispartition AND relkind IN ('r', 'p')
+ORDER BY 1, 2
+"""
 _TABLES = f"""
 SELECT c.oid, c.oid::regclass::text, nspname, obj_description(c.oid, 'pg_class'),
     CASE WHEN relkind IN ('v', 'm') THEN pg_get_viewdef(c.oid) END, relkind = 'v', relispartition
@@ -181,6 +185,8 @@ class PostgreSQLConnection(TypedConnection):
             yield Named(name, body, is_call=needs_brackets, is_routine=True)
         for name, body, schema in self.rows(_RELATIONS):
             yield Named(name, body, schema=schema)
+        for name, table in self.rows(_PARTITIONS):
+            yield Named(name, table, is_partition=True)
 
     def read_tables(self) -> list[Table]:
         listed = [row for row in self.rows(_TABLES) if not self.guard.reach(row[1]).forbidden]

@@ -9,7 +9,8 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from functools import cached_property
-from itertools import chain
+from operator import length_hint
+from types import NoneType
 from typing import Any
 
 from rollmill.environments.sql.connection import Cell, Execution, Limits, ResultRow
@@ -84,18 +85,23 @@ class TypedConnection(Connection):
             reason = f"a query may only read this database's own tables, so it cannot use {reach.forbidden}"
             raise FailedError(Execution("refused", reason))
         if copy is not None:
-            if any(map(self.overlay.is_needed_by, reach.routines)):
-                raise FailedError(Execution("error", "a function would read past the copy"))
             sql = self.overlay.applied(sql, copy)
+            if any(map(self.overlay.is_needed_by, reach.sealed)) or self.guard.reach(sql).forbidden:
+                raise FailedError(Execution("error", "the query would read past the copy"))
         return self._execute(sql, read, reach.unstable)
 
     def _cells(self, rows: Sequence[tuple[Any, ...]]) -> list[ResultRow]:
         assert self.limits
-        plain = [tuple(map(cell_of, row)) for row in rows]
-        most = self.limits.max_cell_bytes
-        if any(len(each) > most for each in chain.from_iterable(plain) if type(each) in (str, bytes)):  # type: ignore[arg-type]
-            raise FailedError(Execution("too_large", f"a value is longer than {most:,} bytes"))
-        return plain
+        columns, most = [], self.limits.max_cell_bytes
+        for values in zip(*rows, strict=True):
+            types = set(map(type, values)) - {NoneType}
+            is_plain = types == {str} or (
+                types == {int} and max(map(abs, filter(None, values)), default=0) < 2**63
+            )
+            columns.append(cells := values if is_plain else tuple(map(cell_of, values)))
+            if not types <= {int, float} and max(map(length_hint, cells)) > most:
+                raise FailedError(Execution("too_large", f"a value is longer than {most:,} bytes"))
+        return list(zip(*columns, strict=True))
 
     def first_values(self, table: Table, column: Column, rows: int, longest: int, count: int) -> list[str]:
         """The distinct values of its first rows as text, in storage order."""

@@ -29,8 +29,7 @@ from rollmill.environments.loader import Environments
 from rollmill.environments.reading import references
 from rollmill.prompts.templates import template_source
 from rollmill.store.atomic import write_text
-from rollmill.store.cache import IMAGE_RECORD
-from rollmill.store.layout import Layout
+from rollmill.store.layout import IMAGE_RECORD, Layout
 
 _SAMPLING = {"temperature", "top_p", "top_k", "max_tokens", "stop", "max_episode_tokens", "max_episode_s"}
 _TEMPLATE = {"chat_format", "chat_template", "chat_template_kwargs"}

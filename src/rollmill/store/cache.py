@@ -19,6 +19,7 @@ import msgspec
 from rollmill.core.errors import InfrastructureError, InputError
 from rollmill.store import segments
 from rollmill.store.atomic import PARTIAL_SUFFIX, write_text
+from rollmill.store.layout import IMAGE_RECORD
 from rollmill.store.locks import is_locked
 from rollmill.store.segments import index_of
 
@@ -27,7 +28,6 @@ Value = TypeVar("Value")
 FLUSH_EVERY_S, FLUSH_BYTES = 1.0, 8_000_000
 LABEL_FILE = "label.txt"
 IMAGES = "images"
-IMAGE_RECORD = "image.json"  # which only a whole image has
 SIZE_FILE = "size.txt"  # of an image, which has too many files to count again
 # Pruning deletes folders, so it goes by name and never touches what else shares the cache's folder.
 KINDS = (

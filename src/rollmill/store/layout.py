@@ -15,6 +15,7 @@ PairTable = Literal["pairs", "pair_yield"]
 
 SAMPLED_TABLES: tuple[StageTable, ...] = ("prompts", "nodes", "samples")
 FAULTS_SUFFIX = ".faults"
+IMAGE_RECORD = "image.json"  # in the cache, which only a whole image has
 
 
 def faults_beside(table: Path) -> Path:

@@ -15,7 +15,8 @@ import msgspec
 from rollmill.core.errors import InputError
 from rollmill.environments.bash import git
 from rollmill.environments.bash.files import walk
-from rollmill.store.cache import IMAGE_RECORD, remove_tree
+from rollmill.store.cache import remove_tree
+from rollmill.store.layout import IMAGE_RECORD
 
 ROOT = Path("/episode")
 SITE = "site-packages"  # of `<ROOT>/venv`, which every Python of an image reads as it starts

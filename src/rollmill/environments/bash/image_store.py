@@ -27,7 +27,8 @@ from rollmill.environments.base import ImageSizes
 from rollmill.environments.bash.image import Unusable, adapt, open_up
 from rollmill.environments.bash.image_names import REGISTRY, image_files
 from rollmill.store.atomic import write_json, write_text, writing_in
-from rollmill.store.cache import IMAGE_RECORD, IMAGES, LABEL_FILE, LOCK_SUFFIX, SIZE_FILE, remove_tree
+from rollmill.store.cache import IMAGES, LABEL_FILE, LOCK_SUFFIX, SIZE_FILE, remove_tree
+from rollmill.store.layout import IMAGE_RECORD
 from rollmill.store.locks import locked
 
 AT_ONCE = 4

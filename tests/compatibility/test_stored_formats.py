@@ -80,6 +80,7 @@ def test_an_old_catalog_has_the_newer_columns_and_views(stored):
     assert len(plain) == len(results.sql("FROM samples")) - len(results.sql("FROM samples WHERE extra")) > 0
     ran = results.sql("FROM scores WHERE is_final")
     assert len(results.sql("FROM cases WHERE kind = 'tasks'")) == len(ran)
+    assert results.sql("FROM changes").is_empty()
     assert "agreed_answer" in results.sql("FROM disputed").columns
 
 

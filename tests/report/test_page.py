@@ -1,6 +1,7 @@
 """The report's figures and tasks, for each kind of run."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from rollmill.report import Results
-from rollmill.report.page import TEXT_CHARACTERS
+from rollmill.report.page import TEXT_CHARACTERS, write_report
 from support.browsing import in_a_browser, open_all
 from support.project import CHECKOUT, Project, question, served
 from support.scripted_server import ScriptedServer
@@ -109,6 +110,9 @@ def test_the_charts_follow_the_chosen_rollouts(worked, visit):
         "By difficulty",
     ):
         expect(panel).to_contain_text(phrase)
+    why = "their share of right ones is not the funnel"
+    assert why not in panel.text_content()  # here they agree
+    assert why in page.locator('[data-tree="round0/train"]').text_content()
     for heading in ("Pair yield", "Length bias", "The audit", "Tokens spent"):
         expect(page.get_by_role("heading", name=heading)).to_be_visible()
 
@@ -140,7 +144,7 @@ def test_tasks_are_filtered_searched_and_opened(worked, visit):
     prompt = Results(worked.output).sql(
         "FROM prompt_texts WHERE stage = 'planner' AND text LIKE '%item 1 cost%'"
     )
-    assert rollout.locator(".prompt pre").text_content() == prompt["messages"][0][0]["content"]
+    assert rollout.locator(".prompt pre").text_content() == prompt["text"][0]
 
 
 def test_markup_stays_text_and_nothing_overflows_a_phone(worked, visit):
@@ -175,11 +179,26 @@ def test_a_users_environment_shows_its_target_its_marks_and_what_a_long_text_los
     )
     expect(wrong).to_contain_text("1,234 characters left out")
     expect(page.locator(".finding").first).to_contain_text("Flagged easy. Your own environment")
+    page.select_option("#filter-flag", "easy")
+    expect(page.locator(".question")).to_have_text(["2 + 2?"])
     page.get_by_role("link", name="excluded unfair 1").click()
     page.keyboard.press("Tab")
     expect(page.get_by_role("link", name="Show all tasks")).to_be_focused()
     open_all(page)
     expect(page.locator(".finding")).to_contain_text("<b>nobody</b> knows")
+
+
+def test_a_note_shows_code_as_code_and_markup_as_text(own, visit, tmp_path):
+    config = own.model_copy(update={"output": shutil.copytree(own.output, tmp_path / "results")})
+    summary = json.loads((path := config.output / "summary.json").read_text())
+    summary["notes"] = [f"Raise `{MARKUP}`, or <i>not</i> `this"]
+    summary["trees"][0]["disputed"] = 1
+    path.write_text(json.dumps(summary))
+    write_report(config)
+    page = visit(config)
+    assert page.locator("main > .note").text_content() == f"Raise {MARKUP}, or <i>not</i> `this"
+    assert page.locator("main > .note *").all_text_contents() == [MARKUP]
+    assert "BIRD" not in page.locator("#review").text_content()
 
 
 def test_a_selectors_counts_open_its_choices(selected, visit):

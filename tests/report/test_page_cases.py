@@ -80,6 +80,8 @@ def test_an_inverted_pair_shows_its_sides_together_with_the_differences(worked, 
     expect(chosen.locator("ins")).to_have_text(["cost", "cost"])  # in the reply and in its SQL
     expect(rejected.locator("del")).to_have_text(["price + 0", "price + 0"])
     expect(chosen).to_contain_text("no such column")
+    expect(page.locator(".scores")).to_have_text(["value 1.00 · reward 0.00", "value 0.00 · reward 1.00"])
+    expect(page.locator(".pair[open]")).to_contain_text("This set ranks by value.")
     assert chosen.bounding_box()["y"] == rejected.bounding_box()["y"]
 
 
@@ -93,7 +95,7 @@ def test_ties_count_as_half_in_the_length_bias_and_terms_are_explained(worked, v
 
 
 def test_a_wrong_result_stands_beside_the_golds_and_its_link_survives_reload_and_back(worked, visit):
-    page = visit(worked)
+    page = visit(worked, permissions=["clipboard-read", "clipboard-write"])
     page.select_option("#stages-tree", "round0/dev")
     page.locator('a[href$="round0/dev:fixer:broken"]').click()
     page.click(".task > summary")
@@ -101,7 +103,11 @@ def test_a_wrong_result_stands_beside_the_golds_and_its_link_survives_reload_and
     results = page.locator(".rollout[open] .beside .result")
     expected = ["name cog (1 row)", "golden 7.5 (1 row)"]
     expect(results).to_have_text(expected)
-    link = page.locator(".rollout[open]").get_by_role("link", name="Link").get_attribute("href")
+    page.locator(".rollout[open] .copy").click()
+    expect(page.locator(".rollout[open] .copy")).to_have_text("Copied")
+    expect(page.locator("#case")).to_contain_text("Broken by fixer")
+    link = "#" + page.evaluate("navigator.clipboard.readText()").partition("#")[2]
+    assert "case=round0/dev:fixer:broken" in link
 
     page.reload()
     expect(results).to_have_text(expected)

@@ -93,7 +93,7 @@ def test_turns_reach_every_export_unlearnt_and_are_read_back(tmp_path):
         findings = check_export(export / "rl/train.parquet", TRAINERS["verl"], renderer)
         assert findings.longest == len(renderer.encode(renderer.render(STOCK)))
         shown = CliRunner().invoke(app, ["show", groups[0]["sample_id"], "--results", str(project.results)])
-        assert 'count({"item": "bolt"})' in shown.output and "Prompt (tool)" in shown.output
+        assert '"arguments": {"item": "bolt"}' in shown.output and "<tool_response>" in shown.output
 
         pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "structs.parquet")
         with (tmp_path / "cells.csv").open("w") as file:

@@ -56,6 +56,10 @@ _SHARED = {
     "failed_request": "The file of replies holds only failed requests for it.",
     UNJUDGED: "The run has not asked the judge about it yet.",
     UNFINISHED_THOUGHT: "The reply ended inside its reasoning, and a thought is never read as an answer.",
+    "unknown_tool": "The model called a tool that does not exist.",
+    "bad_arguments": "The arguments of a call did not fit its tool.",
+    "broken_call": "The model began a call that could not be read, or was cut off in it.",
+    "too_many_calls": "One reply held more calls than are run.",
 }
 _UNKNOWN = "Your own environment gave it this mark."
 

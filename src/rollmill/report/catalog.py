@@ -65,7 +65,7 @@ _CONFIG_TABLES = {
 }
 _PARTS = ("inputs_json", "target_json", "metadata_json")
 _EMPTY: dict[object, object] = {list: [], dict: {}}  # by a field's default factory
-_VIEWS = ("disputed", "cases")
+_VIEWS = ("reward_scale", "changes", "disputed", "cases")
 _SCALARS = {"string": "VARCHAR", "int64": "BIGINT", "double": "DOUBLE", "bool": "BOOLEAN", "binary": "BLOB"}
 
 
@@ -243,7 +243,8 @@ def _bring_up_to_date(connection: Connection) -> None:
     for table in older:
         source = _task_rows(connection, "results.main.tasks") if table == "tasks" else f"results.main.{table}"
         connection.execute(f"CREATE TEMP VIEW {table} AS {_completed(connection, table, source)}")
-    for view in _VIEWS if older else ():
+    stored = connection.sql("SELECT view_name FROM duckdb_views WHERE database_name = 'results'").fetchall()
+    for view in _VIEWS if older or len(stored) < len(_VIEWS) else ():
         connection.execute(f"CREATE TEMP VIEW {view} AS {statement(view)}")
 
 

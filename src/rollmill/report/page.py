@@ -12,13 +12,14 @@ import msgspec
 
 from rollmill.core.config import Config
 from rollmill.core.generation import Message
+from rollmill.core.plan import Round
 from rollmill.environments.loader import explain
 from rollmill.report import wording
 from rollmill.report.catalog import Connection, literal, open_catalog, records
 from rollmill.report.figures import StageFigures, Summary, TreeFigures, read_summary
 from rollmill.report.findings import cache_in_words
-from rollmill.report.shown import ShownTask, among, read_prompts, read_rollouts, read_tasks
-from rollmill.report.wording import CASES, OUTCOMES, counted, spaced, tree_label
+from rollmill.report.shown import ShownTask, among, read_prompts, read_rollouts, read_standings, read_tasks
+from rollmill.report.wording import CASES, OUTCOMES, counted, round_label, spaced, tree_label
 from rollmill.store.atomic import write_text
 from rollmill.store.layout import Layout
 
@@ -35,7 +36,8 @@ TEXT_CHARACTERS = 20_000
 # Texts are read whole, and then clipped.
 FIRST_READ, READ_BYTES = 8, 40_000_000
 NO_TREE = ""  # stands for the tree of a task that never ran
-_EXPLAINED = ("excluded", "flagged", "doubted", "wrong_by", "probed")
+_EXPLAINED = ("excluded", "flagged", "doubted", "wrong_by", "probed", "mistake")
+_CHANGES = ("improved", "worsened")
 _SLICES = ("family", "difficulty", "database")
 
 
@@ -64,7 +66,7 @@ def _tokens(summary: Summary) -> dict[str, dict[str, Counter[str]]]:
     }
     for tree in summary.trees:
         for stage in tree.stages:
-            for total in (totals["stage"][stage.stage], totals["round"][wording.round_label(tree.round)]):
+            for total in (totals["stage"][stage.stage], totals["round"][round_label(tree.round)]):
                 total.update(
                     written=stage.completion_tokens, read=stage.prompt_tokens, uncounted=stage.uncounted
                 )
@@ -84,12 +86,20 @@ def _templates() -> jinja2.Environment:
     for name in ("percent", "share", "points", "counted", "round_label", "decoding", "tree_label", "compact"):
         templates.filters[name] = getattr(wording, name)
     templates.filters["split_part"] = lambda tree: tree.partition("/")[2]
+    templates.filters["pooled"] = lambda name: Round.named(name).pooled.name
     templates.filters["figure"] = wording.figure
     templates.filters["spaced"] = wording.spaced
+    templates.tests["reweighed"] = _is_reweighed
     templates.filters["number"] = "{:,}".format
     templates.globals |= {"axis_over": axis_over, "OUTCOMES": wording.OUTCOMES, "FINDINGS": wording.FINDINGS}
     templates.globals["explain"] = explain
     return templates
+
+
+def _is_reweighed(stage: StageFigures) -> bool:
+    """Whether its accuracy reads otherwise than the share of its samples that are right."""
+    of_samples = wording.share(stage.outcomes.get("correct", 0), stage.samples - stage.extra_samples)
+    return bool(stage.scores and stage.outcomes and wording.percent(stage.scores.accuracy) != of_samples)
 
 
 @dataclass(frozen=True)
@@ -161,11 +171,21 @@ class Embedded:
         self._tasks: list[dict[str, Any]] = []
         self._lines: dict[str, int] = {}  # prompts repeat their schema, so each is a list of places in this
         self._findings: set[str] = set()
+        self._standings: dict[str, list[tuple[object, ...]]] = {}  # by task, in every tree
+        self._is_scaled = bool(summary.scale)
         self._bytes = 0
         self.counts: Counter[str] = Counter()  # of tasks, by tree
         connection.execute(
             "CREATE TEMP TABLE case_tasks AS SELECT case_id, scope, subject, kind, name, "
             f"coalesce(tree, {literal(NO_TREE)}) AS tree, task_id, count(*) AS count FROM cases GROUP BY ALL"
+        )
+        # A task that changed is worth holding on both sides.
+        connection.execute(
+            "CREATE TEMP TABLE turns AS SELECT tree, against_tree, task_id, turn, size FROM (SELECT *, "
+            "row_number() OVER (own ORDER BY md5(task_id)) AS turn, count(*) OVER own AS size "
+            f"FROM case_tasks WHERE kind NOT IN {_SLICES} WINDOW own AS (PARTITION BY case_id)) "
+            "LEFT JOIN (SELECT tree, task_id, against AS subject, against_tree FROM changes) "
+            "USING (tree, task_id, subject)"
         )
         cases = records(
             connection,
@@ -191,6 +211,8 @@ class Embedded:
             "tasks": self._tasks,
             "lines": list(self._lines),
             "cases": self.cases,
+            "standings": self._standings,
+            "by_reward": self._is_scaled,
             "outcomes": OUTCOMES,
             "explanations": [(kind, explain(kind)) for kind in sorted(self._findings)],
         }
@@ -199,11 +221,8 @@ class Embedded:
     def _telling(self, tree: str, most: int) -> list[str]:
         """Each count takes a task in turn, the rarest first, so that a common one crowds out no other."""
         rows = self._connection.execute(
-            "SELECT task_id FROM (SELECT task_id, "
-            "row_number() OVER (own ORDER BY md5(task_id)) AS turn, count(*) OVER own AS size "
-            f"FROM case_tasks WHERE tree = {literal(tree)} AND kind NOT IN {_SLICES} "
-            "WINDOW own AS (PARTITION BY case_id)"
-            f") GROUP BY task_id ORDER BY min((turn, size)), md5(task_id) LIMIT {most}"
+            f"SELECT task_id FROM turns WHERE {literal(tree)} IN (tree, against_tree) "
+            f"GROUP BY task_id ORDER BY min((turn, size)), md5(task_id) LIMIT {most}"
         ).fetchall()
         return [task_id for (task_id,) in rows]
 
@@ -220,7 +239,11 @@ class Embedded:
             marks[task_id].setdefault(case_id, []).extend([mark] if mark else [])
         disputed = records(self._connection, f"SELECT task_id, share, sample_id FROM disputed WHERE {wanted}")
         disputes, end = {row.pop("task_id"): row for row in disputed}, self._bytes + room
+        standings = read_standings(self._connection, task_ids)
         for task, prompts in self._read(tree, task_ids):
+            if task.task_id not in self._standings and len(own := standings.get(task.task_id, [])) > 1:
+                self._standings[task.task_id] = [(*each[:-1], *self._places(each.excerpt)) for each in own]
+                self._bytes += len(msgspec.json.encode(self._standings[task.task_id]))
             entry = _clipped(msgspec.to_builtins(task))
             entry["prompts"] = {
                 group_id: [{"role": each["role"], "lines": self._places(each["content"])} for each in prompt]
@@ -276,15 +299,22 @@ class Case:
     explanation: str | None
     count: str  # with its unit
     tasks: int
+    between: tuple[str, str] | None  # the trees, less their seeds, between which its tasks changed
 
 
 def _case(scope: str, subject: str | None, kind: str, name: str | None, count: int, tasks: int) -> Case:
     phrase, unit = CASES[kind]
     if name and kind in ("outcome", "cut_off", "mistake", "wrong_by"):
         name = OUTCOMES.get(name, spaced(name))
+    round_, _, split = scope.partition("/")
+    where, between = tree_label(scope) if split else scope, None
+    if subject and kind in _CHANGES:
+        where, between = split.replace(".", ", "), (f"{subject}/{split}", scope)
+        subject, name = round_label(subject), round_label(round_)
     return Case(
-        title=f"{phrase.format(subject=subject, name=name)} ({tree_label(scope) if '/' in scope else scope})",
+        title=f"{phrase.format(subject=subject, name=name)} ({where})",
         explanation=explain(name or "") if kind in _EXPLAINED else None,
         count=counted(count, unit),
         tasks=tasks,
+        between=between,
     )

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -21,6 +21,7 @@ from rollmill.report.catalog import Connection, literal, records, scan, stored_f
 from rollmill.report.wording import OUTCOMES, excerpt, spaced
 
 _DIFF = re.compile(r"^(diff --git |@@ -\d)", re.MULTILINE)
+_BARE_MESSAGE = re.compile(r'\{.*"role": .*\}')  # a line of the renderer's MESSAGES_AS_LINES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +46,7 @@ class ShownSample:
     reward: float | None
     value: float | None  # None until the tree is whole
     figures: list[str]  # these two, and the reward's parts, in words
-    findings: list[str]  # its flags, its kinds of mistake, and whether it is fragile
+    findings: list[str]  # its flags, its kinds of mistake, also in calling tools, and whether it is fragile
     flags: list[str]
     mistakes: list[str]
     judge_replies: list[str]
@@ -69,6 +70,19 @@ class ShownPair:
     chosen_id: str
     rejected_id: str
     margin: float
+    signal: str  # what ranks the set, and so what these two are
+    chosen_score: float
+    rejected_score: float
+
+
+class Standing(NamedTuple):
+    """A task's final score in one tree."""
+
+    tree: str
+    accuracy: float
+    reward: float
+    outcome: str | None  # of the answer that was chosen, won the vote or weighs most
+    excerpt: str  # of that answer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,13 +130,13 @@ def shown_sample(
     """`draft` is the grade of the latest answer above it."""
     outcome = "correct" if grade.correct else "wrong" if grade.status == "ok" else grade.status
     verdict = f"says {grade.verdict}" if grade.verdict else "no verdict"
-    is_diff = bool(_DIFF.search(grade.answer or ""))
     tokens = "" if sample.completion_tokens is None else f"{sample.completion_tokens:,} tokens, "
     figures = [] if grade.reward is None else [f"reward {grade.reward:.2f}"]
     figures += [f"{name} {part:.2f}" for name, part in grade.parts.items()]
     figures += ["extra"] if sample.extra else [] if value is None else [f"value {value:.2f}"]
     if sample.finish_reason not in ("stop", "submitted", "content_filter"):
         figures.append(f"cut off by {spaced(sample.finish_reason)}")
+    miscalls = dict.fromkeys(turn.mistake for turn in sample.turns or () if turn.mistake)
     return ShownSample(
         sample_id=sample.sample_id,
         group_id=sample.group_id,
@@ -133,15 +147,15 @@ def shown_sample(
         finish_reason=sample.finish_reason,
         sampling=f"{tokens}temperature {sample.temperature:g}, finish reason: {sample.finish_reason}",
         answer=grade.answer,
-        is_diff=is_diff,
-        excerpt=_diff_size(grade.answer or "") if is_diff else excerpt(grade.answer or sample.text),
+        is_diff=bool(_DIFF.search(grade.answer or "")),
+        excerpt=_in_brief(grade.answer) if grade.answer else excerpt(sample.text),
         result=grade.preview or grade.feedback or grade.error,
         outcome=outcome,
         label=OUTCOMES[outcome] if outcome else verdict,
         reward=grade.reward,
         value=value,
         figures=figures,
-        findings=[*grade.mistakes, *[FRAGILE] * bool(grade.fragile), *grade.flags],
+        findings=[*grade.mistakes, *[FRAGILE] * bool(grade.fragile), *grade.flags, *miscalls],
         flags=grade.flags,
         mistakes=grade.mistakes,
         judge_replies=grade.judge_replies,
@@ -151,10 +165,13 @@ def shown_sample(
     )
 
 
-def _diff_size(diff: str) -> str:
+def _in_brief(answer: str) -> str:
+    """Its start, or the size of a patch."""
+    if not _DIFF.search(answer):
+        return excerpt(answer)
     added = removed = 0
     in_hunk = False
-    for line in diff.split("\n"):
+    for line in answer.split("\n"):
         in_hunk = line.startswith("@@") or (in_hunk and not line.startswith("diff "))
         added += in_hunk and line.startswith("+")
         removed += in_hunk and line.startswith("-")
@@ -180,7 +197,8 @@ def read_rollouts(connection: Connection, tree: str, task_ids: Sequence[str]) ->
             by_task[row["task_id"]].append(row)
         return by_task
 
-    samples, grades, pairs, scores = map(read, ("samples", "grades", "pairs", "scores"))
+    samples, grades, scores = map(read, ("samples", "grades", "scores"))
+    pairs = read("pairs JOIN pair_sets USING (pair_set, stage)")
     nodes = read("nodes", "task_id, path, parent, stage, sample_id, candidates")
     credit = read("credit", "task_id, sample_id, value, draft_id")
     for task in read_tasks(connection, task_ids):
@@ -212,12 +230,38 @@ def _steps(node: ShownNode) -> list[int]:
 def read_prompts(
     connection: Connection, output: Path, tree: str, task_ids: Sequence[str]
 ) -> dict[str, list[Message]]:
-    """The messages of each group. There are none if the catalog was copied without its folder."""
+    """What the model got, by group. There are none if the catalog was copied without its folder."""
     paths = stored_files(connection, output, "prompts")[tree]
     if not all(path.is_file() for path in paths):
         return {}
-    query = f"SELECT group_id, messages FROM {scan(paths)} WHERE {among(task_ids)}"
-    return dict(connection.execute(query).fetchall())
+    query = f"SELECT group_id, text, messages FROM {scan(paths)} WHERE {among(task_ids)}"
+    return {group_id: _as_sent(*prompt) for group_id, *prompt in connection.execute(query).fetchall()}
+
+
+def _as_sent(text: str, messages: list[Message]) -> list[Message]:
+    """A template adds tools and often a system message. Where there is none, the text is a line for each."""
+    *lines, end = text.split("\n")
+    if end or not (lines and _BARE_MESSAGE.fullmatch(lines[-1])):
+        return [Message(role="through the chat template", content=text)]
+    tools = "\n".join(lines[: -len(messages)])
+    return [Message(role="tools", content=tools), *messages] if tools else messages
+
+
+def read_standings(connection: Connection, task_ids: Sequence[str]) -> dict[str, list[Standing]]:
+    """How each task fared in every tree that it ran in, in the order of the rounds."""
+    rows = connection.execute(
+        "SELECT task_id, tree, accuracy, score.reward, outcome, answer "
+        f"FROM (FROM scores WHERE is_final AND {among(task_ids)}) AS score JOIN trees USING (tree) "
+        "LEFT JOIN (SELECT tree, task_id, arg_min(final_id, (-weight, path)) AS final_id FROM leaves "
+        f"WHERE {among(task_ids)} GROUP BY ALL) USING (tree, task_id) "
+        "LEFT JOIN (SELECT tree AS own, sample_id, outcome, answer FROM grades "
+        f"WHERE {among(task_ids)}) ON own = tree AND sample_id = coalesce(chosen_id, voted_id, final_id) "
+        "ORDER BY NOT trees.greedy, position"
+    )
+    found = defaultdict(list)
+    for task_id, tree, accuracy, reward, outcome, answer in iter(rows.fetchone, None):
+        found[task_id].append(Standing(tree, accuracy, reward, outcome, _in_brief(answer or "")))
+    return found
 
 
 def among(task_ids: Sequence[str]) -> str:

@@ -79,12 +79,8 @@ def write_summary(config: Config) -> None:
 
 
 def _scale(connection: Connection) -> RewardScale | None:
-    """Of an environment whose plain rewards pass 1, or vary without ever reaching it."""
-    found = connection.execute(
-        "SELECT min(reward), max(reward) AS top FROM grades WHERE correct_assumed GROUP BY rule "
-        "HAVING top > 1 OR (top < 1 AND bool_or(reward NOT IN (0, -1))) ORDER BY top DESC"
-    ).fetchone()
-    return RewardScale(lowest=found[0], highest=found[1]) if found else None
+    found = records(connection, "FROM reward_scale")
+    return RewardScale(**found[0]) if found else None
 
 
 def _partial_credit(connection: Connection) -> Iterator[str]:

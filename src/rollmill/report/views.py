@@ -176,7 +176,8 @@ def _body(task: ShownTask, sample: ShownSample) -> Iterator[RenderableType]:
     for turn in sample.turns or ():
         ran = Text.assemble("\nran: ", _text(turn.action, "bold cyan")) if turn.action else Text()
         author = f"Model, turn {next(replies)}" if turn.role == "assistant" else "Environment"
-        yield _block(author, _text(turn.content) + ran)
+        marked = f"{author}: {spaced(turn.mistake)}" if turn.mistake else author
+        yield _block(marked, _text(turn.content) + ran)
     if sample.answer and sample.is_diff:
         lines = (_text(line, _DIFF_COLOURS.get(line[:1], "")) for line in sample.answer.splitlines())
         yield _block(f"{capital(task.shown.answer_name)}: {sample.excerpt}", Text("\n").join(lines))

@@ -16,6 +16,8 @@ OUTCOMES = {
 # For each `kind` of cases.sql, its title and what it counts.
 CASES = {
     "tasks": ("All that ran", "task"),
+    "improved": ("Improved from {subject} to {name}", "task"),
+    "worsened": ("Worsened from {subject} to {name}", "task"),
     "family": ("Family {name}", "task"),
     "difficulty": ("Difficulty {name}", "task"),
     "database": ("Database {name}", "task"),

@@ -11,6 +11,11 @@ function element(tag, className, ...children) {
   return made;
 }
 
+// What stands between backticks is code.
+function coded(text = "") {
+  return text.split(/`([^`]+)`/).map((part, at) => (at % 2 ? element("code", "", part) : part));
+}
+
 // Its body is built when first opened, so long lists and wide trees stay quick.
 function fold(className, heading, body) {
   const details = element("details", className, element("summary", "", ...heading));
@@ -22,6 +27,21 @@ function fold(className, heading, body) {
 function unfold(details) {
   details.open = true;
   details.dispatchEvent(new Event("toggle"));
+}
+
+// Which folds are open in and below this one, as nested lists.
+function openFolds(details) {
+  return details.open && foldsIn(details).map(openFolds);
+}
+
+function reopen(details, open) {
+  if (!open) return;
+  unfold(details);
+  foldsIn(details).forEach((each, at) => reopen(each, open[at]));
+}
+
+function foldsIn(details) {
+  return [...details.querySelectorAll("details")].filter((each) => each.parentNode.closest("details") === details);
 }
 
 // The content is a text, or a list of texts and elements.

@@ -17,30 +17,45 @@ function goTo(target) {
   target.scrollIntoView();
 }
 
-function showAddress(moves) {
-  const view = readAddress();
-  showStages(view.stages);
-  const opened = showTasks(view);
-  if (moves) goTo((view.section === "tasks" && opened) || byId(view.section));
-  history.replaceState("seen", "");
+// The browser restores the scroll of a step that was seen before, so the page must be just as it was left.
+function remember() {
+  history.replaceState(listState(), "");
 }
 
+function showAddress(state, moves = !state) {
+  const view = readAddress();
+  showStages(view.stages);
+  const opened = showTasks(view, state);
+  if (moves) goTo((view.section === "tasks" && opened) || byId(view.section));
+  remember();
+}
+
+// A link to a section or a task keeps the list, and one to a count replaces it.
 function follow(event) {
   const link = event.target.closest('a[href^="#"]');
   if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
   event.preventDefault();
-  const [shown, wanted] = [readAddress(), readAddress(link.hash)];
-  const changesList = link.hash.includes("?");
-  history.pushState("seen", "", addressOf({ ...(changesList ? { stages: shown.stages } : shown), ...wanted }));
-  if (changesList) showAddress(true);
-  else goTo(byId(wanted.section));
+  const [shown, wanted, state] = [readAddress(), readAddress(link.hash), listState()];
+  const go = (view) => history.pushState(state, "", addressOf({ ...view, ...wanted }));
+  if (wanted.task) {
+    go({ ...shown, of: "", node: "" });
+    showAddress(state, true);
+  } else if (link.hash.includes("?")) {
+    go({ stages: shown.stages });
+    showAddress(null);
+  } else {
+    go(shown);
+    goTo(byId(wanted.section));
+  }
 }
 
 document.addEventListener("click", follow);
-// The browser itself restores the scroll of a step that was seen before.
-addEventListener("popstate", (event) => showAddress(!event.state));
+// A fold opens only after its click.
+byId("tasks").addEventListener("click", () => setTimeout(remember));
+byId("tasks").addEventListener("input", remember);
+addEventListener("popstate", (event) => showAddress(event.state));
 stagesTree?.addEventListener("input", () => {
   amendAddress({ section: "stages", stages: stagesTree.value });
   showStages(stagesTree.value);
 });
-showAddress(true);
+showAddress(history.state);

@@ -7,32 +7,43 @@ function pairName(task, pair) {
   return `${pair.pair_set}:${pathOf(task, pair.chosen_id)}:${pathOf(task, pair.rejected_id)}`;
 }
 
-function written(sample) {
-  const replies = sample.turns?.filter((turn) => turn.role === "assistant").map((turn) => turn.content);
-  return replies?.join("\n\n") ?? sample.text;
+function repliesOf(sample) {
+  return sample.turns?.filter((turn) => turn.role === "assistant").map((turn) => turn.content) ?? [sample.text];
+}
+
+// The score that ranks the set comes first.
+function scoresOf(sample, signal, score) {
+  const others = sample.figures.filter((figure) => !figure.startsWith(`${signal} `));
+  return [element("b", "", `${signal} ${score.toFixed(2)}`), ...others.map((figure) => ` · ${figure}`)];
 }
 
 function pairBody(task, pair) {
   const sides = [pair.chosen_id, pair.rejected_id].map((sampleId) => task.samples[sampleId]);
-  const [replies, answers] = [written, (sample) => sample.answer ?? ""].map((text) => differences(...sides.map(text)));
+  const [chosen, rejected] = sides.map(repliesOf);
+  const longer = chosen.length > rejected.length ? chosen : rejected;
+  const replies = longer.map((_, nth) => differences(chosen[nth] ?? "", rejected[nth] ?? ""));
+  const answers = differences(...sides.map((sample) => sample.answer ?? ""));
   const drawn = sides.map((sample, at) => {
     const path = pathOf(task, sample.sample_id);
+    const reply = (nth) => (replies[nth][at].length ? replies[nth][at] : "(empty)");
     return element(
       "div",
       "side",
       element("p", "", element("b", "", at ? "Rejected " : "Chosen "), linkTo(viewOf(task, path), path), " ", badge(sample)),
-      block("Reply", replies[at].length ? replies[at] : "(empty)"),
+      element("p", "scores", ...scoresOf(sample, pair.signal, at ? pair.rejected_score : pair.chosen_score)),
+      ...(turnBlocks(sample, (_, nth) => reply(nth)) ?? [block("Reply", reply(0))]),
       sample.answer && block(answerTitle(task), answers[at]),
       resultBlock("Result", sample.result),
     );
   });
-  return [element("p", "quiet", "What only one side says is highlighted."), beside(...drawn)];
+  const caption = `This set ranks by ${pair.signal}. What only one side says is highlighted.`;
+  return [element("p", "quiet", caption), beside(...drawn)];
 }
 
 function pairRow(task, pair, more = () => []) {
   const heading =
     `${pair.pair_set}: ${pathOf(task, pair.chosen_id)} chosen over ${pathOf(task, pair.rejected_id)}, ` +
-    `margin ${pair.margin.toFixed(2)}`;
+    `${pair.signal} ${pair.chosen_score.toFixed(2)} against ${pair.rejected_score.toFixed(2)}`;
   return fold("pair", [heading], () => [...pairBody(task, pair), ...more()]);
 }
 

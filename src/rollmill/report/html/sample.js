@@ -7,7 +7,7 @@ function badge(sample) {
 
 function finding(verb, kind, detail) {
   const name = element("b", "", `${verb} `, element("code", "", kind), ". ");
-  return element("p", "finding", name, explanations.get(kind), detail && element("code", "detail", detail));
+  return element("p", "finding", name, ...coded(explanations.get(kind)), detail && element("code", "detail", detail));
 }
 
 function answerTitle(task) {
@@ -47,17 +47,24 @@ function gradedBlocks(task, sample) {
   ];
 }
 
+// `said` gives what to draw for the model's nth reply.
+function turnBlocks(sample, said = (turn) => turn.content || "(empty)") {
+  let replies = 0;
+  return sample.turns?.flatMap((turn) => {
+    if (turn.role === "assistant") return block("Model", said(turn, replies++));
+    const observed = block(turn.name ? `Tool ${turn.name}` : "Environment", turn.content || "(empty)", "observed");
+    return [observed, turn.mistake && finding("Mistake", turn.mistake)];
+  });
+}
+
 function sampleBody(task, sample) {
   const messages = task.prompts[sample.group_id];
   const prompt = () => messages.map((each) => block(each.role, each.lines.map((at) => data.lines[at]).join("\n")));
-  const turns = sample.turns?.map((turn) =>
-    turn.role === "assistant" ? block("Model", turn.content) : block("Environment", turn.content, "observed"),
-  );
   return [
     ...sample.flags.map((flag) => finding("Flagged", flag)),
     sample.fragile && finding("Right, but", "fragile"),
     messages.length && fold("prompt", ["Prompt"], prompt),
-    ...(turns ?? [block("Reply", sample.text || "(empty)")]),
+    ...(turnBlocks(sample) ?? [block("Reply", sample.text || "(empty)")]),
     ...gradedBlocks(task, sample),
     ...sample.judge_replies.map((reply) => block("Judge", reply, "observed")),
     ...sample.mistakes.map((kind) => finding("Mistake", kind)),

@@ -4,11 +4,17 @@ function plain(text) {
   return unaccented.toLowerCase().replace(/[“”„]/g, '"').replace(/\s+/g, " ");
 }
 
+// Its own flags, and the flags and mistakes of its samples.
+function findingsOf(task) {
+  return [...task.flags, ...Object.values(task.samples).flatMap((sample) => sample.findings)];
+}
+
 function searchable(task) {
   if (task.haystack) return task.haystack;
-  const said = (each) => [each.text, each.answer, each.result, ...each.flags, ...(each.turns ?? []).map((turn) => turn.content)];
+  const said = (each) => [each.text, each.answer, each.result, ...(each.turns ?? []).map((turn) => turn.content)];
+  const findings = findingsOf(task).flatMap((kind) => [kind, spaced(kind)]);
   const own = [task.task_id, task.question, task.shown.hint, ...task.shown.golds, task.target, task.shown.subject, task.excluded];
-  return (task.haystack = plain([...own, ...task.flags, ...Object.values(task.samples).flatMap(said)].join("\n")));
+  return (task.haystack = plain([...own, ...findings, ...Object.values(task.samples).flatMap(said)].join("\n")));
 }
 
 // Those whose question holds every word come first.

@@ -1,6 +1,6 @@
 // Draws one task and its tree. `marks` holds what the chosen count counted in it.
 function shareLine(task, node, ...before) {
-  return element("p", "quiet", ...before, linkTo(viewOf(task, node), "Link"));
+  return element("p", "quiet", ...before, copyButton(viewOf(task, node)));
 }
 
 function highlighted(row, isCounted) {
@@ -56,7 +56,9 @@ function goldBlocks(task) {
   ];
 }
 
-function taskBody(task, marks) {
+function taskBody(task, marks, isChange) {
+  const across = acrossRounds(task);
+  if (across && isChange) unfold(across);
   const [kind, detail] = task.excluded?.split(/:(.*)/s) ?? [];
   const pairs = task.pairs.map((pair) => {
     const name = pairName(task, pair);
@@ -71,19 +73,22 @@ function taskBody(task, marks) {
     task.question.length > 160 && block("Question", task.question),
     block("Evidence", task.shown.hint),
     ...goldBlocks(task),
+    across,
     treeOf(task, marks),
     pairList(pairs),
   ];
 }
 
-function taskRow(task, treeLabel, marks) {
-  const traits = [treeLabel ?? task.split, task.shown.subject ?? task.family, task.difficulty, ...task.flags];
+function taskRow(task, caseId) {
+  const marks = Object.hasOwn(task.cases, caseId) ? task.cases[caseId] : null;
+  const between = marks && data.cases[caseId].between;
+  const traits = [treeLabels.get(task.tree) ?? task.split, task.shown.subject ?? task.family, task.difficulty, ...task.flags];
   const tone = task.accuracy === 1 ? "correct" : task.accuracy > 0 ? "wrong" : task.tree ? "error" : "neutral";
   const result = task.tree ? `${Math.round(100 * task.accuracy)}%` : task.excluded ? "excluded" : "not run";
   const heading = [
     element("span", "question", task.question.slice(0, 400) || task.task_id),
-    element("span", "key", element("i", tone), result),
+    element("span", "key", element("i", tone), between ? meansOf(task, between).map(scoreText).join(" → ") : result),
     element("span", "quiet", traits.filter(Boolean).join(" · ")),
   ];
-  return addressed(fold("task", heading, () => taskBody(task, marks)), task);
+  return addressed(fold("task", heading, () => taskBody(task, marks ?? [], between)), task);
 }

@@ -63,6 +63,10 @@ of_slices AS (
     ], recursive := true)
     FROM scores JOIN tasks USING (task_id) WHERE is_final
 ),
+of_changes AS (
+    SELECT round || '/' || split || if(greedy, '.greedy', '') AS scope, against AS subject, change AS kind, tree, task_id
+    FROM changes
+),
 findings AS (
     SELECT task_id, split, 'excluded' AS kind, split_part(excluded, ':', 1) AS name FROM tasks WHERE excluded IS NOT NULL
     UNION ALL
@@ -81,11 +85,12 @@ every AS (
     UNION ALL BY NAME FROM of_pairs
     UNION ALL BY NAME FROM of_choices
     UNION ALL BY NAME FROM of_slices
+    UNION ALL BY NAME FROM of_changes
     UNION ALL BY NAME SELECT tree, task_id, sample_id, 'disputed' AS kind FROM disputed
     UNION ALL BY NAME FROM findings LEFT JOIN latest USING (task_id)
 )
 SELECT
-    concat_ws(':', coalesce(split, tree), subject, kind, name) AS case_id,
-    coalesce(split, tree) AS scope, subject, kind, name,
+    concat_ws(':', coalesce(every.scope, split, tree), subject, kind, name) AS case_id,
+    coalesce(every.scope, split, tree) AS scope, subject, kind, name,
     tree, task_id, path, sample_id, chosen_id, rejected_id
 FROM every WHERE kind IS NOT NULL

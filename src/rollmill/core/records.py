@@ -1,4 +1,4 @@
-"""The rows of the stored tree. Ids are unique within one round and split."""
+"""The rows of the stored tree. In any run, a group's id means one prompt and a sample's one reply."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -46,7 +46,7 @@ class Node:
     path: str  # sample indices from the root, such as "2.0.1"; "-" stands for a skipped stage
     parent: str | None  # the parent's path
     group_id: str | None  # None where `when` skipped the stage
-    sample_id: str | None
+    sample_id: str | None  # its slot, until the sample is drawn
     extra: bool = False  # it lies beyond the first `k` of its group, or below such a node
     # Of a selector's node, the answers that it shows, in order. It has no parent, and a path such as "s1".
     candidates: list[str] = field(default_factory=list, hash=False)
@@ -83,6 +83,10 @@ class Sample:
     turns: list[Turn] | None = None
     segments: list[Segment] | None = None
     answer: str | None = None
+
+    @property
+    def slot(self) -> str:
+        return slot(self.group_id, self.index)
 
 
 @dataclass(frozen=True, slots=True)
@@ -241,5 +245,6 @@ def is_repeated(group_id: str) -> bool:
     return "@" in group_id
 
 
-def sample_id(group_id: str, index: int) -> str:
+def slot(group_id: str, index: int) -> str:
+    """A sample's place in its group, known before it is drawn. Up to 0.4, this was also its id."""
     return f"{group_id}-{index}"

@@ -11,7 +11,7 @@ from functools import cached_property
 from statistics import fmean
 
 from rollmill.core.config.stages import Stage
-from rollmill.core.records import Credit, Leaf, Node, NodeResult, TaskScore, sample_id
+from rollmill.core.records import Credit, Leaf, Node, NodeResult, TaskScore, slot
 from rollmill.rollout.tournament import Candidate, candidates_of, survivors
 from rollmill.rollout.tree import TaskTree, extra_node
 
@@ -184,7 +184,7 @@ class CreditAssignment:
         unplaced = [
             s for s in self.tree.samples.values() if s.stage == stage.name and s.sample_id not in placed
         ]
-        nodes += [extra_node(eldest[sample.group_id], sample.index) for sample in unplaced]
+        nodes += self.tree.filled(extra_node(eldest[sample.group_id], sample.index) for sample in unplaced)
         siblings = Counter(node.parent for node in nodes if not node.extra)
         self.levels.append([])
         for node in nodes:
@@ -213,7 +213,7 @@ class CreditAssignment:
     def _draft_of(self, own_id: str) -> str | None:
         """An extra sample belongs with the first of its group, below whichever node it was drawn."""
         sample = self.tree.samples[own_id]
-        return self.places[sample_id(sample.group_id, 0) if sample.extra else own_id][0].draft_id
+        return self.places[self.tree.slots[slot(sample.group_id, 0)] if sample.extra else own_id][0].draft_id
 
     def _descendants_of(self, node: NodeResult) -> Descendants:
         while first := self._first_children(node):

@@ -1,12 +1,12 @@
 """What identifies one sample: its cache key and its seed. Stored caches depend on both never changing."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rollmill.core.config.stages import Stage
 from rollmill.core.generation import Sampling
 from rollmill.core.ids import digest, number
-from rollmill.core.records import Prompt, Sample, sample_id
+from rollmill.core.records import Prompt, Sample, slot
 from rollmill.prompts.replies import open_thought
 
 # Below 2**31 with room for every index, as some servers keep a seed in 32 bits.
@@ -26,16 +26,16 @@ class WantedSample:
     former_keys: tuple[str, ...] = ()  # under which earlier releases filed it
 
     @property
-    def sample_id(self) -> str:
-        return sample_id(self.prompt.group_id, self.index)
+    def slot(self) -> str:
+        return slot(self.prompt.group_id, self.index)
 
     def sample(self, model: str, **outcome: object) -> Sample:
         prompt = self.prompt
-        return Sample(
+        sample = Sample(
             task_id=prompt.task_id,
             stage=prompt.stage,
             group_id=prompt.group_id,
-            sample_id=self.sample_id,
+            sample_id=self.slot,
             index=self.index,
             temperature=self.sampling.temperature,
             model=model,
@@ -44,6 +44,10 @@ class WantedSample:
             open_thought=open_thought(prompt.text),
             **outcome,  # type: ignore[arg-type]
         )
+        # The key holds the weights, the settings and the seed, but an engine may answer one key in two ways.
+        turns = [(turn.role, turn.content) for turn in sample.turns or ()]
+        mark = digest(self.key, sample.text, sample.finish_reason, turns, sample.answer)
+        return replace(sample, sample_id=f"{self.slot}-{mark[:10]}")
 
 
 def draws_of(

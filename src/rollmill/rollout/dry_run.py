@@ -142,15 +142,16 @@ class CacheAlone:
         return (self._brancher if is_whole(tree) else self._unconditional).branch(tree, parents)
 
     async def fill(self, tree: TaskTree, prompts: Sequence[Prompt]) -> list[Sample]:
-        draws = {draw.sample_id: draw for draw in self._sampler.draws(tree.task, prompts)}
+        draws = {draw.slot: draw for draw in self._sampler.draws(tree.task, prompts)}
         cached = []
         for draw, sample in self._sampler.cached(
-            [d for d in draws.values() if d.sample_id not in tree.samples]
+            [d for d in draws.values() if d.slot not in tree.slots]
         ):
             if sample:
                 cached.append(sample)
             else:
-                sample, tree.grades[draw.sample_id] = _placeholder(draw, self.files)
+                sample, grade = _placeholder(draw, self.files)
+                tree.add_grades([grade])
             tree.add_sample(sample)
         return cached
 

@@ -72,7 +72,7 @@ def _is_granted(tree: TaskTree, request: SampleRequest) -> bool:
     """Such a request would add nothing, and so be made again for ever."""
     if request.with_descendants:
         return all(node.path in tree.levels[node.path.count(".")] for node in request.nodes)
-    return all(node.sample_id in tree.samples for node in request.nodes)
+    return all(node.sample_id in tree.slots for node in request.nodes)
 
 
 def _first_groups(assignment: CreditAssignment, rules: PairSet) -> Iterator[list[ScoredSample]]:

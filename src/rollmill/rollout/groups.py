@@ -181,5 +181,5 @@ def _rank(chosen: ScoredSample, rejected: ScoredSample, rules: PairSet, seed: in
         chosen.sample.finish_reason not in ("stop", "submitted"),  # a limit ended the episode
         not rejected.text,  # an empty reply teaches the least
         *preference,
-        number(seed, chosen.sample.sample_id, rejected.sample.sample_id),
+        number(seed, chosen.sample.slot, rejected.sample.slot),
     )

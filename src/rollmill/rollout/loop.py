@@ -85,8 +85,7 @@ async def grow(
     for level in (each for each in levels if each.stage.selects):
         while (matches := level.branch(tree, None))[0]:
             nodes, prompts = matches
-            tree.add_nodes(level.stage, nodes, prompts)
-            samples = await level.source.fill(tree, prompts)
+            nodes, samples = await _fill(tree, level, nodes, prompts)
             drawn = {sample.sample_id for sample in samples}
             tree.add_grades(grade_choices(tree, (node for node in nodes if node.sample_id in drawn)))
             level.count(tree, samples)
@@ -105,12 +104,21 @@ async def _descend(
             if node.stage == level.stage.name
         ]
         parents = [*nodes, *dict.fromkeys(node for node, request in requested if request.with_descendants)]
-        tree.add_nodes(level.stage, parents, prompts)
-        extras = [replace(tree.prompts[node.group_id or ""], indices=[node.index]) for node, _ in requested]
-        samples = await level.source.fill(tree, [*prompts, *extras])
+        parents, samples = await _fill(tree, level, parents, prompts, [node for node, _ in requested])
         if level.grader and level.is_graded:
             tree.add_grades(await level.grader.grade_soon(tree.task, samples))
         level.count(tree, samples)
+
+
+async def _fill(
+    tree: TaskTree, level: Level, nodes: Sequence[Node], prompts: Sequence[Prompt], extra: Sequence[Node] = ()
+) -> tuple[list[Node], list[Sample]]:
+    """Adds the nodes with their samples, and the samples of the `extra` ones."""
+    tree.add_nodes(level.stage, nodes, prompts)
+    extras = [replace(tree.prompts[node.group_id or ""], indices=[node.index]) for node in extra]
+    samples = await level.source.fill(tree, [*prompts, *extras])
+    tree.add_nodes(level.stage, filled := tree.filled(nodes))
+    return filled, samples
 
 
 async def grow_all(

@@ -11,7 +11,7 @@ from rollmill.core.config.references import ancestors
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import ConfigError, InputError, PromptError
 from rollmill.core.ids import digest, number
-from rollmill.core.records import Node, Prompt, repeated_group, sample_id
+from rollmill.core.records import Node, Prompt, repeated_group, slot
 from rollmill.core.task import Task
 from rollmill.environments.base import Environment, defines, offers_tools
 from rollmill.environments.loader import Environments
@@ -107,7 +107,7 @@ class Brancher:
             prompt = prompts.setdefault(prompt.group_id, prompt)
             for index in self._indices(task, lineage):
                 group = prompt.group_id
-                nodes.append(node(path=f"{prefix}{index}", group_id=group, sample_id=sample_id(group, index)))
+                nodes.append(node(path=f"{prefix}{index}", group_id=group, sample_id=slot(group, index)))
                 if index not in prompt.indices:
                     prompt.indices.append(index)
         return nodes, list(prompts.values())
@@ -121,12 +121,12 @@ class Brancher:
             prompt = self._prompt(task, self._template.messages(visible), ())
             shown = [each.sample_id for each in match]
             # Two matches can read alike, as under a template that shows only the votes.
-            group = digest(prompt.group_id, shown)[:20]
+            group = digest(prompt.group_id, [tree.samples[each].slot for each in shown])[:20]
             prompts.append(replace(prompt, group_id=group, indices=list(range(stage.k))))
             for index in range(stage.k):
                 path = f"s{len(tree.matches) + len(nodes) + 1}"
                 nodes.append(
-                    node(path=path, group_id=group, sample_id=sample_id(group, index), candidates=shown)
+                    node(path=path, group_id=group, sample_id=slot(group, index), candidates=shown)
                 )
         if tree.levels and not (nodes or tree.matches):
             nodes.append(node(path="s1", group_id=None, sample_id=None))
@@ -174,7 +174,7 @@ def _shown(tree: TaskTree, stage: Stage, node: Node) -> str | None:
         return node.sample_id
     own = tree.grades[node.sample_id]
     for index in range(tree.samples[node.sample_id].index if own.status == "ok" and own.result_digest else 0):
-        other = tree.grades.get(sample_id(node.group_id, index))
+        other = tree.grades.get(tree.slots.get(slot(node.group_id, index), ""))
         if other and (other.status, other.result_digest) == (own.status, own.result_digest):
             return other.sample_id
     return node.sample_id

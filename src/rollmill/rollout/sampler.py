@@ -73,8 +73,8 @@ class Sampler:
 
     async def fill(self, tree: TaskTree, prompts: Sequence[Prompt]) -> list[Sample]:
         """Adds the samples that the tree lacks, and returns them without their tokens."""
-        wanted = {draw.sample_id: draw for draw in self.draws(tree.task, prompts)}
-        draws = [draw for sample_id, draw in wanted.items() if sample_id not in tree.samples]
+        wanted = {draw.slot: draw for draw in self.draws(tree.task, prompts)}
+        draws = [draw for slot, draw in wanted.items() if slot not in tree.slots]
         alike: dict[str, list[WantedSample]] = {}  # at temperature 0, every index is one row
         for draw in draws:
             alike.setdefault(draw.key, []).append(draw)
@@ -87,7 +87,7 @@ class Sampler:
             for draw, row in zip(batch, await self._compute(tree.task, batch, prompts), strict=True):
                 self.stored.put(draw, row)
                 keep(draw, row)
-                self.counts["tokens"] += tree.samples[draw.sample_id].completion_tokens or 0
+                self.counts["tokens"] += tree.samples[tree.slots[draw.slot]].completion_tokens or 0
 
         async with asyncio.TaskGroup() as group:
             for part in self._parts([first for first, *_ in alike.values()]):
@@ -100,7 +100,7 @@ class Sampler:
                 for batch in _runs(missing):
                     self._count_wanted(1)
                     group.create_task(draw_anew(batch))
-        return [tree.samples[draw.sample_id] for draw in draws]
+        return [tree.samples[tree.slots[draw.slot]] for draw in draws]
 
     def cached(self, draws: Sequence[WantedSample]) -> Iterator[tuple[WantedSample, Sample | None]]:
         """Each draw with its sample, without tokens, if the cache has one that holds. It starts no engine."""

@@ -13,7 +13,7 @@ import msgspec
 from rollmill.core.config.stages import Stage
 from rollmill.core.errors import InputError
 from rollmill.core.generation import Segment
-from rollmill.core.records import Credit, Grade, Leaf, Node, Pair, Prompt, Sample, TaskScore, sample_id
+from rollmill.core.records import Credit, Grade, Leaf, Node, Pair, Prompt, Sample, TaskScore, slot
 from rollmill.core.task import Task
 from rollmill.rollout.shard import Shard
 
@@ -30,6 +30,7 @@ class TaskTree:
     levels: list[dict[str, Node]] = field(default_factory=list)  # each stage's nodes by path
     prompts: dict[str, Prompt] = field(default_factory=dict)  # by group, of the stages that this job grows
     samples: dict[str, Sample] = field(default_factory=dict)  # without their tokens
+    slots: dict[str, str] = field(default_factory=dict)  # the id of the sample in each
     grades: dict[str, Grade] = field(default_factory=dict)
     selector: Stage | None = None  # it joins every branch, and so is no level
     matches: dict[str, Node] = field(default_factory=dict)  # its nodes by path, as they were played
@@ -60,9 +61,13 @@ class TaskTree:
                 zlib.compress(tokens, 1) if sample.turns is not None else tokens
             )
             sample = replace(sample, token_ids=None, logprobs=None, segments=None)
-        self.samples[sample.sample_id] = sample
+        self.samples[sample.sample_id], self.slots[sample.slot] = sample, sample.sample_id
         texts = [sample.text, *(turn.content for turn in sample.turns or ())]
         self._grown(2 * ROW_BYTES + len(tokens) + sum(map(sys.getsizeof, texts)))
+
+    def filled(self, nodes: Iterable[Node]) -> list[Node]:
+        """The nodes, with their samples' ids in place of the slots."""
+        return [replace(e, sample_id=self.slots.get(e.sample_id or "", e.sample_id)) for e in nodes]
 
     def add_grades(self, grades: Iterable[Grade]) -> None:
         self.grades.update((grade.sample_id, grade) for grade in grades)
@@ -106,7 +111,7 @@ def extra_node(sibling: Node, index: int) -> Node:
         path=f"{sibling.parent}.{index}" if sibling.parent else str(index),
         parent=sibling.parent,
         group_id=sibling.group_id,
-        sample_id=sample_id(sibling.group_id, index),
+        sample_id=slot(sibling.group_id, index),
         extra=True,
     )
 

@@ -19,7 +19,7 @@ from rollmill.core.config.stages import MOST_SAMPLES, PairSet, Stage
 from rollmill.core.errors import InputError, TaskFault
 from rollmill.core.ids import number
 from rollmill.core.progress import say
-from rollmill.core.records import Node, Prompt, sample_id
+from rollmill.core.records import Node, Prompt, slot
 from rollmill.core.soundness import floored
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.engines.gpus import Lease
@@ -318,7 +318,7 @@ class _Running(ExitStack):
 
 def _sibling(node: Node, index: int) -> Node:
     path = f"s{index + 1}" if node.candidates else node.path.removesuffix("0") + str(index)
-    return replace(node, path=path, sample_id=sample_id(node.group_id or "", index))
+    return replace(node, path=path, sample_id=slot(node.group_id or "", index))
 
 
 def _with_luck(level: Level, visit: int) -> Level:

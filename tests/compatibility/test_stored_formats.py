@@ -88,6 +88,11 @@ def test_the_cache_serves_a_new_run_with_the_same_outcome(stored):
     old_tasks = pq.read_table(stored.results / "tasks.parquet")
     before = stored.lines("round0/train/trajectories.jsonl")
     manifest = json.loads((stored.results / "export/round0/manifest.json").read_text())
+    pairs = Results(stored.results).sql(
+        "FROM pairs JOIN pair_sets USING (pair_set) WHERE signal = 'reward' ORDER BY position"
+    )
+    (stored.folder / "fixes.csv").write_text(f"pair_id,drop\n{pairs['pair_id'][0]},yes\n")
+    stored.settings.setdefault("audit", {})["corrections"] = "fixes.csv"
     with (
         ScriptedServer(
             pipeline_reply, tokenizer=stored.folder / "tokenizer", context_length=CONTEXT
@@ -105,6 +110,7 @@ def test_the_cache_serves_a_new_run_with_the_same_outcome(stored):
     answered = {request["model"] for request in server.requests} if server.generations else set()
     assert answered == (set() if same_sqlite else {"agent"})
     assert not teacher.requests
+    assert stored.table("round0/train/pair_yield/*/*")["dropped"].sum() == 1
     # A program may read any column that the earlier release's table had.
     tasks = pq.read_table(stored.results / "tasks.parquet")
     assert set(old_tasks.column_names) <= set(tasks.column_names)
@@ -116,6 +122,17 @@ def test_the_cache_serves_a_new_run_with_the_same_outcome(stored):
             [(leaf["answer"], leaf["reward"]) for leaf in line["trajectories"]] for line in (old, new)
         ]
         assert outcomes[0] == outcomes[1]
+
+
+def test_an_old_pair_has_an_id(stored):
+    results = Results(stored.results)
+    old = [
+        pair
+        for path in stored.results.glob("round0/train/pairs/*/*")
+        for pair in read_rows(path, records.Pair)
+    ]
+    assert sorted(results.sql("FROM pairs")["pair_id"]) == sorted({pair.pair_id for pair in old}) != []
+    assert "Rejected" in repr(results.show(old[0].pair_id))
 
 
 def test_overflowed_rows_bills_and_choices_are_still_there(tmp_path):

@@ -66,9 +66,12 @@ def test_rows_equal_those_that_the_workflow_exports(project, role):
     with Online(made.settings, role) as online:
         rows = [row for visit in range(8) for row in group_of(online, policy, visit=visit)]
     exported = made.lines(f"export/round0/groups/{role}.jsonl")
-    assert {row["sample_id"]: row | {"logprobs": 0} for row in rows} == {
-        row["sample_id"]: row | {"logprobs": 0} for row in exported
-    }
+
+    def by_slot(rows):
+        """The rest of an id tells the policy from the configured model."""
+        return {row["sample_id"].rpartition("-")[0]: row | {"logprobs": 0, "sample_id": 0} for row in rows}
+
+    assert by_slot(rows) == by_slot(exported)
 
 
 def test_stages_above_are_cached_and_the_policy_never_is(project, server):

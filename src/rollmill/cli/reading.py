@@ -12,7 +12,10 @@ from rollmill.cli.options import ResultsFolder
 def show(
     name: Annotated[
         str | None,
-        typer.Argument(help="A task's id or its start, a group's id or a sample's. None lists tasks."),
+        typer.Argument(
+            help="A task's id or its start, the id of a group, a sample or a pair, or a pair set's name. "
+            "None lists tasks."
+        ),
     ] = None,
     path: Annotated[
         str | None, typer.Argument(help="A place in the task's tree, such as 2 or 2.0.1.")
@@ -23,7 +26,7 @@ def show(
     ] = None,
     results: ResultsFolder = Path("results"),
 ) -> None:
-    """Show a task's tree, a group with its advantages, or one rollout turn by turn."""
+    """Show a task's tree, a group with its advantages, a pair, or one rollout turn by turn."""
     from rich.console import Console
 
     from rollmill.report import Results

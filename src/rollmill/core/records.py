@@ -1,6 +1,9 @@
 """The rows of the stored tree. In any run, a group's id means one prompt and a sample's one reply."""
 
+import hashlib
 import json
+import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -11,6 +14,8 @@ Status = Literal["ok", "error", "timeout", "too_large", "refused", "no_sql", "go
 Verdict = Literal["correct", "incorrect"]
 
 UNFINISHED_THOUGHT = "unfinished_thought"  # a grade's flag
+PAIR_ID = re.compile("pair-[0-9a-f]{16}")
+CHARACTERS_PER_TOKEN = 3  # where a server counts none
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -87,6 +92,11 @@ class Sample:
     @property
     def slot(self) -> str:
         return slot(self.group_id, self.index)
+
+    @property
+    def generated_tokens(self) -> int:
+        counted = self.completion_tokens
+        return math.ceil(len(self.text) / CHARACTERS_PER_TOKEN) if counted is None else counted
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,6 +196,7 @@ class Credit:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Pair:
+    pair_id: str = ""  # the same in any run whose set of this name pairs the same samples
     pair_set: str
     task_id: str
     stage: str
@@ -206,6 +217,10 @@ class Pair:
     candidates: list[str] = field(default_factory=list)
     single_leaf: bool | None = None  # one leaf with another outcome would undo it
     longer_by: int | None = None  # the chosen reply's characters, less the rejected one's
+
+    def __post_init__(self) -> None:
+        own = pair_id(self.pair_set, self.chosen_id, self.rejected_id, *self.candidates)
+        object.__setattr__(self, "pair_id", own)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -233,6 +248,9 @@ class PairYield:
     noise: float = 0.0  # the same sum, of how far a draw varies around its member's true value
     spread_tasks: int = 0  # tasks whose estimate is not 0
     same_length: int = 0  # pairs whose sides are equally long
+    filtered: int = 0  # pairs that the set would have had, but that fail its `where`
+    substitutes: int = 0  # of its pairs, those that took their places
+    dropped: int = 0  # by corrections
 
 
 def repeated_group(group_id: str, parent: str) -> str:
@@ -243,6 +261,12 @@ def repeated_group(group_id: str, parent: str) -> str:
 def is_repeated(group_id: str) -> bool:
     """Such a group is only evidence of a value. As training data it would repeat its prompt many times."""
     return "@" in group_id
+
+
+def pair_id(pair_set: str, *sample_ids: str) -> str:
+    """By MD5, which DuckDB has too: the catalog gives ids to the pairs that earlier releases stored."""
+    text = " ".join([pair_set, *sample_ids])
+    return f"pair-{hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()[:16]}"
 
 
 def slot(group_id: str, index: int) -> str:

@@ -18,6 +18,7 @@ from rollmill.exports.paths import check_exports, datasets
 from rollmill.prompts.conversation import check_tool_calls
 from rollmill.prompts.renderer import Renderer
 from rollmill.prompts.templates import check_templates
+from rollmill.rollout.pair_filter import check_filters
 from rollmill.store.legacy import note_served_models
 from rollmill.training.settings import check_training, check_training_gpus
 
@@ -83,6 +84,7 @@ def check_inputs(config: Config) -> None:
         raise ConfigError("output: Snakemake reads braces as wildcards. Name a folder without them.")
     note_served_models(config)  # every command comes by here before it fetches a model or starts a job
     check_exports(config)
+    check_filters(config)
     with Environments.of(config) as environments:
         check_templates(
             config, {stage.environment: environments[stage.environment].inputs for stage in config.stages}

@@ -97,11 +97,13 @@ class Triggers:
             if (path := self._config.models[stage.model].path)
         ]
         installed = self._installed(*self._config.stages)
-        corrections = stat_digest(filter(None, [self._config.audit.corrections]))
         # Each task carries them, for the reward.
         judges = [self._config.models[name].model_dump_json() for name in self._judges(*self._config.stages)]
         others = (*installed, *replayed, *judges, *self._image_mark())
-        return digest(self._tasks_as_read, settings, environments, corrections, *others)
+        return digest(self._tasks_as_read, settings, environments, self._corrections(), *others)
+
+    def _corrections(self) -> str:
+        return stat_digest(filter(None, [self._config.audit.corrections]))
 
     def fetch_images(self) -> str:
         cache = str(self._config.cache_folder.absolute())
@@ -179,7 +181,10 @@ class Triggers:
 
     def _adapting(self, tree: str, stage: Stage) -> list[object]:
         pair_sets = self.plan.asking_for_more(self.plan.tree(tree), [stage.name])
-        wishes = [each.model_dump(mode="json") for each in pair_sets], mixed_stages(self._config)
+        wishes = (
+            [each.model_dump(mode="json", exclude={"where"}) for each in pair_sets],
+            mixed_stages(self._config),
+        )
         return [stage.max_k, wishes, _dump(self._config, {"budget"})]
 
     def grade(self, names: Sequence[str]) -> str:
@@ -192,7 +197,8 @@ class Triggers:
         return digest(read, settings, *self._installed(*stages), *self._asked(self._judges(*stages)))
 
     def choose_pairs(self) -> str:
-        return digest(_dump(self._config, {"pairs", "seed"}), [stage.max_k for stage in self._config.stages])
+        limits = [stage.max_k for stage in self._config.stages]
+        return digest(_dump(self._config, {"pairs", "seed"}), limits, self._corrections())
 
     def export(self) -> str:
         models = [self.fetch_model(stage.model) for stage in self._config.stages]

@@ -23,11 +23,10 @@ from rollmill.core.task import TRAIN_SPLIT, Shown, Task, TypedTask
 from rollmill.environments.base import Environment, Setup, TaskRow
 from rollmill.environments.loader import Environments, task_type, typed
 from rollmill.environments.user_code import blaming
+from rollmill.tasks.corrections import dropped_pairs, read_corrections, reason_to_drop
 from rollmill.tasks.rows import (
     Row,
     is_blank,
-    read_corrections,
-    reason_to_drop,
     suggesting_fields,
     task_records,
     typed_like,
@@ -258,7 +257,9 @@ def _tell_what_changed(path: Path, rows: Mapping[str, Row], chosen: Sequence[Tas
     dropped = sum((task.excluded or "").startswith("dropped") for task in named)
     corrected = sum("corrected_gold" in task.flags for task in named)
     unchosen = len(rows) - len(named)
-    say(f"{path}: {corrected:,} corrected, {dropped:,} dropped, {unchosen:,} not among the chosen tasks.")
+    pairs = f" Pairs to drop: {count:,}." if (count := len(dropped_pairs(path))) else ""
+    tasks = f"{corrected:,} corrected, {dropped:,} dropped, {unchosen:,} not among the chosen tasks."
+    say(f"{path}: {tasks}{pairs}")
     if idle := len(named) - corrected - dropped:
         say(f"Warning: {idle:,} of its rows give neither a `drop` nor another target, such as a new `sql`.")
 

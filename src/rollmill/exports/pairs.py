@@ -8,17 +8,19 @@ import math
 import random
 import typing
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist, fmean, variance
 
 from rollmill.core.config.stages import PairSet
 from rollmill.core.ids import number
-from rollmill.core.records import Leaf, Pair, PairYield
+from rollmill.core.records import Leaf, Pair, PairYield, pair_id
 from rollmill.rollout.credit import DIGITS, CreditAssignment, Descendants
 from rollmill.rollout.groups import ScoredSample, choose_pairs, contest, groups_of, margin, needs_test
+from rollmill.rollout.pair_filter import pair_filter
 from rollmill.rollout.sequential_test import luck_after_a_lead
 from rollmill.rollout.tournament import Candidate, shuffled
+from rollmill.tasks.corrections import PairName
 
 SHUFFLES = 3
 FALSE_ALARMS = 0.04  # the share of runs without any effect in which one may be found
@@ -26,27 +28,28 @@ MOST_CANDIDATES = 5
 
 
 class PairBuilder:
-    def __init__(self, rules: PairSet, seed: int) -> None:
-        self.rules, self._seed = rules, seed
+    def __init__(self, rules: PairSet, seed: int, to_drop: Collection[PairName] = ()) -> None:
+        self.rules, self._seed, self._passes = rules, seed, pair_filter(rules)
+        self._to_drop, self.dropped = to_drop, set[PairName]()
         self._counts: dict[str, float] = Counter()  # type: ignore[assignment]
 
     def pairs_of(self, assignment: CreditAssignment) -> list[Pair]:
         if assignment.tree.selector and assignment.tree.selector.name == self.rules.stage:
             return self._from_candidate_sets(assignment)
-        found = []
+        found = list[Pair]()
         groups, leaves = groups_of(assignment, self.rules), {leaf.path: leaf for leaf in assignment.leaves}
         for group in groups:
             signal = len({each.score for each in group}) > 1
             pairs, draws = self._choose(assignment, group)
             signal |= bool(pairs)  # a sequential test reads other draws than the first values do
-            self._count(groups=1, groups_without_signal=not signal, groups_with_pairs=bool(pairs))
-            for chosen, rejected in pairs:
+            before = len(found)
+            for chosen, rejected in self._filtered(group, pairs, is_tested=draws is not None):
+                if self._is_dropped(assignment, pair := self._pair(assignment, chosen, rejected, draws)):
+                    continue
                 single_leaf = self.rules.signal == "reward" or (
                     draws is None and _hangs_on_one_answer(chosen, rejected, leaves)
                 )
-                found.append(
-                    replace(self._pair(assignment, chosen, rejected, draws), single_leaf=single_leaf)
-                )
+                found.append(replace(pair, single_leaf=single_leaf))
                 self._count(
                     pairs=1,
                     chosen_longer=len(chosen.text) > len(rejected.text),
@@ -55,8 +58,9 @@ class PairBuilder:
                     rejected_characters=len(rejected.text),
                     single_leaf=single_leaf,
                     inverted=bool(rejected.grade.correct and not chosen.grade.correct),
-                    cross_prompt=found[-1].cross_prompt,
+                    cross_prompt=pair.cross_prompt,
                 )
+            self._count(groups=1, groups_without_signal=not signal, groups_with_pairs=len(found) > before)
         self._count_cost(assignment)
         if self.rules.signal == "value":
             self._count_evidence(assignment, groups)
@@ -70,13 +74,7 @@ class PairBuilder:
 
     def _from_candidate_sets(self, assignment: CreditAssignment) -> list[Pair]:
         """A selector's group is its task's candidates, and each side of a pair is the number of one."""
-        found = list(candidate_sets(assignment, self.rules.max_per_group, self._seed))
-        signal = len({each.grade.correct for each in assignment.candidates}) > 1
-        self._count(groups=1, groups_without_signal=not signal, groups_with_pairs=bool(found))
-        self._count(
-            **dict.fromkeys(("pairs", "same_length", "chosen_characters", "rejected_characters"), len(found))
-        )
-        return [
+        pairs = [
             Pair(
                 pair_set=self.rules.name,
                 task_id=assignment.tree.task.task_id,
@@ -94,8 +92,41 @@ class PairBuilder:
                 longer_by=0,
                 candidates=[shown.sample_id for shown in each.shown],
             )
-            for each in found
+            for each in candidate_sets(assignment, self.rules.max_per_group, self._seed)
         ]
+        found = [pair for pair in pairs if not self._is_dropped(assignment, pair)]
+        signal = len({each.grade.correct for each in assignment.candidates}) > 1
+        self._count(groups=1, groups_without_signal=not signal, groups_with_pairs=bool(found))
+        self._count(
+            **dict.fromkeys(("pairs", "same_length", "chosen_characters", "rejected_characters"), len(found))
+        )
+        return found
+
+    def _filtered(
+        self,
+        group: Sequence[ScoredSample],
+        pairs: list[tuple[ScoredSample, ScoredSample]],
+        *,
+        is_tested: bool,
+    ) -> list[tuple[ScoredSample, ScoredSample]]:
+        """The next best takes the place of one that fails, unless only that one was tested against luck."""
+        if not (passes := self._passes):
+            return pairs
+        passed = [(won, lost) for won, lost in pairs if passes(won.side, lost.side, margin(won, lost))]
+        is_final = is_tested or len(passed) == len(pairs)
+        kept = passed if is_final else choose_pairs(group, self.rules, self._seed, passes)
+        self._count(filtered=len(pairs) - len(passed), substitutes=len(kept) - len(passed))
+        return kept
+
+    def _is_dropped(self, assignment: CreditAssignment, pair: Pair) -> bool:
+        """A correction may be of results from 0.4, whose ids were the samples' slots."""
+        ids = [pair.chosen_id, pair.rejected_id, *pair.candidates]
+        spellings = ids, [assignment.tree.samples[each].slot for each in ids]
+        names: list[PairName] = [pair_id(pair.pair_set, *each) for each in spellings]
+        names += [(each[0], each[1]) for each in spellings]
+        self.dropped.update(named := [name for name in names if name in self._to_drop])
+        self._count(dropped=bool(named))
+        return bool(named)
 
     def _choose(
         self, assignment: CreditAssignment, group: Sequence[ScoredSample]
@@ -242,6 +273,11 @@ def is_found(total: float, squares: float, tasks: int, tests: int) -> bool:
     if not tasks:
         return False
     return total / math.sqrt(squares) - 1 / math.sqrt(tasks) > NormalDist().inv_cdf(1 - FALSE_ALARMS / tests)
+
+
+def before_curation(counts: Mapping[str, int]) -> int:
+    """The pairs without `where` and corrections. Only these can be set against what luck would give."""
+    return counts["pairs"] + counts["filtered"] - counts["substitutes"] + counts["dropped"]
 
 
 def beats_luck(pairs: int, chance_pairs: float) -> bool:

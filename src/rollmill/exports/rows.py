@@ -2,8 +2,8 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import compress
 from typing import Any
@@ -14,12 +14,12 @@ from rollmill.core.config.references import ancestors
 from rollmill.core.config.stages import Stage
 from rollmill.core.generation import Message, Segment
 from rollmill.core.plan import RolloutSet
-from rollmill.core.records import Credit, Grade, Prompt, Sample, is_repeated
+from rollmill.core.records import Credit, Grade, Prompt, Sample, is_repeated, pair_id
 from rollmill.core.soundness import advantages, deserves_approval, full_marks, group_size, misjudges
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.loader import Environments
 from rollmill.environments.user_code import blaming
-from rollmill.exports.pairs import candidate_sets, is_noise
+from rollmill.exports.pairs import before_curation, candidate_sets, is_noise
 from rollmill.exports.tokens import EPISODE_COLUMNS, IGNORED_LABEL, SIDES, packed_pair
 from rollmill.prompts.conversation import messages_of
 from rollmill.prompts.renderer import CHAT_FORMATS, Renderer
@@ -168,10 +168,15 @@ def _sampled_tokens(*samples: Sample) -> int | None:
 
 def pair_rows(source: RowSource) -> Iterator[ExportRow]:
     (rules,) = (each for each in source.config.pairs if each.name == source.name)
-    if source.stage.selects:
-        return source.measured(_choice_rows(source, rules.max_per_group, as_pairs=True))
     counts = [each for shard in source.shards() for each in shard.pair_yield(rules.name)]
-    withheld = is_noise(rules, sum(each.pairs for each in counts), sum(each.chance_pairs for each in counts))
+    left_out = {name: sum(getattr(each, name) for each in counts) for name in ("filtered", "dropped")}
+    source.counts.update({name: count for name, count in left_out.items() if count})
+    if source.stage.selects:
+        stored = {pair.pair_id for shard in source.shards() for pair in shard.pairs(rules.name)}
+        return source.measured(_choice_rows(source, rules.max_per_group, stored))
+    found = sum(before_curation(asdict(each)) for each in counts)
+    withheld = is_noise(rules, found, sum(each.chance_pairs for each in counts))
+    source.counts.update({"withheld": sum(each.pairs for each in counts)} if withheld else {})
     rows = iter(()) if withheld else _stored_pairs(source)
     return rows if source.stage.many_turn else source.measured(rows)  # the trainer of episodes cuts nothing
 
@@ -200,6 +205,7 @@ def _stored_pairs(source: RowSource) -> Iterator[ExportRow]:
                     won: _written(chosen, prompt, renderer),
                     lost: _written(rejected, prompt, renderer),
                     **_origin(task, prompt),
+                    "pair_id": pair.pair_id,
                     "margin": pair.margin,
                     "chosen_id": pair.chosen_id,
                     "rejected_id": pair.rejected_id,
@@ -218,9 +224,7 @@ def _stored_pairs(source: RowSource) -> Iterator[ExportRow]:
 
 def sft_rows(source: RowSource) -> Iterator[ExportRow]:
     most = source.config.exports.sft_per_group
-    return source.measured(
-        _choice_rows(source, most, as_pairs=False) if source.stage.selects else _best_rows(source, most)
-    )
+    return source.measured(_choice_rows(source, most) if source.stage.selects else _best_rows(source, most))
 
 
 def _best_rows(source: RowSource, per_group: int) -> Iterator[ExportRow]:
@@ -314,8 +318,11 @@ def _with_thought_aside(message: Json) -> Json:
     return kept | {"content": parse_reply(message["content"]).content}
 
 
-def _choice_rows(source: RowSource, sets: int, *, as_pairs: bool) -> Iterator[ExportRow]:
-    """A selector's rows are written from sets of candidates, and hold no sample of its own."""
+def _choice_rows(source: RowSource, sets: int, pairs: Container[str] | None = None) -> Iterator[ExportRow]:
+    """A selector's rows are written from sets of candidates, and hold no sample of its own.
+
+    They are the `pairs` that have these ids, or else SFT rows.
+    """
     config, stage, renderer = source.config, source.stage, source.renderer
     template, chat_format = StageTemplate(stage), config.models[stage.model].chat_format
     for tree in (tree for shard in source.shards() for tree in task_trees(shard, ancestors(config, stage))):
@@ -323,6 +330,10 @@ def _choice_rows(source: RowSource, sets: int, *, as_pairs: bool) -> Iterator[Ex
         if not (task.trainable and stage.applies_to(task.environment, task.family)):
             continue
         for offered in candidate_sets(CreditAssignment(tree), sets, config.seed):
+            ids = [each.sample_id for each in offered.shown]
+            own = pair_id(source.name, offered.right.sample_id, offered.rival.sample_id, *ids)
+            if pairs is not None and own not in pairs:
+                continue
             candidates = [each.shown for each in offered.shown]
             messages = template.messages(choice_variables(task, chat_format, candidates))
             text = renderer.render(messages)
@@ -331,10 +342,11 @@ def _choice_rows(source: RowSource, sets: int, *, as_pairs: bool) -> Iterator[Ex
                 for each in (offered.right, offered.rival)
             )
             replies: ExportRow = {"completion": _assistant(right)}
-            if as_pairs:
+            if pairs is not None:
                 replies = {
                     "chosen": _assistant(right),
                     "rejected": _assistant(wrong),
+                    "pair_id": own,
                     "margin": offered.margin,
                     "chosen_id": offered.right.sample_id,
                     "rejected_id": offered.rival.sample_id,
@@ -345,7 +357,7 @@ def _choice_rows(source: RowSource, sets: int, *, as_pairs: bool) -> Iterator[Ex
                 "task_id": task.task_id,
                 "family": task.family,
                 "stage": stage.name,
-                "candidates": [each.sample_id for each in offered.shown],
+                "candidates": ids,
                 "sampled_tokens": len(renderer.encode(text + right)) if renderer.has_tokenizer else None,
             }
 
@@ -496,5 +508,5 @@ def comparison_rows(source: RowSource, rows: Iterable[ExportRow]) -> Iterator[Ex
     """Pairs as the Tinker cookbook's `ComparisonBuilderFromJsonl` reads them."""
     for row in rows:
         sides = {"completion_A": row["chosen"], "completion_B": row["rejected"]}
-        ids = {key: row[key] for key in ("task_id", "chosen_id", "rejected_id")}
+        ids = {key: row[key] for key in ("task_id", "pair_id", "chosen_id", "rejected_id")}
         yield {"comparison": {"prompt_conversation": row["prompt"], **sides}, "label": "A", **ids}

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rollmill.core.config import Config
 from rollmill.core.plan import RolloutSet
+from rollmill.core.progress import say
 from rollmill.core.records import Credit, Leaf, NodeResult, Pair, PairYield, TaskScore
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.loader import Environments
@@ -19,14 +20,17 @@ from rollmill.rollout.tree import TaskTree, task_trees
 from rollmill.store.atomic import write_jsonl_by_task, write_text
 from rollmill.store.layout import Layout
 from rollmill.store.tables import TableWriter, read_rows, task_ids, write_rows
+from rollmill.tasks.corrections import PairName, dropped_pairs
 
 
 def write_credit(config: Config, tree: RolloutSet, *, trajectories: Path | None = None) -> None:
     answers: dict[str, str] = {}
+    corrections = config.audit.corrections if tree.split == TRAIN_SPLIT else None
+    to_drop, dropped = dropped_pairs(corrections) if corrections else set(), set[PairName]()
 
     def lines(environments: Environments) -> Iterator[dict[str, object]]:
         for shard in shards(config, tree):
-            for assignment, scores in _credit_shard(shard, environments):
+            for assignment, scores in _credit_shard(shard, environments, to_drop, dropped):
                 if tree.split != TRAIN_SPLIT and (answer := _final_answer(assignment.tree, scores)):
                     answers[assignment.tree.task.task_id] = answer
                 if assignment.leaves:
@@ -37,12 +41,17 @@ def write_credit(config: Config, tree: RolloutSet, *, trajectories: Path | None 
         path = trajectories or layout.trajectories(tree.name)
         write_jsonl_by_task(path, lines(environments), task_ids(layout.tasks))
         _write_predictions(config, tree, environments, answers)
+    if absent := sorted(map(str, to_drop - dropped)):
+        say(
+            f"{corrections}: {tree.name} lacks {len(absent):,} of the {len(to_drop):,} pairs to drop, "
+            f"such as {absent[0]}. It may be of another round, or gone since a setting changed."
+        )
 
 
 def _credit_shard(
-    shard: Shard, environments: Environments
+    shard: Shard, environments: Environments, to_drop: set[PairName], dropped: set[PairName]
 ) -> Iterator[tuple[CreditAssignment, list[TaskScore]]]:
-    """Writes the shard's tables as its tasks pass."""
+    """Writes the shard's tables as its tasks pass, and adds to `dropped`."""
     config = shard.config
     pair_sets = config.pairs if shard.tree.split == TRAIN_SPLIT else ()
     with ExitStack() as tables:
@@ -51,7 +60,7 @@ def _credit_shard(
         all_credit = tables.enter_context(TableWriter(shard.tree_path("credit"), Credit))
         all_scores = tables.enter_context(TableWriter(shard.tree_path("scores"), TaskScore))
         all_pairs = {
-            PairBuilder(rules, config.seed): tables.enter_context(
+            PairBuilder(rules, config.seed, to_drop): tables.enter_context(
                 TableWriter(shard.pair_path(rules.name, "pairs"), Pair)
             )
             for rules in pair_sets
@@ -67,6 +76,7 @@ def _credit_shard(
                 table.add(builder.pairs_of(assignment))
             yield assignment, scores
     for builder in all_pairs:
+        dropped |= builder.dropped
         write_rows(shard.pair_path(builder.rules.name, "pair_yield"), PairYield, [builder.pair_yield()])
 
 

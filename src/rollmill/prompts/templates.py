@@ -328,7 +328,7 @@ def _check(key: str, source: str, visible: Mapping[str, object]) -> None:
                 ):
                     _check_attribute(key, loop.target.name, ShownCandidate(), access.attr)
     for comparison in template.find_all(nodes.Compare):
-        _check_comparison(key, comparison)
+        check_comparison(key, comparison)
 
 
 def _check_attribute(key: str, name: str, value: object, attribute: str) -> None:
@@ -338,7 +338,7 @@ def _check_attribute(key: str, name: str, value: object, attribute: str) -> None
             raise ConfigError(f"{key}: '{name}' has no '{attribute}'. {_fix(attribute, known)}")
 
 
-def _check_comparison(key: str, comparison: nodes.Compare) -> None:
+def check_comparison(key: str, comparison: nodes.Compare) -> None:
     """A misspelt status would be never equal, and skip a stage without a word."""
     subject = comparison.expr
     if isinstance(subject, nodes.Getattr) and subject.attr in _VALUES:

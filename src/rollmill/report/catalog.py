@@ -54,6 +54,8 @@ _RECORDS: dict[str, type] = {
 }
 _LABELS = {"tree": "VARCHAR", "round": "VARCHAR", "arm": "VARCHAR", "split": "VARCHAR", "greedy": "BOOLEAN"}
 _OUTCOME = "CASE WHEN correct THEN 'correct' WHEN status = 'ok' THEN 'wrong' ELSE status END AS outcome"
+# As `records.pair_id` makes it.
+_PAIR_ID = "'pair-' || md5(array_to_string([pair_set, chosen_id, rejected_id] || candidates, ' '))[:16]"
 _CONFIG_TABLES = {
     "run": "format BIGINT, rollmill VARCHAR, rule VARCHAR, config JSON",
     "trees": "tree VARCHAR, round VARCHAR, arm VARCHAR, split VARCHAR, greedy BOOLEAN, position BIGINT, "
@@ -276,7 +278,8 @@ def _completed(connection: Connection, table: str, source: str) -> str:
         stored = f'"{name}"' if name in present else "NULL"
         value = stored if default is None else f"coalesce({stored}, {literal(default)})"
         selected.append(f'{value}::{kind} AS "{name}"')
-    return f"SELECT {', '.join(selected)} FROM {source}"
+    query = f"SELECT {', '.join(selected)} FROM {source}"
+    return f"SELECT * REPLACE ({_PAIR_ID} AS pair_id) FROM ({query})" if table == "pairs" else query
 
 
 def _columns(table: str) -> dict[str, str]:

@@ -84,10 +84,13 @@ class PairFigures:
     samples: int = 0  # of its stage and, for a value, of the stages below
     tokens: int = 0  # generated for those
     evidence: Literal["found", "none"] | None = None  # that values differ more than chance would make them
-    chance_pairs: float | None = None  # the pairs that chance alone would give
+    chance_pairs: float | None = None  # the pairs that chance alone would give, before any are left out
     tested_groups: int | None = None
     same_length: int = 0  # pairs whose sides are equally long
     withheld: bool = False  # from the export, as luck alone may have given as many
+    filtered: int = 0  # pairs that it would have had, but that fail its `where`
+    substitutes: int = 0  # of its pairs, those that took their places
+    dropped: int = 0  # by corrections
 
     @property
     def length_bias(self) -> float | None:

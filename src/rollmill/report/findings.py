@@ -12,6 +12,7 @@ from rollmill.core.records import UNFINISHED_THOUGHT
 from rollmill.core.task import TRAIN_SPLIT
 from rollmill.engines.fetching import server_fingerprint
 from rollmill.engines.server.meter import account_file, read_account
+from rollmill.exports.pairs import before_curation
 from rollmill.exports.paths import no_token_ids, opening_stages
 from rollmill.report.figures import (
     Bill,
@@ -55,8 +56,10 @@ def notes(config: Config, trees: Sequence[TreeFigures], scale: RewardScale | Non
     for rules in config.pairs:
         for tree in trees:
             figures = next((each for each in tree.pair_sets if each.pair_set == rules.name), None)
+            prefix = f"In {round_label(tree.round)}: " if config.rounds > 2 else ""
+            if figures and (figures.filtered or figures.dropped):
+                yield prefix + _curation(figures)
             if figures and figures.evidence and figures.groups:
-                prefix = f"In {round_label(tree.round)}: " if config.rounds > 2 else ""
                 yield prefix + _evidence(config, rules, figures)
         own = [each for tree in trees for each in tree.pair_sets if each.pair_set == rules.name]
         if 0 < (pairs := sum(each.pairs for each in own)) == sum(each.cross_prompt for each in own):
@@ -113,17 +116,26 @@ def _selectors(tree: TreeFigures) -> Iterator[str]:
             )
 
 
+def _curation(figures: PairFigures) -> str:
+    steps = {
+        "`where` left out {:,}": figures.filtered,
+        "{:,} next best took their place": figures.substitutes,
+        "corrections dropped {:,}": figures.dropped,
+    }
+    told = ", and ".join(step.format(count) for step, count in steps.items() if count)
+    found = counted(before_curation(vars(figures)), "pair")
+    return f"Of the {found} of '{figures.pair_set}', {told}. That leaves {figures.pairs:,}."
+
+
 def _evidence(config: Config, rules: PairSet, figures: PairFigures) -> str:
     stage = config.stage(rules.stage)
     last = next((each for each in reversed(descendants(config, stage)) if each.output == "answer"), stage)
     these = "critiques" if stage.output == "critique" else f"answers of '{stage.name}'"
-    pairs, chance = (
-        f"the {counted(figures.pairs, 'pair')} of '{rules.name}'",
-        round(figures.chance_pairs or 0),
-    )
+    found, chance = before_curation(vars(figures)), round(figures.chance_pairs or 0)
+    pairs = f"the {counted(found, 'pair')} of '{rules.name}'" + " before curation" * (found != figures.pairs)
     if figures.withheld:
         return f"Luck alone may have given {pairs}, so its export is empty. More tasks may show an effect."
-    if not figures.pairs:
+    if not found:
         return (
             f"'{rules.name}' has no pairs, as no group of {these} held one that could be chosen over another."
         )
@@ -132,7 +144,7 @@ def _evidence(config: Config, rules: PairSet, figures: PairFigures) -> str:
             f"The {last.name} does better after some {these} than after others. Chance alone would give "
             f"about {chance:,} of {pairs}."
         )
-    if rules.confidence or figures.pairs > 2 * chance:
+    if rules.confidence or found > 2 * chance:
         return f"Chance alone would give about {chance:,} of {pairs}."
     return (
         f"The {last.name} does no better after some {these} than after others, as far as this run can tell. "

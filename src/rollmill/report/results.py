@@ -32,7 +32,16 @@ from rollmill.report.catalog import (
 )
 from rollmill.report.shown import ShownTask, read_prompts, read_rollouts
 from rollmill.report.terminal import plain_table, printable
-from rollmill.report.views import View, exchanges_view, group_view, sample_view, task_list, task_view
+from rollmill.report.views import (
+    View,
+    exchanges_view,
+    group_view,
+    pair_list,
+    pair_view,
+    sample_view,
+    task_list,
+    task_view,
+)
 from rollmill.store.layout import Layout
 from rollmill.store.runs import Run, awaited_files, read_run
 from rollmill.store.secrets import revealed
@@ -76,7 +85,8 @@ class Results:
     ) -> View:
         """A task's tree, the sample at `path` in it or, with `group`, that sample's group.
 
-        `name` is a task's id or the start of one, a group's id or a sample's. Without it, tasks are listed.
+        `name` is a task's id or the start of one, or the id of a group, a sample or a pair. Without it,
+        tasks are listed, and a pair set's name lists its pairs.
         `tree`, such as "round0/dev", defaults to the last that holds the name, a sampled one if there is any.
         """
         with open_tables(self.folder) as connection:
@@ -87,11 +97,17 @@ class Results:
                 return view
             if name is None:
                 return _listing(connection, trees)
+            if view := _pair_listing(connection, name, trees):
+                return view
             found, task_id, kind = _find(connection, name, trees)
             (task,) = read_rollouts(connection, found, [task_id])
             ((scale, extra_draws),) = connection.execute(
                 "SELECT config.exports.scale_advantages::BOOL, config.exports.extra_draws::BOOL FROM run"
             ).fetchall()
+            if kind == "pair":
+                pair = next(each for each in task.pairs if each.pair_id == name)
+                prompts = read_prompts(connection, self.folder, found, [task_id])
+                return pair_view(task, pair, prompts.get(task.samples[pair.chosen_id].group_id, []))
             if kind == "group":
                 return group_view(task, name, scale=scale, extra_draws=extra_draws)
             if kind == "task" and path is None and not group:
@@ -179,6 +195,23 @@ def _listing(connection: Connection, trees: list[str]) -> View:
     raise InputError(f"No task ran in {', '.join(trees)}.")
 
 
+def _pair_listing(connection: Connection, name: str, trees: list[str]) -> View | None:
+    """None unless the name is a pair set's, and no task's."""
+    wanted = literal(name)
+    named = f"FROM pair_sets WHERE pair_set = {wanted} AND {wanted} NOT IN (SELECT task_id FROM tasks)"
+    if not connection.execute(named).fetchall():
+        return None
+    for tree in trees:
+        rows = connection.execute(
+            "SELECT pair_id, margin, question, count(*) OVER () FROM pairs JOIN tasks USING (task_id) "
+            f"WHERE pair_set = {wanted} AND tree = {literal(tree)} "
+            f"ORDER BY source, position, pair_id LIMIT {LISTED_TASKS}"
+        ).fetchall()
+        if rows:
+            return pair_list([row[:3] for row in rows], name, tree, rows[0][3])
+    raise InputError(f"The set '{name}' has no pairs in {', '.join(trees)}.")
+
+
 def _find(connection: Connection, name: str, trees: list[str]) -> tuple[str, str, str]:
     """The tree, the task and what kind of thing the name names."""
     wanted = literal(name)
@@ -194,7 +227,8 @@ def _find(connection: Connection, name: str, trees: list[str]) -> tuple[str, str
     else:
         query = (
             f"SELECT DISTINCT tree, task_id, if(group_id = {wanted}, 'group', 'sample') "
-            f"FROM credit WHERE {wanted} IN (group_id, sample_id)"
+            f"FROM credit WHERE {wanted} IN (group_id, sample_id) "
+            f"UNION SELECT tree, task_id, 'pair' FROM pairs WHERE pair_id = {wanted}"
         )
     found = {row[0]: row for row in connection.execute(query).fetchall()}
     for tree in trees:
@@ -204,7 +238,9 @@ def _find(connection: Connection, name: str, trees: list[str]) -> tuple[str, str
         raise InputError(f"'{name}' is only in these trees: {', '.join(sorted(found))}.")
     if tasks:
         raise InputError(f"No stage takes the family of task {tasks[0][0]}, so it has no rollouts.")
-    raise InputError(f"No task, group or sample is named '{name}'. `rollmill show` alone lists tasks.")
+    raise InputError(
+        f"No task, group or sample is named '{name}', and no pair. `rollmill show` alone lists tasks."
+    )
 
 
 def _sample_at(task: ShownTask, path: str) -> str:

@@ -66,6 +66,7 @@ class ShownNode:
 
 @dataclass(frozen=True, kw_only=True)
 class ShownPair:
+    pair_id: str
     pair_set: str
     chosen_id: str
     rejected_id: str

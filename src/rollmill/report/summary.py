@@ -13,7 +13,7 @@ from rollmill.core.config import Config
 from rollmill.core.config.stages import PairSet
 from rollmill.core.plan import Plan, RolloutSet, Round
 from rollmill.core.task import TRAIN_SPLIT
-from rollmill.exports.pairs import beats_luck, is_found, is_noise
+from rollmill.exports.pairs import beats_luck, before_curation, is_found, is_noise
 from rollmill.report.catalog import Connection, literal, open_catalog, records, statement
 from rollmill.report.figures import (
     Comparison,
@@ -150,14 +150,14 @@ def _by_tree(connection: Connection, query: str) -> Mapping[str, list[Sums]]:
 def _pair_set(row: Sums, rules: PairSet, tests: int) -> PairFigures:
     sums = row.pop("spread"), row.pop("spread_squares"), row.pop("spread_tasks")
     found = row.pop("certain_differences") or is_found(*sums, max(tests, 1))
-    found = found or (rules.confidence and beats_luck(row["pairs"], row["chance_pairs"]))
+    found = found or (rules.confidence and beats_luck(before_curation(row), row["chance_pairs"]))
     # Shuffling takes all variation for luck. Where some of it is real, only the rest can make chance pairs.
     noise = row.pop("noise")
     lucky = noise / (noise + sums[0]) if found and sums[0] > 0 else 1
     tested = {"evidence": "found" if found else "none", "chance_pairs": round(row["chance_pairs"] * lucky, 1)}
     return PairFigures(
         **row | (tested if row["signal"] == "value" else {"chance_pairs": None, "tested_groups": None}),
-        withheld=is_noise(rules, row["pairs"], row["chance_pairs"]),
+        withheld=is_noise(rules, before_curation(row), row["chance_pairs"]),
     )
 
 

@@ -14,7 +14,7 @@ from rich.tree import Tree
 from rollmill.core.generation import Message
 from rollmill.core.soundness import advantages, floored, group_size
 from rollmill.environments.loader import explain
-from rollmill.report.shown import ShownNode, ShownSample, ShownTask, shown_sample, shown_task
+from rollmill.report.shown import ShownNode, ShownPair, ShownSample, ShownTask, shown_sample, shown_task
 from rollmill.report.terminal import plain_table, printable
 from rollmill.report.wording import ABSENT, capital, counted, excerpt, percent, spaced
 from rollmill.rollout.tree import TaskTree
@@ -111,6 +111,30 @@ def sample_view(task: ShownTask, sample: ShownSample, prompt: Sequence[Message])
     )
 
 
+def pair_list(rows: Sequence[tuple[str, float, str]], pair_set: str, tree: str, total: int) -> View:
+    table = plain_table("Pair", "margin", "question", labels=3)
+    table.columns[0].no_wrap = True
+    for pair_id, margin, question in rows:
+        table.add_row(pair_id, _score(margin), _text(excerpt(question)))
+    note = f"{len(rows):,} of {counted(total, 'pair')} of '{pair_set}' in {tree}. Name one to read it."
+    return View(table, Text(), Text(f"{note}\n`rollmill sql` has them all, in the table `pairs`.", "dim"))
+
+
+def pair_view(task: ShownTask, pair: ShownPair, prompt: Sequence[Message]) -> View:
+    def side(name: str, sample_id: str) -> Iterator[RenderableType]:
+        yield from (Text(), Rule(name, characters="-", align="left"))
+        yield _title(task.paths[sample_id], task.samples[sample_id])
+        yield from _body(task, task.samples[sample_id])
+
+    return View(
+        *_heading(task),
+        Text.assemble((pair.pair_id, "bold"), f" of '{pair.pair_set}', margin {_score(pair.margin)}"),
+        *(_block(f"Prompt ({each['role']})", _text(each["content"], "dim")) for each in prompt),
+        *side("Chosen", pair.chosen_id),
+        *side("Rejected", pair.rejected_id),
+    )
+
+
 def exchanges_view(trees: Sequence[TaskTree], most_prompts: int | None) -> View:
     """The exact prompts, with the replies that exist so far. `most_prompts` is for each task and stage."""
     return View(*(part for tree in trees for part in _exchanges(tree, most_prompts)))
@@ -193,10 +217,11 @@ def _body(task: ShownTask, sample: ShownSample) -> Iterator[RenderableType]:
 
 
 def _pairs(task: ShownTask, sample_ids: Collection[str]) -> Iterator[RenderableType]:
-    table, paths = plain_table("Pair set", "chosen", "rejected", "margin", labels=3), task.paths
+    table, paths = plain_table("Pair set", "chosen", "rejected", "id", "margin", labels=4), task.paths
     for pair in task.pairs:
         if pair.chosen_id in sample_ids or pair.rejected_id in sample_ids:
-            table.add_row(pair.pair_set, paths[pair.chosen_id], paths[pair.rejected_id], _score(pair.margin))
+            sides = paths[pair.chosen_id], paths[pair.rejected_id]
+            table.add_row(pair.pair_set, *sides, pair.pair_id, _score(pair.margin))
     if table.row_count:
         yield Padding(table, (1, 0, 0, 0), expand=False)
 

@@ -144,9 +144,7 @@ class CacheAlone:
     async def fill(self, tree: TaskTree, prompts: Sequence[Prompt]) -> list[Sample]:
         draws = {draw.slot: draw for draw in self._sampler.draws(tree.task, prompts)}
         cached = []
-        for draw, sample in self._sampler.cached(
-            [d for d in draws.values() if d.slot not in tree.slots]
-        ):
+        for draw, sample in self._sampler.cached([d for d in draws.values() if d.slot not in tree.slots]):
             if sample:
                 cached.append(sample)
             else:

@@ -14,7 +14,7 @@ from rollmill.core.config.references import mixed_stages
 from rollmill.core.config.stages import PairSet, Stage
 from rollmill.core.ids import number
 from rollmill.core.plan import Plan, RolloutSet
-from rollmill.core.records import Node, Sample
+from rollmill.core.records import Node
 from rollmill.rollout.credit import CreditAssignment
 from rollmill.rollout.groups import (
     ScoredSample,
@@ -31,7 +31,6 @@ from rollmill.rollout.tree import TaskTree, extra_node
 DRAWS_PER_STEP = 16
 FEWEST_GRANTED, SHARE_GRANTED = 256, 0.25  # at once: enough to fill an engine, few enough to be choosy
 MARGIN = 2  # a budget in tokens sets aside this many usual replies for each one that it grants
-CHARACTERS_PER_TOKEN = 3  # where a server counts none
 _PLACE = ("task_id", "stage", "path", "parent", "group_id", "sample_id", "extra")
 
 
@@ -146,7 +145,7 @@ class Allocator:
             return requests
         lengths = defaultdict(list)
         for sample in tree.samples.values():
-            lengths[sample.stage].append(_tokens(sample))
+            lengths[sample.stage].append(sample.generated_tokens)
         usual = {stage: fmean(each) for stage, each in lengths.items()}
         self._waiting.append(waiting := _Waiting(tree, requests, usual, asyncio.Future()))
         self._charge(tree)
@@ -160,7 +159,7 @@ class Allocator:
 
     def _charge(self, tree: TaskTree) -> None:
         assert self.budget
-        cost = sum(map(_tokens, tree.samples.values())) if self.budget.tokens else len(tree.samples)
+        cost = sum(each.generated_tokens if self.budget.tokens else 1 for each in tree.samples.values())
         self.spent += cost - self._spent_by_task.get(tree.task.task_id, 0)
         self._spent_by_task[tree.task.task_id] = cost
         if self._waiting and len(self._waiting) + len(self._ended) == self._tasks:
@@ -211,11 +210,6 @@ class Allocator:
                 )
                 total += count * (tokens if self.budget.tokens else 1)
         return total
-
-
-def _tokens(sample: Sample) -> int:
-    counted = sample.completion_tokens
-    return math.ceil(len(sample.text) / CHARACTERS_PER_TOKEN) if counted is None else counted
 
 
 def _lot(request: SampleRequest) -> int:

@@ -14,6 +14,7 @@ from rollmill.core.ids import number
 from rollmill.core.records import Credit, Grade, Sample, is_repeated
 from rollmill.core.soundness import deserves_approval, floored, is_sound
 from rollmill.rollout.credit import DIGITS, CreditAssignment, Descendants
+from rollmill.rollout.pair_filter import Filter, Side
 from rollmill.rollout.sequential_test import SequentialTest, sequential_test
 
 
@@ -30,6 +31,20 @@ class ScoredSample:
         """Of an episode, all that the model wrote."""
         replies = [turn.content for turn in self.sample.turns or () if turn.role == "assistant"]
         return "\n".join(replies or [self.sample.text]).strip()
+
+    @property
+    def side(self) -> Side:
+        return Side(
+            text=(text := self.text),
+            length=len(text),
+            tokens=self.sample.generated_tokens,
+            score=self.score,
+            correct=bool(self.grade.correct),
+            answer=self.grade.answer or "",
+            status=self.grade.status,
+            verdict=self.grade.verdict,
+            finish_reason=self.sample.finish_reason,
+        )
 
     @property
     def is_sound(self) -> bool:
@@ -118,7 +133,7 @@ def contest(assignment: CreditAssignment, group: Sequence[ScoredSample], rules: 
 
 
 def choose_pairs(
-    group: Sequence[ScoredSample], rules: PairSet, seed: int
+    group: Sequence[ScoredSample], rules: PairSet, seed: int, passes: Filter | None = None
 ) -> list[tuple[ScoredSample, ScoredSample]]:
     """Chosen and rejected sides: the best pair first, then those that reuse the fewest texts."""
     replied = (each for each in reversed(group) if each.sample.finish_reason not in NO_REPLY)
@@ -132,6 +147,7 @@ def choose_pairs(
             if not chosen.grade.fragile or chosen.score > best_sound
             for rejected in distinct
             if 0 < margin(chosen, rejected) >= rules.min_margin and chosen.text != rejected.text
+            if not passes or passes(chosen.side, rejected.side, margin(chosen, rejected))
         ),
         key=lambda pair: _rank(pair[0], pair[1], rules, seed),
     )
@@ -147,7 +163,7 @@ def choose_pairs(
 
 
 def independent_pairs(group: Sequence[ScoredSample], rules: PairSet) -> int:
-    """How many of the group's pairs have no text in common."""
+    """How many of the group's pairs have no text in common. `where` has no say, so that it draws nothing."""
     used = set[str]()
     for chosen, rejected in choose_pairs(group, rules, seed=0):
         if used.isdisjoint(texts := (chosen.text, rejected.text)):

@@ -125,9 +125,7 @@ class Brancher:
             prompts.append(replace(prompt, group_id=group, indices=list(range(stage.k))))
             for index in range(stage.k):
                 path = f"s{len(tree.matches) + len(nodes) + 1}"
-                nodes.append(
-                    node(path=path, group_id=group, sample_id=slot(group, index), candidates=shown)
-                )
+                nodes.append(node(path=path, group_id=group, sample_id=slot(group, index), candidates=shown))
         if tree.levels and not (nodes or tree.matches):
             nodes.append(node(path="s1", group_id=None, sample_id=None))
         return nodes, prompts

@@ -8,7 +8,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -289,30 +289,7 @@ def _paths(fields: Mapping[str, Any]) -> Iterator[str]:
         yield from (f"{name}.{inner}" for inner in value) if isinstance(value, dict) and value else [name]
 
 
-_NO = {"no", "n", "false", "0", "0.0", "keep", "-"}
 _MAY_BE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
-
-
-def read_corrections(path: Path, task_ids: Collection[str]) -> dict[str, Row]:
-    """By task. Two rows for one task must be the same."""
-    rows: dict[str, Row] = {}
-    for record in read_records(path, expect=ID_COLUMNS):
-        row = Row(record)
-        if (task_id := row.required(*ID_COLUMNS).strip()) not in task_ids:
-            raise record.error(
-                f"no task has the id {task_id!r}. The table `tasks` lists the ids. "
-                "A spreadsheet may have changed one that looks like a number."
-            )
-        if (earlier := rows.setdefault(task_id, row)).record.fields != record.fields:
-            raise record.error(f"task {task_id!r} is also corrected by {earlier.record.where}. Keep one row.")
-    return rows
-
-
-def reason_to_drop(row: Row) -> str | None:
-    given = row.first(("drop",))[1]
-    if given is None or (reason := str(given).strip()).lower() in _NO:
-        return None
-    return f"{reason} ({row.record.where})"
 
 
 def typed_like(row: Row, examples: Mapping[str, Any]) -> Row:

@@ -87,4 +87,5 @@ class Audit(Section):
     untrainable: tuple[Flag | Name, ...] = UNTRAINABLE
     """Flags that keep a task out of every export. Those that your own environment sets may be listed too."""
     corrections: Place | None = None
-    """A file whose rows have a `task_id`, and a corrected `sql` or a reason to `drop` the task."""
+    """A file whose rows have a `task_id`, and a corrected `sql` or a reason to `drop` the task.
+    A row with a `pair_id` drops only that pair."""

@@ -197,6 +197,9 @@ class PairSet(Section):
     candidates from one task."""
     min_margin: NonNegativeFloat = 0
     """The least difference in score. A difference of zero never pairs."""
+    where: str | None = None
+    """A Jinja expression over `margin`, `similarity`, `chosen` and `rejected` that a pair must
+    [pass](exports.md#curating-pairs). It never changes what is sampled."""
     rejected: Literal["lowest", "hardest", "errors_first", "random"] = "lowest"
     """Prefer the lowest score, the nearest text by edit distance, answers that failed to run, or any."""
     true_verdict: bool = True

@@ -48,6 +48,7 @@ def replies(rows, column="completion"):
 def test_exactly_the_listed_files_are_written(run):
     project, config, _ = run
     listed = [*export_files(config, TRAIN), *rl_prompt_files(config), *gold_sft_files(config)]
+    listed.append(project.results / "export/README.md")
     written = [*project.results.glob("export/**/*"), *project.results.glob("rl_*")]
     assert sorted(listed) == sorted(path for path in written if path.is_file())
 

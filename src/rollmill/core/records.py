@@ -253,6 +253,11 @@ class PairYield:
     dropped: int = 0  # by corrections
 
 
+def before_curation(counts: Mapping[str, int]) -> int:
+    """The pairs without `where` and corrections. Only these can be set against what luck would give."""
+    return counts["pairs"] + counts["filtered"] - counts["substitutes"] + counts["dropped"]
+
+
 def repeated_group(group_id: str, parent: str) -> str:
     """The id of a group that puts the same prompt again, below an extra node."""
     return f"{group_id}@{parent}"

@@ -29,6 +29,7 @@ from rollmill.dag.triggers import notice_missing_images, notice_raised_contexts
 from rollmill.dag.watch import Hush, Watch, settle_last_run
 from rollmill.engines.fetching import fetch_template
 from rollmill.engines.sharing import fetch_for_planning
+from rollmill.exports.card import write_card
 from rollmill.exports.paths import MANIFEST
 from rollmill.report.status import Status
 from rollmill.store.atomic import write_text
@@ -248,6 +249,7 @@ def _remove_leftovers(dag: Dag) -> None:
     All of these can be made again from the cache. A file that rollmill did not write is never touched.
     """
     _remove_old_exports(dag)
+    write_card(dag.config)
     for tree in dag.plan.trees:
         for table in (*dag.tree_tables(tree.name, "0"), *dag.pair_tables(tree.name, "0")):
             for shard in table.parent.glob("*.parquet"):

@@ -63,6 +63,8 @@ _SHARED = {
 }
 _UNKNOWN = "Your own environment gave it this mark."
 
+Places = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
 _added_folders: list[Path] = []  # those that users' modules have put on `sys.path`
 
 
@@ -78,6 +80,7 @@ class Definition(msgspec.Struct, frozen=True, omit_defaults=True):
     models: dict[str, dict[str, Any]] = {}
     seed: int = 0
     spending: str = ""
+    roots: list[str] = []  # of its modules, where it has moved. They come before any edited originals
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -251,6 +254,16 @@ def typed(task: Task) -> Task:
     return task_type(task.environment).of(task) if task.environment in BUILT_IN else task
 
 
+def with_databases(tasks: list[Task], databases: Places | None, *, compares: bool) -> list[Task]:
+    """The SQL tasks among them get theirs from these places."""
+    if databases is None:
+        return tasks
+    places = tuple(map(str, [databases] if isinstance(databases, str | os.PathLike) else databases))
+    own = [task for task in tasks if task.environment == "sql"]
+    moved = iter(_built_in("sql", "moving").moved(own, places, compares=compares))
+    return [next(moved) if task.environment == "sql" else task for task in tasks]
+
+
 def explain(kind: str) -> str:
     """A flag, a mistake or a kind of exclusion, in words for the reader of a report."""
     known = (_SHARED, *(_built_in(name, "task").EXPLANATIONS for name in BUILT_IN))
@@ -302,6 +315,7 @@ def _with_setup(kind: type[Environment], options: dict[str, Any], setup: Setup) 
 def _load(key: str, definition: Definition) -> Any:
     folder, (source, _, name) = Path(definition.folder), definition.place.rpartition(":")
     path = folder / Path(source).expanduser()
+    sys.path[:0] = [root for root in definition.roots if root not in sys.path]
     for root in (folder, path.parent) if source.endswith(".py") else (folder,):
         if str(root) not in sys.path:
             sys.path.append(str(root))  # for the modules beside it

@@ -275,11 +275,6 @@ def is_found(total: float, squares: float, tasks: int, tests: int) -> bool:
     return total / math.sqrt(squares) - 1 / math.sqrt(tasks) > NormalDist().inv_cdf(1 - FALSE_ALARMS / tests)
 
 
-def before_curation(counts: Mapping[str, int]) -> int:
-    """The pairs without `where` and corrections. Only these can be set against what luck would give."""
-    return counts["pairs"] + counts["filtered"] - counts["substitutes"] + counts["dropped"]
-
-
 def beats_luck(pairs: int, chance_pairs: float) -> bool:
     """Whether tests were settled far more often than by luck, even if that was underestimated by half."""
     expected = 2 * chance_pairs + 1

@@ -1,6 +1,7 @@
 """RL prompts for TRL and verl. They need the tasks and the first stage's template, and no model."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import asdict, dataclass
@@ -31,9 +32,12 @@ from rollmill.store.tables import BATCH_ROWS, read_rows, schema_of, write_rows
 STAND_INS = 16
 COMPUTE_SCORE = '''"""verl's reward function. Name this file in `reward.custom_reward_function.path`."""
 
-from rollmill.reward.verl import compute_score
+from functools import partial
+from pathlib import Path
 
-__all__ = ["compute_score"]
+from rollmill.reward import verl
+
+compute_score = partial(verl.compute_score, results=Path(__file__).absolute().parent / "{results}")
 '''
 
 
@@ -95,7 +99,9 @@ def fill_rl_folder(folder: RlFolder, tree: RolloutSet | None = None) -> dict[Pat
         folder.prompts, (_row(config, task) for task in trainable_tasks(config) if task.task_id in tasks)
     )
     _write_for_verl(folder.parquet, tasks, lambda: read_jsonl(folder.prompts))
-    write_text(folder.compute_score, COMPUTE_SCORE)
+    write_text(
+        folder.compute_score, COMPUTE_SCORE.format(results=os.path.relpath(config.output, folder.path))
+    )
 
     def rows_of(stage: str) -> Iterator[ExportRow]:
         own = {task_id for task_id, task in tasks.items() if opening_stage(config, task).name == stage}

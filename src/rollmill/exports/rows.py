@@ -14,12 +14,12 @@ from rollmill.core.config.references import ancestors
 from rollmill.core.config.stages import Stage
 from rollmill.core.generation import Message, Segment
 from rollmill.core.plan import RolloutSet
-from rollmill.core.records import Credit, Grade, Prompt, Sample, is_repeated, pair_id
+from rollmill.core.records import Credit, Grade, Prompt, Sample, before_curation, is_repeated, pair_id
 from rollmill.core.soundness import advantages, deserves_approval, full_marks, group_size, misjudges
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.loader import Environments
 from rollmill.environments.user_code import blaming
-from rollmill.exports.pairs import before_curation, candidate_sets, is_noise
+from rollmill.exports.pairs import candidate_sets, is_noise
 from rollmill.exports.tokens import EPISODE_COLUMNS, IGNORED_LABEL, SIDES, packed_pair
 from rollmill.prompts.conversation import messages_of
 from rollmill.prompts.renderer import CHAT_FORMATS, Renderer

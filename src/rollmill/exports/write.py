@@ -13,10 +13,12 @@ from pathlib import Path
 from rollmill.core.config import Config
 from rollmill.core.config.stages import Stage
 from rollmill.core.ids import digest, file_digest
-from rollmill.core.plan import RolloutSet
+from rollmill.core.plan import Plan, RolloutSet, Round
 from rollmill.core.progress import log, say
 from rollmill.core.task import TRAIN_SPLIT, Task
+from rollmill.environments.loader import Environments
 from rollmill.exports import rows as makers
+from rollmill.exports.card import without_local_paths, write_card
 from rollmill.exports.check import TRAINERS, check_export
 from rollmill.exports.paths import (
     MANIFEST,
@@ -43,6 +45,9 @@ from rollmill.store.tables import task_ids
 CLOSING_TOKENS = 4
 CHECKED_ROWS = 256
 
+# Listed, since a model's other settings may hold a key or a private address.
+_OF_MODELS = {"engine", "revision", "adapter", "chat_format", "path"}
+_SAMPLING = {"name", "k", "temperature", "top_p", "max_tokens"}
 _PACKAGES = ("rollmill", "jinja2", "tokenizers", "transformers", "torch", "trl", "vllm")
 
 
@@ -54,15 +59,39 @@ def write_exports(config: Config, tree: RolloutSet) -> None:
     for stage in config.stages:
         if stage.many_turn and config.exports.groups is None and mixes_temperatures(stage):
             say(f"Stage '{stage.name}' mixes temperatures, so its groups are not exported.")
+    plan = Plan(config)
     models = {
         stage.name: {
             "name": config.models[stage.model].served_name or config.models[stage.model].model,
             "fingerprint": model_files(config, tree.round, stage.name).fingerprint,
+            **config.models[stage.model].model_dump(mode="json", include=_OF_MODELS, exclude_none=True),
+            "training": _training(plan, tree.round, stage.name),
         }
         for stage in config.stages
     }
     folder = round_folder(config, tree.round)
-    _write_manifest(config, folder, export_files(config, tree), facts, round=tree.round.name, models=models)
+    with Environments.of(config) as environments:
+        asked = {name: config.models[name] for name in environments.asked(config.stages)}
+    settings = {
+        "seed": config.seed,
+        **({"asked_models": {k: e.served_name or e.model for k, e in asked.items()}} if asked else {}),
+        "stages": [
+            each.model_dump(mode="json", include=_SAMPLING)
+            | each.model_dump(mode="json", exclude_defaults=True, exclude={"system"})
+            for each in config.stages
+        ],
+        "pairs": [each.model_dump(mode="json", exclude_none=True) for each in config.pairs],
+    }
+    details = {"round": tree.round.name, "models": models, "settings": settings}
+    _write_manifest(config, folder, export_files(config, tree), facts, **without_local_paths(details))
+
+
+def _training(plan: Plan, round_: Round, stage: str) -> list[str]:
+    """The steps from the configured model to the weights that were sampled."""
+    if not (trained := plan.trained_for(round_, stage)):
+        return []
+    step = f"{plan.recipes(trained)[stage].method} for {trained.name}"
+    return [*_training(plan, trained.previous, stage), step]
 
 
 def write_rl_prompts(config: Config) -> None:
@@ -188,12 +217,13 @@ def _write_manifest(
         },
     }
     write_json(folder / MANIFEST, manifest)
+    write_card(config)
 
 
 def _data(config: Config, tasks: list[Task]) -> ExportRow:
     sources = [source.path for source in config.data if source.split == TRAIN_SPLIT]
     return {
-        "files": {str(path): file_digest(path) for path in sources if path.is_file()},
+        "files": without_local_paths({str(path): file_digest(path) for path in sources if path.is_file()}),
         "trainable_tasks": len(tasks),
         "tasks_digest": digest({t.task_id: (t.inputs_json, t.target_json, t.content_digest) for t in tasks}),
         "contents": {task.shown.subject or task.task_id: task.content_digest for task in tasks},

@@ -8,11 +8,10 @@ from rollmill.core.config import Config
 from rollmill.core.config.models import Model
 from rollmill.core.config.references import descendants
 from rollmill.core.config.stages import PairSet, Stage
-from rollmill.core.records import UNFINISHED_THOUGHT
+from rollmill.core.records import UNFINISHED_THOUGHT, before_curation
 from rollmill.core.task import TRAIN_SPLIT
 from rollmill.engines.fetching import server_fingerprint
 from rollmill.engines.server.meter import account_file, read_account
-from rollmill.exports.pairs import before_curation
 from rollmill.exports.paths import no_token_ids, opening_stages
 from rollmill.report.figures import (
     Bill,

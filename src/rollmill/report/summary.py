@@ -12,8 +12,9 @@ from typing import Any
 from rollmill.core.config import Config
 from rollmill.core.config.stages import PairSet
 from rollmill.core.plan import Plan, RolloutSet, Round
+from rollmill.core.records import before_curation
 from rollmill.core.task import TRAIN_SPLIT
-from rollmill.exports.pairs import beats_luck, before_curation, is_found, is_noise
+from rollmill.exports.pairs import beats_luck, is_found, is_noise
 from rollmill.report.catalog import Connection, literal, open_catalog, records, statement
 from rollmill.report.figures import (
     Comparison,

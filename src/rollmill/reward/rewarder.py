@@ -1,6 +1,7 @@
 """The reward as TRL's GRPOTrainer calls it, on the tasks of a finished `prepare`."""
 
 import atexit
+import functools
 import os
 import re
 import tempfile
@@ -21,8 +22,9 @@ from rollmill.core.soundness import ends_well, floor
 from rollmill.core.task import TRAIN_SPLIT, Task
 from rollmill.environments.asking import Models
 from rollmill.environments.base import Outcome, Setup
+from rollmill.environments.code_copy import located
 from rollmill.environments.graders import Grader, Submission
-from rollmill.environments.loader import Definition, typed
+from rollmill.environments.loader import Definition, Places, typed, with_databases
 from rollmill.prompts.replies import Reply, open_thought, parse_reply
 from rollmill.prompts.tools import TEMPLATE_KWARGS
 from rollmill.store.layout import Layout
@@ -39,19 +41,26 @@ _graders: dict[tuple[int, Settings, int | None], Grader] = {}
 _open: list[tuple[int, ExitStack]] = []
 
 
-def load_tasks(output: str | PathLike[str], split: str = TRAIN_SPLIT) -> list[Task]:
-    """The split's tasks that can run, flagged ones included. Each carries the run's grading settings."""
+def load_tasks(
+    output: str | PathLike[str], split: str = TRAIN_SPLIT, databases: Places | None = None
+) -> list[Task]:
+    """The split's tasks that can run, flagged ones included. Each carries the run's grading settings.
+
+    `databases` says where they are now: a folder, a file or a URL as in the config, or a list of those.
+    """
     from rollmill.store.tables import read_rows
 
-    path = Layout(Path(output).expanduser()).tasks
+    folder = Path(output).expanduser()
+    path, locate = Layout(folder).tasks, functools.cache(located)
     splits, runnable = set(), []
     for task in read_rows(path, Task):
         splits.add(task.split)
         if task.split == split and not task.excluded:
-            runnable.append(typed(task))
+            definition = task.definition and locate(task.definition, task.environment, folder)
+            runnable.append(typed(replace(task, definition=definition)))
     if split not in splits:
         raise InputError(f"{path} has no split '{split}'. {suggest(split, splits)}")
-    return runnable
+    return with_databases(runnable, databases, compares=True)
 
 
 class TaskRewarder:

@@ -45,7 +45,7 @@ _ANY_PAIR = {"margin": 1.0, "similarity": 0.5, "chosen": _ANY_SIDE, "rejected": 
 
 
 def pair_filter(rules: PairSet) -> Filter | None:
-    from rapidfuzz.distance import Levenshtein  # each start of Snakemake would import numpy
+    from rapidfuzz.distance import Levenshtein  # each start of Snakemake would import it
 
     if not (where := rules.where):
         return None
@@ -89,7 +89,8 @@ def _check(key: str, where: str) -> None:
         check_comparison(key, comparison)
     # Each part on its own too, since `and` and `or` would pass over some.
     parts = (jinja.from_string(nodes.Template([nodes.Output([e])])) for e in parsed.find_all(nodes.Compare))
-    for trial in (expression, *(part.render for part in parts)):
+    trials: list[Callable[..., object]] = [expression, *(part.render for part in parts)]
+    for trial in trials:
         try:
             with suppress(ArithmeticError, ValueError, jinja2.UndefinedError):  # real texts may be fine
                 trial(_ANY_PAIR)

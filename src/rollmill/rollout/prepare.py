@@ -18,6 +18,7 @@ from rollmill.core.errors import RollmillError
 from rollmill.core.progress import say
 from rollmill.core.task import IMAGE_FAULTS, Task
 from rollmill.engines.fetching import fetch_template
+from rollmill.environments.code_copy import copy_code
 from rollmill.environments.loader import Definition, Environments
 from rollmill.environments.reading import audited_tasks, by_file, read_questions, write_task_table
 from rollmill.prompts.renderer import Renderer
@@ -50,6 +51,8 @@ def write_tasks(
     if used := _image_folders(tasks):
         write_json(layout.used_images, used)
     check_conversations(config, tasks)
+    with Environments.of(config) as environments:
+        copy_code(environments, config.output, {task.environment for task in tasks})
     write_task_table(output or layout.tasks, _shareable(with_places(config, tasks)))
     if (tried := Layout(layout.preview).tasks).exists():  # an earlier release left secrets there too
         with suppress(RollmillError):

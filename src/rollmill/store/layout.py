@@ -126,6 +126,15 @@ class Layout:
         return self.root / "export"
 
     @property
+    def card(self) -> Path:
+        return self.export / "README.md"
+
+    @property
+    def environment_code(self) -> Path:
+        """Not under `export`, which may be published."""
+        return self.root / "environment_code"
+
+    @property
     def rl_validation(self) -> Path:
         """Held-out prompts, and so not under `export`."""
         return self.root / "rl_validation.parquet"

@@ -27,6 +27,14 @@ _CREDENTIAL = re.compile(  # in NAME=value: by its name, as a URL with a passwor
     r"[^=]*(key|token|secret|passw|credential|auth)[^=]*=|.*://[^/]*:[^/]*@|[^=]*=(?=.*\d)[\w+=-]{16,}$",
     re.IGNORECASE,
 )
+_IN_CODE = re.compile(  # a text given to a telling name, a URL with a password, or a token with a known start
+    r"""(?i:(secret|passw(or)?d|api_?key|credentials?)["']?(\s*:\s*\w+)?\s*[=:,]\s*["'])"""
+    r"""(?![A-Z_]+["'])[^\s"'{]{6,}["']"""
+    r"""|(?i:(key|token)["']?(\s*:\s*\w+)?\s*[=:,]\s*["'])(?=[^"']*\d)[\w+=./-]{8,}["']"""
+    r"|://[^/\s:{]*:[^/\s{@]+@|Bearer [\w.-]{8}"
+    r"|\b(sk-|hf_|gh[pos]_|xox.-|AKIA|AIza)(?=[\w-]*[\dA-Z])[\w-]{16}"
+    r"|PRIVATE KEY-----"
+)
 _HIDDEN = re.compile(r"hidden:([0-9a-f]{32})")
 
 
@@ -58,6 +66,10 @@ def masked(text: str, named: Mapping[str, str]) -> str:
     return text
 
 
+def holds_credential(code: str) -> bool:
+    return bool(_IN_CODE.search(code))
+
+
 def keep_secrets(settings: Mapping[str, Any]) -> None:
     """So that results keep their reward after the config is edited, or if it never was a file."""
     with suppress(OSError, RuntimeError, RollmillError):  # without a home folder, the config still has them
@@ -67,7 +79,7 @@ def keep_secrets(settings: Mapping[str, Any]) -> None:
 
 
 def revealed(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Undoes `hidden`, with the values that were kept or those of a config in `folder`."""
+    """Undoes `hidden`, with the values that were kept or those of a config here or in `folder`."""
 
     def reveal(key: str, value: Any) -> Any:
         if not (found := isinstance(value, str) and _HIDDEN.match(value)):
@@ -77,8 +89,8 @@ def revealed(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
                 return candidate
         raise InputError(
             f"{key}: results do not hold this value, as it may be secret. The one that the run used is "
-            f"neither in {private_folder()} nor in a config in {folder}. Put the run's config there as it "
-            "was, or run the workflow again on this machine."
+            f"neither in {private_folder()} nor in a config in {folder} or the working directory. Put the "
+            "run's config there as it was, or run the workflow again on this machine."
         )
 
     return _replaced(settings, reveal)
@@ -87,7 +99,7 @@ def revealed(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 def _candidates(name: str, folder: Path) -> Iterator[Any]:
     with suppress(OSError, RuntimeError, msgspec.DecodeError):
         yield msgspec.json.decode((private_folder() / name).read_bytes())
-    for path in sorted(folder.glob("*.y*ml")):
+    for path in (*sorted(folder.glob("*.y*ml")), *sorted(Path().glob("*.y*ml"))):
         with suppress(RollmillError):
             yield from _secrets(load_config(path).model_dump(mode="json")).values()
 

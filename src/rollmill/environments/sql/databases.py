@@ -30,7 +30,8 @@ def locate(path: str | None) -> Database:
             return Database(path, server.version, dialect.key, server.engine)
     if path is None or not Path(path).is_file():
         raise MissingDatabaseError(
-            f"The database {path} does not exist. If it has moved, run the workflow again."
+            f"The database {path} does not exist. If it has moved, run the workflow again, "
+            "or give the reward its new place as `databases`."
         )
     real = str(Path(path).resolve())
     if dialect == SQLITE:

@@ -141,7 +141,11 @@ class Locator:
             if any(URL.search(name or "") for name in named):
                 raise row.record.error("its database is a URL. Name the server in `databases` instead.")
             if self._server:
-                return self._databases.setdefault(named, _on_server(row, self._server, named[0]))
+                if not (found := on_server(self._server, named[0]))[0]:
+                    raise row.record.error(
+                        f"no `db_id` says which database of {self._server}. Add one, or end the URL in /name."
+                    )
+                return self._databases.setdefault(named, found)
             db_id = named[0] and self._as_on_disk(named[0])
             path = self._find_database(row, db_id, named[1])
             self._databases[named] = db_id or path.stem, _absolute(path)
@@ -166,9 +170,9 @@ class Locator:
                 self._require_one_database(row, db_id or (places[-1].stem if places else None))
                 return root
         elif db_path:
-            places += [root / db_path, *_named(root, db_id or places[-1].stem)]
+            places += [root / db_path, *named_paths(root, db_id or places[-1].stem)]
         elif db_id:
-            places = _named(root, db_id)
+            places = named_paths(root, db_id)
         else:
             return _only_database(row, root)
         return next(filter(os.path.isfile, places), places[0])
@@ -182,17 +186,17 @@ class Locator:
             )
 
 
-def _on_server(row: Row, url: str, db_id: str | None) -> tuple[str, str]:
+def on_server(url: str, db_id: str | None) -> tuple[str, str]:
+    """The database's id, which is empty if neither names one, and its URL."""
     address, _, query = url.removeprefix(SERVER_PREFIX).partition("?")
     host, _, name = address.partition("/")
     options = dict(parse_qsl(query))
-    if not (name := options.pop("dbname", "") or unquote(name.rstrip("/")) or db_id or ""):
-        raise row.record.error(f"no `db_id` says which database of {url}. Add one, or end the URL in /name.")
+    name = options.pop("dbname", "") or unquote(name.rstrip("/")) or db_id or ""
     rest = f"?{urlencode(options, quote_via=quote)}" if options else ""
     return db_id or name, f"{SERVER_PREFIX}{host}/{quote(name, safe='')}{rest}"
 
 
-def _named(root: Path, db_id: str) -> list[Path]:
+def named_paths(root: Path, db_id: str) -> list[Path]:
     folders = (root / db_id, root)
     return [
         *(folder / f"{db_id}{suffix}" for folder in folders for suffix in DATABASE_SUFFIXES),

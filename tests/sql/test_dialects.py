@@ -135,6 +135,7 @@ def test_values_compare_as_a_person_would_expect(engine, environment):
         ("SELECT 2.00::numeric(4, 2)", "SELECT 2"),
         ("SELECT avg(price) FROM item", "SELECT sum(price::double precision) / count(*) FROM item"),
         ("SELECT weight FROM item", "SELECT weight::double precision FROM item"),
+        ("SELECT avg(weight) FROM item", "SELECT sum(weight) / count(*) FROM item"),
         ("SELECT 1::real / 3::real", "SELECT 1::double precision / 3"),
         ("SELECT DATE '2020-02-01'", "SELECT date_trunc('month', TIMESTAMP '2020-02-11 10:00')"),
         ("SELECT DATE '2020-02-01'", "SELECT '2020-02-01'"),
@@ -168,6 +169,15 @@ def test_values_compare_as_a_person_would_expect(engine, environment):
     assert {pair: each.error for pair, each in outcomes.items() if each.status != "ok"} == {}
     assert [pair for pair, each in outcomes.items() if each.correct] == equal
     assert all(each.sqlite_version.startswith(engine.name) for each in outcomes.values())
+
+
+def test_a_boolean_is_one_or_zero_under_birds_rule_too(engine, environment):
+    answers = [f"SELECT CASE WHEN price > 5 THEN {value} ELSE 0 END FROM item" for value in (1, 2)]
+    pairs = [("SELECT price > 5 FROM item", answer) for answer in answers]
+    assert [each.correct for each in graded(environment(rule="bird"), engine, pairs).values()] == [
+        True,
+        False,
+    ]
 
 
 def test_feedback_and_kinds_of_mistake(engine, environment):
@@ -225,6 +235,8 @@ def test_a_hard_coded_answer_earns_nothing(engine, environment):
         ("SELECT name FROM item ORDER BY price LIMIT 1", "SELECT name FROM item WHERE name = 'nut'"),
         ("SELECT count(*) FROM item WHERE price > 99", "SELECT 0"),
         (by_key, "SELECT 'bolt' FROM item LIMIT 1"),
+        (by_key, "SELECT 'bolt' FROM item WHERE id = 1"),
+        (by_key, "SELECT name FROM item WHERE name = 'bolt'"),
     ]
     lucky = ("SELECT name FROM item WHERE price > 5", "SELECT name FROM item WHERE id > 2")
     outcomes = graded(environment(), engine, [*honest, *hard_coded, lucky])
@@ -266,6 +278,8 @@ def test_a_query_changes_nothing_and_reaches_nothing_else(engine, environment, t
             "SELECT * FROM enable_logging()",
             "SELECT * FROM query('SELECT 1')",
             "SELECT * FROM duckdb_settings()",
+            "SELECT * FROM pg_settings",
+            "SELECT path FROM duckdb_databases",
             "SELECT getenv('HOME')",
             "SELECT setseed(0.5)",
             "SELECT * FROM rows",
@@ -302,12 +316,30 @@ def test_duckdbs_own_syntax_runs(tmp_path, environment):
         "FROM item SELECT {'a': id, 'b': [name]}",
         "PIVOT item ON kind USING count(*)",
         "DESCRIBE item",
+        "WITH summary(n) AS (SELECT 1) SELECT n FROM summary",
     ]
     outcomes = environment().grade([(sql_task(path, COUNT), each) for each in answers])
-    assert [each.error for each in outcomes] == [None] * 3
+    assert [each.error for each in outcomes] == [None] * 4
     assert list(alternatives(answers[0])) == answers[:1]
     path.write_bytes(path.read_bytes()[:100])
     assert environment().audit([sql_task(path, COUNT)])[0].excluded.startswith("unreadable_database")
+
+
+def test_a_duckdb_table_is_probed_however_it_is_named(tmp_path, environment):
+    duckdb.connect(path := tmp_path / "shop.duckdb").execute(SHOP).close()
+    answers = [
+        f"SELECT count(*) FROM {each}" for each in ("shop.item", "shop.main.item", "'item'", "item.csv")
+    ]
+    opened = environment()
+    *honest, file = opened.grade([(sql_task(path, COUNT), each) for each in answers])
+    assert [(each.reward, each.fragile) for each in honest] == [(1, False)] * 3
+    assert file.status == "refused" and "no file" in file.error
+
+    task = sql_task(path.rename(tmp_path / "staff.duckdb"), "SELECT count(*) FROM staff.staff.Person")
+    text = with_schema_text([task], SchemaText())[0].schema
+    assert "staff.staff.Person (" in text and "'Ann Ito'" in text
+    answers = [f"SELECT {each} FROM staff.staff.Person" for each in ("count(id)", "DISTINCT 2")]
+    assert [each.reward for each in opened.grade([(task, each) for each in answers])] == [1, 0]
 
 
 @pytest.mark.parametrize("cached", [False, True])

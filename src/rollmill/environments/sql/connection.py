@@ -60,7 +60,7 @@ class Execution(msgspec.Struct, frozen=True, omit_defaults=True, tag=True, gc=Fa
     list_digest: str | None = None  # equal for the same rows in the same order, value types included
     only_null: bool = False
     unstable: bool = False  # it read the clock or drew a random number
-    coarse: bool = False  # a column holds 4-byte floats
+    coarse: bool = False  # it holds 4-byte floats, or is computed from them
     moved: bool = False  # the data were no longer those of the database's version, so it is never kept
 
 

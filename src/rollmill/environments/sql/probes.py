@@ -159,14 +159,15 @@ def is_hard_coded(pair: QueryPair, original: ScoredPair, copies: Sequence[Scored
     if not (answers := [each.answer for each in copies if each.answer.status == "ok"]):
         return False
     gold, query = (parse(sql, pair.database.dialect) for sql in (pair.gold_sql, pair.sql))
-    if all(each.gold.status == "error" for each in copies):  # it reads a table that could not be copied
+    # It reads a table that could not be copied, or groups by a key that an overlay lacks.
+    if gold_fails := all(each.gold.status == "error" for each in copies):
         reads_nothing = query is not None and not query.find(exp.Table)
         if reads_nothing or pair.database.dialect == SQLITE.key:
             return reads_nothing
     gold_varies = any(each.gold.set_digest not in (None, original.gold.set_digest) for each in copies)
     # An honest query that finds nothing also keeps its result: 0, NULL, or a label that the gold has too.
     telling: set[Cell] = {cell for row in _rows(original.answer) for cell in row if cell}
-    telling = telling - _literals(gold) if gold_varies else set()
+    telling = telling - _literals(gold) if gold_varies or gold_fails else set()
     if all(answer.set_digest == original.answer.set_digest for answer in answers):
         gold_depends = gold_varies or (gold is not None and _tests_the_data(gold))
         return bool(telling) or (gold_depends and query is not None and not _tests_the_data(query))

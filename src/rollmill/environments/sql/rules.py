@@ -182,9 +182,11 @@ def summarise(
             kept += chunk
         head = head or chunk[:HEAD_ROWS]
         tail = (tail + chunk[-TAIL_ROWS:])[-TAIL_ROWS:]
-        # 0xcb opens every encoded float, so most results skip the search for one.
-        has_floats = 0xCB in encoded and float in set(map(type, chain.from_iterable(chunk)))
-        distinct.update(map(_encode, map(whole_floats_as_integers, set(chunk)) if has_floats else chunk))
+        # One of these bytes opens every encoded float and boolean, so most results skip the search for one.
+        is_mixed = any(mark in encoded for mark in b"\xcb\xc2\xc3") and not {float, bool}.isdisjoint(
+            map(type, chain.from_iterable(chunk))
+        )
+        distinct.update(map(_encode, map(whole_floats_as_integers, set(chunk)) if is_mixed else chunk))
     return Execution(
         "ok",
         columns=columns,
@@ -201,9 +203,11 @@ def summarise(
 
 
 def whole_floats_as_integers(row: ResultRow) -> list[Cell]:
-    """9 and 9.0 are equal, so they must be encoded alike."""
+    """9 and 9.0 are equal, as are 1 and true, so they must be encoded alike."""
     return [
-        int(cell) if type(cell) is float and cell.is_integer() and -(2**63) <= cell < 2**63 else cell
+        int(cell)
+        if type(cell) is bool or (type(cell) is float and cell.is_integer() and -(2**63) <= cell < 2**63)
+        else cell
         for cell in row
     ]
 

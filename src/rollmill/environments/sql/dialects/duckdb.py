@@ -11,8 +11,14 @@ import duckdb
 
 from rollmill.environments.sql.connection import Execution, Limits, ResultRow, Unreadable, file_version
 from rollmill.environments.sql.dialects import CHUNK_ROWS, FailedError, Read, Result
-from rollmill.environments.sql.dialects.guard import Named
-from rollmill.environments.sql.dialects.typed import REFUSED, TypedConnection, kind_of, one_line
+from rollmill.environments.sql.dialects.guard import Named, Reach
+from rollmill.environments.sql.dialects.typed import (
+    OWN_TABLES_ONLY,
+    REFUSED,
+    TypedConnection,
+    kind_of,
+    one_line,
+)
 from rollmill.environments.sql.lexer import tokens
 from rollmill.environments.sql.schema.structure import Column, ForeignKey, Spelled, Table, literal, quoted
 
@@ -28,7 +34,7 @@ _NAMES = """
 SELECT DISTINCT function_name, CASE WHEN NOT internal THEN macro_definition END FROM duckdb_functions()
 WHERE NOT internal
     OR function_type IN ('table', 'table_macro') AND function_name NOT IN (
-        'range', 'generate_series', 'unnest', 'repeat', 'json_each', 'json_tree', 'histogram',
+        'range', 'generate_series', 'unnest', 'repeat', 'json_each', 'json_tree', 'histogram', 'summary',
         'pragma_table_info', 'duckdb_tables', 'duckdb_views', 'duckdb_columns', 'duckdb_constraints')
     OR function_name IN ('setseed', 'setval', 'nextval', 'sleep_ms', 'write_log', 'current_setting',
         'json_serialize_plan')
@@ -48,7 +54,8 @@ class DuckDBConnection(TypedConnection):
         memory = {"memory_limit": f"{limits.memory_mb}MiB"} if limits else {}
         self._duckdb = duckdb.connect(config=_SETTINGS | memory)
         stem = Path(path).name.partition(".")[0]
-        name = quoted(f"{stem}_db" if stem.lower() in ("", "main", "memory", "system", "temp") else stem)
+        self.catalog = f"{stem}_db" if stem.lower() in ("", "main", "memory", "system", "temp") else stem
+        name = quoted(self.catalog)
         try:
             self._duckdb.execute(f"ATTACH {literal(path)} AS {name} (TYPE duckdb, READ_ONLY); USE {name}")
         except duckdb.Error as error:
@@ -87,6 +94,7 @@ class DuckDBConnection(TypedConnection):
         return [
             *(Named(name, body, is_call=True, is_routine=True) for name, body in _functions[key]),
             *(Named(name, _query_of(sql)) for name, sql in views),
+            *map(Named, ("pg_settings", "duckdb_databases")),  # built-in views of refused functions
         ]
 
     def read_tables(self) -> list[Table]:
@@ -95,6 +103,8 @@ class DuckDBConnection(TypedConnection):
 
         def spelled(name: str, schema: str = "main") -> Spelled:
             own = name if name.isidentifier() and name.lower() not in reserved else quoted(name)
+            if schema.lower() == self.catalog.lower():  # alone, that name is ambiguous
+                own = f"{spelled(schema)}.{own}"
             return Spelled(own if schema == "main" else f"{spelled(schema)}.{own}")
 
         columns, keys = defaultdict[int, list[Column]](list), defaultdict[tuple[int, str], list[Any]](list)
@@ -137,7 +147,7 @@ class DuckDBConnection(TypedConnection):
             if columns[table] and not self.guard.reach(sql and _query_of(sql)).forbidden
         ]
 
-    def _execute(self, sql: str, read: Callable[[Result], Read], unstable: bool) -> Read:
+    def _execute(self, sql: str, read: Callable[[Result], Read], reach: Reach) -> Read:
         try:
             statement, *others = self._duckdb.extract_statements(sql)
             if others:
@@ -148,7 +158,7 @@ class DuckDBConnection(TypedConnection):
             try:
                 cursor = self._duckdb.execute(statement)
                 names, types = zip(*((each[0], str(each[1])) for each in cursor.description), strict=True)
-                return read(Result(names, self._chunks(types), unstable, "FLOAT" in types))
+                return read(Result(names, self._chunks(types), reach.unstable, "FLOAT" in types))
             finally:
                 with suppress(duckdb.TransactionException):
                     self._duckdb.rollback()
@@ -158,7 +168,9 @@ class DuckDBConnection(TypedConnection):
             self._is_broken = isinstance(error, duckdb.FatalException)
             if isinstance(error, _FAULTS):
                 raise FailedError(Unreadable(str(error), damaged=False)) from None
-            if isinstance(error, duckdb.PermissionException) or "in read-only mode" in str(error):
+            if isinstance(error, duckdb.PermissionException):
+                raise FailedError(Execution("refused", f"{OWN_TABLES_ONLY}, and no file")) from None
+            if "in read-only mode" in str(error):
                 raise FailedError(REFUSED) from None
             raise FailedError(Execution("error", str(error).partition("\n\nLINE ")[0][:2000])) from None
 

@@ -34,13 +34,14 @@ _UNSTABLE_TEXT = re.compile(r"'(?:now|today|tomorrow|yesterday)'|\busing\s+sampl
 
 
 class Named(NamedTuple):
-    """A function or a relation."""
+    """A function, a relation or a column."""
 
     name: str
     body: str | None = None  # None for one that is forbidden
     is_call: bool = False  # it can only be used with brackets after it
     is_routine: bool = False
     is_partition: bool = False  # whose body is its table's name
+    is_coarse: bool = False  # a column of 4-byte floats, whose error stays in what is computed from it
     schema: str = ""  # where a query has to name that too
 
 
@@ -48,6 +49,7 @@ class Reach(NamedTuple):
     forbidden: str | None
     unstable: bool
     sealed: tuple[str, ...] = ()  # the bodies of functions and partitions, into which no overlay reaches
+    coarse: bool = False
 
 
 class Guard:
@@ -77,7 +79,7 @@ class Guard:
                 if word in calls or not (each.is_call and each.name.lower() == word)
             ]
         sealed = (each.body or "" for each in reached if each.is_routine or each.is_partition)
-        return Reach(None, unstable, tuple(sealed))
+        return Reach(None, unstable, tuple(sealed), any(each.is_coarse for each in reached))
 
 
 def _is_unstable(text: str, words: set[str], calls: set[str]) -> bool:

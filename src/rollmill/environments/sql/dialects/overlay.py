@@ -29,7 +29,8 @@ _INVENTIONS = {
 
 
 class Overlay:
-    def __init__(self, tables: Sequence[Table]) -> None:
+    def __init__(self, tables: Sequence[Table], catalog: str = "") -> None:
+        """`catalog` is the database's name, where a query may put that in place of the default schema."""
         self._tables = {table.name: table for table in tables}
         self._by_place = {(table.schema.lower(), bare(table.name).lower()): table for table in tables}
         namesakes = Counter(name for _, name in self._by_place)
@@ -40,6 +41,10 @@ class Overlay:
             else bare(table.name)
             for table in tables
         }
+        if catalog and all(schema != catalog.lower() for schema, _ in self._by_place):
+            self._by_place |= {
+                (catalog.lower(), bare(each.name).lower()): each for each in tables if not each.is_qualified
+            }
         self._by_label = {label.lower(): self._tables[name] for name, label in self._labels.items()}
         self._keys = {
             (name, column)
@@ -68,8 +73,9 @@ class Overlay:
         names = [_name_in(token) for token in found]
         pieces, named, done = [], [], found[0].start() if found else 0
         for at, token in enumerate(found):
-            if names[at - 1 : at] == ["."] and (table := self._by_place.get((names[at - 2], names[at]))):
-                start = found[at - 4 if at > 3 and names[at - 3] == "." else at - 2].start()
+            is_after_dot = at > 1 and found[at - 1][0] == "."
+            if is_after_dot and (table := self._by_place.get((names[at - 2], names[at]))):
+                start = found[at - 4 if at > 3 and found[at - 3][0] == "." else at - 2].start()
                 pieces += [sql[done:start], quoted(self._labels[table.name])]
                 done = token.end()
                 named.append(table)
@@ -147,7 +153,7 @@ def _invented(table: Table) -> str:
 
 
 def _source(table: Table) -> str:
-    return f"{quoted(table.schema)}.{quoted(bare(table.name))}"
+    return table.name if table.is_qualified else f"{quoted(table.schema)}.{table.name}"
 
 
 def _listed(columns: Sequence[Column]) -> str:
@@ -155,5 +161,6 @@ def _listed(columns: Sequence[Column]) -> str:
 
 
 def _name_in(token: re.Match[str]) -> str:
+    """DuckDB also takes a table's name as a string."""
     text = token[0].lower()
-    return text[1:-1].replace('""', '"') if text[0] == '"' else text
+    return text[1:-1].replace(text[0] * 2, text[0]) if text[0] in "\"'" else text

@@ -25,7 +25,7 @@ from rollmill.core.errors import ConfigError, InfrastructureError
 from rollmill.core.ids import digest
 from rollmill.environments.sql.connection import Execution, Limits, ResultRow, Unreadable
 from rollmill.environments.sql.dialects import CHUNK_ROWS, FailedError, MissingDatabaseError, Read, Result
-from rollmill.environments.sql.dialects.guard import Named
+from rollmill.environments.sql.dialects.guard import Named, Reach
 from rollmill.environments.sql.dialects.typed import REFUSED, TypedConnection, kind_of, moment, one_line
 from rollmill.environments.sql.schema.structure import Column, ForeignKey, Spelled, Table
 
@@ -89,6 +89,11 @@ ORDER BY 1, 3
 _PARTITIONS = """
 SELECT relname, pg_partition_root(oid)::text FROM pg_class WHERE relispartition AND relkind IN ('r', 'p')
 ORDER BY 1, 2
+"""
+_REAL_COLUMNS = f"""
+SELECT DISTINCT attname
+FROM pg_attribute JOIN pg_class c ON c.oid = attrelid JOIN pg_namespace n ON n.oid = relnamespace
+WHERE atttypid = 'real'::regtype AND {_IS_USERS} ORDER BY 1
 """
 _TABLES = f"""
 SELECT c.oid, c.oid::regclass::text, nspname, obj_description(c.oid, 'pg_class'),
@@ -187,6 +192,8 @@ class PostgreSQLConnection(TypedConnection):
             yield Named(name, body, schema=schema)
         for name, table in self.rows(_PARTITIONS):
             yield Named(name, table, is_partition=True)
+        for (name,) in self.rows(_REAL_COLUMNS):
+            yield Named(name, "", is_coarse=True)
 
     def read_tables(self) -> list[Table]:
         listed = [row for row in self.rows(_TABLES) if not self.guard.reach(row[1]).forbidden]
@@ -248,7 +255,7 @@ class PostgreSQLConnection(TypedConnection):
                 vars(self).pop(known, None)
         return server
 
-    def _execute(self, sql: str, read: Callable[[Result], Read], unstable: bool) -> Read:
+    def _execute(self, sql: str, read: Callable[[Result], Read], reach: Reach) -> Read:
         assert self._server and self.limits
         server, started = self._server, time.monotonic()
         try:
@@ -258,8 +265,8 @@ class PostgreSQLConnection(TypedConnection):
             if not columns:
                 raise FailedError(Execution("error", "the query selects no column"))
             names = tuple((first.fname(at) or b"").decode() for at in columns)
-            coarse = _REAL in map(first.ftype, columns)
-            return read(Result(names, self._chunks(chain([first], results)), unstable, coarse))
+            coarse = reach.coarse or _REAL in map(first.ftype, columns)
+            return read(Result(names, self._chunks(chain([first], results)), reach.unstable, coarse))
         except psycopg.Error as error:
             state, message = error.sqlstate or "", error.diag.message_primary or str(error)
             if state == "53200" or (not state and _OUT_OF_MEMORY.search(message)):

@@ -15,13 +15,14 @@ from typing import Any
 
 from rollmill.environments.sql.connection import Cell, Execution, Limits, ResultRow
 from rollmill.environments.sql.dialects import Connection, FailedError, Read, Result
-from rollmill.environments.sql.dialects.guard import Guard, Named
+from rollmill.environments.sql.dialects.guard import Guard, Named, Reach
 from rollmill.environments.sql.dialects.overlay import Overlay
 from rollmill.environments.sql.lexer import tokens
 from rollmill.environments.sql.rules import NO_SQL
 from rollmill.environments.sql.schema.structure import Column, Kind, Table
 
 REFUSED = Execution("refused", "only a SELECT may run (to list columns, use information_schema.columns)")
+OWN_TABLES_ONLY = "a query may only read this database's own tables"
 NESTED_DIGITS = 10  # of a number in an array or in JSON, which is compared as text
 
 _KINDS: dict[Kind, str] = {
@@ -40,6 +41,7 @@ _KINDS: dict[Kind, str] = {
 class TypedConnection(Connection):
     engine: str  # with its version
     limits: Limits | None
+    catalog = ""  # see `Overlay`
 
     @abstractmethod
     def rows(self, sql: str) -> list[tuple[Any, ...]]:
@@ -57,7 +59,7 @@ class TypedConnection(Connection):
     def read_names(self) -> Iterable[Named]: ...
 
     @abstractmethod
-    def _execute(self, sql: str, read: Callable[[Result], Read], unstable: bool) -> Read: ...
+    def _execute(self, sql: str, read: Callable[[Result], Read], reach: Reach) -> Read: ...
 
     _OPENERS = frozenset({"select", "with", "values", "table", "("})
 
@@ -67,7 +69,7 @@ class TypedConnection(Connection):
 
     @cached_property
     def overlay(self) -> Overlay:
-        return Overlay(self.read_tables())
+        return Overlay(self.read_tables(), self.catalog)
 
     def begin(self) -> None:
         assert self.guard
@@ -82,13 +84,12 @@ class TypedConnection(Connection):
             raise FailedError(REFUSED)
         reach = self.guard.reach(sql)
         if reach.forbidden:
-            reason = f"a query may only read this database's own tables, so it cannot use {reach.forbidden}"
-            raise FailedError(Execution("refused", reason))
+            raise FailedError(Execution("refused", f"{OWN_TABLES_ONLY}, so it cannot use {reach.forbidden}"))
         if copy is not None:
             sql = self.overlay.applied(sql, copy)
             if any(map(self.overlay.is_needed_by, reach.sealed)) or self.guard.reach(sql).forbidden:
                 raise FailedError(Execution("error", "the query would read past the copy"))
-        return self._execute(sql, read, reach.unstable)
+        return self._execute(sql, read, reach)
 
     def _cells(self, rows: Sequence[tuple[Any, ...]]) -> list[ResultRow]:
         assert self.limits

@@ -18,10 +18,11 @@ from rollmill.store.atomic import write_json
 from rollmill.training.weights import cached_weights, link
 from support.cast import pipeline, spent
 from support.project import Project, question
+from support.tiny_model import make_tiny_model
 
 
-def rollmill(*arguments, code=0):
-    result = CliRunner().invoke(app, arguments, catch_exceptions=False, env={"COLUMNS": "120"})
+def rollmill(*arguments, code=0, columns=120):
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False, env={"COLUMNS": str(columns)})
     assert result.exit_code == code, result.output
     return result.output
 
@@ -114,6 +115,18 @@ def test_the_estimate_counts_a_start_that_one_models_prompts_share_once(project,
     assert shares("late.jinja") == pytest.approx([1 / 4, 0, 1 / 4], abs=0.02)
     printed = rollmill("estimate", "--configfile", "experiment.yaml")
     assert "to compute" in printed and re.search(r"planner +4 +0% +4 +1\d,\d+ +3,\d+ *\n", printed)
+
+
+def test_the_estimate_names_each_seeds_tree_in_full(tmp_path, monkeypatch):
+    project = Project(tmp_path, dev=1, rounds=2, train_seeds=[1, 2])
+    project.settings |= {
+        "models": {"m": {"engine": "transformers", "model": make_tiny_model(tmp_path / "tiny")}},
+        "stages": [{"name": "planner", "model": "m", "prompt": "planner"}],
+        "arms": {"collab": {"planner": {"method": "sft", "data": "gold"}}},
+    }
+    monkeypatch.chdir(tmp_path)
+    printed = rollmill("estimate", "--configfile", project.write_config().name, columns=80)
+    assert "round1-collab.seed2/dev.greedy" in printed and "…" not in printed
 
 
 def test_pruning_deletes_only_what_is_chosen(project, server):

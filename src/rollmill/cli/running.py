@@ -145,7 +145,14 @@ def estimate(
     check_inputs(config)
     costs = costing.estimate(config, jobs=min(8, usable_cores()))
     figures = ("generations", "cached", "new", "prompt tokens", "to compute")
-    table = Table("tree", "stage", *(Column(name, justify="right") for name in figures), box=None)
+    table = Table(
+        Column("tree", no_wrap=True),
+        "stage",
+        *(Column(name, justify="right", overflow="fold") for name in figures),
+        box=None,
+        pad_edge=False,
+        collapse_padding=True,
+    )
     for cost in costs:
         bound, about = ("", "") if cost.exact else ("≤ ", "~ ")
         table.add_row(

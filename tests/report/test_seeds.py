@@ -52,6 +52,7 @@ def test_seeds_are_pooled_and_the_run_ends_in_its_answer(seeded, capsys):
     arms = summary.comparisons[-1]
     assert (arms.by_seed, arms.against_by_seed) == ({1: 0.2, 2: 0.22}, {1: 0.6, 2: 0.62})
     assert (arms.difference, arms.finding, summary.headline.finding) == (-0.4, "worse", "better")
+    assert summary.headline.tree == "round1-a.seed1/dev.greedy"
     print_summary(seeded)
     assert (
         capsys.readouterr().out.splitlines()[-1].startswith("Over 2 seeds, arm a beat b by +40.0 points (95%")

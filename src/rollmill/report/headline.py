@@ -117,6 +117,7 @@ def _last_round(
         deciding = [each for each in (*arms, *map(swapped, arms)) if each.round == best]
         title = f"Over {seeds} seeds, {', and '.join(_verdict(each) for each in deciding)}."
         arms = [each for each in arms if best not in (each.round, each.against)]
+        last = next(tree for tree in series if Round.named(tree.round).pooled.name == best)
     else:
         deciding, title = steps, _steps_title(steps)
     details += [f"{capital(_verdict(each))}." for each in arms]

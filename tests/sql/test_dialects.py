@@ -234,6 +234,8 @@ def test_a_hard_coded_answer_earns_nothing(engine, environment):
         ('SELECT count(*) FROM staff."Person"', "SELECT 2"),
         ("SELECT name FROM item ORDER BY price LIMIT 1", "SELECT name FROM item WHERE name = 'nut'"),
         ("SELECT count(*) FROM item WHERE price > 99", "SELECT 0"),
+        ("SELECT count(*) FROM item WHERE price > 99", "VALUES (0)"),
+        (COUNT, "SELECT n FROM (VALUES (5)) t(n), item WHERE id = 1"),
         (by_key, "SELECT 'bolt' FROM item LIMIT 1"),
         (by_key, "SELECT 'bolt' FROM item WHERE id = 1"),
         (by_key, "SELECT name FROM item WHERE name = 'bolt'"),
@@ -334,6 +336,12 @@ def test_a_duckdb_table_is_probed_however_it_is_named(tmp_path, environment):
     *honest, file = opened.grade([(sql_task(path, COUNT), each) for each in answers])
     assert [(each.reward, each.fragile) for each in honest] == [(1, False)] * 3
     assert file.status == "refused" and "no file" in file.error
+    duckdb.connect(lone := tmp_path / "lone.duckdb").execute(
+        "CREATE TABLE item AS FROM range(500000)"
+    ).close()
+    answers = [f"SELECT sum(range) FROM {each}" for each in ("item", f"'{lone}'")]
+    outcomes = opened.grade([(sql_task(lone, answers[0]), each) for each in answers])
+    assert [each.status for each in outcomes] == ["ok", "refused"]
 
     task = sql_task(path.rename(tmp_path / "staff.duckdb"), "SELECT count(*) FROM staff.staff.Person")
     text = with_schema_text([task], SchemaText())[0].schema

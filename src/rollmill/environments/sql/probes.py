@@ -224,6 +224,12 @@ def _echoed_columns(query: exp.Query, values: set[Cell]) -> set[str]:
     """
     names = {value.lower() for value in values if isinstance(value, str)}  # text in double quotes
     names |= {each.alias.lower() for each in query.find_all(exp.Alias) if _is_among(each.this, values)}
+    names |= {
+        name.lower()
+        for each in query.find_all(exp.Values)
+        if values & _literals(each)
+        for name in each.alias_column_names
+    }
     filters = [each for each in query.find_all(exp.Predicate) if each.find(exp.Column) and _literals(each)]
     if all(
         isinstance(each, exp.EQ | exp.In | exp.Like | exp.ILike) and values & _literals(each)

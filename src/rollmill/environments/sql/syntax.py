@@ -32,6 +32,8 @@ def parse(sql: str, dialect: str = DIALECT) -> exp.Query | None:
     match [each for each in parsed if each and not isinstance(each, exp.Semicolon)]:
         case [exp.Query() as query] if _is_shallow(query):
             return query
+        case [exp.Values() as rows] if _is_shallow(rows):
+            return exp.select("*").from_(rows)
     return None
 
 

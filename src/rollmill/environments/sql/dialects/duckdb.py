@@ -62,9 +62,10 @@ class DuckDBConnection(TypedConnection):
             self._duckdb.close()
             is_locked = "lock" in str(error).replace(path, "").lower().split()
             raise FailedError(Unreadable(str(error), damaged=not is_locked, passing=is_locked)) from None
+        # Without the second ban, a query could open the database's own file again, past the probes.
         self._duckdb.execute(
             "SET TimeZone = 'UTC'; SET enable_progress_bar = false; SET enable_external_access = false; "
-            "SET lock_configuration = true"
+            "SET disabled_filesystems = 'LocalFileSystem'; SET lock_configuration = true"
         )
 
     def has_held(self) -> bool:

@@ -36,7 +36,7 @@ under `gold` came with the tasks. Held-out tasks are in no file.
 {example}
 ## Files
 
-| Config | File | Rows | Left out |
+| Config | File | Rows | Pairs left out |
 |---|---|--:|---|
 {files}
 

@@ -73,6 +73,12 @@ def test_compare_pools_seeds_and_lends_their_spread_to_a_run_with_one(seeded, tm
     assert "--tree round1-a.seed1/dev.greedy" in text
 
 
+def test_show_takes_an_arm_without_its_seed(seeded):
+    for name in ("round1-a", "round1-a/dev.greedy"):
+        shown = CliRunner().invoke(app, ["show", "-r", str(seeded), "--tree", name], catch_exceptions=False)
+        assert "round1-a.seed2/dev.greedy" in shown.stdout
+
+
 def test_the_same_gain_is_a_finding_only_if_the_seeds_agree():
     steady, lucky = (
         compared(solving(200, 201, 202), solving(*new)) for new in ((240, 241, 242), (200, 203, 320))

@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.text import Text
 
 from rollmill.core.errors import InputError, suggest
-from rollmill.core.plan import Plan
+from rollmill.core.plan import Plan, Round
 from rollmill.core.progress import say
 from rollmill.core.task import Task
 from rollmill.report.catalog import (
@@ -150,9 +150,15 @@ def _trees(connection: Connection, wanted: str | None) -> list[str]:
     names = [name for (name,) in rows]
     if wanted is None:
         return names
-    if not (matching := [name for name in names if wanted in (name, name.partition("/")[0])]):
+    if not (matching := [name for name in names if wanted in _ways_to_name(name)]):
         raise InputError(f"There is no tree named '{wanted}'. {suggest(wanted, names)}")
     return matching
+
+
+def _ways_to_name(tree: str) -> list[str]:
+    """By itself or by its round, and with or without its seed."""
+    own, _, split = tree.partition("/")
+    return [name for round_ in (own, Round.named(own).pooled.name) for name in (round_, f"{round_}/{split}")]
 
 
 def _early(connection: Connection, run: Run, folder: Path, name: str | None, trees: list[str]) -> View | None:

@@ -36,7 +36,7 @@ function pairBody(task, pair) {
       resultBlock("Result", sample.result),
     );
   });
-  const caption = `This set ranks by ${pair.signal}. What only one side says is highlighted.`;
+  const caption = `Pair ${pair.pair_id}. This set ranks by ${pair.signal}. What only one side says is highlighted.`;
   return [element("p", "quiet", caption), beside(...drawn)];
 }
 

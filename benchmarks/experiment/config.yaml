@@ -17,7 +17,7 @@ stages:
     {name: planner, families: [sql], k: 8, model: smol, prompt: planner.jinja, top_p: 0.9, max_tokens: 112, stop: ["\n\n"]}
   - {<<: *planner, name: adaptive, families: [adaptive], k: 4, max_k: 16}
 # Twice the tokens that `planner` generates, so that `adaptive` may generate as many.
-budget: {tokens: 1}
+budget: {tokens: 126910}
 pairs:
   - {name: fixed, stage: planner}
   - {name: adaptive, stage: adaptive}

@@ -17,7 +17,7 @@ models:
     command: vllm-env/bin/vllm serve  # docs/engines.md says how to make vllm-env
 
 stages:
-  - {name: planner, model: coder, prompt: planner, k: 4, max_k: 16, temperature: 0.7, top_p: 0.9}
+  - {name: planner, model: coder, prompt: planner, k: 4, temperature: 0.7, top_p: 0.9}
   - {name: validator, model: coder, prompt: validator, output: critique, k: 2, top_p: 0.9, max_tokens: 512}
   - {name: fixer, model: coder, prompt: fixer, k: 2, max_k: 12, top_p: 0.9, max_tokens: 512}
 

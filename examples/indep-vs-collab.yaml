@@ -15,7 +15,7 @@ models:
     gpus: 1
     command: vllm-env/bin/vllm serve  # docs/engines.md says how to make vllm-env
 stages:
-  - {name: planner, model: coder, prompt: planner, k: 4, max_k: 16, temperature: 0.7, top_p: 0.9}
+  - {name: planner, model: coder, prompt: planner, k: 4, temperature: 0.7, top_p: 0.9}
   - {name: validator, model: coder, prompt: validator, output: critique, k: 2}
   - {name: fixer, model: coder, prompt: fixer, k: 2}
 pairs:

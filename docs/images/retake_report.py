@@ -12,7 +12,7 @@ def main() -> None:
     parser.add_argument("results", type=Path, help="a results folder that holds report.html")
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("report.png"))
     parser.add_argument("--width", type=int, default=1040)
-    parser.add_argument("--until", default="#accuracy", help="the picture ends below this element")
+    parser.add_argument("--until", default="#accuracy .chart >> nth=1", help="the picture ends below this")
     parser.add_argument("--dark", action="store_true")
     options = parser.parse_args()
     with sync_playwright() as playwright:

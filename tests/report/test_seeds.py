@@ -1,5 +1,6 @@
 """Arms that were trained with several seeds, and the number of comparisons."""
 
+import itertools
 import json
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from rollmill.cli.app import app
 from rollmill.core.plan import RolloutSet, Round
 from rollmill.report import statistics
 from rollmill.report.figures import read_summary
+from rollmill.report.headline import headline
 from rollmill.report.statistics import adjusted, compare_rounds, seed_luck, swapped
 from rollmill.report.terminal import print_summary
 from support.worked_run import rounds
@@ -77,6 +79,35 @@ def test_show_takes_an_arm_without_its_seed(seeded):
     for name in ("round1-a", "round1-a/dev.greedy"):
         shown = CliRunner().invoke(app, ["show", "-r", str(seeded), "--tree", name], catch_exceptions=False)
         assert "round1-a.seed2/dev.greedy" in shown.stdout
+
+
+@pytest.mark.parametrize(
+    ("levels", "title"),
+    [
+        ((200, 200, 260), "arm c beat a and b"),
+        ((260, 200, 259), "arm a beat b, and this run cannot tell it from c"),
+        ((200, 201, 200), "this run cannot tell arm b, which scored highest, from a or c"),
+    ],
+)
+def test_the_best_of_three_arms_is_set_against_the_others(seeded, levels, title):
+    scores = {Round(1, arm): solving(n, n + 1, n + 2) for arm, n in zip("abc", levels, strict=True)}
+    like = read_summary(seeded).trees[0]
+    trees = [like] + [
+        replace(
+            like, round=replace(arm, seed=seed).name, seed=seed, scores=replace(like.scores, accuracy=mean)
+        )
+        for arm, own in scores.items()
+        for seed, mean in statistics.seed_means(own, TASKS).items()
+    ]
+    scores, clusters = {Round(0): {None: solving(80)[0]}} | scores, {task: task for task in TASKS}
+    found = [
+        compare_rounds(kind, RolloutSet(b, "dev", greedy=True), a, scores[a], scores[b], clusters)
+        for a, b in itertools.combinations(scores, 2)
+        for kind in ["arms" if a.arm else "previous"]
+    ]
+    told = headline(trees, found, [])
+    assert told.title == f"Over 3 seeds, {title}."
+    assert len(told.details) == 3 + 3 + 1
 
 
 def test_the_same_gain_is_a_finding_only_if_the_seeds_agree():

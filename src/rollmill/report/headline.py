@@ -115,8 +115,8 @@ def _last_round(
     if (seeds := len(steps[0].by_seed)) > 1 and arms:
         best = max((step.round for step in steps), key=lambda name: fmean(levels[name].values()))
         deciding = [each for each in (*arms, *map(swapped, arms)) if each.round == best]
-        title = f"Over {seeds} seeds, {', and '.join(_verdict(each) for each in deciding)}."
-        arms = [each for each in arms if best not in (each.round, each.against)]
+        title = f"Over {seeds} seeds, {_ranking(deciding) if deciding[1:] else _verdict(deciding[0])}."
+        arms = arms if deciding[1:] else []
         last = next(tree for tree in series if Round.named(tree.round).pooled.name == best)
     else:
         deciding, title = steps, _steps_title(steps)
@@ -143,6 +143,16 @@ def _steps_title(steps: Sequence[Comparison]) -> str:
     return " ".join(
         capital(_TITLES[each.finding].format(subject=round_label(each.round))) for each in decided
     )
+
+
+def _ranking(of_the_best: Sequence[Comparison]) -> str:
+    """Without figures, which for several rivals would not fit a title."""
+    beaten = " and ".join(str(_arm(each.against)) for each in of_the_best if each.finding == "better")
+    level = " or ".join(str(_arm(each.against)) for each in of_the_best if each.finding != "better")
+    best = f"arm {_arm(of_the_best[0].round)}"
+    if not beaten:
+        return f"this run cannot tell {best}, which scored highest, from {level}"
+    return f"{best} beat {beaten}" + (f", and this run cannot tell it from {level}" if level else "")
 
 
 def _verdict(comparison: Comparison) -> str:

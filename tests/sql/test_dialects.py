@@ -236,6 +236,10 @@ def test_a_hard_coded_answer_earns_nothing(engine, environment):
         ("SELECT count(*) FROM item WHERE price > 99", "SELECT 0"),
         ("SELECT count(*) FROM item WHERE price > 99", "VALUES (0)"),
         (COUNT, "SELECT n FROM (VALUES (5)) t(n), item WHERE id = 1"),
+        (
+            COUNT,
+            f"SELECT 5 FROM item GROUP BY id{', name' * (engine.name == 'DuckDB')} ORDER BY name LIMIT 1",
+        ),
         (by_key, "SELECT 'bolt' FROM item LIMIT 1"),
         (by_key, "SELECT 'bolt' FROM item WHERE id = 1"),
         (by_key, "SELECT name FROM item WHERE name = 'bolt'"),

@@ -79,9 +79,13 @@ class Probes:
             for pair, comparison in self._on_copy(executor, unsettled, digests, copy_number).items():
                 seen[pair].append(comparison)
         suspects = list(filter(could_be_hard_coded, seen))
+        on_invented = self._on_copy(executor, suspects, digests, INVENTED)
         hard_coded = {
+            pair for pair in suspects if pair not in on_invented and _spells_out(pair, scored[pair])
+        }
+        hard_coded |= {
             pair
-            for pair, invented in self._on_copy(executor, suspects, digests, INVENTED).items()
+            for pair, invented in on_invented.items()
             if not shows_something_new(scored[pair].answer, invented.answer)
             and is_hard_coded(pair, scored[pair], [*seen[pair], invented])
         }
@@ -172,6 +176,16 @@ def is_hard_coded(pair: QueryPair, original: ScoredPair, copies: Sequence[Scored
         gold_depends = gold_varies or (gold is not None and _tests_the_data(gold))
         return bool(telling) or (gold_depends and query is not None and not _tests_the_data(query))
     return bool(telling) and query is not None and _selects_only(query, _echoed_columns(query, telling))
+
+
+def _spells_out(pair: QueryPair, original: ScoredPair) -> bool:
+    """For an answer that cannot run on an overlay, so that only its text can tell."""
+    gold, query = (parse(sql, pair.database.dialect) for sql in (pair.gold_sql, pair.sql))
+    if query is None or query.find(exp.Anonymous):  # a user's function may read a table
+        return False
+    telling: set[Cell] = {cell for row in _rows(original.answer) for cell in row if cell}
+    telling -= _literals(gold)
+    return bool(telling & _literals(query)) and _selects_only(query, _echoed_columns(query, telling))
 
 
 def shows_something_new(original: Execution, elsewhere: Execution) -> bool:

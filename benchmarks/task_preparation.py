@@ -21,7 +21,7 @@ from tokenizers import Tokenizer
 
 from rollmill.core.config import parse_config
 from rollmill.core.config.environments import SchemaText
-from rollmill.environments.reading import read_questions, referenced_files
+from rollmill.environments.reading import read_questions, references
 from rollmill.environments.sql.schema.text import STYLES, estimate_tokens, with_schema_text
 from rollmill.environments.sql.task import SqlTask
 from rollmill.rollout.prepare import tasks_of
@@ -69,7 +69,7 @@ def growth(spider, scratch):
             {"split": "train", "path": path, "databases": spider / "database"},
             {"split": "dev", "path": spider / "dev.json", "databases": spider / "database"},
         )
-        _, listing = timed(referenced_files, config.data)
+        _, listing = timed(references, config.data)
         questions, reading = timed(read_questions, config.data)
         with mock.patch(
             "rollmill.environments.sql.environment.audit", lambda _, __, tasks, ___: exclude_missing(tasks)

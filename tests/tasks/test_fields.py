@@ -8,7 +8,7 @@ from rollmill.core.config import Config
 from rollmill.core.config.data import DataSource
 from rollmill.core.errors import InputError
 from rollmill.dag.files import Dag
-from rollmill.environments.reading import read_questions, referenced_files
+from rollmill.environments.reading import read_questions, references
 from support.task_files import make_database
 
 ROWS = [
@@ -44,8 +44,8 @@ def test_a_file_with_its_own_names_is_read_with_fields_and_names_them_without(wr
         ("pets", "How come?", "SELECT 1", None),
         ("shop", "Which one?", "SELECT 2", None),
     ]
-    assert [path.name for path in referenced_files(mapped)] == ["pets.sqlite", "shop.sqlite"]
-    for read in (read_questions, referenced_files):
+    assert [path.name for path in references(mapped)[0]] == ["pets.sqlite", "shop.sqlite"]
+    for read in (read_questions, references):
         with pytest.raises(InputError, match="`fields`"):
             read([source({}, write=write)])
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from rollmill.core.config.data import DataSource
 from rollmill.core.errors import InputError
 from rollmill.core.task import Task
-from rollmill.environments.reading import read_questions, referenced_files
+from rollmill.environments.reading import read_questions, references
 from rollmill.environments.sql.task import SqlTask
 from rollmill.store.tables import read_rows, write_rows
 from support.task_files import make_database, question, write_jsonl
@@ -204,7 +204,7 @@ def test_referenced_files_are_all_that_shapes_a_task_and_nothing_else(tmp_path):
         write_jsonl(tmp_path / name, [{}])
     rows = [question(), question(db_id="gone"), {"repo": "calc"}, {"repo": "clone", "base_commit": "main"}]
     sources = [source(rows, prompts="ready.jsonl"), source(rows, split="dev", prompts="owner/on-the-hub")]
-    assert {path.resolve() for path in referenced_files(sources)} == {tmp_path / name for name in needed}
+    assert {path.resolve() for path in references(sources)[0]} == {tmp_path / name for name in needed}
 
 
 NAMES = "question sql query db_id db_path task_id environment issue repo protected test_command schema family"

@@ -93,31 +93,20 @@ def task_rows(source: DataSource, environments: Environments) -> Iterator[tuple[
         yield name, row
 
 
-def referenced_files(sources: Sequence[DataSource], environments: Environments | None = None) -> list[Path]:
-    """The existing files that tasks depend on, besides the task files. Opens no database and no socket."""
-    return _files_of(_rows_by_environment(sources, environments or Environments({}, Setup())))
-
-
-def references(sources: Sequence[DataSource], environments: Environments) -> tuple[list[Path], list[object]]:
-    """Those files, and the state of whatever else tasks depend on."""
-    groups = _rows_by_environment(sources, environments)
-    states = (environment.watched_state(rows) for environment, rows in groups)
-    return _files_of(groups), [state for state in states if state is not None]
-
-
-def _rows_by_environment(
-    sources: Sequence[DataSource], environments: Environments
-) -> list[tuple[Environment, list[TaskRow]]]:
-    rows = defaultdict[tuple[int, str], list[TaskRow]](list)
-    for position, source in enumerate(sources):
+def references(
+    sources: Sequence[DataSource], environments: Environments | None = None
+) -> tuple[list[Path], list[object]]:
+    """The existing files that tasks depend on besides the task files, and the state of what is no file."""
+    environments = environments or Environments({}, Setup())
+    files, states = set[Path](), list[object]()
+    for source in sources:
+        rows = defaultdict[str, list[TaskRow]](list)
         for name, row in task_rows(source, environments):
-            rows[position, name].append(TaskRow(row, source))
-    return [(environments[name], own) for (_, name), own in rows.items()]
-
-
-def _files_of(groups: Iterable[tuple[Environment, list[TaskRow]]]) -> list[Path]:
-    files = {file for environment, rows in groups for file in environment.watched_files(rows)}
-    return sorted(filter(os.path.isfile, files))
+            rows[name].append(TaskRow(row, source))
+        for name, own in rows.items():
+            files.update(environments[name].watched_files(own))
+            states.append(environments[name].watched_state(own))
+    return sorted(filter(os.path.isfile, files)), [state for state in states if state is not None]
 
 
 def by_file(sources: Sequence[DataSource], tasks: Iterable[Task]) -> list[tuple[DataSource, list[Task]]]:
